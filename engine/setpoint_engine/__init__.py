@@ -1,0 +1,1 @@
+"""A continuous-batching inference engine whose knobs move while it serves."""

@@ -1,0 +1,1 @@
+"""Knobs, requests, KV block accounting and the scheduler. No torch, clock or I/O."""

@@ -1,0 +1,68 @@
+"""The scheduler's settings that are fixed at start."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from setpoint_engine.core.errors import RequestError, SettingError
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.memory import MemoryPlan
+
+
+class Admission(StrEnum):
+    MAX_UTILIZATION = "max-utilization"  # admit what fits now, and preempt when short
+    NO_EVICT = "no-evict"  # reserve each request's worst case
+    STATIC = "static"  # as no-evict, and a new batch only when the last is done
+
+
+class Preemption(StrEnum):
+    AUTO = "auto"
+    RECOMPUTE = "recompute"
+    SWAP = "swap"
+
+
+@dataclass(frozen=True)
+class SwapConfig:
+    mode: Preemption = Preemption.RECOMPUTE
+    blocks: int = 0
+    # The price of copying a block out and back, in tokens that could be recomputed in that time.
+    block_cost_in_tokens: float = 0.0
+
+    def prefers_swap(self, *, blocks: int, tokens: int) -> bool:
+        if self.mode is Preemption.AUTO:
+            return blocks * self.block_cost_in_tokens < tokens
+        return self.mode is Preemption.SWAP
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    memory: MemoryPlan
+    max_model_len: int
+    capacity: Capacity = field(default_factory=Capacity)
+    admission: Admission = Admission.MAX_UTILIZATION
+    swap: SwapConfig = field(default_factory=SwapConfig)
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+
+    def check(self, knobs: Knobs) -> None:
+        self.capacity.check(knobs)
+        self.memory.check(knobs)
+        if not self.chunked_prefill and knobs.max_num_batched_tokens < self.max_model_len:
+            raise SettingError(
+                f"without chunked prefill a prompt must fit in one step, so {Knob.BUDGET} "
+                f"({knobs.max_num_batched_tokens}) must be at least maxModelLen ({self.max_model_len})"
+            )
+
+    def longest_request(self, knobs: Knobs) -> int:
+        """The most tokens, prompt and output together, that a new request may have."""
+        return min(self.max_model_len, self.memory.blocks(knobs) * self.memory.block_size)
+
+    def check_fits(self, knobs: Knobs, prompt_length: int, max_tokens: int) -> None:
+        longest = self.longest_request(knobs)
+        if prompt_length + max_tokens > longest:
+            by_model = longest == self.max_model_len
+            limit = "this model's maximum context length is" if by_model else "the KV cache holds at most"
+            raise RequestError(
+                f"{limit} {longest} tokens, but the request needs {prompt_length + max_tokens}: "
+                f"{prompt_length} in the prompt and {max_tokens} for max_tokens",
+                "prompt" if prompt_length >= longest else "max_tokens",
+            )

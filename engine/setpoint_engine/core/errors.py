@@ -1,0 +1,13 @@
+"""Errors that a person can fix. Their messages are written to be shown as they are."""
+
+
+class SettingError(ValueError):
+    """A wrong knob, flag or model."""
+
+
+class RequestError(ValueError):
+    """A request that can't be served, however long it waits."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

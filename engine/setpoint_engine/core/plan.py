@@ -1,0 +1,45 @@
+"""What the scheduler hands the runner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from setpoint_engine.core.knobs import Knob
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """One request's share of a step: a single token for a decode, more for a prefill."""
+
+    request_id: int
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    samples: bool  # it reaches the last known token, so the next one is drawn
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """To be carried out in the order of its first four fields."""
+
+    swap_out: list[tuple[int, int]] = field(default_factory=list)  # (block, swap block)
+    give_back: list[int] = field(default_factory=list)
+    swap_in: list[tuple[int, int]] = field(default_factory=list)  # (swap block, block)
+    chunks: list[Chunk] = field(default_factory=list)
+
+    decodes: int = 0
+    recomputed_tokens: int = 0
+    preempted_by_swap: int = 0
+    preempted_by_recompute: int = 0
+    held_by: set[Knob] = field(default_factory=set)  # the knobs that kept work out of this step
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def preemptions(self) -> int:
+        return self.preempted_by_swap + self.preempted_by_recompute

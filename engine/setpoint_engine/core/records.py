@@ -1,0 +1,77 @@
+"""What an engine remembers of its requests and steps, and tells the tuner. Never any text."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from typing import Generic, Literal, TypeVar
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+
+Ending = Literal["stop", "length", "abort", "error"]
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    trace_id: str  # the caller's X-Request-Id, which ties this to the gateway's outcome
+    arrival: float  # on the engine's monotonic clock
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    first_token: float | None  # seconds from arrival, as is `latency`
+    gaps_ms: tuple[int, ...]
+    latency: float
+    ending: Ending
+    revision: int | None  # of the knobs; None if they changed while it was open
+
+
+@dataclass(frozen=True, slots=True)
+class StepRecord:
+    start: float  # on the engine's monotonic clock
+    seconds: float
+    revision: int
+    prefill_tokens: int
+    recomputed_tokens: int  # of the prefill tokens, those redone after preemption
+    decodes: int
+    sampled: int
+    context: int  # positions attended, summed over the step's tokens
+    blocks: int
+    running: int
+    waiting: int
+    preemptions: int
+    held_by: tuple[Knob, ...]
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    """The answer to `GET /admin/records`."""
+
+    instance: str  # new with each process, which voids old cursors
+    now: float
+    config: SchedulerConfig
+    knobs: Knobs
+    revision: int
+    revision_start: float
+    lease: str | None  # the trial that the knobs are on loan to
+    steps: list[StepRecord]
+    step_cursor: int
+    requests: list[RequestRecord]
+    request_cursor: int
+
+
+class Ring(Generic[Record]):
+    """The newest records, read by cursor: the count of records ever appended."""
+
+    def __init__(self, size: int) -> None:
+        self._records: deque[Record] = deque(maxlen=size)
+        self._appended = 0
+
+    def append(self, record: Record) -> None:
+        self._records.append(record)
+        self._appended += 1
+
+    def since(self, cursor: int, limit: int) -> tuple[list[Record], int]:
+        """The newest `limit` records past the cursor, and the cursor to pass next."""
+        unread = min(max(0, self._appended - cursor), limit)
+        return list(islice(reversed(self._records), unread))[::-1], self._appended

@@ -1,0 +1,61 @@
+"""A request as the scheduler sees it: tokens known, and tokens computed."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+
+class Stage(Enum):
+    NEW = auto()
+    HELD = auto()  # until a sibling has computed the prompt that they share
+    WAITING = auto()
+    RUNNING = auto()
+    FINISHED = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    id: int
+    tokens: list[int]  # the prompt, then each sampled token
+    max_tokens: int
+    priority: float = 0  # lower goes first
+    cache_salt: str = ""
+    reads_cache: bool = True  # False when every prompt token must run, to be scored
+
+    prompt_length: int = field(init=False)
+    stage: Stage = Stage.NEW
+    arrival_order: int = 0
+    computed: int = 0
+    most_computed: int = 0  # stays put when preemption takes `computed` back
+    cached_tokens: int | None = None  # the prefix hit, once admitted
+    last_step: int = 0
+    preemptions: int = 0
+    followers: list["Request"] = field(default_factory=list)
+
+    blocks: list[int] = field(default_factory=list)
+    swapped_blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+    cache_scope: bytes | None = None  # the root of its hash chain; None keeps it out of the cache
+    block_ceiling: int = 0  # the pool's size when it was admitted, so that a later cut lets it finish
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.gap == 1 and self.output_length > 0
+
+    @property
+    def most_kv_tokens(self) -> int:
+        """The last sampled token is never fed back."""
+        return self.prompt_length + self.max_tokens - 1
+
+    def rank(self) -> tuple[float, int]:
+        return (self.priority, self.arrival_order)

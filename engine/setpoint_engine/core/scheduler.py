@@ -1,0 +1,178 @@
+"""Spends each step's token budget closing the gap between tokens known and tokens computed.
+
+Decodes go first, then running prefills, then admissions. Chunking, prefix hits and resuming after
+preemption all follow from that one rule.
+"""
+
+from bisect import insort
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, count
+from operator import attrgetter
+
+from setpoint_engine.core.config import Admission, SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.kv import KVCache, cache_scope
+from setpoint_engine.core.plan import Chunk, StepPlan
+from setpoint_engine.core.request import Request, Stage
+from setpoint_engine.core.waiting import WaitingQueue
+
+# Long prompts halve the room until this share of the budget is left, so a few advance at once, not dozens.
+SMALLEST_SPLIT = 1 / 8
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
+        config.check(knobs)
+        self.config = config
+        self.knobs = knobs
+        self.kv = KVCache(config, config.memory.blocks(knobs))
+        self.running: list[Request] = []  # best rank first
+        self._waiting = WaitingQueue()
+        self._unfinished: dict[int, Request] = {}
+        self._arrivals = count()
+        self._step = 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._unfinished) - len(self.running)
+
+    def set_knobs(self, knobs: Knobs) -> None:
+        self.config.check(knobs)
+        for request in self.running:
+            request.block_ceiling = max(request.block_ceiling, self.kv.pool.limit)
+        self.knobs = knobs
+        self.kv.pool.limit = self.config.memory.blocks(knobs)
+
+    def add(self, leader: Request, siblings: Sequence[Request] = ()) -> None:
+        """Queues a request. Siblings have the same prompt, and wait for the leader to compute it."""
+        self.config.check_fits(self.knobs, leader.prompt_length, leader.max_tokens)
+        for request in (leader, *siblings):
+            if self.config.prefix_caching or siblings:
+                request.cache_scope = cache_scope(
+                    request.cache_salt, None if self.config.prefix_caching else leader.id
+                )
+            request.arrival_order = next(self._arrivals)
+            request.stage = Stage.HELD
+            self._unfinished[request.id] = request
+        leader.followers = list(siblings)
+        self._enqueue(leader)
+
+    def finish(self, request: Request) -> None:
+        """Ends a request at any stage. Not to be called between `schedule` and `complete`."""
+        if request.stage is Stage.RUNNING:
+            self.running.remove(request)
+        elif request.stage is Stage.WAITING:
+            self._waiting.remove(request)
+        request.stage = Stage.FINISHED
+        self._unfinished.pop(request.id, None)
+        self.kv.free(request)
+        self._release_followers(request)
+
+    def schedule(self) -> StepPlan:
+        self._step += 1
+        plan = StepPlan()
+        self._make_room_to_grow(plan)
+        if self.config.admission is Admission.STATIC and not self.running:
+            for _ in self._admit(plan):
+                pass
+        self._schedule_decodes(plan)
+        self._schedule_prefills(plan)
+        if self._waiting and len(self.running) >= self.knobs.max_num_seqs:
+            plan.held_by.add(Knob.SEQUENCES)
+        plan.give_back = self.kv.pool.trim()
+        return plan
+
+    def complete(self, plan: StepPlan, sampled: Mapping[int, int]) -> None:
+        """Takes in a step's tokens, by request id. Requests that reach their length finish."""
+        for chunk in plan.chunks:
+            request = self._unfinished[chunk.request_id]
+            request.computed = chunk.end
+            request.most_computed = max(request.most_computed, chunk.end)
+            self.kv.publish(request, since=chunk.start)
+            if chunk.samples:
+                request.tokens.append(sampled[request.id])
+                self._release_followers(request)
+                if request.output_length >= request.max_tokens:
+                    self.finish(request)
+
+    def _make_room_to_grow(self, plan: StepPlan) -> None:
+        index = 0
+        while index < len(self.running):
+            if self.kv.try_grow(self.running[index]):
+                index += 1
+                continue
+            victim = self.running.pop()
+            victim.preemptions += 1
+            self.kv.preempt(victim, plan)
+            self._enqueue(victim)
+            plan.held_by.add(Knob.MEMORY)
+
+    def _schedule_decodes(self, plan: StepPlan) -> None:
+        decodes = [request for request in self.running if request.is_decoding]
+        if len(decodes) > self.knobs.max_num_batched_tokens:
+            # The budget was cut below what is running. Taking turns keeps every stream moving.
+            decodes = sorted(decodes, key=attrgetter("last_step"))[: self.knobs.max_num_batched_tokens]
+        for request in decodes:
+            self._grant(request, 1, plan)
+        plan.decodes = len(decodes)
+
+    def _schedule_prefills(self, plan: StepPlan) -> None:
+        room = self.knobs.max_num_batched_tokens - plan.decodes
+        # A step that had to preempt has no memory to admit into.
+        admits = self.config.admission is not Admission.STATIC and not plan.preemptions
+        prefills = [request for request in self.running if not request.is_decoding]
+        candidates = chain(prefills, self._admit(plan) if admits else ())
+
+        grants: dict[Request, int] = {}
+        while room and (request := next(candidates, None)):
+            if not (tokens := self._first_grant(request, room)):
+                plan.held_by.add(Knob.BUDGET)
+                break
+            grants[request] = tokens
+            room -= tokens
+
+        for request, tokens in grants.items():
+            extra = min(room, max(0, min(request.gap, self.knobs.chunk_size) - tokens))
+            room -= extra
+            if tokens + extra < request.gap and tokens + extra == self.knobs.chunk_size:
+                plan.held_by.add(Knob.CHUNK)
+            self._grant(request, tokens + extra, plan)
+        if not room:
+            plan.held_by.add(Knob.BUDGET)
+
+    def _first_grant(self, request: Request, room: int) -> int:
+        if not self.config.chunked_prefill:
+            return request.gap if request.gap <= room else 0
+        budget = self.knobs.max_num_batched_tokens
+        if request.gap > budget and room > budget * SMALLEST_SPLIT:
+            # A long prompt leaves half the room to those behind it, and gets back what they don't use.
+            room -= room // 2
+        return min(request.gap, self.knobs.chunk_size, room)
+
+    def _admit(self, plan: StepPlan) -> Iterator[Request]:
+        """Lazy: a request is admitted only when the caller has room for it."""
+        while self._waiting and len(self.running) < self.knobs.max_num_seqs:
+            if not self.kv.try_admit(self._waiting.peek(), plan):
+                plan.held_by.add(Knob.MEMORY)
+                return
+            request = self._waiting.pop()
+            request.stage = Stage.RUNNING
+            insort(self.running, request, key=Request.rank)
+            yield request
+
+    def _grant(self, request: Request, tokens: int, plan: StepPlan) -> None:
+        start, end = request.computed, request.computed + tokens
+        request.last_step = self._step
+        plan.recomputed_tokens += max(0, min(end, request.most_computed) - start)
+        plan.chunks.append(
+            Chunk(request.id, request.tokens[start:end], start, request.blocks, end == len(request.tokens))
+        )
+
+    def _enqueue(self, request: Request) -> None:
+        request.stage = Stage.WAITING
+        self._waiting.push(request)
+
+    def _release_followers(self, leader: Request) -> None:
+        while leader.followers:
+            if (follower := leader.followers.pop()).stage is Stage.HELD:
+                self._enqueue(follower)

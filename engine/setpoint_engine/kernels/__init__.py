@@ -1,0 +1,1 @@
+"""The decoder's arithmetic behind one interface: a PyTorch reference and native CPU kernels."""

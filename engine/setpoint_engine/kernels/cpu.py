@@ -1,0 +1,90 @@
+"""The decoder on native CPU kernels. Weights and KV keep their dtype; arithmetic is float32."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, FlatBatch, LayerWeights
+from setpoint_engine.kernels.library import DTYPE_CODES, Layer, Library, Linear, Model, Step
+from setpoint_engine.kernels.packing import Packed, pack, pack_gated
+
+
+class CpuDecoder:
+    def __init__(self, shape: DecoderShape, weights: DecoderWeights, library: Library, threads: int) -> None:
+        self.description = f"cpu ({library.name})"
+        self._shape = shape
+        self._library = library
+        self._referenced: list[Tensor] = []  # native code holds their addresses
+        self._embedding = pack(weights.embedding, library.lanes)
+        head = self._embedding if weights.head is None else pack(weights.head, library.lanes)
+        self._model = Model(
+            layers=(Layer * shape.num_layers)(*map(self._layer, weights.layers)),
+            final_norm=self._floats(weights.final_norm),
+            rotations=self._floats(weights.rotations),
+            head=self._linear(head),
+            dtype=DTYPE_CODES[weights.embedding.dtype],
+            num_layers=shape.num_layers,
+            hidden_size=shape.hidden_size,
+            num_heads=shape.num_heads,
+            num_kv_heads=shape.num_kv_heads,
+            head_dim=shape.head_dim,
+            norm_eps=shape.norm_eps,
+        )
+        self._pool = library.open_pool(threads)
+        # Not at exit: joining the workers there would wait for a step that is stuck.
+        weakref.finalize(self, library.close_pool, self._pool).atexit = False
+
+    @property
+    def layers_run(self) -> int:
+        return int(self._model.layers_run)
+
+    def forward(self, batch: FlatBatch, cache: Tensor) -> Tensor:
+        hidden = self._embedding.rows(batch.token_ids).float().contiguous()
+        workspace = torch.empty(len(hidden), self._shape.activations_per_token, dtype=torch.float32)
+        step = Step(
+            hidden=hidden.data_ptr(),
+            workspace=workspace.data_ptr(),
+            cache=cache.data_ptr(),
+            positions=batch.positions.data_ptr(),
+            sequence_of=batch.sequence_of.data_ptr(),
+            query_starts=batch.query_starts.data_ptr(),
+            block_starts=batch.block_starts.data_ptr(),
+            blocks=batch.blocks.data_ptr(),
+            tokens=len(hidden),
+            sequences=len(batch.query_starts) - 1,
+            block_size=cache.shape[-1] // self._shape.head_dim,
+        )
+        self._library.forward(self._pool, self._model, step)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        scratch = hidden.clone(memory_format=torch.contiguous_format)
+        logits = torch.empty(len(hidden), self._shape.vocab_size, dtype=torch.float32)
+        self._library.logits(self._pool, self._model, scratch.data_ptr(), len(hidden), logits.data_ptr())
+        return logits
+
+    def _layer(self, weights: LayerWeights) -> Layer:
+        lanes = self._library.lanes
+        return Layer(
+            attention_norm=self._floats(weights.attention_norm),
+            mlp_norm=self._floats(weights.mlp_norm),
+            query_norm=self._floats(weights.query_norm),
+            key_norm=self._floats(weights.key_norm),
+            qkv=self._linear(pack(weights.qkv, lanes), weights.qkv_bias),
+            out=self._linear(pack(weights.out, lanes), weights.out_bias),
+            gate_up=self._linear(pack_gated(weights.gate, weights.up, lanes)),
+            down=self._linear(pack(weights.down, lanes)),
+            window=weights.window or 0,
+        )
+
+    def _linear(self, weight: Packed, bias: Tensor | None = None) -> Linear:
+        self._referenced.append(weight.panels)
+        return Linear(weight.panels.data_ptr(), self._floats(bias), weight.inputs, weight.outputs)
+
+    def _floats(self, tensor: Tensor | None) -> int | None:
+        if tensor is None:
+            return None
+        # A copy, because a view would keep the whole checkpoint file mapped.
+        self._referenced.append(tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
+        return self._referenced[-1].data_ptr()

@@ -1,0 +1,80 @@
+"""Finds the native library that suits this CPU, and mirrors the structs of native/decoder.cpp."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from importlib.util import find_spec
+
+import torch
+
+
+class KernelsUnavailableError(Exception):
+    pass
+
+
+class Linear(Structure):
+    _fields_ = (("panels", c_void_p), ("bias", c_void_p), ("inputs", c_int64), ("outputs", c_int64))
+
+
+class Layer(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        *((name, Linear) for name in ("qkv", "out", "gate_up", "down")),
+        ("window", c_int64),
+    )
+
+
+class Model(Structure):
+    _fields_ = (
+        ("layers", POINTER(Layer)),
+        ("final_norm", c_void_p),
+        ("rotations", c_void_p),
+        ("head", Linear),
+        *((name, c_int64) for name in ("dtype", "num_layers", "hidden_size")),
+        *((name, c_int64) for name in ("num_heads", "num_kv_heads", "head_dim")),
+        ("norm_eps", c_double),
+        ("layers_run", c_int64),
+    )
+
+
+class Step(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("hidden", "workspace", "cache", "positions", "sequence_of")),
+        *((name, c_void_p) for name in ("query_starts", "block_starts", "blocks")),
+        *((name, c_int64) for name in ("tokens", "sequences", "block_size")),
+    )
+
+
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+class Library:
+    def __init__(self, name: str, path: str) -> None:
+        self.name = name
+        native = ctypes.CDLL(path)
+        self.lanes: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_lanes", native))()
+        self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
+        self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
+        self.forward = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), POINTER(Step))(
+            ("setpoint_forward", native)
+        )
+        self.logits = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), c_void_p, c_int64, c_void_p)(
+            ("setpoint_logits", native)
+        )
+
+
+def runnable_variants() -> list[str]:
+    """The instruction sets that this CPU has, best first."""
+    wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
+    return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
+
+
+def load_library(variants: list[str] | None = None) -> Library:
+    cause = "they were not built, which needs a C++17 compiler when Setpoint is installed"
+    for name in variants or runnable_variants():
+        spec = find_spec(f"setpoint_engine.kernels._{name}")
+        if spec and spec.origin:
+            try:
+                return Library(name, spec.origin)
+            except OSError as error:
+                cause = str(error)
+    raise KernelsUnavailableError(f"the native CPU kernels can't be loaded: {cause}")

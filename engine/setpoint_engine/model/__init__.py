@@ -1,0 +1,1 @@
+"""Loads a checkpoint, runs one planned step, and samples."""

@@ -1,0 +1,68 @@
+"""Text to token ids and back, as the checkpoint's own tokenizer does it."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+
+import tokenizers
+
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.model.checkpoint import Checkpoint
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        self._added = backend.get_added_tokens_decoder()
+        self.size: int = backend.get_vocab_size()
+        self.longest_token = max(map(len, backend.get_vocab()))
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        text = checkpoint.path("tokenizer.json").read_text("utf-8-sig", errors="replace")
+        try:
+            return cls(tokenizers.Tokenizer.from_str(text))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise SettingError(f"model {checkpoint.model!r}: tokenizer.json is damaged: {error}") from None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # The batch call releases Python's lock; the single one would hold up the step.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+    def is_hidden(self, token: int) -> bool:
+        """Whether decoding leaves it out when it skips special tokens."""
+        return self._added[token].special if token in self._added else token >= self.size
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token alone, which may be part of a character."""
+        piece: str = self._backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return b"".join(_byte_alphabet().get(letter) or letter.encode() for letter in piece)
+        if match := _BYTE_FALLBACK.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        return piece.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def serialised(self) -> str:
+        text: str = self._backend.to_str()
+        return text
+
+
+@cache
+def _byte_alphabet() -> dict[str, bytes]:
+    """Byte-level BPE writes visible Latin-1 bytes as themselves, and the others in order from U+0100."""
+    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in visible]
+    letters = {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(others)}
+    return {letter: bytes([byte]) for letter, byte in letters.items()}

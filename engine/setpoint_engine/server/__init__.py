@@ -1,0 +1,1 @@
+"""The step loop, and the HTTP API in front of it."""

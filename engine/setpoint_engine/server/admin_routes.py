@@ -1,0 +1,74 @@
+"""The routes that operators, probes and the tuner call."""
+
+import math
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic_core import to_json
+
+from setpoint_engine.core.errors import RequestError
+from setpoint_engine.server.engine import Engine
+from setpoint_engine.server.errors import ApiError
+from setpoint_engine.server.live_knobs import Lease
+from setpoint_engine.server.parsing import read_json
+
+_DEFAULT_LEASE_SECONDS = 60
+
+
+class AdminRoutes:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self.router = APIRouter()
+        self.router.get("/health")(self.health)
+        self.router.get("/ready")(self.ready)
+        self.router.get("/metrics")(self.metrics)
+        self.router.get("/admin/knobs")(self.knobs)
+        self.router.patch("/admin/knobs")(self.change_knobs)
+        self.router.get("/admin/records")(self.records)
+
+    async def health(self) -> dict[str, str]:
+        if problem := self._engine.problem:
+            raise ApiError(503, problem)
+        return {"status": "ok"}
+
+    async def ready(self) -> dict[str, str]:
+        self._engine.check_ready()
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        return Response(
+            self._engine.metrics.render(self._engine.knobs.current), media_type=CONTENT_TYPE_LATEST
+        )
+
+    async def knobs(self) -> Response:
+        return _json(self._engine.knobs.current.by_name())
+
+    async def change_knobs(self, request: Request) -> Response:
+        changes = await read_json(request)
+        if not isinstance(changes, dict):
+            raise RequestError('the body must be a JSON object of knobs, such as {"maxNumSeqs": 32}')
+        lease = None
+        if request.query_params.keys() & {"lease", "leaseSeconds"}:
+            name = request.query_params.get("lease", "manual")[:64]
+            lease = Lease(name, _number(request, "leaseSeconds", _DEFAULT_LEASE_SECONDS))
+        self._engine.knobs.set(self._engine.knobs.current.updated(changes), lease)
+        return await self.knobs()
+
+    async def records(self, request: Request) -> Response:
+        return _json(
+            self._engine.report(int(_number(request, "steps", 0)), int(_number(request, "requests", 0)))
+        )
+
+
+def _json(content: object) -> Response:
+    return Response(to_json(content), media_type="application/json")
+
+
+def _number(request: Request, name: str, default: float) -> float:
+    try:
+        value = float(request.query_params.get(name, default))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise RequestError(f"{name} must be a number of at least 0", name)
+    return value

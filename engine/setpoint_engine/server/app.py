@@ -1,0 +1,85 @@
+"""Puts an engine together from its settings, and the FastAPI app around it."""
+
+import logging
+
+from fastapi import FastAPI
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.memory import MIB
+from setpoint_engine.core.scheduler import Scheduler
+from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.host import read_host_limits
+from setpoint_engine.model.loading import load_model
+from setpoint_engine.model.sizing import build_runner, plan_memory
+from setpoint_engine.server.admin_routes import AdminRoutes
+from setpoint_engine.server.auth import BearerAuth
+from setpoint_engine.server.engine import Engine
+from setpoint_engine.server.errors import HANDLED, respond_to_error
+from setpoint_engine.server.metrics import Metrics
+from setpoint_engine.server.openai_routes import OpenAiRoutes
+from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.step_loop import StepLoop
+
+logger = logging.getLogger(__name__)
+
+
+def build_engine(settings: EngineSettings) -> Engine:
+    knobs = Knobs.starting(settings.knobs)
+    settings.capacity.check(knobs)  # before a load that may take minutes
+    host = read_host_limits()
+    threads = settings.threads or host.threads
+    model = load_model(
+        Checkpoint(settings.model, settings.revision),
+        dtype=settings.dtype,
+        kernels=settings.kernels,
+        max_model_len=settings.max_model_len,
+        threads=threads,
+    )
+    memory, swap = plan_memory(
+        model,
+        limit=min(filter(None, (settings.memory_limit, host.memory_bytes)), default=None),
+        block_size=settings.block_size,
+        max_blocks=settings.max_blocks,
+        preemption=settings.preemption,
+        swap_bytes=settings.swap_bytes,
+    )
+    if not settings.chunked_prefill and settings.knobs.get(Knob.BUDGET) is None:
+        knobs = knobs.updated({Knob.BUDGET: max(knobs.max_num_batched_tokens, model.max_model_len)})
+    config = SchedulerConfig(
+        memory=memory,
+        max_model_len=model.max_model_len,
+        capacity=settings.capacity,
+        admission=settings.admission,
+        swap=swap,
+        chunked_prefill=settings.chunked_prefill,
+        prefix_caching=settings.prefix_caching,
+    )
+    scheduler, metrics = Scheduler(config, knobs), Metrics(settings.names[0], config)
+
+    dtype, blocks = str(model.dtype).removeprefix("torch."), memory.blocks(knobs)
+    logger.info(
+        "Loaded %s in %s. Kernels: %s, %d threads.", settings.model, dtype, model.decoder.description, threads
+    )
+    logger.info(
+        "KV cache: %d blocks of %d tokens, within %d MiB.",
+        blocks,
+        memory.block_size,
+        memory.total_bytes // MIB,
+    )
+    logger.info("Knobs: %s", knobs)
+    if (longest := config.longest_request(knobs)) < model.max_model_len:
+        logger.warning(
+            "The KV cache limits a request to %d tokens, of the model's %d.", longest, model.max_model_len
+        )
+    return Engine(settings, model, StepLoop(scheduler, build_runner(model, memory, swap), metrics), metrics)
+
+
+def create_app(engine: Engine) -> FastAPI:
+    app = FastAPI(title="Setpoint engine", lifespan=lambda _: engine.running(), openapi_url=None)
+    app.include_router(AdminRoutes(engine).router)
+    app.include_router(OpenAiRoutes(engine).router)
+    app.add_middleware(BearerAuth, api_key=engine.settings.api_key, admin_token=engine.settings.admin_token)
+    for kind in HANDLED:
+        app.add_exception_handler(kind, respond_to_error)
+    return app

@@ -1,0 +1,154 @@
+"""The engine as HTTP sees it. Everything here runs on the event loop, and nothing waits for a step."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from setpoint_engine.core.errors import RequestError
+from setpoint_engine.core.records import EngineReport, RequestRecord, Ring, StepRecord
+from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.server.errors import ApiError
+from setpoint_engine.server.generation import Delta, Generation
+from setpoint_engine.server.live_knobs import LiveKnobs
+from setpoint_engine.server.metrics import Metrics
+from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.step_loop import Results, StepLoop
+
+_STEP_RING, _REQUEST_RING = 16384, 2048
+_RECORDS_PER_REPORT = 4096
+
+
+class Job:
+    """The generations of one HTTP request, in the order of their choices."""
+
+    def __init__(self, families: Sequence[Sequence[Generation]]) -> None:
+        self.families = families
+        self.generations = [generation for family in families for generation in family]
+        self.choice_of = {generation.request.id: i for i, generation in enumerate(self.generations)}
+        self.inbox: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        unfinished = len(self.generations)
+        while unfinished:
+            delta = await self.inbox.get()
+            if isinstance(delta, ApiError):
+                raise delta
+            if delta.ending == "error":
+                raise ApiError(400, str(delta.detail))
+            unfinished -= delta.ending is not None
+            yield delta
+
+
+class Engine:
+    def __init__(
+        self, settings: EngineSettings, model: LoadedModel, steps: StepLoop, metrics: Metrics
+    ) -> None:
+        self.settings = settings
+        self.model = model
+        self.steps = steps
+        self.metrics = metrics
+        self.config = steps.scheduler.config
+        self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
+        self.draining = False
+        self._instance = uuid.uuid4().hex
+        self._open: dict[int, Job] = {}
+        self._stalled = False
+        self._step_records: Ring[StepRecord] = Ring(_STEP_RING)
+        self._request_records: Ring[RequestRecord] = Ring(_REQUEST_RING)
+        # From here, so that a scrape during a long step counts the requests that came in meanwhile.
+        metrics.waiting.set_function(lambda: max(0, len(self._open) - len(steps.scheduler.running)))
+
+    @property
+    def problem(self) -> str | None:
+        stalled = f"a step has made no progress for {self.settings.stall_seconds:g} s"
+        return self.steps.failure or (stalled if self._stalled else None)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._open
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        loop = asyncio.get_running_loop()
+        self.steps.start(lambda results: loop.call_soon_threadsafe(self._deliver, results))
+        watchdog = asyncio.create_task(self._watch_progress())
+        try:
+            yield
+        finally:
+            watchdog.cancel()
+            self.steps.stop()
+
+    def check_ready(self) -> None:
+        if self.problem or self.draining:
+            raise ApiError(503, f"the engine takes no requests: {self.problem or 'it is shutting down'}")
+
+    def check_room(self, choices: int) -> None:
+        self.check_ready()
+        room = self.knobs.current.max_num_seqs + self.settings.max_waiting
+        if choices > room:
+            raise RequestError(f"prompts times n must be at most {room} on this engine, not {choices}", "n")
+        if len(self._open) + choices > room:
+            self.metrics.refused.inc()
+            raise ApiError(
+                503, f"the queue is full at {self.settings.max_waiting} requests", code="queue_full"
+            )
+
+    def submit(self, job: Job) -> None:
+        self.check_room(len(job.generations))
+        for first, *_ in job.families:
+            self.config.check_fits(self.knobs.current, first.request.prompt_length, first.request.max_tokens)
+        self._open |= dict.fromkeys(job.choice_of, job)
+        self.steps.submit(job.families)
+
+    def cancel(self, job: Job, reason: ApiError) -> None:
+        """Stops whatever is left of a job. Harmless on one that has ended."""
+        if unfinished := [key for key in job.choice_of if self._open.pop(key, None)]:
+            self.steps.abort(unfinished)
+            job.inbox.put_nowait(reason)
+
+    def cancel_all(self, reason: str) -> None:
+        for job in set(self._open.values()):
+            self.cancel(job, ApiError(500, reason))
+
+    def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
+        steps, step_cursor = self._step_records.since(step_cursor, _RECORDS_PER_REPORT)
+        requests, request_cursor = self._request_records.since(request_cursor, _RECORDS_PER_REPORT)
+        return EngineReport(
+            instance=self._instance,
+            now=time.monotonic(),
+            config=self.config,
+            knobs=self.knobs.current,
+            revision=self.knobs.revision,
+            revision_start=self.knobs.revision_start,
+            lease=self.knobs.lease,
+            steps=steps,
+            step_cursor=step_cursor,
+            requests=requests,
+            request_cursor=request_cursor,
+        )
+
+    def _deliver(self, results: Results) -> None:
+        # Records first: whoever sees a response end can then find its record.
+        for record in results.requests:
+            self._request_records.append(record)
+        if results.step:
+            self._step_records.append(results.step)
+        for delta in results.deltas:
+            if job := (self._open.pop if delta.ending else self._open.get)(delta.request_id, None):
+                job.inbox.put_nowait(delta)
+        if self.steps.failure:
+            self.cancel_all(self.steps.failure)
+
+    async def _watch_progress(self) -> None:
+        # Counting checks, not seconds, so that a suspended laptop doesn't wake up to a stall.
+        checks, unchanged, seen = 10, 0, (-1, -1)
+        while True:
+            await asyncio.sleep(self.settings.stall_seconds / checks)
+            progress = (self.steps.turns, self.steps.runner.progress)
+            has_work = self._open or self.steps.scheduler.running
+            unchanged = unchanged + 1 if has_work and progress == seen else 0
+            seen, self._stalled = progress, unchanged >= checks
+            if self.problem:
+                self.cancel_all(self.problem)

@@ -1,0 +1,38 @@
+"""All that `setpoint serve` can be told."""
+
+from dataclasses import dataclass, field
+
+from setpoint_engine.core.config import Admission, Preemption
+from setpoint_engine.core.knobs import Capacity, Knob
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str
+    revision: str | None = None
+    served_model_names: tuple[str, ...] = ()
+    dtype: str = "auto"
+    kernels: str = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+
+    knobs: dict[Knob, float | None] = field(default_factory=dict)
+    capacity: Capacity = field(default_factory=Capacity)
+    admission: Admission = Admission.MAX_UTILIZATION
+    preemption: Preemption = Preemption.AUTO
+    chunked_prefill: bool = True
+    prefix_caching: bool = True
+    max_waiting: int = 4096
+
+    memory_limit: int | None = None
+    swap_bytes: int | None = None
+    block_size: int = 16
+    max_blocks: int | None = None
+
+    api_key: str | None = field(default=None, repr=False)
+    admin_token: str | None = field(default=None, repr=False)
+    stall_seconds: float = 60.0
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.served_model_names or (self.model,)

@@ -1,0 +1,158 @@
+"""The thread that runs the model: take in commands, schedule, execute, hand out the results."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.plan import StepPlan
+from setpoint_engine.core.records import Ending, RequestRecord, StepRecord
+from setpoint_engine.core.scheduler import Scheduler
+from setpoint_engine.model.host import return_freed_memory
+from setpoint_engine.model.runner import Runner
+from setpoint_engine.model.sampling import Token
+from setpoint_engine.server.generation import Delta, Generation
+from setpoint_engine.server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Results:
+    """All that one turn of the loop produced. It crosses to the HTTP thread in one piece."""
+
+    deltas: list[Delta] = field(default_factory=list)
+    requests: list[RequestRecord] = field(default_factory=list)
+    step: StepRecord | None = None
+
+
+class StepLoop:
+    """`submit`, `abort`, `set_knobs` and `stop` may be called from any thread, and act between two steps."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner, metrics: Metrics) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self.failure: str | None = None
+        self.turns = 0
+        self._metrics = metrics
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._generations: dict[int, Generation] = {}
+        self._results = Results()
+        self._revision = 0
+        self._stopping = False
+
+    def start(self, publish: Callable[[Results], object]) -> None:
+        threading.Thread(target=self._run, args=(publish,), name="step-loop", daemon=True).start()
+
+    def submit(self, families: Sequence[Sequence[Generation]]) -> None:
+        """The generations of a family share one prompt."""
+
+        def command() -> None:
+            for family in families:
+                for generation in family:
+                    generation.revision = self._revision
+                    self._generations[generation.request.id] = generation
+                self.scheduler.add(family[0].request, [sibling.request for sibling in family[1:]])
+
+        self._commands.put(command)
+
+    def abort(self, request_ids: Sequence[int]) -> None:
+        def command() -> None:
+            for request_id in request_ids:
+                if generation := self._generations.get(request_id):
+                    self._end(generation, "abort")
+
+        self._commands.put(command)
+
+    def set_knobs(self, knobs: Knobs, revision: int) -> None:
+        def command() -> None:
+            self.scheduler.set_knobs(knobs)
+            self._revision = revision
+            return_freed_memory()
+
+        self._commands.put(command)
+
+    def stop(self) -> None:
+        self._commands.put(lambda: setattr(self, "_stopping", True))
+
+    def turn(self) -> Results:
+        """One step, if there is work for one."""
+        start = time.monotonic()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+        plan = self.scheduler.schedule()
+        self._metrics.observe_scheduler(self.scheduler)
+        running, waiting = len(self.scheduler.running), self.scheduler.num_waiting
+        blocks = self.scheduler.kv.pool.used
+
+        sampled = self._execute(plan, start)
+        if plan.chunks:
+            self._results.step = StepRecord(
+                start=start,
+                seconds=time.monotonic() - start,
+                revision=self._revision,
+                prefill_tokens=plan.tokens - plan.decodes,
+                recomputed_tokens=plan.recomputed_tokens,
+                decodes=plan.decodes,
+                sampled=sampled,
+                context=sum(len(chunk.tokens) * (chunk.start + chunk.end + 1) // 2 for chunk in plan.chunks),
+                blocks=blocks,
+                running=running,
+                waiting=waiting,
+                preemptions=plan.preemptions,
+                held_by=tuple(sorted(plan.held_by)),
+            )
+            self._metrics.observe_step(plan, self.scheduler.knobs)
+        self.turns += 1
+        results, self._results = self._results, Results()
+        return results
+
+    def _run(self, publish: Callable[[Results], object]) -> None:
+        try:
+            while not self._stopping:
+                results = self.turn()
+                if self._stopping:
+                    break
+                publish(results)
+                if results.step is None:
+                    self._commands.get()()
+        except Exception as error:
+            logger.exception("The step loop failed")
+            self.failure = f"the step loop failed with {type(error).__name__}"
+            publish(Results())
+
+    def _execute(self, plan: StepPlan, start: float) -> int:
+        generations = {chunk.request_id: self._generations[chunk.request_id] for chunk in plan.chunks}
+        for generation in generations.values():
+            if generation.first_scheduled is None:
+                generation.first_scheduled = start
+                self._metrics.observe_admission(generation.request, start - generation.arrival)
+
+        outcomes = self.runner.execute(plan, {key: each.sampler for key, each in generations.items()})
+        # A request whose sampling failed gets a placeholder, and ends below before anything reads it.
+        self.scheduler.complete(
+            plan, {key: t.id if isinstance(t, Token) else 0 for key, t in outcomes.items()}
+        )
+
+        now = time.monotonic()
+        for request_id, outcome in outcomes.items():
+            generation = generations[request_id]
+            if isinstance(outcome, Token):
+                delta = generation.add(outcome, now)
+                self._metrics.observe_token(generation)
+            else:
+                delta = Delta(request_id, ending="error", detail=str(outcome))
+            self._results.deltas.append(delta)
+            if delta.ending:
+                self._end(generation, delta.ending)
+        return len(outcomes)
+
+    def _end(self, generation: Generation, ending: Ending) -> None:
+        self.scheduler.finish(generation.request)
+        del self._generations[generation.request.id]
+        record = generation.record(ending, time.monotonic(), self._revision)
+        self._results.requests.append(record)
+        self._metrics.observe_end(record)

@@ -1,0 +1,81 @@
+"""In float32, the real model's greedy tokens equal Transformers', however the requests are scheduled."""
+
+import pytest
+import torch
+import transformers
+
+from setpoint_engine.core.config import Preemption
+from tests.support.engines import generate, make_engine
+from tests.support.processes import REAL_MODEL
+
+pytestmark = pytest.mark.real_model
+
+NEW_TOKENS = 20
+TEXTS = [
+    "A",
+    "The capital of France is",
+    "def fibonacci(n):\n    ",
+    "1, 1, 2, 3, 5, 8,",
+    "naïve 🦊 東京 ok",
+    "SELECT name FROM users WHERE",
+    '{"city": "Oslo", "population":',
+    "Die Hauptstadt von Österreich ist",
+    "   \n\n\t leading whitespace",
+    "the " * 31,
+    "Dear committee,\n\nI am writing to",
+    "∑ over k of 1/k² equals",
+    "Rain fell on the harbour all week, and the boats stayed in. " * 6,
+    "<html><head><title>",
+]
+QUESTIONS = [
+    "Why is the sky blue?",
+    "Write a haiku about queues.",
+    "What is 17 times 23?",
+    "Translate 'good morning' into Spanish.",
+    "List three uses of a paper clip.",
+    "Explain paged attention to a child.",
+]
+
+
+@pytest.fixture(scope="module")
+def expected():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=torch.float32)
+    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    prompts = TEXTS + tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    answers = {}
+    for prompt in prompts:
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        answers[prompt] = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False)[
+            0, ids.shape[1] :
+        ].tolist()
+    assert len(answers) == 20
+    return answers
+
+
+SCHEDULES = {
+    "alone": ({"seqs": 1}, lambda steps: max(step.running for step in steps) == 1),
+    "batched": ({}, lambda steps: max(step.decodes for step in steps) >= 18),
+    "chunked": (
+        {"budget": 24, "chunk": 5},
+        lambda steps: any(step.decodes and step.prefill_tokens for step in steps),
+    ),
+    "recomputed": (
+        {"max_blocks": 12, "preemption": Preemption.RECOMPUTE},
+        lambda steps: any(s.recomputed_tokens for s in steps),
+    ),
+    "swapped": (
+        {"max_blocks": 12, "preemption": Preemption.SWAP},
+        lambda steps: any(step.preemptions for step in steps),
+    ),
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_greedy_tokens_equal_transformers(expected, schedule):
+    settings, ran_as_named = SCHEDULES[schedule]
+    engine = make_engine(REAL_MODEL, dtype="float32", kernels="cpu", **settings)
+    requests = [{"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": False} for prompt in expected]
+    outputs, steps = generate(engine, requests)
+    assert outputs == list(expected.values())
+    assert ran_as_named(steps)
