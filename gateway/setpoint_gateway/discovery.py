@@ -1,0 +1,97 @@
+"""Keeps the list of engines current, from the config file or by watching Pods."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from setpoint_gateway.config import GatewayConfig, PodSelector, pod_url
+
+logger = logging.getLogger(__name__)
+
+Listener = Callable[[Collection[str]], None]
+_WATCH_SECONDS = 120
+
+
+class ConfigError(ValueError):
+    pass
+
+
+def read_config(path: Path) -> GatewayConfig:
+    try:
+        return GatewayConfig.model_validate_json(
+            path.read_text("utf-8-sig", errors="replace"), extra="forbid"
+        )
+    except OSError as error:
+        raise ConfigError(f"--config {path}: {error.strerror}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ConfigError(
+            ": ".join(map(str, [f"--config {path}", *problem["loc"], problem["msg"]]))
+        ) from None
+
+
+async def follow_file(path: Path, tell: Listener) -> None:
+    complaint = None
+    while True:
+        try:
+            tell(read_config(path).engines)
+            complaint = None
+        except ConfigError as error:
+            if complaint != str(error):
+                logger.warning("Keeping the last good config: %s", error)
+            complaint = str(error)
+        await asyncio.sleep(0.5)
+
+
+async def follow_pods(selector: PodSelector, tell: Listener) -> None:
+    """While the API server is away, the last list stands. Each new watch starts from a fresh list."""
+    from kubernetes.aio import client, config  # slow to import, and not needed without a cluster
+
+    try:
+        config.load_incluster_config()
+    except config.ConfigException:
+        await config.load_kube_config()
+    async with client.ApiClient() as connection:
+        while True:
+            try:
+                async for pods in _watch(client.CoreV1Api(connection), selector):
+                    tell([pod_url(address, selector.port) for pod in pods if (address := _address(pod))])
+            except Exception as error:  # whatever broke the watch, serving goes on
+                logger.warning("Watching engine pods failed, and will be retried: %r", error)
+            await asyncio.sleep(1)
+
+
+async def _watch(api: Any, selector: PodSelector) -> AsyncIterator[Collection[dict[str, Any]]]:
+    labels = ",".join(f"{key}={value}" for key, value in selector.labels.items())
+
+    async def request(**options: object) -> Any:
+        reply = await api.list_namespaced_pod_without_preload_content(
+            selector.namespace, label_selector=labels, _request_timeout=_WATCH_SECONDS + 10.0, **options
+        )
+        reply.raise_for_status()
+        return reply
+
+    listing = await (await request()).json()
+    pods = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
+    yield pods.values()
+    version = listing["metadata"]["resourceVersion"]
+    async with await request(watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS) as events:
+        async for line in events.content:
+            event = json.loads(line)
+            if event["type"] == "ERROR":
+                return
+            pods[event["object"]["metadata"]["uid"]] = event["object"]
+            if event["type"] == "DELETED":
+                del pods[event["object"]["metadata"]["uid"]]
+            yield pods.values()
+
+
+def _address(pod: dict[str, Any]) -> str | None:
+    status = pod.get("status", {})
+    serving = status.get("phase") == "Running" and "deletionTimestamp" not in pod["metadata"]
+    return status.get("podIP") if serving else None

@@ -1,0 +1,73 @@
+"""Runs the gateway until a signal, and lets open requests finish."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from setpoint_gateway.app import Gateway
+from setpoint_gateway.discovery import follow_file, follow_pods, read_config
+from setpoint_gateway.fleet import Fleet, ProbeTiming
+
+logger = logging.getLogger(__name__)
+
+# Shorter than an engine keeps an idle connection, so that we never reuse one that it is closing.
+_KEEP_ALIVE_SECONDS = 4
+_CONNECT_SECONDS = 3
+LONGEST_SILENCE_SECONDS = 1800
+
+
+class _StoppedError(Exception):
+    """Ends a task group's background tasks."""
+
+
+@asynccontextmanager
+async def running_gateway(
+    config_path: Path, listener: socket.socket, admin_token: str, timing: ProbeTiming
+) -> AsyncIterator[Gateway]:
+    config = read_config(config_path)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
+    timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=LONGEST_SILENCE_SECONDS)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                fleet = Fleet(session, tasks, timing)
+                tasks.create_task(
+                    follow_pods(config.pods, fleet.replace)
+                    if config.pods
+                    else follow_file(config_path, fleet.replace)
+                )
+                gateway = Gateway(fleet, session, admin_token)
+                # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
+                runner = web.AppRunner(
+                    gateway.app(), handler_cancellation=True, access_log=None, shutdown_timeout=5
+                )
+                await runner.setup()
+                try:
+                    await web.SockSite(runner, listener, backlog=2048).start()
+                    yield gateway
+                finally:
+                    await runner.cleanup()
+                raise _StoppedError
+        except* _StoppedError:
+            pass
+
+
+async def serve(config_path: Path, listener: socket.socket, admin_token: str) -> None:
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    async with running_gateway(config_path, listener, admin_token, ProbeTiming()) as gateway:
+        logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
+        await stop.wait()
+        gateway.draining = True
+        stop.clear()
+        while gateway.outcomes.num_open and not stop.is_set():  # a second signal doesn't wait
+            with suppress(TimeoutError):
+                await asyncio.wait_for(stop.wait(), 0.1)

@@ -1,0 +1,191 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from yarl import URL
+
+from setpoint_gateway.app import MAX_BODY_BYTES
+from setpoint_gateway.config import GatewayConfig
+from tests.support.engines import Gate, serving
+from tests.support.gateways import fake_server, gateway_for
+from tests.support.processes import ADMIN_TOKEN, eventually
+
+TOKEN = b'data: {"choices": [{"text": "x"}]}\n\n'
+DONE = b"data: [DONE]\n\n"
+ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
+
+
+def post(session, gateway, **body):
+    return session.post(f"{gateway.url}/v1/completions", json={"prompt": "Hello", "ignore_eos": True} | body)
+
+
+async def endings(gateway):
+    await eventually(lambda: not gateway.outcomes.num_open, "requests to end")
+    return [outcome.ending for outcome in gateway.outcomes.page(0)["ended"]]
+
+
+def streaming(*parts, between=None):
+    async def handle(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for part in parts:
+            await response.write(part)
+            if between:
+                await between.wait()
+        return response
+
+    return handle
+
+
+async def never(_):
+    await asyncio.Event().wait()
+
+
+async def test_a_real_engine_answers_through_it(tiny_model, tmp_path, session):
+    with serving(tiny_model, served_model_names=("org/tiny",)) as engine:
+        async with gateway_for(tmp_path, [engine.url]) as gateway:
+            whole = await (await post(session, gateway, temperature=0)).json()
+            *events, done = (await (await post(session, gateway, temperature=0, stream=True)).text()).split(
+                "\n\n"
+            )[:-1]
+            assert (
+                "".join(json.loads(event[6:])["choices"][0]["text"] for event in events)
+                == whole["choices"][0]["text"]
+            )
+            assert done == "data: [DONE]"
+            assert (await (await post(session, gateway, n=0)).json())["error"]["param"] == "n"
+            for name in ("org/tiny", "org%2Ftiny"):
+                assert (await session.get(URL(f"{gateway.url}/v1/models/{name}", encoded=True))).status == 200
+            assert await endings(gateway) == ["ok", "ok", "rejected"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_hang_up_reaches_the_engine_whether_running_or_queued(tiny_model, tmp_path, session, stream):
+    async def read():
+        await (await post(session, gateway, max_tokens=4000, stream=stream)).read()
+
+    with serving(tiny_model, seqs=1) as engine:
+        gate = Gate(engine.engine)
+        gate.allow(3)
+        async with gateway_for(tmp_path, [engine.url]) as gateway:
+            requests = [asyncio.create_task(read()) for _ in range(2)]
+            await eventually(lambda: engine.load()[:2] == (1, 1), "one to run and one to wait")
+            for request in requests:
+                request.cancel()
+            await eventually(lambda: engine.engine.is_idle, "the hang-ups to arrive")
+            gate.open()
+            await eventually(lambda: engine.load() == (0, 0, 0), "the engine to empty")
+            assert await endings(gateway) == ["abandoned"] * 2
+
+
+async def test_tokens_pass_as_they_come_and_streams_spread_with_no_pool_limit(tmp_path, session):
+    finish = asyncio.Event()
+    handle = streaming(TOKEN, DONE, between=finish)
+    async with (
+        fake_server(handle) as one,
+        fake_server(handle) as other,
+        gateway_for(tmp_path, [one, other]) as gateway,
+    ):
+        responses = await asyncio.gather(*(post(session, gateway) for _ in range(240)))
+        assert {await response.content.readexactly(len(TOKEN)) for response in responses} == {TOKEN}
+        assert [len(backend.deadlines) for backend in gateway.fleet.ready] == [120, 120]
+        finish.set()
+        assert {await response.content.read() for response in responses} == {DONE}
+
+
+async def test_a_busy_engine_is_passed_over(tmp_path, session):
+    async with (
+        fake_server(streaming(TOKEN, between=asyncio.Event())) as busy,
+        fake_server(streaming(DONE)) as idle,
+        gateway_for(tmp_path, [busy]) as gateway,
+    ):
+        held = await post(session, gateway)
+        gateway.config_path.write_text(GatewayConfig(engines=[busy, idle]).model_dump_json())
+        await eventually(lambda: len(gateway.fleet.ready) == 2, "the new engine")
+        assert [await (await post(session, gateway)).read() for _ in range(4)] == [DONE] * 4
+        held.close()
+
+
+async def refuse(_):
+    return web.Response(status=503)
+
+
+async def hang_up(request):
+    request.transport.close()
+    return web.Response()
+
+
+@pytest.mark.parametrize("fault", [refuse, hang_up, streaming()])
+async def test_a_request_that_has_no_answer_yet_moves_to_another_engine(tmp_path, session, fault):
+    async with fake_server(fault) as bad, fake_server(streaming(TOKEN, DONE)) as good:
+        async with gateway_for(tmp_path, [bad, good]) as gateway:
+            assert [await (await post(session, gateway)).read() for _ in range(4)] == [TOKEN + DONE] * 4
+
+
+async def test_an_engine_that_accepts_and_never_answers_is_given_up(tmp_path, session):
+    frozen = asyncio.Event()
+
+    async def freeze(request):
+        frozen.set()
+        await never(request)
+
+    async def ready(request):
+        return await never(request) if frozen.is_set() else web.Response()
+
+    async with fake_server(freeze, ready=ready) as hung, fake_server(streaming(DONE)) as good:
+        async with gateway_for(tmp_path, [hung, good]) as gateway:
+            responses = await asyncio.gather(*(post(session, gateway) for _ in range(4)))
+            assert frozen.is_set() and [await response.read() for response in responses] == [DONE] * 4
+
+
+async def test_a_stream_that_is_cut_ends_in_an_error_event(tmp_path, session):
+    async with (
+        fake_server(streaming(TOKEN, TOKEN[:12])) as engine,
+        gateway_for(tmp_path, [engine]) as gateway,
+    ):
+        text = await (await post(session, gateway)).read()
+        assert (
+            json.loads(text.removeprefix(TOKEN + b"data: "))["error"]["message"]
+            == "the engine failed in mid-answer"
+        )
+        assert await endings(gateway) == ["failed"]
+
+
+async def test_with_no_ready_engine_it_sheds(tmp_path, session):
+    async with (
+        fake_server(never, ready=refuse) as loading,
+        gateway_for(tmp_path, [loading], ready=0) as gateway,
+    ):
+        response = await post(session, gateway)
+        assert (response.status, response.headers["Retry-After"]) == (503, "1")
+        assert [(await session.get(f"{gateway.url}/{path}")).status for path in ("health", "ready")] == [
+            200,
+            503,
+        ]
+        assert (
+            'setpoint_gateway_requests_total{ending="shed"} 1'
+            in await (await session.get(f"{gateway.url}/metrics")).text()
+        )
+
+
+async def test_admin_routes_never_pass_and_bodies_are_limited(tmp_path, session):
+    seen = []
+
+    async def record(request):
+        seen.append(request.path)
+        return web.Response()
+
+    async with fake_server(record) as engine, gateway_for(tmp_path, [engine]) as gateway:
+        for path in (
+            "admin/knobs",
+            "v1/../admin/knobs",
+            "v1/models/../../admin/knobs",
+            "v1/models/a/%2e%2e/%2e%2e/%2e%2e/admin",
+        ):
+            assert (
+                await session.get(URL(f"{gateway.url}/{path}", encoded=True), headers=ADMIN)
+            ).status == 404
+        assert (await session.get(f"{gateway.url}/admin/outcomes")).status == 401
+        assert (await post(session, gateway, prompt="x" * MAX_BODY_BYTES)).status == 413
+        assert seen == []

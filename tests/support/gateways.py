@@ -1,0 +1,47 @@
+"""A real gateway inside the test's process, and engines that misbehave on purpose."""
+
+import socket
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from setpoint_gateway.config import GatewayConfig
+from setpoint_gateway.fleet import ProbeTiming
+from setpoint_gateway.serve import running_gateway
+from tests.support.processes import ADMIN_TOKEN, eventually
+
+
+@asynccontextmanager
+async def gateway_for(folder, urls, *, ready=None):
+    """Yields once `ready` engines, by default all of them, take requests."""
+    config, listener = folder / "gateway.json", socket.create_server(("127.0.0.1", 0))
+    config.write_text(GatewayConfig(engines=urls).model_dump_json())
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    async with running_gateway(
+        config, listener, ADMIN_TOKEN, ProbeTiming(interval=0.05, timeout=1.0)
+    ) as gateway:
+        gateway.url, gateway.config_path = url, config
+        await eventually(
+            lambda: len(gateway.fleet.ready) == (len(urls) if ready is None else ready), "ready engines"
+        )
+        yield gateway
+
+
+@asynccontextmanager
+async def fake_server(handle, *, ready=None):
+    async def is_ready(_):
+        return web.Response()
+
+    app = web.Application()
+    app.router.add_get("/ready", ready or is_ready)
+    app.router.add_route("*", "/{path:.*}", handle)
+    runner, listener = (
+        web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1),
+        socket.create_server(("127.0.0.1", 0)),
+    )
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=1024).start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        await runner.cleanup()
