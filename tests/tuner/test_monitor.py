@@ -1,0 +1,66 @@
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.controller import SetKnobs
+from setpoint_tuner.monitor import Monitor
+from tests.support.engines import serving
+from tests.support.gateways import fake_server, gateway_for
+from tests.support.processes import ADMIN_TOKEN
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    with serving(tiny_model) as served:
+        yield served
+
+
+async def test_an_unstreamed_request_gets_its_first_token_and_gaps_from_the_engine(engine, tmp_path, session):
+    async with gateway_for(tmp_path, [engine.url]) as gateway:
+        monitor = Monitor(session)
+        for count in (1, 2):
+            await session.post(
+                f"{gateway.url}/v1/completions", json={"prompt": "Hi", "max_tokens": 5, "ignore_eos": True}
+            )
+            seen = await monitor.observe({"one": engine.url}, [gateway.url], ADMIN_TOKEN)
+            assert (len(seen.outcomes), len(seen.replicas[0].steps)) == (count, 5 * count)
+    outcome = seen.outcomes[-1]
+    assert outcome.arrival < outcome.first_token < outcome.end
+    assert (outcome.ending, outcome.engine, len(outcome.gaps_ms)) == ("ok", engine.url, 4)
+
+
+async def test_knobs_are_set_under_a_lease_and_a_refusal_is_reported(engine, session):
+    monitor = Monitor(session)
+    assert await monitor.set_knobs(SetKnobs(engine.url, Knobs(3), "trial-1"), ADMIN_TOKEN) is None
+    (replica,) = (await monitor.observe({"one": engine.url}, [], ADMIN_TOKEN)).replicas
+    assert (replica.knobs, replica.lease) == (Knobs(3), "trial-1")
+    assert "capacity" in await monitor.set_knobs(SetKnobs(engine.url, Knobs(2000)), ADMIN_TOKEN)
+
+
+async def not_found(_):
+    return web.Response(status=404)
+
+
+async def nonsense(_):
+    return web.Response(
+        text='{"instance": "x", "now": NaN, "cursor": 0, "ready_engines": 1, "ended": [], "open": []}'
+    )
+
+
+async def silence(_):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("fault", [not_found, nonsense, silence])
+async def test_a_process_that_cannot_be_read_is_missing_not_idle(engine, session, fault):
+    async with fake_server(fault) as broken:
+        seen = await Monitor(session).observe(
+            {"good": engine.url, "bad": broken, "new": None}, [broken], ADMIN_TOKEN
+        )
+    assert ([replica.name for replica in seen.replicas], seen.members, seen.outcomes) == (
+        ["good"],
+        {"good", "bad", "new"},
+        None,
+    )

@@ -1,0 +1,1 @@
+"""Judges an SLO and tunes engine knobs on live traffic. Start at `controller.decide`."""

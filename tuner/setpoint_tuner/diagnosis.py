@@ -1,0 +1,118 @@
+"""Decides what a trial should be for, if anything, and records how the present knobs do on that."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from setpoint_tuner.observation import Outcome, Replica
+from setpoint_tuner.slo import GAPS_PER_SAMPLE, Judgement, Slo, Target, Verdict, judge, recent, samples
+from setpoint_tuner.state import Baseline, Estimate, Goal
+from setpoint_tuner.steps import StepWindow
+
+FEWEST_WAITS = 20
+_STANDING_QUEUE = 0.5
+_WAIT_TARGETS = (Target.LATENCY, Target.FIRST_TOKEN)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    replica: Replica
+    window: StepWindow
+    goal: Goal
+    baseline: Baseline
+
+
+@dataclass(frozen=True)
+class NothingToTry:
+    reason: str
+    is_settled: bool = False
+
+
+_RECOVERING = NothingToTry("The SLO was missed, but the latest traffic doesn't show it.")
+
+
+def diagnose(replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float) -> Diagnosis | NothingToTry:
+    window = StepWindow(replica.steps_at_knobs)
+    was_missed = bool(judge(recent(outcomes, slo, now), slo, now).missed)
+    # Harm done by an earlier trial would otherwise lower the bar for the next.
+    outcomes = recent([each for each in outcomes if (each.end or now) >= replica.knobs_since], slo, now)
+    judgement = judge(outcomes, slo, now)
+    if not window.is_enough:
+        return NothingToTry("Too little traffic has run under these knobs to measure them.")
+    goal = _choose_goal(window, outcomes, judgement, slo, now)
+    if isinstance(goal, NothingToTry):
+        return _RECOVERING if was_missed and judgement.verdict is Verdict.MET else goal
+    if (measure := measure_goal(goal, window, outcomes, slo, window.prefill_per_token, now)) is None:
+        return NothingToTry("Too few requests have ended to measure these knobs.")
+
+    broken = set(judgement.missed)
+    if goal is Goal.SHORTER_GAPS:
+        broken.add(Target.INTER_TOKEN)
+    if broken & set(_WAIT_TARGETS) and window.queued_share >= _STANDING_QUEUE:
+        # The backlog that broke one will break the other, under any knobs.
+        broken.update(_WAIT_TARGETS)
+    baseline = Baseline(
+        knobs=replica.knobs,
+        measure=measure,
+        prefill_per_token=window.prefill_per_token,
+        prefill_tokens=window.prefill_tokens,
+        recomputed_share=window.recomputed_share,
+        lost_share=sum(outcome.was_lost for outcome in outcomes) / max(1, len(outcomes)),
+        holding=[target for target in slo.targets if target not in broken],
+        met=judgement.verdict is Verdict.MET,
+    )
+    return Diagnosis(replica, window, goal, baseline)
+
+
+def measure_goal(
+    goal: Goal,
+    window: StepWindow,
+    outcomes: Sequence[Outcome],
+    slo: Slo,
+    prefill_per_token: float,
+    now: float,
+) -> Estimate | None:
+    if goal is Goal.THROUGHPUT:
+        return window.throughput(prefill_per_token)
+    if goal is Goal.SHORTER_GAPS:
+        return window.gap(slo.percentile)
+    # The typical wait as a share of its target: a tail percentile of a few dozen requests is mostly noise.
+    shares = [
+        np.log(np.clip(np.array(samples(outcomes, target, limit, now)) / limit, 1e-3, 100))
+        for target, limit in slo.targets.items()
+        if target in _WAIT_TARGETS
+    ]
+    if not shares or min(map(len, shares)) < FEWEST_WAITS:
+        return None
+    worst = max(shares, key=lambda logs: float(logs.mean()))
+    return Estimate(value=math.exp(worst.mean()), error=float(worst.std(ddof=1)) / math.sqrt(len(worst)))
+
+
+def breaks_gap_target(window: StepWindow, slo: Slo) -> bool:
+    enough = window.gaps >= slo.requests_needed * GAPS_PER_SAMPLE
+    return enough and window.gap(slo.percentile).value > slo.targets.get(Target.INTER_TOKEN, math.inf)
+
+
+def _choose_goal(
+    window: StepWindow, outcomes: Sequence[Outcome], judgement: Judgement, slo: Slo, now: float
+) -> Goal | NothingToTry:
+    # Gaps come first: only the knobs can shorten them, whereas more replicas can also drain a queue.
+    gaps_reachable = window.shortest_step < slo.targets.get(Target.INTER_TOKEN, 0)
+    if gaps_reachable and breaks_gap_target(window, slo) and judgement.verdict is not Verdict.MET:
+        return Goal.SHORTER_GAPS
+    if judgement.verdict is Verdict.UNKNOWN:
+        return NothingToTry("Too few requests have ended to judge the SLO.")
+    if window.queued_share >= _STANDING_QUEUE:
+        return Goal.THROUGHPUT
+    if judgement.verdict is Verdict.MET:
+        return NothingToTry("No target is missed and no queue stands, so there is nothing to gain.", True)
+    if Target.INTER_TOKEN in judgement.missed and not gaps_reachable:
+        return NothingToTry(
+            f"{Target.INTER_TOKEN} is out of reach: even the shortest step takes longer.", True
+        )
+    latest = sorted(outcomes, key=lambda outcome: outcome.arrival)[-FEWEST_WAITS:]
+    if set(judge(latest, slo, now).missed) & set(_WAIT_TARGETS):
+        return Goal.SHORTER_WAITS
+    return _RECOVERING

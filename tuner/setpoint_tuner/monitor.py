@@ -1,0 +1,180 @@
+"""The tuner's I/O: reads records from engines and gateways by cursor, and sets knobs."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import aiohttp
+from pydantic import BaseModel, TypeAdapter
+
+from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_tuner.controller import SetKnobs
+from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.trial import LEASE_SECONDS
+
+logger = logging.getLogger(__name__)
+
+# One process that never answers delays a pass by this much, and no more.
+_TIMEOUT = aiohttp.ClientTimeout(total=3)
+_STEP_SECONDS_KEPT, _STEPS_KEPT, _OUTCOMES_KEPT = 90, 8192, 4096
+
+
+class _GatewayOutcome(BaseModel, allow_inf_nan=False):
+    id: str
+    arrival: float
+    engine: str | None
+    dispatch: float | None
+    streamed: bool
+    first_token: float | None
+    last_token: float | None
+    end: float | None
+    ending: str | None
+
+
+class _GatewayPage(BaseModel, allow_inf_nan=False):
+    instance: str
+    now: float
+    cursor: int
+    ready_engines: int
+    ended: list[_GatewayOutcome]
+    open: list[_GatewayOutcome]
+
+
+Page = TypeVar("Page", EngineReport, _GatewayPage)
+_REPORT, _PAGE = TypeAdapter(EngineReport), TypeAdapter(_GatewayPage)
+
+
+@dataclass
+class _Source:
+    """Where we are in one process's rings."""
+
+    instance: str = ""
+    cursors: dict[str, int] = field(default_factory=dict)
+    steps: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
+
+
+class Monitor:
+    """All that it holds is a cache. A new one reads the rings again from their start."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+        self._sources: dict[str, _Source] = {}
+        self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
+        self._unclaimed: dict[str, RequestRecord] = {}  # by trace id, until the gateway reports the end
+
+    async def observe(
+        self, engines: Mapping[str, str | None], gateways: Collection[str], token: str
+    ) -> Observation:
+        """`engines` gives each one's URL by name, or None where it isn't listening yet."""
+        urls = {name: url for name, url in engines.items() if url}
+        self._sources = {url: self._sources.get(url, _Source()) for url in (*urls.values(), *gateways)}
+        # Gateways first: an engine has recorded a request by the time a gateway sees it end.
+        pages = await asyncio.gather(*(self._read_gateway(url, token) for url in gateways))
+        replicas = await asyncio.gather(*(self._read_engine(name, url, token) for name, url in urls.items()))
+
+        still_open = []
+        for page, skew in filter(None, pages):
+            self._ended.extend(_join(each, skew, self._unclaimed.pop(each.id, None)) for each in page.ended)
+            still_open += [_join(each, skew, None) for each in page.open]
+        outcomes = [*self._ended, *still_open] if pages and all(pages) else None
+        is_routable = any(page.ready_engines for page, _ in filter(None, pages))
+        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
+
+    async def set_knobs(self, action: SetKnobs, token: str) -> str | None:
+        """Returns the engine's reason if it refuses them."""
+        query = {"lease": action.lease, "leaseSeconds": str(LEASE_SECONDS)} if action.lease else None
+        try:
+            async with self._session.patch(
+                f"{action.url}/admin/knobs",
+                json=action.knobs.by_name(),
+                params=query,
+                headers=_bearer(token),
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            ) as reply:
+                return str((await reply.json())["error"]["message"]) if reply.status == 400 else None
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
+            logger.warning("Setting knobs at %s failed, and will be retried: %r", action.url, error)
+            return None
+
+    async def _read_gateway(self, url: str, token: str) -> tuple[_GatewayPage, float] | None:
+        if (page := await self._read(url, "/admin/outcomes", _PAGE, token)) is None:
+            return None
+        self._sources[url].cursors = {"cursor": page.cursor}
+        return page, time.time() - page.now
+
+    async def _read_engine(self, name: str, url: str, token: str) -> Replica | None:
+        if (report := await self._read(url, "/admin/records", _REPORT, token)) is None:
+            return None
+        source, now = self._sources[url], time.time()
+        skew = now - report.now
+        source.cursors = {"steps": report.step_cursor, "requests": report.request_cursor}
+        source.steps.extend(
+            replace(step, start=step.start + skew) for step in report.steps if step.seconds > 0
+        )
+        while source.steps and source.steps[0].start < now - _STEP_SECONDS_KEPT:
+            source.steps.popleft()
+        for record in report.requests:
+            self._unclaimed.setdefault(record.trace_id, record)
+        for trace_id in list(self._unclaimed)[:-_OUTCOMES_KEPT]:
+            del self._unclaimed[trace_id]
+        return Replica(
+            name=name,
+            url=url,
+            instance=report.instance,
+            config=report.config,
+            knobs=report.knobs,
+            revision=report.revision,
+            knobs_since=report.revision_start + skew,
+            lease=report.lease,
+            steps=list(source.steps),
+        )
+
+    async def _read(self, url: str, path: str, adapter: TypeAdapter[Page], token: str) -> Page | None:
+        source = self._sources[url]
+        try:
+            async with self._session.get(
+                url + path,
+                params=source.cursors,
+                headers=_bearer(token),
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            ) as reply:
+                reply.raise_for_status()
+                page = adapter.validate_json(await reply.read())
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            return None
+        if page.instance != source.instance:
+            self._sources[url] = _Source(page.instance)
+            if source.cursors:  # they were for the process before this one
+                return await self._read(url, path, adapter, token)
+        return page
+
+
+def _bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+def _join(seen: _GatewayOutcome, skew: float, record: RequestRecord | None) -> Outcome:
+    """The gateway's view on our clock. The engine adds gaps, and an unstreamed request's first token."""
+
+    def ours(moment: float | None) -> float | None:
+        return None if moment is None else moment + skew
+
+    first_token = seen.first_token
+    if first_token is None and record and record.first_token is not None and seen.dispatch is not None:
+        first_token = seen.dispatch + record.first_token
+    return Outcome(
+        arrival=seen.arrival + skew,
+        end=ours(seen.end),
+        ending=seen.ending,
+        engine=seen.engine,
+        streamed=seen.streamed,
+        first_token=ours(first_token),
+        last_token=ours(seen.last_token),
+        gaps_ms=record.gaps_ms if record else (),
+    )

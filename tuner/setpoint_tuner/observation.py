@@ -1,0 +1,66 @@
+"""What the tuner knows of a deployment at one moment. Times are seconds since the epoch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.records import StepRecord
+
+_RATE_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """One request, as its client saw it."""
+
+    arrival: float
+    end: float | None = None  # None while it is open
+    ending: str | None = None  # ok, failed, shed, rejected or abandoned
+    engine: str | None = None  # the URL that it went to
+    streamed: bool = True
+    first_token: float | None = None
+    last_token: float | None = None
+    gaps_ms: Sequence[int] = ()
+
+    @property
+    def was_lost(self) -> bool:
+        return self.ending in ("failed", "shed")
+
+
+@dataclass(frozen=True)
+class Replica:
+    """An engine that has just answered."""
+
+    name: str
+    url: str
+    instance: str
+    config: SchedulerConfig
+    knobs: Knobs
+    revision: int
+    knobs_since: float
+    lease: str | None
+    steps: Sequence[StepRecord]  # recent ones, oldest first
+
+    @cached_property
+    def steps_at_knobs(self) -> list[StepRecord]:
+        """Leaves out steps that still carried more requests than a lowered maxNumSeqs allows."""
+        return [s for s in self.steps if s.revision == self.revision and s.running <= self.knobs.max_num_seqs]
+
+
+@dataclass(frozen=True)
+class Observation:
+    members: frozenset[str]  # the names of all engines that should be serving, answering or not
+    replicas: Sequence[Replica]
+    outcomes: Sequence[Outcome] | None  # None when a gateway didn't answer
+    is_routable: bool = True  # a gateway has an engine to send requests to
+
+    def replica(self, name: str) -> Replica | None:
+        return next((replica for replica in self.replicas if replica.name == name), None)
+
+    def tokens_per_second(self, now: float) -> float | None:
+        if not self.replicas:
+            return None
+        steps = (step for replica in self.replicas for step in replica.steps)
+        return sum(step.sampled for step in steps if step.start > now - _RATE_SECONDS) / _RATE_SECONDS

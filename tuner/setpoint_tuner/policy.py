@@ -1,0 +1,56 @@
+"""What the user asked of the tuner."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_tuner.slo import Slo
+
+# The rest is left for what the engine's accounting can't see.
+_DEFAULT_MOST_MEMORY = 0.95
+LEAST_MEMORY = 0.01
+
+
+class Mode(StrEnum):
+    APPLY = "Apply"
+    RECOMMEND = "Recommend"
+    DISABLED = "Disabled"
+
+
+@dataclass(frozen=True)
+class Policy:
+    mode: Mode = Mode.APPLY
+    slo: Slo = field(default_factory=Slo)
+    given: Mapping[Knob, float] = field(default_factory=dict)  # the knobs that the spec sets
+    lowest: Mapping[Knob, float] = field(default_factory=dict)
+    highest: Mapping[Knob, float] = field(default_factory=dict)
+    capacity: Capacity = field(default_factory=Capacity)
+    subject: str = ""  # names the model and its resources; what was learned on another doesn't carry over
+
+    def bounds(self, knob: Knob) -> tuple[float, float]:
+        low = self.lowest.get(knob, LEAST_MEMORY if knob is Knob.MEMORY else 1)
+        high = self.capacity.ceiling(knob)
+        if knob is Knob.MEMORY:
+            low = min(low, self.given.get(knob, low))
+            high = max(_DEFAULT_MOST_MEMORY, low, self.given.get(knob, 0))
+        return low, min(self.highest.get(knob, high), self.capacity.ceiling(knob))
+
+    def clamp(self, knob: Knob, value: float) -> float:
+        low, high = self.bounds(knob)
+        return min(max(value, low), high)
+
+    def fit(self, wanted: Knobs, fixed: Mapping[Knob, float]) -> Knobs:
+        """`fixed` exactly, and the other knobs as near `wanted` as it and the bounds allow."""
+        values = {knob: fixed.get(knob, self.clamp(knob, wanted[knob])) for knob in Knob}
+        within_budget = (Knob.SEQUENCES, Knob.CHUNK)
+        if Knob.BUDGET not in fixed:
+            floor = max(fixed.get(knob, self.bounds(knob)[0]) for knob in within_budget)
+            values[Knob.BUDGET] = self.clamp(Knob.BUDGET, max(values[Knob.BUDGET], floor))
+        for knob in set(within_budget) - fixed.keys():
+            values[knob] = self.clamp(knob, min(values[knob], values[Knob.BUDGET]))
+        return wanted.updated(values)
+
+    @property
+    def start(self) -> Knobs:
+        return self.fit(Knobs(), self.given)

@@ -1,0 +1,127 @@
+"""Judges an SLO as a client would: waiting counts, and so do failures and requests that are overdue."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+from scipy.special import bdtrc
+
+from setpoint_tuner.observation import Outcome
+
+_DOUBT = 0.05
+# One slow step delays every running request, so gaps come in bunches and each is worth less as evidence.
+GAPS_PER_SAMPLE = 5
+_RECENT_SECONDS, _OLDEST_SECONDS = 60, 900
+
+
+class Target(StrEnum):
+    LATENCY = "latency"
+    FIRST_TOKEN = "timeToFirstToken"
+    INTER_TOKEN = "interTokenLatency"
+
+
+class Verdict(StrEnum):
+    MET = "met"
+    MISSED = "missed"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True)
+class Slo:
+    percentile: float = 95
+    targets: Mapping[Target, float] = field(default_factory=dict)  # in seconds
+
+    @property
+    def requests_needed(self) -> int:
+        """So many with no miss show that the percentile holds, at 95% confidence: 59 for p95."""
+        return math.ceil(math.log(_DOUBT) / math.log(self.percentile / 100))
+
+
+@dataclass(frozen=True)
+class Reading:
+    seconds: float | None  # infinite when the percentile falls on requests that were lost
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Judgement:
+    readings: Mapping[Target, Reading]
+
+    @property
+    def missed(self) -> list[Target]:
+        return [target for target, reading in self.readings.items() if reading.verdict is Verdict.MISSED]
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.missed:
+            return Verdict.MISSED
+        all_met = all(reading.verdict is Verdict.MET for reading in self.readings.values())
+        return Verdict.MET if all_met else Verdict.UNKNOWN
+
+
+def recent(outcomes: Sequence[Outcome], slo: Slo, now: float) -> list[Outcome]:
+    """Those that are open or ended in the last minute, and earlier ones if a verdict needs more."""
+    counted = [outcome for outcome in outcomes if outcome.ending != "rejected"]
+    ends = sorted(outcome.end for outcome in counted if outcome.end and outcome.ending != "abandoned")
+    enough_since = ends[-slo.requests_needed] if len(ends) >= slo.requests_needed else -math.inf
+    since = max(now - _OLDEST_SECONDS, min(now - _RECENT_SECONDS, enough_since))
+    return [outcome for outcome in counted if outcome.end is None or outcome.end >= since]
+
+
+def judge(outcomes: Sequence[Outcome], slo: Slo, now: float) -> Judgement:
+    return Judgement({target: read(outcomes, target, slo, now) for target in slo.targets})
+
+
+def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> Reading:
+    limit = slo.targets.get(target, math.inf)
+    values = np.array(samples(outcomes, target, limit, now))
+    if not len(values):
+        return Reading(None, Verdict.UNKNOWN)
+    seconds = float(np.percentile(values, slo.percentile, method="inverted_cdf"))
+    weight = GAPS_PER_SAMPLE if target is Target.INTER_TOKEN else 1
+    count, misses = len(values) // weight, int((values > limit).sum()) // weight
+    if count >= slo.requests_needed:
+        return Reading(seconds, Verdict.MISSED if seconds > limit else Verdict.MET)
+    # Few samples can't show that a target holds, but they can show that it doesn't.
+    beyond_chance = misses > 1 and bdtrc(misses - 1, count, 1 - slo.percentile / 100) < _DOUBT
+    return Reading(seconds, Verdict.MISSED if beyond_chance else Verdict.UNKNOWN)
+
+
+def samples(outcomes: Sequence[Outcome], target: Target, limit: float, now: float) -> list[float]:
+    counted = [outcome for outcome in outcomes if outcome.ending != "rejected"]
+    served = [outcome for outcome in counted if not outcome.was_lost]
+    lost = len(counted) - len(served)
+    if target is not Target.INTER_TOKEN:
+        waits = (_wait(outcome, target, limit, now) for outcome in served)
+        return [wait for wait in waits if wait is not None] + [math.inf] * lost
+
+    gaps = [gap / 1000 for outcome in served for gap in outcome.gaps_ms]
+    # A lost request weighs as much as a typical one.
+    typical = len(gaps) // max(1, sum(bool(outcome.gaps_ms) for outcome in served)) or GAPS_PER_SAMPLE
+    silences = (now - outcome.last_token for outcome in served if outcome.last_token and outcome.end is None)
+    return gaps + [silence for silence in silences if silence > limit] + [math.inf] * (lost * typical)
+
+
+def _wait(outcome: Outcome, target: Target, limit: float, now: float) -> float | None:
+    if target is Target.FIRST_TOKEN:
+        if outcome.first_token is not None:
+            return outcome.first_token - outcome.arrival
+        if not outcome.streamed:  # its first token shows only once it ends
+            return None
+    elapsed = (outcome.end or now) - outcome.arrival
+    # An unfinished request says nothing until it is overdue.
+    return elapsed if outcome.ending == "ok" or elapsed > limit else None
+
+
+def format_seconds(seconds: float) -> str:
+    if math.isinf(seconds):
+        return "lost"
+    return (
+        f"{seconds * 1000:.3g}ms"
+        if seconds < 0.9995
+        else f"{seconds:.3g}s"
+        if seconds < 100
+        else f"{seconds:.0f}s"
+    )
