@@ -1,0 +1,23 @@
+# docker build --target control -t setpoint:0.1.0 .          the operator and the gateway
+# docker build --target engine -t setpoint-engine:0.1.0 .    the engine, for CPUs
+
+FROM python:3.12 AS wheel
+COPY . /source
+RUN pip wheel --no-deps --wheel-dir /wheels /source
+
+FROM python:3.12-slim AS base
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+# Pods have a read-only root, and an emptyDir at /scratch.
+RUN useradd --uid 65532 --create-home --home-dir /scratch setpoint
+ENV HOME=/scratch TMPDIR=/scratch
+ENTRYPOINT ["setpoint"]
+
+FROM base AS engine
+COPY constraints.txt scripts/install_torch.py /build/
+RUN --mount=from=wheel,source=/wheels,target=/wheels export PIP_NO_CACHE_DIR=1 \
+    && python /build/install_torch.py /build/constraints.txt \
+    && pip install "$(echo /wheels/*.whl)[engine]"
+USER 65532
+
+FROM base AS control
+USER 65532

@@ -1,0 +1,1 @@
+"""The `setpoint` command: parses, prints and delegates."""

@@ -1,0 +1,3 @@
+from setpoint_cli.main import main
+
+main()

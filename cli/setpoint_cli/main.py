@@ -1,0 +1,37 @@
+"""The command's entry point. Each command imports what it needs only when it runs."""
+
+import os
+import signal
+import sys
+import threading
+
+import typer
+
+from setpoint_cli import pods, serve, status, up
+from setpoint_cli.support import CommandError
+
+app = typer.Typer(
+    help="Serve a language model at a latency target, and keep tuning it on live traffic.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (up.up, status.status, serve.serve, pods.operator, pods.gateway):
+    app.command()(command)
+
+
+def main() -> None:
+    if os.environ.pop("SETPOINT_SUPERVISED", None):
+        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    try:
+        app(prog_name="setpoint")
+    except CommandError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _stop_with_supervisor() -> None:
+    """`setpoint up` holds our stdin open, so its end means that `up` is gone, even by SIGKILL."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

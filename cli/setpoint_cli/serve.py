@@ -1,0 +1,185 @@
+"""`setpoint serve`. Where vLLM has the same feature, the flag is vLLM's."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from setpoint_cli.support import CommandError, Host, Port, bind, require_engine, start_logging
+from setpoint_engine.core.config import Admission, Preemption
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.server.settings import EngineSettings
+
+KNOBS, MODEL, SCHEDULING, MEMORY = "Knobs (these also change live)", "Model", "Scheduling", "Memory"
+DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
+
+
+def serve(
+    model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")],
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="SETPOINT_API_KEY", help="Guards every route but the probes and metrics.")
+    ] = None,
+    max_num_seqs: Annotated[
+        int | None,
+        Option(min=1, help="Most requests running at once.", show_default="64", rich_help_panel=KNOBS),
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, Option(min=1, help="Most tokens in one step.", show_default="2048", rich_help_panel=KNOBS)
+    ] = None,
+    chunk_size: Annotated[
+        int | None,
+        Option(
+            "--chunk-size",
+            "--long-prefill-token-threshold",
+            min=0,
+            help="Most prompt tokens that one request gets in a step; 0 for the whole budget.",
+            show_default="512",
+            rich_help_panel=KNOBS,
+        ),
+    ] = None,
+    gpu_memory_utilization: Annotated[
+        float | None,
+        Option(
+            help="Share of memory to use, above 0 and up to 1.", show_default="0.9", rich_help_panel=KNOBS
+        ),
+    ] = None,
+    revision: Annotated[
+        str | None, Option(help="A branch, tag or commit on the hub.", rich_help_panel=MODEL)
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The name that clients use. May be repeated.", rich_help_panel=MODEL)
+    ] = None,
+    dtype: Annotated[
+        DType, Option(help="Of weights and KV; auto is the checkpoint's.", rich_help_panel=MODEL)
+    ] = "auto",
+    max_model_len: Annotated[
+        int | None, Option(min=2, help="Most tokens in prompt and answer together.", rich_help_panel=MODEL)
+    ] = None,
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "triton"],
+        Option(help="Which kernels to run.", rich_help_panel=MODEL),
+    ] = "auto",
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, help="By default, the cores that we may use.", rich_help_panel=MODEL),
+    ] = None,
+    tensor_parallel_size: Annotated[
+        int, Option(min=1, help="Only 1 is supported.", rich_help_panel=MODEL)
+    ] = 1,
+    admission: Annotated[
+        Admission, Option(help="When a waiting request may start.", rich_help_panel=SCHEDULING)
+    ] = Admission.MAX_UTILIZATION,
+    preemption_mode: Annotated[
+        Preemption, Option(help="What happens to a preempted request's KV.", rich_help_panel=SCHEDULING)
+    ] = Preemption.AUTO,
+    enable_chunked_prefill: Annotated[
+        bool, Option(help="Split long prompts over steps.", rich_help_panel=SCHEDULING)
+    ] = True,
+    enable_prefix_caching: Annotated[
+        bool, Option(help="Reuse the KV of prompts seen before.", rich_help_panel=SCHEDULING)
+    ] = True,
+    max_waiting_requests: Annotated[
+        int, Option(min=0, help="Beyond these, requests get a 503.", rich_help_panel=SCHEDULING)
+    ] = EngineSettings.max_waiting,
+    capacity_num_seqs: Annotated[
+        int, Option(min=1, help="The most that maxNumSeqs can be set to.", rich_help_panel=SCHEDULING)
+    ] = Capacity.max_num_seqs,
+    capacity_num_batched_tokens: Annotated[
+        int,
+        Option(min=1, help="The most that maxNumBatchedTokens can be set to.", rich_help_panel=SCHEDULING),
+    ] = Capacity.max_num_batched_tokens,
+    stall_seconds: Annotated[
+        float,
+        Option(
+            min=0.1,
+            max=86400,
+            help="A step with no progress for this long fails /health.",
+            rich_help_panel=SCHEDULING,
+        ),
+    ] = EngineSettings.stall_seconds,
+    memory_limit: Annotated[
+        int | None, Option(min=1, help="In bytes. By default, the container's limit.", rich_help_panel=MEMORY)
+    ] = None,
+    swap_space: Annotated[
+        float | None,
+        Option(min=0, max=4096, help="In GiB.", show_default="5% of memory", rich_help_panel=MEMORY),
+    ] = None,
+    block_size: Annotated[
+        int, Option(min=1, max=1024, help="Tokens in a KV block.", rich_help_panel=MEMORY)
+    ] = EngineSettings.block_size,
+    num_gpu_blocks_override: Annotated[
+        int | None, Option(min=1, help="Use at most this many KV blocks.", rich_help_panel=MEMORY)
+    ] = None,
+) -> None:
+    """Serve one model over the OpenAI API.
+
+    Example: setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
+    """
+    require_engine()
+    if kernels == "triton":
+        raise CommandError("--kernels must be auto, reference or cpu: this version has no Triton kernels")
+    if tensor_parallel_size != 1:
+        raise CommandError("--tensor-parallel-size must be 1: this version runs on one CPU")
+    if not (stall_seconds > 0 and (swap_space or 0) >= 0):  # NaN passes a range check
+        raise CommandError("--stall-seconds and --swap-space must be numbers")
+    if chunk_size == 0:
+        chunk_size = max_num_batched_tokens or Knobs.max_num_batched_tokens
+    flags = zip(Knob, (max_num_seqs, max_num_batched_tokens, chunk_size, gpu_memory_utilization), strict=True)
+    settings = EngineSettings(
+        model=model,
+        revision=revision,
+        served_model_names=tuple(served_model_name or ()),
+        dtype={"float": "float32", "half": "float16"}.get(dtype, dtype),
+        kernels=kernels,
+        threads=threads,
+        max_model_len=max_model_len,
+        knobs=_knobs_from_environment() | {knob: value for knob, value in flags if value is not None},
+        capacity=Capacity(capacity_num_seqs, capacity_num_batched_tokens),
+        admission=admission,
+        preemption=preemption_mode,
+        chunked_prefill=enable_chunked_prefill,
+        prefix_caching=enable_prefix_caching,
+        max_waiting=max_waiting_requests,
+        memory_limit=memory_limit,
+        swap_bytes=None if swap_space is None else int(swap_space * 2**30),
+        block_size=block_size,
+        max_blocks=num_gpu_blocks_override,
+        api_key=api_key,
+        admin_token=os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip(),
+        stall_seconds=stall_seconds,
+    )
+    with _naming_flags():
+        settings.capacity.check(Knobs.starting(settings.knobs))
+        listener = bind(host, port)
+        start_logging()
+        from setpoint_engine.server.serve import serve as run
+
+        run(settings, listener)
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    """The engine's errors name knobs. Here, each also gets its flag."""
+    try:
+        yield
+    except SettingError as error:
+        flags = [f"{knob} is --{knob.attribute.replace('_', '-')}" for knob in Knob if knob in str(error)]
+        raise CommandError(f"{error} ({', '.join(flags)})" if flags else str(error)) from None
+
+
+def _knobs_from_environment() -> dict[Knob, float | None]:
+    """The operator passes promoted knobs this way, which keeps them out of the pod template."""
+    try:
+        return {
+            Knob(name): value for name, value in json.loads(os.environ.get("SETPOINT_KNOBS", "{}")).items()
+        }
+    except (ValueError, AttributeError):
+        raise CommandError(
+            f"SETPOINT_KNOBS must be a JSON object with keys among {', '.join(Knob)}"
+        ) from None

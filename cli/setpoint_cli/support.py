@@ -1,0 +1,67 @@
+"""What several commands need: errors for people, a listening socket, logging."""
+
+import logging
+import shlex
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import distributions
+from importlib.util import find_spec
+from json import loads
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_STATE_DIR = Path(".setpoint")
+Host = Annotated[str, typer.Option(help="Address to listen on.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on.")]
+
+
+class CommandError(Exception):
+    """Printed as one line, with no traceback."""
+
+
+@contextmanager
+def explained(*errors: type[Exception]) -> Iterator[None]:
+    """For errors whose messages are written for the user."""
+    try:
+        yield
+    except errors as error:
+        raise CommandError(str(error)) from None
+
+
+def require_engine() -> None:
+    if all(find_spec(module) for module in ("torch", "fastapi", "tokenizers", "safetensors", "llguidance")):
+        return
+    records = (each.read_text("direct_url.json") for each in distributions(name="setpoint"))
+    origin = loads(next(filter(None, records), "{}"))  # where pip got us from
+    requirement = ".[engine]"
+    if vcs := origin.get("vcs_info"):
+        requirement = f"setpoint[engine] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+    elif origin:
+        requirement = f"setpoint[engine] @ {origin['url']}"
+    command = shlex.join([sys.executable, "-m", "pip", "install", requirement])
+    raise CommandError(f"this command needs the engine, which is an extra. Install it with:\n  {command}")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port before any slow work. Connections are refused until its server listens."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise CommandError(
+            f"can't listen on {host}:{port} ({reason}); choose another --host or --port"
+        ) from None
+    return listener
+
+
+def start_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    for package in ("setpoint_engine", "setpoint_gateway", "setpoint_operator", "setpoint_tuner"):
+        logging.getLogger(package).setLevel(logging.INFO)

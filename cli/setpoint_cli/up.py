@@ -1,0 +1,45 @@
+"""`setpoint up`."""
+
+import asyncio
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from setpoint_cli.support import DEFAULT_STATE_DIR, Host, bind, explained, require_engine, start_logging
+
+
+def up(
+    file: Annotated[Path, Argument(help="An LLMDeployment manifest. Edits to it apply while it runs.")],
+    host: Host = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="The gateway's port.")] = 8000,
+    state_dir: Annotated[
+        Path, Option(help="Where the promoted knobs and the logs are kept.")
+    ] = DEFAULT_STATE_DIR,
+) -> None:
+    """Run a manifest on this machine, with no cluster, until Ctrl-C.
+
+    Example: setpoint up examples/chat.yaml
+    """
+    from setpoint_operator.manifest import ManifestError, read_manifest
+
+    with explained(ManifestError):
+        manifest = read_manifest(file)
+    require_engine()
+    with bind(host, port) as listener:  # a port in use is reported now, not after the model has loaded
+        port = listener.getsockname()[1]
+
+    from setpoint_operator.local.store import StateError, Store
+    from setpoint_operator.local.up import StartError, Up
+
+    start_logging()
+    with explained(StateError, StartError):
+        asyncio.run(Up(file, manifest, _say).run(Store(state_dir), host, port))
+    _say("Stopped. The next `setpoint up` resumes from the promoted knobs.")
+
+
+def _say(line: str) -> None:
+    with suppress(OSError):  # a closed terminal must not stop the serving
+        print(time.strftime("%H:%M:%S"), line, flush=True)

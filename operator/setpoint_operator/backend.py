@@ -1,0 +1,28 @@
+"""What the control loop needs from wherever the engines run."""
+
+from typing import Protocol
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.spec import Spec
+from setpoint_operator.status import Status
+from setpoint_operator.workloads import Workloads
+from setpoint_tuner.state import FinishedTrial
+
+
+class StalledError(Exception):
+    """Retrying won't help until a person changes something."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Backend(Protocol):
+    async def ensure(self, spec: Spec, knobs: Knobs) -> None:
+        """Makes engines and a gateway exist as the spec says. A new engine starts at these knobs."""
+
+    async def workloads(self) -> Workloads: ...
+
+    async def save(self, status: Status) -> None: ...
+
+    async def announce(self, trial: FinishedTrial) -> None: ...

@@ -1,0 +1,1 @@
+"""The Kubernetes back end: pods, with state in the resource's status."""

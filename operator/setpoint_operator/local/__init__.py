@@ -1,0 +1,1 @@
+"""The local back end: processes, with state in a file."""

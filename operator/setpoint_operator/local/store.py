@@ -1,0 +1,135 @@
+"""The state folder: one JSON file for each deployment, holding the resource with its status."""
+
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from setpoint_operator.spec import API_VERSION, KIND
+from setpoint_operator.status import Status
+from setpoint_operator.summary import Stamp
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class StateError(Exception):
+    pass
+
+
+class DamagedStateError(StateError):
+    pass
+
+
+@dataclass(frozen=True)
+class Saved:
+    name: str
+    generation: int
+    spec: dict[str, Any]
+    status: Status
+
+    def as_resource(self) -> dict[str, Any]:
+        metadata = {"name": self.name, "generation": self.generation}
+        return {
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "metadata": metadata,
+            "spec": self.spec,
+            "status": self.status.as_json(),
+        }
+
+    def stopped(self) -> "Saved":
+        status = Stamp(self.status, self.generation, time.time()).halted(
+            None, "Stopped", "`setpoint up` isn't running."
+        )
+        return replace(self, status=status.model_copy(update={"replicas": 0, "ready_replicas": 0}))
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @contextmanager
+    def claim(self, name: str) -> Iterator[None]:
+        """Held for as long as `setpoint up` runs this deployment. The OS lets go of it if we die."""
+        try:
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / name / "lock").open("w")
+        except OSError as error:
+            raise StateError(f"--state-dir {self.folder} can't be written: {error.strerror}") from None
+        with lock:
+            # A few tries, because `setpoint status` holds it for a moment to see whether we run.
+            if not any(_try_lock(lock.fileno(), fcntl.LOCK_EX, after=wait) for wait in (0, 0.05, 0.2)):
+                raise StateError(
+                    f"another `setpoint up` runs {name} from {self.folder}; "
+                    "stop it, or use another --state-dir"
+                )
+            yield
+
+    def names(self) -> list[str]:
+        """Those that run first, then the most recently saved."""
+        files = sorted(self.folder.glob("*/state.json"), key=lambda file: -file.stat().st_mtime)
+        return sorted((file.parent.name for file in files), key=lambda name: not self.is_running(name))
+
+    def is_running(self, name: str) -> bool:
+        try:
+            with (self.folder / name / "lock").open() as lock:
+                return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+        except OSError:
+            return False
+
+    def load(self, name: str) -> Saved | None:
+        path = self._path(name)
+        try:
+            content = json.loads(path.read_bytes())
+            if content["formatVersion"] > FORMAT_VERSION:
+                raise StateError(f"{path} is from a newer Setpoint; upgrade, or use another --state-dir")
+            resource = content["resource"]
+            status = Status.model_validate(resource["status"])
+            return Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise StateError(f"{path} can't be read: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+            raise DamagedStateError(f"{path} is damaged") from None
+
+    def load_or_set_aside(self, name: str) -> Saved | None:
+        try:
+            return self.load(name)
+        except DamagedStateError as error:
+            aside = self._path(name).rename(self._path(name).with_suffix(f".damaged-{time.time_ns()}"))
+            logger.warning("%s. It is kept as %s, and tuning starts over.", error, aside.name)
+            return None
+
+    def save(self, saved: Saved) -> None:
+        content = {"formatVersion": FORMAT_VERSION, "resource": saved.as_resource()}
+        write_atomically(self._path(saved.name), json.dumps(content, indent=2))
+
+    def _path(self, name: str) -> Path:
+        return self.folder / name / "state.json"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_suffix(".tmp")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _try_lock(descriptor: int, kind: int, after: float = 0) -> bool:
+    time.sleep(after)
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

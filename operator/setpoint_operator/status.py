@@ -1,0 +1,51 @@
+"""The resource's status. Stored on clusters and in state files, so its field names are a released format."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from setpoint_tuner.slo import Target, Verdict
+from setpoint_tuner.state import Stored, Timestamp, TunerState
+
+Truth = Literal["True", "False", "Unknown"]
+
+
+class Condition(Stored):
+    type: str
+    status: Truth
+    reason: str
+    message: str
+    observed_generation: int
+    last_transition_time: Timestamp
+
+
+class TargetStatus(Stored):
+    target: str
+    measured: str | None = None
+    verdict: Verdict
+
+
+class SloStatus(Stored):
+    verdict: Verdict
+    percentile: float
+    measured: str | None = None  # of the target that is nearest its limit, as is `target`
+    target: str | None = None
+    targets: dict[Target, TargetStatus] = Field(default_factory=dict)
+
+
+class Status(Stored):
+    observed_generation: int = Field(-1, description="The generation of the spec that this status describes.")
+    conditions: list[Condition] = Field([], description="Ready, Reconciling, Stalled, SLOMet and Tuning.")
+    replicas: int = Field(0, description="Engines that exist.")
+    ready_replicas: int = Field(0, description="Engines that take requests.")
+    selector: str | None = Field(None, description="Selects the engine pods, for the scale subresource.")
+    url: str | None = Field(None, description="Where clients send requests.")
+    tokens_per_second: float | None = Field(None, description="Output tokens a second, over the last 30 s.")
+    slo: SloStatus | None = Field(None, description="Measured percentiles, beside their targets.")
+    tuning: TunerState | None = Field(None, description="The promoted knobs, and recent trials.")
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def as_json(self) -> dict[str, object]:
+        return self.model_dump(mode="json", exclude_none=True)

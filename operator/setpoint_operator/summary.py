@@ -1,0 +1,143 @@
+"""Sums up a pass of the control loop as a status. Pure."""
+
+from dataclasses import dataclass
+
+from setpoint_operator.spec import Spec
+from setpoint_operator.status import Condition, SloStatus, Status, TargetStatus, Truth
+from setpoint_operator.workloads import Workloads
+from setpoint_tuner.observation import Observation
+from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
+from setpoint_tuner.state import Phase, TunerState
+
+_LONGEST_MESSAGE = 1000
+_TRUTH_OF: dict[Verdict, Truth] = {Verdict.MET: "True", Verdict.MISSED: "False", Verdict.UNKNOWN: "Unknown"}
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """Writes conditions onto the last status. One whose truth is unchanged keeps its transition time."""
+
+    last: Status
+    generation: int
+    now: float
+
+    def condition(self, kind: str, truth: Truth | bool, reason: str, message: str) -> Condition:
+        status: Truth = truth if isinstance(truth, str) else "True" if truth else "False"
+        before = self.last.condition(kind)
+        return Condition(
+            type=kind,
+            status=status,
+            reason=reason,
+            message=message[:_LONGEST_MESSAGE],
+            observed_generation=self.generation,
+            last_transition_time=before.last_transition_time
+            if before and before.status == status
+            else self.now,
+        )
+
+    def health(self, true_one: str | None, reason: str, message: str) -> list[Condition]:
+        """Of these three, at most one is ever true."""
+        kinds = ("Ready", "Reconciling", "Stalled")
+        return [self.condition(kind, kind == true_one, reason, message) for kind in kinds]
+
+    def halted(self, true_one: str | None, reason: str, message: str) -> Status:
+        """The last status, for when the loop isn't running the deployment. What was tuned is kept."""
+        conditions = [
+            *self.health(true_one, reason, message),
+            self.condition("SLOMet", "Unknown", reason, "Nothing is being measured."),
+            self.condition("Tuning", False, reason, "Nothing is being tuned."),
+        ]
+        changes = {"conditions": conditions, "slo": None, "tokens_per_second": None}
+        return self.last.model_copy(update=changes | {"observed_generation": self.generation})
+
+
+def summarise(
+    stamp: Stamp,
+    spec: Spec,
+    workloads: Workloads,
+    observation: Observation,
+    tuner: TunerState,
+    refusal: str | None,
+) -> Status:
+    slo = _slo_status(observation, spec.policy().slo, stamp.now)
+    rate = observation.tokens_per_second(stamp.now)
+    is_tuning = tuner.phase in (Phase.OBSERVING, Phase.TRIAL)
+    return Status(
+        observed_generation=stamp.generation,
+        conditions=[
+            *stamp.health(*_health(spec, workloads, observation, refusal)),
+            stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation)),
+            stamp.condition("Tuning", is_tuning, tuner.phase, tuner.message),
+        ],
+        replicas=len(workloads.engines),
+        ready_replicas=sum(engine.ready for engine in workloads.engines),
+        selector=workloads.selector,
+        url=workloads.url,
+        tokens_per_second=None if rate is None else round(rate, 1),
+        slo=slo,
+        tuning=tuner,
+    )
+
+
+def without_measurements(status: Status) -> object:
+    """What must be saved at once. Figures that move on every pass can wait."""
+    conditions = [(c.type, c.status, c.reason, c.type != "SLOMet" and c.message) for c in status.conditions]
+    return conditions, status.model_dump(exclude={"conditions", "slo", "tokens_per_second"})
+
+
+def _health(
+    spec: Spec, workloads: Workloads, observation: Observation, refusal: str | None
+) -> tuple[str, str, str]:
+    for member in (*workloads.engines, *workloads.gateways):
+        if member.problem and member.is_current:
+            return "Stalled", "WorkloadFailing", f"{member.name}: {member.problem}"
+    if refusal:
+        return "Stalled", "KnobsRefused", refusal
+    ready = sum(engine.ready and engine.is_current for engine in workloads.engines)
+    progress = f"{ready} of {spec.replicas} engines are ready."
+    if not ready == len(workloads.engines) == spec.replicas:
+        return "Reconciling", "Progressing", progress
+    if not any(gateway.ready for gateway in workloads.gateways) or (ready and not observation.is_routable):
+        return "Reconciling", "Progressing", "Waiting for the gateway."
+    return "Ready", "Serving" if ready else "ScaledToZero", progress
+
+
+def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:
+    outcomes = recent(observation.outcomes or [], slo, now)
+    if not slo.targets:
+        latency = read(outcomes, Target.LATENCY, slo, now).seconds
+        return SloStatus(verdict=Verdict.UNKNOWN, percentile=slo.percentile, measured=_shown(latency))
+    judgement = judge(outcomes, slo, now)
+    targets = {
+        target: TargetStatus(
+            target=format_seconds(slo.targets[target]),
+            measured=_shown(reading.seconds),
+            verdict=reading.verdict,
+        )
+        for target, reading in judgement.readings.items()
+    }
+    tightest = max(
+        targets, key=lambda target: (judgement.readings[target].seconds or 0) / slo.targets[target]
+    )
+    return SloStatus(
+        verdict=judgement.verdict,
+        percentile=slo.percentile,
+        measured=targets[tightest].measured,
+        target=targets[tightest].target,
+        targets=targets,
+    )
+
+
+def _slo_reason(slo: SloStatus, observation: Observation) -> tuple[str, str]:
+    if not slo.targets:
+        return "NoTargets", "spec.slo sets no target."
+    if observation.outcomes is None:
+        return "NoData", "The gateway's records can't be read."
+    if slo.verdict is Verdict.UNKNOWN:
+        return "TooFewRequests", "Too few requests have ended to judge."
+    figures = (f"{name} {each.measured or 'unknown'} of {each.target}" for name, each in slo.targets.items())
+    return slo.verdict.title(), f"p{slo.percentile:g}: {', '.join(figures)}."
+
+
+def _shown(seconds: float | None) -> str | None:
+    return None if seconds is None else format_seconds(seconds)

@@ -1,0 +1,67 @@
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from setpoint_cli import support
+from setpoint_cli.main import main
+from tests.support.processes import ROOT
+
+
+@pytest.fixture
+def fails(monkeypatch, capsys, tmp_path):
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["setpoint", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        assert exit_.value.code == 2
+        return " ".join(re.sub(r"\x1b\[[0-9;]*m|│", "", capsys.readouterr().err).split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-num-seqs", "0"], "--max-num-seqs"),
+        (["--max-num-seqs", "64", "--max-num-batched-tokens", "8"], "maxNumSeqs is --max-num-seqs"),
+        (["--max-num-seqs", "2000"], "must be from 1 to 1024"),
+        (["--gpu-memory-utilization", "nan"], "above 0 and at most 1"),
+        (["--long-prefill-token-threshold", "99", "--max-num-batched-tokens", "64"], "chunkSize (99)"),
+        (["--admission", "eager"], "'no-evict'"),
+        (["--kernels", "triton"], "must be auto, reference or cpu"),
+        (["--tensor-parallel-size", "2"], "--tensor-parallel-size must be 1"),
+        (["--max-model-len", "5000"], "must be from 2 to 4096"),
+        (["--memory-limit", "1000000"], "leaves no KV cache"),
+    ],
+    ids=str,
+)
+def test_a_wrong_flag(fails, tiny_model, flags, message):
+    assert message in fails("serve", tiny_model, "--port", 0, *flags)
+
+
+@pytest.mark.parametrize("command", [["serve", "model"], ["up", ROOT / "examples/chat.yaml"]])
+def test_a_port_in_use(fails, command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "choose another --host or --port" in fails(*command, "--port", taken.getsockname()[1])
+
+
+@pytest.mark.parametrize("command", [["serve", "model"], ["up", ROOT / "examples/chat.yaml"]])
+def test_without_the_engine_extra_it_prints_how_to_install_it(fails, monkeypatch, command):
+    monkeypatch.setattr(support, "find_spec", lambda name: None)
+    assert f"-m pip install 'setpoint[engine] @ {ROOT.as_uri()}'" in fails(*command)
+
+
+def test_files_that_are_not_there(fails):
+    assert fails("up", "absent.yaml") == "error: absent.yaml: No such file or directory"
+    assert "nothing has run from --state-dir .setpoint" in fails("status")
+    assert "--config absent.json: No such file" in fails("gateway", "--config", "absent.json", "--port", 0)
+
+
+def test_the_command_starts_without_heavy_imports():
+    check = "import sys, setpoint_cli.main; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
+    assert imported & {"typer", "torch", "optuna", "kopf", "fastapi"} == {"typer"}

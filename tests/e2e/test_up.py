@@ -1,0 +1,88 @@
+import json
+import signal
+import subprocess
+
+import psutil
+
+from setpoint_operator.local.store import Store
+from tests.support.engines import Http
+from tests.support.load import POOR_START, crowd
+from tests.support.manifests import write_manifest
+from tests.support.processes import SETPOINT, running, wait_for
+
+
+def status(folder, *flags):
+    return subprocess.check_output([*SETPOINT, "status", "--state-dir", folder, *flags], text=True)
+
+
+def children(up):
+    return psutil.Process(up.process.pid).children()
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def test_it_serves_tunes_stops_and_resumes(small_model, tmp_path):
+    manifest, store = write_manifest(tmp_path / "chat.yaml", model=small_model, **POOR_START), Store(tmp_path)
+    with running("up", manifest, "--state-dir", tmp_path) as up:
+        processes = children(up)
+        with crowd(up.url) as traffic:
+            wait_for(lambda: "Promoted" in up.log, lambda: f"a promotion:\n{up.log}", seconds=180, every=0.5)
+        assert [sample.error for sample in traffic.samples if sample.error] == []
+        assert children(up) == processes and len(processes) == 2
+
+        shown = json.loads(status(tmp_path, "--json"))["status"]
+        assert (shown["url"], shown["readyReplicas"], shown["conditions"][0]["status"]) == (up.url, 1, "True")
+        assert shown["tuning"]["knobs"]["maxNumSeqs"] > 1 and shown["tokensPerSecond"] > 0
+        up.process.send_signal(signal.SIGINT)
+        assert up.process.wait(60) == 0
+        assert are_gone(processes) and "Traceback" not in up.log
+
+    assert "`setpoint up` isn't running" in (view := status(tmp_path)) and "Promoted" in view
+    promoted = store.load("chat").status.tuning.knobs
+    (log,) = tmp_path.glob("chat/engine-*.log")
+    log.unlink()
+    with running("up", manifest, "--state-dir", tmp_path):
+        assert f"Knobs: {promoted}" in log.read_text().partition("Serving on")[0]
+
+
+def test_it_follows_edits_restarts_a_dead_engine_and_dies_with_its_children(tiny_model, tmp_path):
+    manifest, store = write_manifest(tmp_path / "chat.yaml", model=tiny_model), Store(tmp_path)
+
+    def condition(kind):
+        return store.load("chat").status.condition(kind)
+
+    with running("up", manifest, "--state-dir", tmp_path) as up:
+        http = Http(up.url)
+        wait_for(lambda: "Ready at" in up.log, "it to be ready")
+        manifest.write_text("spec: [")
+        wait_for(lambda: "Keeping the last good manifest" in up.log, "the bad edit to be reported")
+        write_manifest(manifest, model="/no/such/model")
+        wait_for(lambda: condition("Stalled").status == "True", "the bad model to be reported")
+        assert "is not a folder" in condition("Ready").message and http.complete().status == 200
+
+        write_manifest(manifest, model=tiny_model, engine={"maxNumSeqs": 5})
+        wait_for(lambda: condition("Ready").status == "True" and len(children(up)) == 2, "it to recover")
+        assert store.load("chat").status.tuning.knobs.max_num_seqs == 5
+        (engine,) = (child for child in children(up) if "serve" in child.cmdline())
+        engine.kill()
+        wait_for(lambda: http.complete().status == 200, "a new engine", every=0.5)
+
+        processes = children(up)
+        up.process.kill()
+        wait_for(lambda: are_gone(processes), "its children to exit")
+
+
+def test_a_wrong_model_ends_it_with_one_message(tmp_path):
+    manifest = write_manifest(tmp_path / "chat.yaml", model="/no/such/model")
+    with running("up", manifest, "--state-dir", tmp_path, ready=False) as up:
+        assert up.process.wait(120) == 2
+        assert up.log.splitlines()[-1].startswith("error: model '/no/such/model' is not a folder")
+        assert "Traceback" not in up.log

@@ -1,0 +1,111 @@
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.manifest import ManifestError, parse_manifest, parse_spec, read_manifest
+from setpoint_operator.units import amount, seconds
+from setpoint_tuner.policy import Mode
+from setpoint_tuner.slo import Target
+from tests.support.manifests import WRONG_SPECS, resource
+from tests.support.processes import ROOT
+
+CLEAN = (ROOT / "examples/chat.yaml").read_text()
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(path):
+    assert read_manifest(path).name == path.stem
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        f"# café\n{CLEAN}".encode("cp1252"),
+        CLEAN.replace("\n", " \t\n").encode(),
+        f"---\nkind: Namespace\n---\n\ufeff{CLEAN}---\n".encode(),
+        f"{CLEAN}  tuning:\n    # mode: Apply\n".encode(),
+        CLEAN.replace("  slo:\n", "  slo:\n    <<: &base {percentile: 95}\n").encode(),
+    ],
+    ids=["windows", "utf-16", "cp1252", "trailing-tabs", "documents", "empty-section", "anchors"],
+)
+def test_a_file_as_people_save_it_means_the_same(content):
+    assert parse_manifest(content).spec.model_dump() == parse_manifest(CLEAN.encode()).spec.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"), [*WRONG_SPECS, ({"model": None}, "spec.model is required")], ids=str
+)
+def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
+    with pytest.raises(ManifestError) as error:
+        parse_spec({"model": "m"} | fields)
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no document has `kind: LLMDeployment`"),
+        ("spec: [", "line 1: not valid YAML"),
+        ("[" * 5000, "not valid YAML"),
+        ("#" * (1 << 20) + "\n", "at most 1 MiB"),
+        (CLEAN + "  model: other\n", "model is given twice"),
+        (f"{CLEAN}---\n{CLEAN}", "give each its own file"),
+        (CLEAN.replace("v1alpha1", "v1"), "apiVersion must be setpoint.dev/v1alpha1"),
+        (CLEAN.replace("spec:", "specs:"), "did you mean spec"),
+        (yaml.safe_dump(resource("../escape", model="m")), "metadata.name must be"),
+    ],
+    ids=range(9),
+)
+def test_a_wrong_file(text, message):
+    with pytest.raises(ManifestError, match=message):
+        parse_manifest(text.encode())
+
+
+KEYS = st.sampled_from(
+    [
+        "slo",
+        "engine",
+        "tuning",
+        "bounds",
+        "maxNumSeqs",
+        "chunkSize",
+        "min",
+        "max",
+        "latency",
+        "resources",
+        "limits",
+        1,
+    ]
+)
+VALUES = st.recursive(
+    st.integers() | st.floats() | st.text(max_size=4) | st.booleans(),
+    lambda inner: st.dictionaries(KEYS, inner) | st.lists(inner),
+)
+
+
+@given(st.dictionaries(KEYS, VALUES, max_size=2))
+def test_any_spec_is_either_usable_or_explained(fields):
+    try:
+        assert parse_spec({"model": "m"} | fields).policy().start
+    except ManifestError as error:
+        assert str(error).startswith("spec")
+
+
+def test_the_mode_follows_the_slo_and_defaults_fit_the_bounds():
+    assert parse_spec({"model": "m"}).policy().mode is Mode.RECOMMEND
+    bounds = {"maxNumSeqs": {"min": 100}, "maxNumBatchedTokens": {"max": 256}}
+    policy = parse_spec({"model": "m", "slo": {"latency": "1m30s"}, "tuning": {"bounds": bounds}}).policy()
+    assert (policy.mode, policy.slo.targets, policy.start) == (
+        Mode.APPLY,
+        {Target.LATENCY: 90},
+        Knobs(100, 256, 256),
+    )
+
+
+def test_units():
+    assert list(map(seconds, ["150ms", "2.5s", "1h1m"])) == [0.15, 2.5, 3660]
+    assert list(map(amount, ["4Gi", "500m", 2, "1e3", "1.5G"])) == [4 << 30, 0.5, 2, 1000, 1.5e9]

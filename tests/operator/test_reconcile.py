@@ -1,0 +1,95 @@
+"""One pass at a time, with a real engine and gateway behind a back end that the test controls."""
+
+from dataclasses import replace
+
+import pytest
+
+from setpoint_operator.manifest import parse_spec
+from setpoint_operator.reconcile import Reconciler
+from setpoint_operator.status import Status
+from setpoint_operator.workloads import Member, Workloads
+from tests.support.engines import serving
+from tests.support.gateways import gateway_for
+from tests.support.processes import ADMIN_TOKEN
+
+
+class ScriptedBackend:
+    def __init__(self, engine, gateway):
+        self.engine, self.saved, self.disk_is_full = engine, [], False
+        self.engines = [Member("engine", engine.url, True)]
+        self.gateways = [Member("gateway", gateway.url, True)]
+
+    async def ensure(self, spec, knobs):
+        pass
+
+    async def workloads(self):
+        return Workloads("http://chat", ADMIN_TOKEN, self.engines, self.gateways)
+
+    async def save(self, status):
+        if self.disk_is_full:
+            raise OSError("no space left")
+        self.saved.append(status)
+
+
+@pytest.fixture
+async def backend(tiny_model, tmp_path):
+    with serving(tiny_model) as engine:
+        async with gateway_for(tmp_path, [engine.url]) as gateway:
+            yield ScriptedBackend(engine, gateway)
+
+
+@pytest.fixture
+def reconcile(backend, session):
+    times = iter(range(2_000_000_000, 3_000_000_000, 10))
+    reconciler = Reconciler(backend, session, Status(), lambda: next(times))
+
+    async def one_pass(**fields):
+        await reconciler.reconcile(parse_spec({"model": "m", "slo": {"latency": "1s"}} | fields), 1)
+        return reconciler.status
+
+    return one_pass
+
+
+def true_conditions(status):
+    return [(c.type, c.reason) for c in status.conditions if c.status == "True" and c.type != "Tuning"]
+
+
+async def test_a_steady_resource_is_written_once(backend, reconcile):
+    for _ in range(3):
+        status = await reconcile()
+    assert (len(backend.saved), true_conditions(status), status.observed_generation) == (
+        1,
+        [("Ready", "Serving")],
+        1,
+    )
+    assert status.condition("SLOMet").status == "Unknown"
+
+
+async def test_status_follows_scaling_and_failure(backend, reconcile):
+    (engine,) = backend.engines
+    assert true_conditions(await reconcile(replicas=2)) == [("Reconciling", "Progressing")]
+    backend.engines = [engine, Member("second", None, False, problem="no such model")]
+    status = await reconcile(replicas=2)
+    assert (true_conditions(status), status.ready_replicas) == ([("Stalled", "WorkloadFailing")], 1)
+    assert status.condition("Ready").message == "second: no such model"
+    backend.engines = [replace(engine, is_current=False)]
+    assert true_conditions(await reconcile()) == [("Reconciling", "Progressing")]
+    backend.engines = [engine]
+    assert true_conditions(await reconcile()) == [("Ready", "Serving")]
+
+
+async def test_knobs_change_only_once_they_are_saved(backend, reconcile):
+    backend.disk_is_full = True
+    with pytest.raises(OSError, match="no space"):
+        await reconcile(engine={"maxNumSeqs": 3})
+    assert backend.engine.knobs()["maxNumSeqs"] == 64
+    backend.disk_is_full = False
+    await reconcile(engine={"maxNumSeqs": 3})
+    assert backend.engine.knobs()["maxNumSeqs"] == 3
+
+
+async def test_knobs_that_the_engine_refuses_stall_until_they_are_fixed(reconcile):
+    for share, expected in ((0.001, ("Stalled", "KnobsRefused")), (0.8, ("Ready", "Serving"))):
+        for _ in range(2):
+            status = await reconcile(engine={"gpuMemoryUtilization": share})
+        assert true_conditions(status) == [expected]
