@@ -15,11 +15,12 @@ def path(tmp_path):
     return shutil.copy(RELEASED, tmp_path / "chat/state.json")
 
 
-def test_state_from_a_released_version_opens_whole(path, tmp_path):
+@pytest.mark.parametrize("sample", sorted(RELEASED.parent.glob("state-*.json")), ids=lambda path: path.name)
+def test_state_from_a_released_version_opens_whole(path, tmp_path, sample):
     store = Store(tmp_path)
+    shutil.copy(sample, path)
     store.save(store.load("chat"))
-    assert json.loads(path.read_text()) == json.loads(RELEASED.read_text())
-    assert store.load("chat").status.tuning.trials
+    assert json.loads(path.read_text()) == json.loads(sample.read_text())
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def still_open(count, seconds, **fields):
         # Each request's mean is fine. Its single gaps are not.
         (GAPS, ended(40, gaps_ms=[10] * 9 + [1500]), Verdict.MISSED),
         (GAPS, ended(40, gaps_ms=[10] * 10), Verdict.MET),
+        (GAPS, ended(4, gaps_ms=[10] * 1000), Verdict.UNKNOWN),
         (GAPS, ended(40, gaps_ms=[10] * 10) + ended(10, 0.1, "failed"), Verdict.MISSED),
         (GAPS, still_open(20, 9, first_token=NOW - 8, last_token=NOW - 5), Verdict.MISSED),
     ],

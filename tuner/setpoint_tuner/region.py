@@ -11,6 +11,9 @@ Region = dict[Knob, tuple[float, float]]
 _COUNTS = (Knob.SEQUENCES, Knob.BUDGET, Knob.CHUNK)
 # A knob that kept work out for this share of the busy time is a bottleneck.
 _BINDING = 0.2
+# Steps are sized to this share of the inter-token target. A prompt's last chunks attend to more than its
+# average one, and knobs that only just hold would miss whenever the machine slows.
+_GAP_HEADROOM = 0.7
 
 
 def trust_region(diagnosis: Diagnosis, policy: Policy, *, reach: float) -> Region:
@@ -37,8 +40,8 @@ def trust_region(diagnosis: Diagnosis, policy: Policy, *, reach: float) -> Regio
 def _shorter_steps(diagnosis: Diagnosis, policy: Policy) -> Region:
     knobs = diagnosis.replica.knobs
     fitting = diagnosis.window.tokens_within(policy.slo.targets[Target.INTER_TOKEN])
-    high = 0.85 * min(fitting, knobs.max_num_batched_tokens)
-    return {knob: (0.75 * high, high) for knob in _COUNTS if knobs[knob] > high}
+    high = _GAP_HEADROOM * min(fitting, knobs.max_num_batched_tokens)
+    return {knob: (0.8 * high, high) for knob in _COUNTS if knobs[knob] > high}
 
 
 def _more_room(diagnosis: Diagnosis, policy: Policy) -> Region:
@@ -61,7 +64,7 @@ def _more_room(diagnosis: Diagnosis, policy: Policy) -> Region:
     for knob in binding & {Knob.BUDGET, Knob.CHUNK}:
         high = 4 * knobs[knob]
         if longest and Target.INTER_TOKEN in diagnosis.baseline.holding:
-            high = max(knobs[knob], min(high, window.tokens_within(longest)))
+            high = max(knobs[knob], min(high, _GAP_HEADROOM * window.tokens_within(longest)))
         region[knob] = (min(high, 1.5 * knobs[knob]), high)
     return region
 

@@ -13,6 +13,7 @@ from setpoint_tuner.observation import Outcome
 _DOUBT = 0.05
 # One slow step delays every running request, so gaps come in bunches and each is worth less as evidence.
 GAPS_PER_SAMPLE = 5
+_FEWEST_REQUESTS_FOR_GAPS = 24
 _RECENT_SECONDS, _OLDEST_SECONDS = 60, 900
 
 
@@ -82,7 +83,9 @@ def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> R
     seconds = float(np.percentile(values, slo.percentile, method="inverted_cdf"))
     weight = GAPS_PER_SAMPLE if target is Target.INTER_TOKEN else 1
     count, misses = len(values) // weight, int((values > limit).sum()) // weight
-    if count >= slo.requests_needed:
+    # Long gaps come with other requests' prompts, so a few long streams may simply not have met one.
+    is_varied = weight == 1 or len(outcomes) >= _FEWEST_REQUESTS_FOR_GAPS
+    if count >= slo.requests_needed and (is_varied or seconds > limit):
         return Reading(seconds, Verdict.MISSED if seconds > limit else Verdict.MET)
     # Few samples can't show that a target holds, but they can show that it doesn't.
     beyond_chance = misses > 1 and bdtrc(misses - 1, count, 1 - slo.percentile / 100) < _DOUBT
