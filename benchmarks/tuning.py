@@ -1,0 +1,163 @@
+"""Runs `setpoint up` on the real model from bad knobs, and measures before and after from a client's side.
+
+raise  From one sequence and a budget of 32, under steady arrivals that those knobs can't keep up with.
+lower  From knobs so large that each long prompt stalls the running streams.
+
+Loads and targets are set from a first measurement, so that each case means the same on any machine.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from benchmarks import hardware
+from benchmarks.traffic import Traffic, p95
+from setpoint_operator.local.store import Store
+from setpoint_tuner.state import Phase
+from tests.support.processes import REAL_MODEL, running
+
+CALIBRATION_SECONDS, BEFORE_SECONDS, LONGEST_TUNING_SECONDS, AFTER_SECONDS = 12, 30, 300, 60
+
+
+class Raise:
+    knobs = (("maxNumSeqs", 1), ("maxNumBatchedTokens", 32))
+    prompts, outputs = (8, 16), (32, 64)
+    target, gain = "latency", 2.0
+
+    def plan(self, alone):
+        """2.3 times the requests that the starting knobs can serve, each within 10 times its time alone."""
+        seconds = statistics.mean(sample.latency for sample in alone)
+        return {"rate": 2.3 / seconds}, 10 * seconds
+
+    def waits(self, samples):
+        return [sample.latency for sample in samples]
+
+
+class Lower:
+    knobs = (("maxNumSeqs", 64), ("maxNumBatchedTokens", 8192), ("chunkSize", 8192))
+    prompts, outputs = (300, 600), (8, 24)
+    target, gain = "interTokenLatency", None
+
+    def plan(self, alone):
+        """Six clients, so that about a quarter of all gaps span a prompt. The target is a fifth of one."""
+        return {"clients": 6}, statistics.mean(sample.stamps[0] - sample.sent for sample in alone) / 5
+
+    def waits(self, samples):
+        return [gap for sample in samples for gap in sample.gaps]
+
+
+@dataclass
+class Measured:
+    p95: float
+    tokens_per_second: float
+    requests: int
+
+
+class Run:
+    def __init__(self, case, folder):
+        self.case, self.folder, self.manifest = case, folder, folder / "demo.yaml"
+        self.write_manifest(mode="Disabled")
+
+    def write_manifest(self, *, mode, target=None):
+        slo = {self.case.target: f"{target * 1000:.0f}ms"} if target else {}
+        spec = {"model": REAL_MODEL, "slo": slo, "engine": dict(self.case.knobs), "tuning": {"mode": mode}}
+        resource = {
+            "apiVersion": "setpoint.dev/v1alpha1",
+            "kind": "LLMDeployment",
+            "metadata": {"name": "demo"},
+        }
+        self.manifest.write_text(yaml.safe_dump(resource | {"spec": spec}))
+
+    def status(self):
+        return Store(self.folder).load("demo").status
+
+    async def measure(self, url):
+        traffic = Traffic(url, self.case.prompts, self.case.outputs)
+        say("Measuring one request at a time, to size the load and the target to this machine.")
+        async with traffic.flowing(clients=1):
+            await asyncio.sleep(CALIBRATION_SECONDS)
+        load, target = self.case.plan(traffic.samples)
+
+        shape = f"{load['rate']:.1f} requests a second" if "rate" in load else f"{load['clients']} clients"
+        say(
+            f"Before: {shape} for {BEFORE_SECONDS} s with tuning off. "
+            f"The target is p95 {self.case.target} {target:.2f} s."
+        )
+        self.write_manifest(mode="Disabled", target=target)
+        async with traffic.flowing(**load):
+            window = await wait(BEFORE_SECONDS)
+        before = self.summarise(traffic, *window)
+
+        say("Tuning on, under the same traffic.")
+        self.write_manifest(mode="Apply", target=target)
+        async with traffic.flowing(**load):
+            start = time.monotonic()
+            while time.monotonic() - start < LONGEST_TUNING_SECONDS and not self.has_settled():
+                await wait(1)
+            tuning_seconds = time.monotonic() - start
+            say(f"After: measuring for {AFTER_SECONDS} s.")
+            window = await wait(AFTER_SECONDS)
+            await wait(min(10, target))  # the last requests that count should end under load too
+        failed = sum(sample.error is not None for sample in traffic.samples)
+        return target, before, self.summarise(traffic, *window), tuning_seconds, failed
+
+    def has_settled(self):
+        status = self.status()
+        return status.tuning.phase is Phase.SETTLED and status.condition("SLOMet").status == "True"
+
+    def summarise(self, traffic, start, end):
+        sent = [sample for sample in traffic.samples if start <= sample.sent < end]
+        return Measured(p95(self.case.waits(sent)), traffic.tokens_per_second(start, end), len(sent))
+
+
+def say(line):
+    print(time.strftime("%H:%M:%S"), "»", line, flush=True)
+
+
+async def wait(seconds):
+    start = time.monotonic()
+    await asyncio.sleep(seconds)
+    return start, time.monotonic()
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("case", choices=["raise", "lower"])
+    parser.add_argument("--demo", action="store_true", help="exit 0 even if a target is missed")
+    args = parser.parse_args()
+    case = Raise() if args.case == "raise" else Lower()
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(case, Path(folder))
+        with running("up", run.manifest, "--state-dir", folder, echo=True) as up:
+            target, before, after, seconds, failed = asyncio.run(run.measure(up.url))
+            tuning = run.status().tuning
+            starts = sum(
+                log.read_text().count("Serving on") for log in Path(folder).glob("demo/engine-*.log")
+            )
+
+    gain = after.tokens_per_second / before.tokens_per_second
+    print(f"\n{hardware.describe()}; {REAL_MODEL}")
+    print(f"{'':8}{'p95 ' + case.target:>22}{'tokens/s':>10}{'requests':>10}")
+    for name, measured in (("before", before), ("after", after)):
+        print(f"{name:8}{measured.p95:>20.2f} s{measured.tokens_per_second:>10.1f}{measured.requests:>10}")
+    print(f"{'target':8}{target:>20.2f} s")
+    print(f"{gain:.2f} times the tokens/s, after {tuning.trials_run} trials and {seconds:.0f} s of tuning.")
+    print(f"{failed} requests failed, and the engine restarted {starts - 1} times. Knobs: {tuning.knobs}")
+    met = before.p95 > target >= after.p95 and gain >= (case.gain or 0) and not failed and starts == 1
+    if not met:
+        print("This run missed its target.")
+    sys.exit(not (met or args.demo))
+
+
+if __name__ == "__main__":
+    main()
