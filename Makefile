@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
+NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install test lint crd check-install check-guidellm
+
+demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
+	$(BIN)/python -m benchmarks.tuning raise --demo
+
+install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
+
+test: .venv/.dev $(CONTROL_PLANE)  ## ARGS go to pytest.
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+crd: install  ## Write the CRD again after changing the spec.
+	$(BIN)/python -m setpoint_operator.kube.crd > crds/llmdeployments.yaml
+	cp crds/llmdeployments.yaml charts/setpoint/files/
+
+check-install: .venv/.dev  ## Install a wheel and the git URL in new environments, and run each.
+	$(BIN)/python -m scripts.check_install
+
+check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
+	$(BIN)/python -m scripts.check_guidellm
+
+.venv/.torch: constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Setpoint needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python scripts/install_torch.py constraints.txt
+	touch $@
+
+.venv/.engine: .venv/.torch pyproject.toml setup.py $(NATIVE)
+	$(INSTALL) --editable '.[engine]'
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml setup.py $(NATIVE)
+	$(INSTALL) --editable '.[engine,dev]'
+	touch $@ .venv/.engine
+
+.tools/control-plane/bin/kube-apiserver:
+	scripts/install_control_plane.sh "$(CURDIR)/.tools/control-plane"
