@@ -56,7 +56,10 @@ def parse_manifest(content: bytes) -> Manifest:
     documents = [document for document in _documents(content) if isinstance(document, dict)]
     ours = [document for document in documents if document.get("kind") == KIND]
     if not ours:
-        raise ManifestError(f"no document has `kind: {KIND}`")
+        found = "".join(
+            f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
+        )
+        raise ManifestError(f"no document has `kind: {KIND}`{found}")
     if len(ours) > 1:
         raise ManifestError(f"it has {len(ours)} {KIND}s; give each its own file, --port and --state-dir")
     document = ours[0]
@@ -90,10 +93,13 @@ def _documents(content: bytes) -> list[object]:
             text = content.decode("cp1252", errors="replace")
         # Joined files have a BOM inside, and editors leave tabs at line ends. PyYAML takes neither.
         text = re.sub(r"(?m)^\ufeff|(?<![ \t])[ \t]+(?=\r?$)", "", text)
+        # Text copied from a web page has no-break spaces where it had indents, and after colons.
+        text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
         return list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise ManifestError(f"{line}not valid YAML: {error.problem}") from None
+        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
+        raise ManifestError(f"{line}not valid YAML: {error.problem}{hint}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ManifestError(f"not valid YAML: {str(error).splitlines()[0]}") from None
 

@@ -24,13 +24,14 @@ def test_the_examples_are_valid(path):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
         f"# café\n{CLEAN}".encode("cp1252"),
         CLEAN.replace("\n", " \t\n").encode(),
         f"---\nkind: Namespace\n---\n\ufeff{CLEAN}---\n".encode(),
         f"{CLEAN}  tuning:\n    # mode: Apply\n".encode(),
         CLEAN.replace("  slo:\n", "  slo:\n    <<: &base {percentile: 95}\n").encode(),
     ],
-    ids=["windows", "utf-16", "cp1252", "trailing-tabs", "documents", "empty-section", "anchors"],
+    ids=["windows", "utf-16", "no-break", "cp1252", "trailing-tabs", "documents", "empty-section", "anchors"],
 )
 def test_a_file_as_people_save_it_means_the_same(content):
     assert parse_manifest(content).spec.model_dump() == parse_manifest(CLEAN.encode()).spec.model_dump()
@@ -50,6 +51,8 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
     [
         ("", "no document has `kind: LLMDeployment`"),
         ("spec: [", "line 1: not valid YAML"),
+        ("spec:\n\tmodel: m", "indent with spaces"),
+        ("kind: llmdeployment", "not 'llmdeployment'"),
         ("[" * 5000, "not valid YAML"),
         ("#" * (1 << 20) + "\n", "at most 1 MiB"),
         (CLEAN + "  model: other\n", "model is given twice"),
@@ -58,7 +61,7 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
         (CLEAN.replace("spec:", "specs:"), "did you mean spec"),
         (yaml.safe_dump(resource("../escape", model="m")), "metadata.name must be"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_wrong_file(text, message):
     with pytest.raises(ManifestError, match=message):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -91,8 +91,7 @@ class Checkpoint:
             config = Path(hf_hub_download(self.model, "config.json", revision=self._revision))
             self._revision = config.parent.name
             for name in files:
-                with suppress(hub_errors.EntryNotFoundError):  # most are optional
-                    hf_hub_download(self.model, name, revision=self._revision)
+                self._download_if_there(name)
         except hub_errors.GatedRepoError:
             reason = "it is gated: accept its terms on the hub, and set HF_TOKEN"
         except hub_errors.RevisionNotFoundError:
@@ -105,3 +104,12 @@ class Checkpoint:
         else:
             return config.parent
         raise SettingError(f"model {self.model!r} can't be loaded, because {reason}")
+
+    def _download_if_there(self, name: str) -> None:
+        """Most files are optional. But an outage must not pass for absence, and drop a template or an EOS."""
+        if (
+            try_to_load_from_cache(self.model, name, revision=self._revision) is None
+            and not is_offline_mode()
+        ):
+            with suppress(hub_errors.RemoteEntryNotFoundError):
+                hf_hub_download(self.model, name, revision=self._revision)
