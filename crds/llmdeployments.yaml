@@ -284,9 +284,27 @@ spec:
             - rule: '!has(self.engine.maxNumSeqs) || !has(self.engine.maxNumBatchedTokens) || self.engine.maxNumSeqs
                 <= self.engine.maxNumBatchedTokens'
               message: engine.maxNumSeqs must be at most engine.maxNumBatchedTokens
+            - rule: '!has(self.engine.maxNumSeqs) || !has(self.tuning.bounds.maxNumBatchedTokens.max) || self.engine.maxNumSeqs
+                <= self.tuning.bounds.maxNumBatchedTokens.max'
+              message: engine.maxNumSeqs must be at most tuning.bounds.maxNumBatchedTokens.max
+            - rule: '!has(self.tuning.bounds.maxNumSeqs.min) || !has(self.engine.maxNumBatchedTokens) || self.tuning.bounds.maxNumSeqs.min
+                <= self.engine.maxNumBatchedTokens'
+              message: tuning.bounds.maxNumSeqs.min must be at most engine.maxNumBatchedTokens
+            - rule: '!has(self.tuning.bounds.maxNumSeqs.min) || !has(self.tuning.bounds.maxNumBatchedTokens.max)
+                || self.tuning.bounds.maxNumSeqs.min <= self.tuning.bounds.maxNumBatchedTokens.max'
+              message: tuning.bounds.maxNumSeqs.min must be at most tuning.bounds.maxNumBatchedTokens.max
             - rule: '!has(self.engine.chunkSize) || !has(self.engine.maxNumBatchedTokens) || self.engine.chunkSize
                 <= self.engine.maxNumBatchedTokens'
               message: engine.chunkSize must be at most engine.maxNumBatchedTokens
+            - rule: '!has(self.engine.chunkSize) || !has(self.tuning.bounds.maxNumBatchedTokens.max) || self.engine.chunkSize
+                <= self.tuning.bounds.maxNumBatchedTokens.max'
+              message: engine.chunkSize must be at most tuning.bounds.maxNumBatchedTokens.max
+            - rule: '!has(self.tuning.bounds.chunkSize.min) || !has(self.engine.maxNumBatchedTokens) || self.tuning.bounds.chunkSize.min
+                <= self.engine.maxNumBatchedTokens'
+              message: tuning.bounds.chunkSize.min must be at most engine.maxNumBatchedTokens
+            - rule: '!has(self.tuning.bounds.chunkSize.min) || !has(self.tuning.bounds.maxNumBatchedTokens.max)
+                || self.tuning.bounds.chunkSize.min <= self.tuning.bounds.maxNumBatchedTokens.max'
+              message: tuning.bounds.chunkSize.min must be at most tuning.bounds.maxNumBatchedTokens.max
             - rule: '!has(self.tuning.bounds.maxNumSeqs.min) || !has(self.tuning.bounds.maxNumSeqs.max) || self.tuning.bounds.maxNumSeqs.min
                 <= self.tuning.bounds.maxNumSeqs.max'
               message: tuning.bounds.maxNumSeqs.min must be at most tuning.bounds.maxNumSeqs.max

@@ -20,7 +20,6 @@ class Outcome:
     arrival: float = field(default_factory=time.monotonic)
     engine: str | None = None
     dispatch: float | None = None
-    streamed: bool = False
     first_token: float | None = None
     last_token: float | None = None
     end: float | None = None

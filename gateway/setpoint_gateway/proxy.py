@@ -75,7 +75,6 @@ class Exchange:
             headers["X-Request-Id"] = outcome.id
             if reply.content_type != "text/event-stream":
                 return web.Response(status=reply.status, body=await reply.read(), headers=headers)
-            outcome.streamed = True
             return await self._relay(reply, web.StreamResponse(headers=headers))
 
     async def _relay(self, reply: aiohttp.ClientResponse, response: web.StreamResponse) -> web.StreamResponse:

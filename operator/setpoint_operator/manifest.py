@@ -100,8 +100,8 @@ def _documents(content: bytes) -> list[object]:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
         raise ManifestError(f"{line}not valid YAML: {error.problem}{hint}") from None
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
-        raise ManifestError(f"not valid YAML: {str(error).splitlines()[0]}") from None
+    except Exception as error:  # a value that doesn't suit its tag, say, raises whatever parsing it raised
+        raise ManifestError(f"not valid YAML: {' '.join(str(error).split())[:200]}") from None
 
 
 def _explain(problem: ErrorDetails) -> str:

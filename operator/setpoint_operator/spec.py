@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.knobs import Capacity, Knob
-from setpoint_operator.units import Duration, Quantity, seconds
+from setpoint_operator.units import Duration, Quantity, amount, seconds
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
 
@@ -16,6 +16,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 # It names a Service, and leaves room for the suffixes of its other children.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$"
 NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start with a letter"
+_PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
 
 Count = Annotated[int, Field(ge=1, le=1 << 24, strict=True)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
@@ -117,6 +118,18 @@ class Resources(Section):
     limits: dict[str, Quantity] = {}
     """As in a Pod. Locally, memory sets the engine's budget and cpu its threads."""
 
+    @field_validator("requests", "limits")
+    @classmethod
+    def _check_resources(cls, quantities: dict[str, str | int]) -> dict[str, str | int]:
+        for name in quantities:
+            if name not in _PLAIN_RESOURCES and "/" not in name and not name.startswith("hugepages-"):
+                raise ValueError(
+                    f"must name {', '.join(_PLAIN_RESOURCES)} or a vendor/resource, not {name[:64]!r}"
+                )
+        if amount(quantities.get("memory", "1Mi")) < amount("1Mi"):
+            raise ValueError(f"must give memory a unit such as Mi or Gi; {quantities['memory']} is under 1Mi")
+        return quantities
+
 
 class Spec(Section):
     model: str = Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]+$")
@@ -147,6 +160,12 @@ class Spec(Section):
                 raise ValueError(f"tuning.bounds.{knob}: min ({low}) must be at most max ({high})")
             if not low <= policy.given.get(knob, low) <= high:
                 raise ValueError(f"engine.{knob} must be from {low} to {high}, as tuning.bounds.{knob} says")
+        budget = policy.given.get(Knob.BUDGET, policy.bounds(Knob.BUDGET)[1])
+        for knob in (Knob.SEQUENCES, Knob.CHUNK):
+            if policy.lowest.get(knob, 0) > budget:
+                raise ValueError(
+                    f"tuning.bounds.{knob}.min must be at most {Knob.BUDGET} and its max ({budget})"
+                )
         policy.capacity.check(policy.start)
         return self
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Condition, SloStatus, Status, TargetStatus, Truth
 from setpoint_operator.workloads import Workloads
+from setpoint_tuner.controller import pause
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
 from setpoint_tuner.state import Phase, TunerState
@@ -47,7 +48,8 @@ class Stamp:
             self.condition("SLOMet", "Unknown", reason, "Nothing is being measured."),
             self.condition("Tuning", False, reason, "Nothing is being tuned."),
         ]
-        changes = {"conditions": conditions, "slo": None, "tokens_per_second": None}
+        tuning = self.last.tuning and pause(self.last.tuning, "Nothing is being tuned.", self.now)
+        changes = {"conditions": conditions, "tuning": tuning, "slo": None, "tokens_per_second": None}
         return self.last.model_copy(update=changes | {"observed_generation": self.generation})
 
 

@@ -9,6 +9,7 @@ from setpoint_operator.spec import Spec
 from setpoint_operator.units import amount
 
 ADMIN_TOKEN_VARIABLE, KNOBS_VARIABLE = "SETPOINT_ADMIN_TOKEN", "SETPOINT_KNOBS"
+_MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def engine_arguments(spec: Spec) -> list[str]:
         "capacity-num-seqs": engine.capacity.max_num_seqs,
         "capacity-num-batched-tokens": engine.capacity.max_num_batched_tokens,
         "memory-limit": int(amount(limits["memory"])) if "memory" in limits else None,
-        "threads": max(1, int(amount(limits["cpu"]))) if "cpu" in limits else None,
+        "threads": min(max(1, int(amount(limits["cpu"]))), _MOST_THREADS) if "cpu" in limits else None,
     }
     # After `--`, a model's name can't be taken for a flag.
     return [*(f"--{name}={value}" for name, value in flags.items() if value), "--", spec.model]

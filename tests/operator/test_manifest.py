@@ -53,6 +53,9 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
         ("spec: [", "line 1: not valid YAML"),
         ("spec:\n\tmodel: m", "indent with spaces"),
         ("kind: llmdeployment", "not 'llmdeployment'"),
+        ("slo: !!bool x", "not valid YAML"),
+        (CLEAN.replace("memory:", "memroy:"), "must name cpu, memory"),
+        (CLEAN.replace("4Gi", "500m"), "500m is under 1Mi"),
         ("[" * 5000, "not valid YAML"),
         ("#" * (1 << 20) + "\n", "at most 1 MiB"),
         (CLEAN + "  model: other\n", "model is given twice"),
@@ -61,7 +64,7 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
         (CLEAN.replace("spec:", "specs:"), "did you mean spec"),
         (yaml.safe_dump(resource("../escape", model="m")), "metadata.name must be"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_a_wrong_file(text, message):
     with pytest.raises(ManifestError, match=message):

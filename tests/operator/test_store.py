@@ -35,6 +35,12 @@ def test_damaged_state_is_set_aside_not_overwritten(path, tmp_path, damage, capl
     assert "is damaged" in caplog.text
 
 
+def test_a_trial_that_was_interrupted_is_voided_not_blamed(path, tmp_path):
+    shutil.copy(RELEASED.with_stem("state-v1-mid-trial"), path)
+    tuning = Store(tmp_path).load("chat").stopped().status.tuning
+    assert (tuning.trial, tuning.trials[-1].result, tuning.phase) == (None, "Voided", "Waiting")
+
+
 def test_state_from_a_newer_version_is_left_alone(path, tmp_path):
     path.write_text('{"formatVersion": 2}')
     with pytest.raises(StateError, match="newer Setpoint"):

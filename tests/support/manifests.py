@@ -17,6 +17,10 @@ def write_manifest(path, name="chat", **spec):
 
 # Refused both by `setpoint up`, with this message, and by the API server.
 WRONG_SPECS = [
+    (
+        {"tuning": {"bounds": {"maxNumSeqs": {"min": 9}, "maxNumBatchedTokens": {"max": 8}}}},
+        "tuning.bounds.maxNumSeqs.min must be at most",
+    ),
     ({"replicas": -1}, "spec.replicas must be from 0 to 1024, not -1"),
     ({"replicas": "two"}, "spec.replicas must be a valid integer, not 'two'"),
     ({"engine": {"maxNumSeq": 4}}, "spec.engine.maxNumSeq is not a field (did you mean maxNumSeqs?)"),

@@ -9,7 +9,7 @@ from setpoint_engine.core.records import StepRecord
 from setpoint_engine.core.request import Stage
 from setpoint_engine.core.scheduler import Scheduler
 from setpoint_tuner.controller import decide
-from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.slo import judge, recent
 from setpoint_tuner.state import TunerState
 from tests.support.scheduling import new_request
@@ -54,8 +54,7 @@ class Plant:
         return actions
 
     def observe(self):
-        while self.steps and self.steps[0].start < self.now - 90:
-            self.steps.popleft()
+        forget_old_steps(self.steps, self.now)
         knobs = self.scheduler.knobs
         replica = Replica(
             NAME,
@@ -150,4 +149,4 @@ class Plant:
         arrival, *times = self._open[request]
         gaps = [round(1000 * (times[i] - times[i - 1])) for i in range(1, len(times))] if ending else ()
         first, last = (times[0], times[-1]) if times else (None, None)
-        return Outcome(arrival, self.now if ending else None, ending, URL, True, first, last, gaps)
+        return Outcome(arrival, self.now if ending else None, ending, URL, first, last, gaps)

@@ -48,6 +48,38 @@ def test_from_huge_knobs_it_lowers_them_until_the_gaps_hold(seed):
     assert 30 < state.knobs.max_num_batched_tokens < 100
 
 
+def test_steps_that_take_many_seconds_can_still_be_measured():
+    plant = Plant(
+        Policy(slo=Slo(95, {Target.INTER_TOKEN: 1})),
+        clients=32,
+        prompts=(800, 1000),
+        outputs=(8, 16),
+        blocks=40000,
+    )
+    assert plant.run(400, until=lambda state: state.trials).knobs.max_num_batched_tokens < 250
+
+
+def test_with_the_budget_pinned_the_chunk_shortens_the_gaps():
+    pinned = {Knob.BUDGET: 2048}
+    policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.3}), lowest=pinned, highest=pinned)
+    plant = Plant(policy, clients=6, prompts=(300, 600), outputs=(8, 24))
+    plant.run(700, until=is_settled)
+    assert plant.verdict() is Verdict.MET
+
+
+def test_shorter_gaps_are_not_bought_with_a_backlog():
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 10, Target.INTER_TOKEN: 0.022})), rate=2.3)
+    state = plant.run(400)
+    assert Result.ROLLED_BACK in results(state)
+    assert len([outcome for outcome in plant.observe().outcomes if outcome.end is None]) < 30
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_with_no_bottleneck_to_aim_at_it_still_finds_something_to_try(seed):
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 2})), clients=1, outputs=(200, 300), seed=seed)
+    assert plant.run(130 + 2 * seed, until=lambda state: state.trial).trial
+
+
 def test_when_memory_is_the_bottleneck_it_raises_that():
     plant = Plant(replace(POOR, given={Knob.MEMORY: 0.1}), clients=16, blocks=60)
     assert plant.run(200).knobs.gpu_memory_utilization > 0.2
@@ -128,6 +160,7 @@ def test_a_disturbed_trial_is_voided_and_the_last_good_knobs_return(disturb, rea
     plant = in_a_trial()
     assert plant.decide(disturb(plant.observe())) == [SetKnobs(URL, POOR.start)]
     assert (results(plant.state), reason in plant.state.message) == ([Result.VOIDED], True)
+    assert plant.state.failures == 0
 
 
 def test_one_slow_answer_is_no_crash_but_a_long_silence_is():

@@ -6,9 +6,9 @@ from aiohttp import web
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.monitor import Monitor
-from tests.support.engines import serving
+from tests.support.engines import Gate, serving
 from tests.support.gateways import fake_server, gateway_for
-from tests.support.processes import ADMIN_TOKEN
+from tests.support.processes import ADMIN_TOKEN, eventually
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,24 @@ async def test_an_unstreamed_request_gets_its_first_token_and_gaps_from_the_engi
     outcome = seen.outcomes[-1]
     assert outcome.arrival < outcome.first_token < outcome.end
     assert (outcome.ending, outcome.engine, len(outcome.gaps_ms)) == ("ok", engine.url, 4)
+
+
+async def test_an_open_unstreamed_request_shows_whether_it_has_its_first_token(tiny_model, tmp_path, session):
+    with serving(tiny_model, seqs=1) as held:
+        gate = Gate(held.engine)
+        gate.allow(2)
+        async with gateway_for(tmp_path, [held.url]) as gateway:
+            body = {"prompt": "Hi", "ignore_eos": True}
+            requests = asyncio.gather(
+                *(session.post(f"{gateway.url}/v1/completions", json=body) for _ in range(2))
+            )
+            await eventually(
+                lambda: held.load()[1] == 1 and held.metric("vllm:generation_tokens_total"), "a token"
+            )
+            seen = await Monitor(session).observe({"one": held.url}, [gateway.url], ADMIN_TOKEN)
+            gate.open()
+            await requests
+    assert sorted(outcome.first_token is None for outcome in seen.outcomes) == [False, True]
 
 
 async def test_knobs_are_set_under_a_lease_and_a_refusal_is_reported(engine, session):

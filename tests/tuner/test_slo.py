@@ -36,7 +36,7 @@ def still_open(count, seconds, **fields):
         (LATENCY, ended(30) + still_open(70, 0.1), Verdict.UNKNOWN),
         (FIRST_TOKEN, still_open(59, 5, first_token=NOW - 4.5), Verdict.MET),
         (FIRST_TOKEN, still_open(59, 5), Verdict.MISSED),
-        (FIRST_TOKEN, still_open(59, 5, streamed=False), Verdict.UNKNOWN),
+        (FIRST_TOKEN, ended(60, first_token=NOW) + ended(30, 5, "abandoned"), Verdict.MISSED),
         # Each request's mean is fine. Its single gaps are not.
         (GAPS, ended(40, gaps_ms=[10] * 9 + [1500]), Verdict.MISSED),
         (GAPS, ended(40, gaps_ms=[10] * 10), Verdict.MET),

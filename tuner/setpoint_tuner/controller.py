@@ -58,6 +58,12 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
     return _update(state, knobs=knobs, failures=0, rest=None, recommendation=None, **seen)
 
 
+def pause(state: TunerState, why: str, now: float) -> TunerState:
+    """For when the control loop stops running the deployment, so that no trial is blamed for that."""
+    state = _finish_trial(state, Conclusion(Result.VOIDED, "tuning was interrupted"), now)
+    return _update(state, phase=Phase.WAITING, message=why)
+
+
 def _consider_trial(
     state: TunerState, observation: Observation, now: float, policy: Policy, propose: CandidateSource
 ) -> TunerState:
@@ -73,7 +79,7 @@ def _consider_trial(
     if state.rest and now < state.rest.until and state.rest.goal is diagnosis.goal:
         return _resting(state, state.rest, diagnosis)
     if (knobs := state.recommendation or propose(diagnosis, state, policy, now)) is None:
-        reason = "No untried knobs nearby lie within tuning.bounds."
+        reason = "No knobs nearby are left to try, within tuning.bounds and the engine's capacity."
         return _resting(
             state, Rest(until=now + _FIRST_REST_SECONDS, goal=diagnosis.goal, reason=reason), diagnosis
         )
@@ -122,6 +128,9 @@ def _finish_trial(state: TunerState, conclusion: Conclusion, now: float) -> Tune
     state = _update(state, trial=None, trials=history, phase=Phase.OBSERVING, message=describe(finished))
     if conclusion.result is Result.PROMOTED:
         return _update(state, knobs=trial.knobs, failures=0, rest=None)
+
+    if conclusion.result is Result.VOIDED:
+        return state
 
     failures = state.failures + 1
     rests, since_rest = divmod(failures, _FAILURES_BEFORE_REST)

@@ -12,8 +12,7 @@ from setpoint_tuner.state import Baseline, Estimate, Goal
 from setpoint_tuner.steps import StepWindow
 
 FEWEST_WAITS = 20
-_STANDING_QUEUE = 0.5
-_WAIT_TARGETS = (Target.LATENCY, Target.FIRST_TOKEN)
+WAIT_TARGETS = (Target.LATENCY, Target.FIRST_TOKEN)
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,21 @@ def diagnose(replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float
     # Harm done by an earlier trial would otherwise lower the bar for the next.
     outcomes = recent([each for each in outcomes if (each.end or now) >= replica.knobs_since], slo, now)
     judgement = judge(outcomes, slo, now)
-    if not window.is_enough:
-        return NothingToTry("Too little traffic has run under these knobs to measure them.")
+    if not window.is_enough or window.is_stale(now):
+        return NothingToTry("Too little traffic has run lately under these knobs to measure them.")
     goal = _choose_goal(window, outcomes, judgement, slo, now)
     if isinstance(goal, NothingToTry):
         return _RECOVERING if was_missed and judgement.verdict is Verdict.MET else goal
-    if (measure := measure_goal(goal, window, outcomes, slo, window.prefill_per_token, now)) is None:
+    own = [each for each in outcomes if each.arrival >= replica.knobs_since]  # as a trial's will be
+    if (measure := measure_goal(goal, window, own, slo, window.prefill_per_token, now)) is None:
         return NothingToTry("Too few requests have ended to measure these knobs.")
 
     broken = set(judgement.missed)
     if goal is Goal.SHORTER_GAPS:
         broken.add(Target.INTER_TOKEN)
-    if broken & set(_WAIT_TARGETS) and window.queued_share >= _STANDING_QUEUE:
+    if broken & set(WAIT_TARGETS) and window.queue_stands:
         # The backlog that broke one will break the other, under any knobs.
-        broken.update(_WAIT_TARGETS)
+        broken.update(WAIT_TARGETS)
     baseline = Baseline(
         knobs=replica.knobs,
         measure=measure,
@@ -82,7 +82,7 @@ def measure_goal(
     shares = [
         np.log(np.clip(np.array(samples(outcomes, target, limit, now)) / limit, 1e-3, 100))
         for target, limit in slo.targets.items()
-        if target in _WAIT_TARGETS
+        if target in WAIT_TARGETS
     ]
     if not shares or min(map(len, shares)) < FEWEST_WAITS:
         return None
@@ -91,8 +91,9 @@ def measure_goal(
 
 
 def breaks_gap_target(window: StepWindow, slo: Slo) -> bool:
-    enough = window.gaps >= slo.requests_needed * GAPS_PER_SAMPLE
-    return enough and window.gap(slo.percentile).value > slo.targets.get(Target.INTER_TOKEN, math.inf)
+    """Of a few gaps, so many must be long that a full sample would miss even if all the rest were short."""
+    allowed = (1 - slo.percentile / 100) * max(window.gaps, slo.requests_needed * GAPS_PER_SAMPLE)
+    return window.gaps_over(slo.targets.get(Target.INTER_TOKEN, math.inf)) > allowed
 
 
 def _choose_goal(
@@ -104,7 +105,7 @@ def _choose_goal(
         return Goal.SHORTER_GAPS
     if judgement.verdict is Verdict.UNKNOWN:
         return NothingToTry("Too few requests have ended to judge the SLO.")
-    if window.queued_share >= _STANDING_QUEUE:
+    if window.queue_stands:
         return Goal.THROUGHPUT
     if judgement.verdict is Verdict.MET:
         return NothingToTry("No target is missed and no queue stands, so there is nothing to gain.", True)
@@ -113,6 +114,6 @@ def _choose_goal(
             f"{Target.INTER_TOKEN} is out of reach: even the shortest step takes longer.", True
         )
     latest = sorted(outcomes, key=lambda outcome: outcome.arrival)[-FEWEST_WAITS:]
-    if set(judge(latest, slo, now).missed) & set(_WAIT_TARGETS):
+    if set(judge(latest, slo, now).missed) & set(WAIT_TARGETS):
         return Goal.SHORTER_WAITS
     return _RECOVERING

@@ -4,23 +4,23 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
 from pydantic import BaseModel, TypeAdapter
 
-from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.records import EngineReport, StepRecord
 from setpoint_tuner.controller import SetKnobs
-from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.trial import LEASE_SECONDS
 
 logger = logging.getLogger(__name__)
 
 # One process that never answers delays a pass by this much, and no more.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
-_STEP_SECONDS_KEPT, _STEPS_KEPT, _OUTCOMES_KEPT = 90, 8192, 4096
+_STEPS_KEPT, _OUTCOMES_KEPT = 8192, 4096
 
 
 class _GatewayOutcome(BaseModel, allow_inf_nan=False):
@@ -28,7 +28,6 @@ class _GatewayOutcome(BaseModel, allow_inf_nan=False):
     arrival: float
     engine: str | None
     dispatch: float | None
-    streamed: bool
     first_token: float | None
     last_token: float | None
     end: float | None
@@ -64,7 +63,9 @@ class Monitor:
         self._session = session
         self._sources: dict[str, _Source] = {}
         self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
-        self._unclaimed: dict[str, RequestRecord] = {}  # by trace id, until the gateway reports the end
+        # By trace id, until the gateway reports the request's end.
+        self._gaps: dict[str, Sequence[int]] = {}
+        self._first_tokens: dict[str, float] = {}
 
     async def observe(
         self, engines: Mapping[str, str | None], gateways: Collection[str], token: str
@@ -78,8 +79,11 @@ class Monitor:
 
         still_open = []
         for page, skew in filter(None, pages):
-            self._ended.extend(_join(each, skew, self._unclaimed.pop(each.id, None)) for each in page.ended)
-            still_open += [_join(each, skew, None) for each in page.open]
+            self._ended.extend(
+                _join(each, skew, self._first_tokens.pop(each.id, None), self._gaps.pop(each.id, ()))
+                for each in page.ended
+            )
+            still_open += [_join(each, skew, self._first_tokens.get(each.id), ()) for each in page.open]
         outcomes = [*self._ended, *still_open] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
@@ -116,12 +120,15 @@ class Monitor:
         source.steps.extend(
             replace(step, start=step.start + skew) for step in report.steps if step.seconds > 0
         )
-        while source.steps and source.steps[0].start < now - _STEP_SECONDS_KEPT:
-            source.steps.popleft()
+        forget_old_steps(source.steps, now)
+        self._first_tokens |= report.first_tokens
         for record in report.requests:
-            self._unclaimed.setdefault(record.trace_id, record)
-        for trace_id in list(self._unclaimed)[:-_OUTCOMES_KEPT]:
-            del self._unclaimed[trace_id]
+            self._gaps.setdefault(record.trace_id, record.gaps_ms)
+            if record.first_token is not None:
+                self._first_tokens.setdefault(record.trace_id, record.first_token)
+        for by_trace_id in (self._gaps, self._first_tokens):
+            for trace_id in list(by_trace_id)[:-_OUTCOMES_KEPT]:
+                del by_trace_id[trace_id]
         return Replica(
             name=name,
             url=url,
@@ -159,22 +166,21 @@ def _bearer(token: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"}
 
 
-def _join(seen: _GatewayOutcome, skew: float, record: RequestRecord | None) -> Outcome:
+def _join(seen: _GatewayOutcome, skew: float, engine_wait: float | None, gaps_ms: Sequence[int]) -> Outcome:
     """The gateway's view on our clock. The engine adds gaps, and an unstreamed request's first token."""
 
     def ours(moment: float | None) -> float | None:
         return None if moment is None else moment + skew
 
     first_token = seen.first_token
-    if first_token is None and record and record.first_token is not None and seen.dispatch is not None:
-        first_token = seen.dispatch + record.first_token
+    if first_token is None and engine_wait is not None and seen.dispatch is not None:
+        first_token = seen.dispatch + engine_wait
     return Outcome(
         arrival=seen.arrival + skew,
         end=ours(seen.end),
         ending=seen.ending,
         engine=seen.engine,
-        streamed=seen.streamed,
         first_token=ours(first_token),
         last_token=ours(seen.last_token),
-        gaps_ms=record.gaps_ms if record else (),
+        gaps_ms=gaps_ms,
     )

@@ -1,5 +1,6 @@
 """What the tuner knows of a deployment at one moment. Times are seconds since the epoch."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.records import StepRecord
 
 _RATE_SECONDS = 30
+_STEP_SECONDS_KEPT, _FEWEST_STEPS_KEPT = 90, 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +21,6 @@ class Outcome:
     end: float | None = None  # None while it is open
     ending: str | None = None  # ok, failed, shed, rejected or abandoned
     engine: str | None = None  # the URL that it went to
-    streamed: bool = True
     first_token: float | None = None
     last_token: float | None = None
     gaps_ms: Sequence[int] = ()
@@ -64,3 +65,9 @@ class Observation:
             return None
         steps = (step for replica in self.replicas for step in replica.steps)
         return sum(step.sampled for step in steps if step.start > now - _RATE_SECONDS) / _RATE_SECONDS
+
+
+def forget_old_steps(steps: deque[StepRecord], now: float) -> None:
+    """Some are kept whatever their age, or an engine whose steps are very long could never be measured."""
+    while len(steps) > _FEWEST_STEPS_KEPT and steps[0].start < now - _STEP_SECONDS_KEPT:
+        steps.popleft()

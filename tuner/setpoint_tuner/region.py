@@ -38,10 +38,15 @@ def trust_region(diagnosis: Diagnosis, policy: Policy, *, reach: float) -> Regio
 
 
 def _shorter_steps(diagnosis: Diagnosis, policy: Policy) -> Region:
-    knobs = diagnosis.replica.knobs
-    fitting = diagnosis.window.tokens_within(policy.slo.targets[Target.INTER_TOKEN])
+    knobs, window, longest = diagnosis.replica.knobs, diagnosis.window, policy.slo.targets[Target.INTER_TOKEN]
+    fitting = window.tokens_within(longest)
     high = _GAP_HEADROOM * min(fitting, knobs.max_num_batched_tokens)
-    return {knob: (0.8 * high, high) for knob in _COUNTS if knobs[knob] > high}
+    highs = dict.fromkeys(_COUNTS, high)
+    if policy.bounds(Knob.BUDGET)[0] > high:
+        # The budget can't come down, so the chunk must, far enough for all the prompts that share a step.
+        too_long = window.gap(policy.slo.percentile).value / longest
+        highs[Knob.CHUNK] = min(high, _GAP_HEADROOM * knobs.chunk_size / too_long)
+    return {knob: (0.8 * high, high) for knob, high in highs.items() if knobs[knob] > high}
 
 
 def _more_room(diagnosis: Diagnosis, policy: Policy) -> Region:

@@ -19,7 +19,7 @@ from setpoint_tuner.state import FinishedTrial, Result, TunerState
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 _REACHES = (1, 0.5, 0.25)
-_ASKS = 8
+_ASKS = 6
 _LESSONS_LAST_SECONDS = 3600
 _SAME_RATIO = 1.1
 # A crash is a finished trial with a bounded violation: samplers ignore failed trials, and would repeat it.
@@ -37,18 +37,22 @@ def search_nearby(diagnosis: Diagnosis, state: TunerState, policy: Policy, now: 
         for trial in state.trials
         if trial.result is not Result.VOIDED and trial.ended > now - _LESSONS_LAST_SECONDS
     ]
-    # No start-up trials, which are random. A new seed each time, or a rebuilt study would repeat itself.
-    sampler = optuna.samplers.TPESampler(
-        n_startup_trials=0, multivariate=False, constant_liar=False, seed=state.trials_run
+    seed = (state.trials_run + int(now)) % 2**32  # with a constant one, a rebuilt study would repeat itself
+    # No start-up trials: they are drawn with no regard to what has failed.
+    guided = optuna.samplers.TPESampler(
+        n_startup_trials=0, multivariate=False, constant_liar=False, seed=seed
     )
-    study = optuna.create_study(direction="maximize", sampler=sampler)
+    study = optuna.create_study(direction="maximize")
     study.add_trials(_replay(lessons, state.knobs))
 
     # Each failed trial halves the reach, and so does a region with nothing left to try.
-    for reach in _REACHES[state.failures % len(_REACHES) :]:
+    first = state.failures % len(_REACHES)
+    for reach in _REACHES[first:] + _REACHES[:first]:
         region = trust_region(diagnosis, policy, reach=reach)
         space = {knob.value: FloatDistribution(*ends, log=True) for knob, ends in region.items()}
-        for _ in range(_ASKS):
+        # With few trials to learn from, TPE can keep offering the present knobs.
+        for sampler in [guided] * _ASKS + [optuna.samplers.RandomSampler(seed)] * _ASKS:
+            study.sampler = sampler
             knobs = _to_knobs(study.ask(dict(space)).params, state.knobs, policy)
             if _is_servable(knobs, diagnosis) and _is_new(knobs, state.knobs, lessons):
                 return knobs
@@ -102,8 +106,10 @@ def _is_new(knobs: Knobs, present: Knobs, lessons: Sequence[FinishedTrial]) -> b
         for tried in [present, *(f.knobs for f in failed)]
     ):
         return False
-    # Going as far, or further, in a direction that crashed an engine would crash it again.
-    crashes = [
-        (offset(knobs, f.against), offset(f.knobs, f.against)) for f in failed if f.result is Result.CRASHED
-    ]
-    return not any(step @ crash >= 0.9 * (crash @ crash) for step, crash in crashes)
+    # Any knob that moved far in a trial that crashed its engine may be the cause, so none goes as far again.
+    for crashed in (lesson for lesson in failed if lesson.result is Result.CRASHED):
+        step, crash = offset(knobs, crashed.against), offset(crashed.knobs, crashed.against)
+        suspects = abs(crash) >= abs(crash).max() / 2
+        if (step[suspects] / crash[suspects] >= 0.9).any():
+            return False
+    return True

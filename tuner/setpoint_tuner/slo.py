@@ -111,7 +111,7 @@ def _wait(outcome: Outcome, target: Target, limit: float, now: float) -> float |
     if target is Target.FIRST_TOKEN:
         if outcome.first_token is not None:
             return outcome.first_token - outcome.arrival
-        if not outcome.streamed:  # its first token shows only once it ends
+        if outcome.ending == "ok":  # it had one, but its engine's record is lost
             return None
     elapsed = (outcome.end or now) - outcome.arrival
     # An unfinished request says nothing until it is overdue.

@@ -15,6 +15,7 @@ Floats = NDArray[np.float64]
 
 _FEWEST_STEPS, _FEWEST_BUSY_SECONDS, _LONGEST_WAIT_SECONDS = 30, 6.0, 30.0
 _SLICES = 6
+_FEW_TOKENS = 4
 # Slices of one window can't see the machine's speed drift between two windows.
 _DRIFT = 0.03
 
@@ -30,9 +31,21 @@ class StepWindow:
 
     @property
     def is_enough(self) -> bool:
-        if len(self._steps) < _FEWEST_STEPS or not self._sampled.any():
+        if len(self._steps) < _SLICES or not self._sampled.any():
             return False
+        if len(self._steps) < _FEWEST_STEPS:
+            return self.busy_seconds >= _LONGEST_WAIT_SECONDS
         return self.busy_seconds >= _FEWEST_BUSY_SECONDS or self._span >= _LONGEST_WAIT_SECONDS
+
+    def is_stale(self, now: float) -> bool:
+        last = self._steps[-1]
+        return now - (last.start + last.seconds) > _LONGEST_WAIT_SECONDS
+
+    @property
+    def backlog_grows(self) -> bool:
+        """Counts running requests too, so that moving them from the batch to the queue isn't growth."""
+        first, _, last = np.array_split(self._column("running") + self._column("waiting"), 3)
+        return self.queue_stands and bool(last.mean() > 1.5 * first.mean() + 3)
 
     @property
     def busy_seconds(self) -> float:
@@ -56,13 +69,18 @@ class StepWindow:
         return float(self._recomputed.sum() / (self._prefill + self._decodes).sum())
 
     @property
-    def queued_share(self) -> float:
-        """Of the time that passed, busy or not."""
-        return float(self._seconds[self._column("waiting") > 0].sum()) / self._span
+    def queue_stands(self) -> bool:
+        """For half of the time that passed, busy or not."""
+        return float(self._seconds[self._column("waiting") > 0].sum()) >= self._span / 2
 
     @property
     def shortest_step(self) -> float:
-        return float(self._seconds.min())
+        """Where every step was large, what one of a few tokens would take at the same rate."""
+        shortest = self._steps[int(self._seconds.argmin())]
+        return shortest.seconds * min(1, _FEW_TOKENS / (shortest.prefill_tokens + shortest.decodes))
+
+    def gaps_over(self, seconds: float) -> int:
+        return int(self._decodes[self._seconds > seconds].sum())
 
     def held_share(self, knob: Knob) -> float:
         return sum(step.seconds for step in self._steps if knob in step.held_by) / self.busy_seconds

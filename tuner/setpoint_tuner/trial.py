@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from scipy.special import bdtrc
 
-from setpoint_tuner.diagnosis import breaks_gap_target, measure_goal
+from setpoint_tuner.diagnosis import WAIT_TARGETS, breaks_gap_target, measure_goal
 from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge
 from setpoint_tuner.state import ActiveTrial, Estimate, Goal, Result
@@ -66,6 +66,12 @@ class _Evidence:
         # Requests from before the trial partly ran under other knobs.
         self._own = [each for each in here if each.arrival >= replica.knobs_since]
         self._judgement = judge(self._own, slo, now)
+        # Shorter steps cost throughput, which shows in the queue well before it shows in any wait.
+        self._holds_waits = [
+            each
+            for each in WAIT_TARGETS
+            if each in trial.baseline.holding and trial.goal is Goal.SHORTER_GAPS
+        ]
 
     def harm(self) -> str | None:
         baseline, window = self._baseline, self._window
@@ -76,6 +82,8 @@ class _Evidence:
             return f"it broke {target}"
         if Target.INTER_TOKEN in baseline.holding and breaks_gap_target(window, self._slo):
             return f"it broke {Target.INTER_TOKEN}"
+        if self._holds_waits and window.is_enough and window.backlog_grows:
+            return "it can't keep up with the load"
         if window.is_enough and window.recomputed_share > max(_STORM_SHARE, 2 * baseline.recomputed_share):
             return f"preemption made {window.recomputed_share:.0%} of its work a repeat"
         return None
@@ -108,6 +116,9 @@ class _Evidence:
     def _requests_agree(self) -> bool:
         """An SLO that held must be shown to hold still. One that didn't needs only signs of life."""
         if self._baseline.met and self._judgement.verdict is not Verdict.MET:
+            return False
+        waits = (self._judgement.readings[target].verdict for target in self._holds_waits)
+        if self._window.queue_stands and any(verdict is not Verdict.MET for verdict in waits):
             return False
         witnesses = self._own if self._baseline.holding else self._ended
         return sum(outcome.ending == "ok" for outcome in witnesses) >= _FEWEST_ENDED

@@ -58,6 +58,7 @@ class EngineReport:
     step_cursor: int
     requests: list[RequestRecord]
     request_cursor: int
+    first_tokens: dict[str, float]  # of open requests, by trace id: seconds from arrival
 
 
 class Ring(Generic[Record]):

@@ -1,7 +1,6 @@
 """Finds a checkpoint, by folder or hub id, and reads its JSON and safetensors. Never pickle, never code."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -111,5 +110,10 @@ class Checkpoint:
             try_to_load_from_cache(self.model, name, revision=self._revision) is None
             and not is_offline_mode()
         ):
-            with suppress(hub_errors.RemoteEntryNotFoundError):
+            try:
                 hf_hub_download(self.model, name, revision=self._revision)
+            except hub_errors.EntryNotFoundError as error:
+                # A mirror's plain 404 reaches us as the cause of a different error.
+                response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+                if getattr(response, "status_code", None) != 404:
+                    raise

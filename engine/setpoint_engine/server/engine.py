@@ -115,6 +115,7 @@ class Engine:
     def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
         steps, step_cursor = self._step_records.since(step_cursor, _RECORDS_PER_REPORT)
         requests, request_cursor = self._request_records.since(request_cursor, _RECORDS_PER_REPORT)
+        leaders = (job.generations[0] for job in self._open.values())
         return EngineReport(
             instance=self._instance,
             now=time.monotonic(),
@@ -127,6 +128,9 @@ class Engine:
             step_cursor=step_cursor,
             requests=requests,
             request_cursor=request_cursor,
+            first_tokens={
+                each.trace_id: each.token_times[0] - each.arrival for each in leaders if each.token_times
+            },
         )
 
     def _deliver(self, results: Results) -> None:

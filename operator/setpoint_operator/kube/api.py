@@ -101,7 +101,8 @@ async def connect() -> AsyncIterator[Api]:
     except config.ConfigException:
         try:
             await config.load_kube_config()
-        except config.ConfigException as error:
-            raise NoClusterError(f"no cluster is configured ({error}); set KUBECONFIG") from None
+        except Exception as error:  # a damaged kubeconfig raises whatever parsing it raised
+            cause = " ".join(str(error).split())
+            raise NoClusterError(f"no cluster is configured ({cause}); check KUBECONFIG") from None
     async with client.ApiClient() as connection:
         yield Api(connection)

@@ -97,8 +97,12 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
 
 def _knob_rules() -> list[Schema]:
     """Each says that one field is at most another, where both are set."""
-    budget = f"engine.{Knob.BUDGET}"
-    ordered = [(f"engine.{Knob.SEQUENCES}", budget), (f"engine.{Knob.CHUNK}", budget)]
+    ordered = [
+        (less, more)
+        for knob in (Knob.SEQUENCES, Knob.CHUNK)
+        for less in (f"engine.{knob}", f"tuning.bounds.{knob}.min")
+        for more in (f"engine.{Knob.BUDGET}", f"tuning.bounds.{Knob.BUDGET}.max")
+    ]
     for knob in Knob:
         value, low, high = f"engine.{knob}", f"tuning.bounds.{knob}.min", f"tuning.bounds.{knob}.max"
         ordered += [(low, high), (low, value), (value, high)]

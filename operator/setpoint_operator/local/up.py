@@ -39,7 +39,8 @@ class Up:
                 asyncio.get_running_loop().add_signal_handler(signal_number, self._stop.set)
         name = self._manifest.name
         with store.claim(name):
-            saved = store.load_or_set_aside(name) or Saved(name, 0, {}, Status())
+            # Marked as stopped, in case the last run was killed before it could do that.
+            saved = (store.load_or_set_aside(name) or Saved(name, 0, {}, Status())).stopped()
             self._say(f"Starting {self._manifest.spec.model}. State and logs are in {store.folder / name}.")
             async with aiohttp.ClientSession() as session:
                 backend = LocalBackend(store, saved, session, host, port, self._say)

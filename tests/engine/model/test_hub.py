@@ -30,7 +30,8 @@ def hub(tiny_model, tmp_path):
             if revision not in ("v1", COMMIT):
                 return self.refuse(404, "RevisionNotFound")
             if not file.is_file():
-                return self.refuse(404, "EntryNotFound")
+                # The hub names the error. A mirror may not.
+                return self.refuse(404, "EntryNotFound" if name.endswith("index.json") else "")
             content = file.read_bytes()
             self.reply(200, {"ETag": hashlib.sha1(content).hexdigest(), "Content-Length": len(content)})
             return content
