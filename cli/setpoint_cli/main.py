@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (up.up, status.status, serve.serve, pods.operator, pods.gateway):
-    app.command()(command)
+    app.command(context_settings={"allow_extra_args": command is serve.serve})(command)
 
 
 def main() -> None:

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from setpoint_cli.support import CommandError, Host, Port, bind, require_engine, start_logging
 from setpoint_engine.core.config import Admission, Preemption
@@ -19,6 +20,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
 
 
 def serve(
+    context: Context,
     model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")],
     host: Host = "127.0.0.1",
     port: Port = 8000,
@@ -59,7 +61,12 @@ def serve(
         DType, Option(help="Of weights and KV; auto is the checkpoint's.", rich_help_panel=MODEL)
     ] = "auto",
     max_model_len: Annotated[
-        int | None, Option(min=2, help="Most tokens in prompt and answer together.", rich_help_panel=MODEL)
+        str | None,
+        Option(
+            metavar="TOKENS",
+            help="Most in prompt and answer together, such as 4096 or 4K.",
+            rich_help_panel=MODEL,
+        ),
     ] = None,
     kernels: Annotated[
         Literal["auto", "reference", "cpu", "triton"],
@@ -122,6 +129,8 @@ def serve(
     Example: setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
     """
     require_engine()
+    if context.args and not served_model_name:  # vLLM takes several names after that one flag
+        raise CommandError(f"unexpected argument {context.args[0]!r}; give one MODEL")
     if kernels == "triton":
         raise CommandError("--kernels must be auto, reference or cpu: this version has no Triton kernels")
     if tensor_parallel_size != 1:
@@ -134,11 +143,11 @@ def serve(
     settings = EngineSettings(
         model=model,
         revision=revision,
-        served_model_names=tuple(served_model_name or ()),
+        served_model_names=(*(served_model_name or ()), *context.args),
         dtype={"float": "float32", "half": "float16"}.get(dtype, dtype),
         kernels=kernels,
         threads=threads,
-        max_model_len=max_model_len,
+        max_model_len=_token_count(max_model_len),
         knobs=_knobs_from_environment() | {knob: value for knob, value in flags if value is not None},
         capacity=Capacity(capacity_num_seqs, capacity_num_batched_tokens),
         admission=admission,
@@ -171,6 +180,17 @@ def _naming_flags() -> Iterator[None]:
     except SettingError as error:
         flags = [f"{knob} is --{knob.attribute.replace('_', '-')}" for knob in Knob if knob in str(error)]
         raise CommandError(f"{error} ({', '.join(flags)})" if flags else str(error)) from None
+
+
+def _token_count(text: str | None) -> int | None:
+    """As in vLLM, k is 1,000 and K is 1,024."""
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)([kKmM]?)", text)
+    scale = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    if not match or (tokens := int(float(match[1]) * scale[match[2]])) < 2:
+        raise CommandError(f"--max-model-len must be at least 2, such as 4096 or 4K, not {text!r}")
+    return tokens
 
 
 def _knobs_from_environment() -> dict[Knob, float | None]:

@@ -29,7 +29,7 @@ def make_engine(model, *, seqs=None, budget=None, chunk=None, **settings):
 
 def submit(engine, **fields):
     body = CompletionBody.model_validate({"temperature": 0, "ignore_eos": True} | fields)
-    job = JobBuilder(engine.model, engine.config.max_model_len, "", 0.0).completion(body)
+    job = JobBuilder(engine.model).completion(body)
     engine.steps.submit(job.families)
     return job.generations
 

@@ -49,9 +49,10 @@ class Knobs:
         """The given values, with defaults for the rest that give way to them."""
         default = cls()
         values = {knob: value for knob, value in given.items() if value is not None}
+        for knob, value in values.items():
+            _check_value(knob, value)
         floor = max(values.get(Knob.SEQUENCES, 1), values.get(Knob.CHUNK, 1))
         budget = values.setdefault(Knob.BUDGET, max(default.max_num_batched_tokens, floor))
-        _check_value(Knob.BUDGET, budget)
         for knob in (Knob.SEQUENCES, Knob.CHUNK):
             values.setdefault(knob, min(default[knob], budget))
         return default.updated(values)

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from setpoint_engine.kernels.interface import DecoderShape
 from setpoint_engine.model.rope import Rope
@@ -16,7 +16,7 @@ class Architecture(BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
+    max_position_embeddings: int = Field(2048, ge=2, le=1 << 24)
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False

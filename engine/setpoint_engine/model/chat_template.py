@@ -1,8 +1,10 @@
 """Renders a conversation with the checkpoint's Jinja template, in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
@@ -22,7 +24,7 @@ class ChatTemplate:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         file = checkpoint.folder / "chat_template.jinja"
-        source = file.read_text("utf-8-sig") if file.is_file() else config.get("chat_template")
+        source = _read_text(file) if file.is_file() else config.get("chat_template")
         if isinstance(source, list):
             source = next((named["template"] for named in source if named["name"] == "default"), None)
         try:
@@ -41,6 +43,13 @@ class ChatTemplate:
             raise RequestError(f"the chat template refuses these messages: {error}", "messages") from None
 
 
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text(json.detect_encoding(file.read_bytes()))
+    except UnicodeDecodeError:
+        raise SettingError(f"{file} must be saved as UTF-8") from None
+
+
 def _compile(source: str) -> Template:
     """With the options and helpers that templates on the hub are written against."""
     environment = ImmutableSandboxedEnvironment(
@@ -51,6 +60,10 @@ def _compile(source: str) -> Template:
     )
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    # `generation` blocks mark text for training, and print as they are.
+    source = re.sub(
+        r"({%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source
+    )
     return environment.from_string(source)
 
 

@@ -71,7 +71,9 @@ class Checkpoint:
 
     def _tensor_files(self) -> dict[str, Path]:
         if not self._file_of:
-            shards = sorted(set(self.json(_INDEX, optional=True).get("weight_map", {}).values()))
+            if not isinstance(index := self.json(_INDEX, optional=True).get("weight_map", {}), dict):
+                raise SettingError(f"model {self.model!r}: weight_map in {_INDEX} must be a JSON object")
+            shards = sorted(set(map(str, index.values())))
             if self._on_hub:
                 self._download(shards or [_SINGLE_FILE])
             if not shards and not (self.folder / _SINGLE_FILE).is_file():

@@ -1,5 +1,6 @@
 """Turns tokens into text as they come, holding back what the next token could still change."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from setpoint_engine.model.tokenizer import Tokenizer
@@ -49,7 +50,7 @@ class StopStrings:
     """Cuts text at the first stop string, and holds back any tail that could begin one."""
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._keep = keep
         self._held = ""
         self.matched: str | None = None
@@ -65,7 +66,8 @@ class StopStrings:
             end, start, self.matched = min(matches)
             self._held = ""
             return text[: end if self._keep else start]
-        cut = min(_partial_match_start(text, stop) for stop in self._stops)
+        # What is ruled out is let go and never looked at again, so a token costs about one search.
+        cut = next(start for start in range(len(text) + 1) if self._begins_a_stop(text[start:]))
         self._held = text[cut:]
         return text[:cut]
 
@@ -73,9 +75,6 @@ class StopStrings:
         held, self._held = self._held, ""
         return held
 
-
-def _partial_match_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _begins_a_stop(self, tail: str) -> bool:
+        index = bisect_left(self._stops, tail)
+        return index < len(self._stops) and self._stops[index].startswith(tail)

@@ -1,8 +1,9 @@
 """Holds output to a JSON schema, with llguidance."""
 
 import math
+import subprocess
+import sys
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from setpoint_engine.core.errors import RequestError
+from setpoint_engine.model import schema_trial
 from setpoint_engine.model.tokenizer import Tokenizer
 
 
@@ -47,22 +49,27 @@ class GrammarCompiler:
             eos_token=sorted(self._eos_token_ids) or None,
         )
 
-    def compile(self, schema: dict[str, Any]) -> Grammar:
-        """Slow for a large schema, so it is for a worker thread, not for the step."""
+    def compile(self, schema: str) -> Grammar:
+        """Slow, so it is for a worker thread, not for the step."""
         try:
-            # Free whitespace would let a weak model pad its answer until it runs out of tokens.
-            grammar = LLMatcher.grammar_from_json_schema(
-                schema, defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
-            matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-            # The first mask is where a schema past llguidance's work limits shows itself.
-            matcher.compute_bitmask()
-            problem = matcher.get_error() if matcher.is_error() else None
+            _try_apart(schema)
+            return Grammar(schema_trial.compile_schema(schema, self._vocabulary))
         except ValueError as error:
-            problem = str(error)
-        if problem:
-            raise RequestError(f"response_format can't be used: {_first_line(problem)}", "response_format")
-        return Grammar(matcher)
+            raise RequestError(
+                f"response_format can't be used: {_first_line(str(error))}", "response_format"
+            ) from None
+
+
+def _try_apart(schema: str) -> None:
+    command = [sys.executable, "-P", schema_trial.__file__]
+    trial = subprocess.run(
+        command, input=schema, capture_output=True, encoding="utf-8", start_new_session=True
+    )
+    if trial.returncode:
+        limits = f"{schema_trial.CPU_SECONDS} s and {schema_trial.MEMORY_BYTES >> 20} MiB"
+        raise ValueError(f"its schema is too deep, or takes more than {limits} to compile")
+    if trial.stdout:
+        raise ValueError(trial.stdout)
 
 
 def _first_line(message: str) -> str:

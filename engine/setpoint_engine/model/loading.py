@@ -2,7 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.model.chat_template import ChatTemplate
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.families import read_architecture
+from setpoint_engine.model.generation_config import GenerationConfig, read_generation_config
 from setpoint_engine.model.grammar import GrammarCompiler
 from setpoint_engine.model.tokenizer import Tokenizer
 from setpoint_engine.model.weights import read_weights
@@ -21,7 +21,6 @@ from setpoint_engine.model.weights import read_weights
 logger = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_DEFAULTED = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "max_new_tokens")
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class LoadedModel:
     chat_template: ChatTemplate
     grammars: GrammarCompiler
     eos_token_ids: frozenset[int]
-    generation_defaults: dict[str, Any]
+    generation: GenerationConfig
 
 
 def load_model(
@@ -48,11 +47,10 @@ def load_model(
             f"for this model, not {max_model_len}"
         )
     tokenizer, chat_template = Tokenizer.load(checkpoint), ChatTemplate(checkpoint)
-    generation = checkpoint.json("generation_config.json", optional=True)
-    eos = frozenset(_as_list(generation.get("eos_token_id")) or _as_list(config.get("eos_token_id")))
-    eos = frozenset(token for token in eos if 0 <= token < architecture.vocab_size)
+    generation = read_generation_config(checkpoint.json("generation_config.json", optional=True), config)
+    eos = frozenset(token for token in generation.eos_token_ids if 0 <= token < architecture.vocab_size)
 
-    saved_as = config.get("dtype") or config.get("torch_dtype") or ""
+    saved_as = str(config.get("dtype") or config.get("torch_dtype"))
     precision = _DTYPES.get(saved_as if dtype == "auto" else dtype, torch.float32)
     weights = read_weights(checkpoint, architecture, precision, max_model_len)
     return LoadedModel(
@@ -64,9 +62,7 @@ def load_model(
         chat_template=chat_template,
         grammars=GrammarCompiler(tokenizer, architecture.vocab_size, eos),
         eos_token_ids=eos,
-        generation_defaults={
-            name: generation[name] for name in _DEFAULTED if generation.get(name) is not None
-        },
+        generation=generation,
     )
 
 
@@ -84,7 +80,3 @@ def _build_decoder(shape: DecoderShape, weights: DecoderWeights, kernels: str, t
             return CpuDecoder(shape, weights, library, threads)
     torch.set_num_threads(threads)
     return ReferenceDecoder(shape, weights)
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []

@@ -4,7 +4,8 @@ import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -48,23 +49,24 @@ class Token:
 
 
 class Sampler:
-    def __init__(
-        self,
-        params: SamplingParams,
-        prompt: Sequence[int],
-        *,
-        choice: int = 0,
-        grammar: Grammar | None = None,
-    ) -> None:
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], grammar: Grammar | None = None) -> None:
         self.params = params
         self.prompt_scores = [Token(prompt[0])] if params.scores_prompt else []
         self._prompt = prompt
-        self._grammar = grammar
-        self._random = random.Random(None if params.seed is None else f"{params.seed}/{choice}")
+        self._grammar = grammar and grammar.copy()
+        self._random = _generator(params.seed, choice=0)
         self._counts: Counter[int] = Counter()
         self._prompt_ids = torch.tensor(prompt).unique() if params.repetition_penalty != 1 else None
         self._biased = torch.tensor(list(params.logit_bias), dtype=torch.int64)
         self._biases = torch.tensor(list(params.logit_bias.values()))
+
+    def sibling(self, choice: int) -> "Sampler":
+        """For another choice of the same request, before either has drawn. It shares `prompt_scores`."""
+        sibling = copy(self)
+        sibling.params = replace(self.params, scores_prompt=False)
+        sibling._grammar = self._grammar and self._grammar.copy()
+        sibling._random, sibling._counts = _generator(self.params.seed, choice), Counter()
+        return sibling
 
     def unscored_positions(self, start: int, end: int) -> range:
         """Of these positions, those whose logits are still needed to score the prompt token after them."""
@@ -131,6 +133,10 @@ class Sampler:
         logprobs = logits.log_softmax(0).nan_to_num_(nan=-9999.0, neginf=-9999.0)
         values, ids = logprobs.topk(min(self.params.logprobs, len(logprobs)))
         return Token(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
+
+
+def _generator(seed: int | None, choice: int) -> random.Random:
+    return random.Random(None if seed is None else f"{seed}/{choice}")
 
 
 def _nucleus(weights: Tensor, top_p: float) -> tuple[Tensor, Tensor]:

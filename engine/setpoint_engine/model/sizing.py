@@ -8,6 +8,7 @@ from dataclasses import replace
 import psutil
 
 from setpoint_engine.core.config import Preemption, SwapConfig
+from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MIB, MemoryPlan
 from setpoint_engine.kernels.interface import FlatBatch, Span
@@ -56,10 +57,13 @@ def plan_memory(
     return_freed_memory()
     shape, resident = model.shape, resident_bytes()
     block_bytes = math.prod(shape.block_shape(block_size)) * model.dtype.itemsize
+    limit = limit and min(limit, psutil.virtual_memory().total)
     total = limit or min(_UNLIMITED_BUDGET, (psutil.virtual_memory().available + resident) // 2)
     if preemption is Preemption.RECOMPUTE:
         swap_bytes = 0
     swap_blocks = int(total * _SWAP_SHARE if swap_bytes is None else swap_bytes) // block_bytes
+    if swap_blocks * block_bytes > total / 2:
+        raise SettingError(f"--swap-space must be at most {total / 2**31:.2f} GiB, half of the memory to use")
     plan = MemoryPlan(
         total_bytes=total,
         fixed_bytes=resident

@@ -70,24 +70,27 @@ class Answer(Response):
         async def event(data: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
 
-        options = self._body.stream_options
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for delta in self._job:
                 self._output_tokens += 1
-                chunk: Json = {
-                    "choices": [self._writer.write(self._job.choice_of[delta.request_id], [delta])]
-                }
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                await event(to_json(self._envelope | chunk))
+                # An echoed prompt's log probabilities are thousands of entries in one event.
+                is_large = self._job.families[0][0].sampler.params.scores_prompt
+                await event(await asyncio.to_thread(self._chunk, delta) if is_large else self._chunk(delta))
         except ApiError as error:
             # No [DONE] follows, so that no client takes this for a whole answer.
             await event(to_json(error.body()), more=False)
             return
-        if options.include_usage:
+        if self._body.stream_options.include_usage:
             await event(to_json(self._envelope | {"choices": [], "usage": self._usage()}))
         await event(b"[DONE]", more=False)
+
+    def _chunk(self, delta: Delta) -> bytes:
+        options = self._body.stream_options
+        chunk: Json = {"choices": [self._writer.write(self._job.choice_of[delta.request_id], [delta])]}
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return to_json(self._envelope | chunk)
 
     def _usage(self) -> Json:
         prompts = [family[0].request for family in self._job.families]

@@ -5,6 +5,7 @@ import logging
 from fastapi import FastAPI
 
 from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MIB
 from setpoint_engine.core.scheduler import Scheduler
@@ -45,6 +46,8 @@ def build_engine(settings: EngineSettings) -> Engine:
         swap_bytes=settings.swap_bytes,
     )
     if not settings.chunked_prefill and settings.knobs.get(Knob.BUDGET) is None:
+        if model.max_model_len > (most := settings.capacity.max_num_batched_tokens):
+            raise SettingError(f"without chunked prefill, set --max-model-len to at most {most}")
         knobs = knobs.updated({Knob.BUDGET: max(knobs.max_num_batched_tokens, model.max_model_len)})
     config = SchedulerConfig(
         memory=memory,

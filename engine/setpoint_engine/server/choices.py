@@ -8,7 +8,6 @@ from setpoint_engine.model.sampling import Token
 from setpoint_engine.model.tokenizer import Tokenizer
 from setpoint_engine.server.engine import Job
 from setpoint_engine.server.generation import Delta
-from setpoint_engine.server.jobs import asked_tokens
 from setpoint_engine.server.protocol import ChatBody, CompletionBody
 
 Json = dict[str, Any]
@@ -27,7 +26,7 @@ class CompletionWriter:
     id_prefix, kind = "cmpl", "text_completion"
 
     def __init__(self, body: CompletionBody, job: Job, tokenizer: Tokenizer) -> None:
-        self.counts_output = asked_tokens(body) != 0
+        self.counts_output = body.asked_tokens != 0
         self._body = body
         self._job = job
         self._tokenizer = tokenizer

@@ -13,6 +13,7 @@ from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta, Generation
 from setpoint_engine.server.live_knobs import LiveKnobs
 from setpoint_engine.server.metrics import Metrics
+from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import Results, StepLoop
 
@@ -23,8 +24,9 @@ _RECORDS_PER_REPORT = 4096
 class Job:
     """The generations of one HTTP request, in the order of their choices."""
 
-    def __init__(self, families: Sequence[Sequence[Generation]]) -> None:
+    def __init__(self, families: Sequence[Sequence[Generation]], *, length_gives_way: bool) -> None:
         self.families = families
+        self.length_gives_way = length_gives_way  # max_tokens is a default, to be cut to what fits
         self.generations = [generation for family in families for generation in family]
         self.choice_of = {generation.request.id: i for i, generation in enumerate(self.generations)}
         self.inbox: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
@@ -32,6 +34,8 @@ class Job:
     async def __aiter__(self) -> AsyncIterator[Delta]:
         unfinished = len(self.generations)
         while unfinished:
+            if not self.inbox.empty():
+                await asyncio.sleep(0)  # or a backlog of deltas would keep the event loop to itself
             delta = await self.inbox.get()
             if isinstance(delta, ApiError):
                 raise delta
@@ -51,6 +55,7 @@ class Engine:
         self.metrics = metrics
         self.config = steps.scheduler.config
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
+        self.schemas = Schemas(model.grammars)
         self.draining = False
         self._instance = uuid.uuid4().hex
         self._open: dict[int, Job] = {}
@@ -79,6 +84,7 @@ class Engine:
         finally:
             watchdog.cancel()
             self.steps.stop()
+            self.schemas.close()
 
     def check_ready(self) -> None:
         if self.problem or self.draining:
@@ -97,6 +103,11 @@ class Engine:
 
     def submit(self, job: Job) -> None:
         self.check_room(len(job.generations))
+        if job.length_gives_way:
+            longest = self.config.longest_request(self.knobs.current)
+            for each in job.generations:
+                room = max(1, each.sampler.params.min_tokens, longest - each.request.prompt_length)
+                each.request.max_tokens = min(each.request.max_tokens, room)
         for first, *_ in job.families:
             self.config.check_fits(self.knobs.current, first.request.prompt_length, first.request.max_tokens)
         self._open |= dict.fromkeys(job.choice_of, job)

@@ -29,6 +29,7 @@ class Generation:
     detokenizer: Detokenizer
     stop_strings: StopStrings
     keeps_stop_token: bool = False
+    eos_token_ids: frozenset[int] = frozenset()
     trace_id: str = ""
     arrival: float = 0.0
     revision: int = 0
@@ -50,7 +51,9 @@ class Generation:
         if not last:
             return Delta(request.id, text, token)
         text += self.stop_strings.flush()
-        return Delta(request.id, text, token, "stop" if stopped else "length", token.id if stopped else None)
+        if not stopped:
+            return Delta(request.id, text, token, "length")
+        return Delta(request.id, text, token, "stop", None if token.id in self.eos_token_ids else token.id)
 
     def record(self, ending: Ending, now: float, revision: int) -> RequestRecord:
         times: Sequence[float] = self.token_times

@@ -36,12 +36,12 @@ class OpenAiRoutes:
 
     async def completions(self, request: Request) -> Response:
         builder, body = self._builder(request), await self._read(request, CompletionBody)
-        job = await asyncio.to_thread(builder.completion, body)
+        job = await asyncio.to_thread(builder.completion, body, await self._engine.schemas.grammar_for(body))
         return Answer(self._engine, job, body, CompletionWriter(body, job, self._model.tokenizer))
 
     async def chat(self, request: Request) -> Response:
         builder, body = self._builder(request), await self._read(request, ChatBody)
-        job = await asyncio.to_thread(builder.chat, body)
+        job = await asyncio.to_thread(builder.chat, body, await self._engine.schemas.grammar_for(body))
         return Answer(self._engine, job, body, ChatWriter(body, self._model.tokenizer))
 
     async def models(self) -> dict[str, Any]:
@@ -59,8 +59,9 @@ class OpenAiRoutes:
         if body.prompt is None:
             tokens = await asyncio.to_thread(encode_conversation, self._model, body)
         else:
+            special = body.add_special_tokens is not False
             tokens = await asyncio.to_thread(
-                encode_text, self._model, body.prompt, "prompt", add_special_tokens=body.add_special_tokens
+                encode_text, self._model, body.prompt, "prompt", add_special_tokens=special
             )
         return {"count": len(tokens), "max_model_len": self._model.max_model_len, "tokens": tokens}
 
@@ -72,12 +73,9 @@ class OpenAiRoutes:
         return {"prompt": self._model.tokenizer.decode(tokens, skip_special_tokens=False)}
 
     def _builder(self, request: Request) -> JobBuilder:
-        engine = self._engine
-        engine.check_room(1)  # before any work is spent on a request that would be refused
+        self._engine.check_room(1)  # before any work is spent on a request that would be refused
         trace_id = request.headers.get("x-request-id", "")[:64]
-        return JobBuilder(
-            self._model, engine.config.longest_request(engine.knobs.current), trace_id, time.monotonic()
-        )
+        return JobBuilder(self._model, trace_id, time.monotonic())
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         fields = await read_json(request)

@@ -11,10 +11,10 @@ def encode_prompt(model: LoadedModel, prompt: object, *, add_special_tokens: boo
     if isinstance(prompt, str):
         tokens = encode_text(model, prompt, "prompt", add_special_tokens=add_special_tokens)
     elif isinstance(prompt, list):
-        _check_length(model, len(prompt), "prompt")
         tokens = prompt
     else:
         raise RequestError("each prompt must be a string or a list of token ids", "prompt")
+    check_length(model, len(tokens), "prompt")
     if not tokens:
         raise RequestError("prompt must have at least one token", "prompt")
     return checked_ids(model, tokens, "prompt")
@@ -29,14 +29,18 @@ def encode_conversation(model: LoadedModel, conversation: Conversation) -> list[
     text = model.chat_template.render(
         [message.for_template() for message in conversation.messages], variables
     )
-    if not (tokens := encode_text(model, text, "messages", add_special_tokens=False)):
+    if not (
+        tokens := encode_text(
+            model, text, "messages", add_special_tokens=bool(conversation.add_special_tokens)
+        )
+    ):
         raise RequestError("messages must come to at least one token", "messages")
     return checked_ids(model, tokens, "messages")
 
 
 def encode_text(model: LoadedModel, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
     # Refuses text that can't fit before spending time on it.
-    _check_length(model, len(text) // model.tokenizer.longest_token, param)
+    check_length(model, len(text) // model.tokenizer.longest_token, param)
     return model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
@@ -48,7 +52,7 @@ def checked_ids(model: LoadedModel, ids: list[Any], param: str) -> list[int]:
     return ids
 
 
-def _check_length(model: LoadedModel, fewest_tokens: int, param: str) -> None:
+def check_length(model: LoadedModel, fewest_tokens: int, param: str) -> None:
     if fewest_tokens > model.max_model_len:
         raise RequestError(
             f"this model's maximum context length is {model.max_model_len} tokens, "

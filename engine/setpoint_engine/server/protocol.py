@@ -1,12 +1,14 @@
 """The request bodies that the API takes, and their limits."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_BODY_BYTES = 4 << 20
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
+MAX_PROMPT_TOKENS = 1 << 21  # over all choices
+MAX_LOGPROB_ENTRIES = 1 << 21  # in one response
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 4096  # in logit_bias and stop_token_ids
@@ -23,7 +25,11 @@ _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "r
 }
 # Not supported, but clients send them with values that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
+    "bad_words": ([],),
+    "continue_final_message": (False,),
+    "function_call": ("none", "auto"),
+    "return_tokens_as_token_ids": (False,),
+    "spaces_between_special_tokens": (True,),
     "echo": (False,),
     "suffix": ("",),
     "tools": ([],),
@@ -57,13 +63,16 @@ class Body(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for name, value in fields.items():
             if not (name in known or name in _IGNORED or value is None or value in _NEUTRAL.get(name, ())):
-                raise UnsupportedFieldError(name[:64], known)
-        return {name: value for name, value in fields.items() if name in known and value is not None}
+                reason = f"is not supported; the fields here are {', '.join(sorted(known))}"
+                raise UnsupportedFieldError(name[:64], reason)
+        given = {name: value for name, value in fields.items() if name in known and value is not None}
+        # Some clients write every number as a float.
+        return given | {name: int(x) for name, x in given.items() if isinstance(x, float) and x.is_integer()}
 
 
 class UnsupportedFieldError(ValueError):
-    def __init__(self, name: str, known: list[str]) -> None:
-        super().__init__(f"is not supported; the fields here are {', '.join(sorted(known))}")
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(reason)
         self.name = name
 
 
@@ -95,6 +104,7 @@ class GenerationBody(ModelBody):
     max_tokens: TokenCount | None = None
     max_completion_tokens: TokenCount | None = None
     min_tokens: TokenCount = 0
+    best_of: int | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -105,9 +115,7 @@ class GenerationBody(ModelBody):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: Int64 | None = None
-    stop: Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
-        [], max_length=MAX_STOPS
-    )
+    stop: Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]] = Field([], max_length=MAX_STOPS)
     stop_token_ids: Items[int] = Field([], max_length=MAX_LISTED_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -122,7 +130,18 @@ class GenerationBody(ModelBody):
     @field_validator("stop", mode="before")
     @classmethod
     def _one_stop_is_a_list(cls, stop: object) -> object:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+        stops = [stop] if isinstance(stop, str) else stop
+        return [each for each in stops if each != ""] if isinstance(stops, list) else stops
+
+    @model_validator(mode="after")
+    def _best_of_adds_nothing(self) -> Self:
+        if self.best_of not in (None, self.n):
+            raise UnsupportedFieldError("best_of", "is not supported, unless it equals n")
+        return self
+
+    @property
+    def asked_tokens(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -155,9 +174,15 @@ class TextPart(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[TextPart] = Field(max_length=MAX_MESSAGES)
+    content: Items[TextPart] = Field([], max_length=MAX_MESSAGES)
     name: str | None = None
     tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _needs_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("must have content")
+        return self
 
     @field_validator("content", mode="before")
     @classmethod
@@ -178,6 +203,7 @@ class Message(Body):
 class Conversation(Body):
     messages: Items[Message] = Field([], max_length=MAX_MESSAGES)
     add_generation_prompt: bool = True
+    add_special_tokens: bool | None = None  # by default not to messages, whose template writes them
     chat_template_kwargs: dict[str, Any] = {}
 
 
@@ -188,7 +214,6 @@ class ChatBody(GenerationBody, Conversation):
 
 class TokenizeBody(ModelBody, Conversation):
     prompt: str | None = None
-    add_special_tokens: bool = True
 
 
 class DetokenizeBody(ModelBody):

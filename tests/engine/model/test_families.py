@@ -92,6 +92,15 @@ def test_files_saved_on_windows_load_the_same(tiny_model, folder):
         (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer.json"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled weights aren't read"),
         (lambda f: (f / "model.safetensors").write_bytes(b"version https://git-lfs"), "is damaged"),
+        (
+            lambda f: (f / "generation_config.json").write_text('{"top_k": "all"}'),
+            "generation_config.json: top_k",
+        ),
+        (lambda f: (f / "chat_template.jinja").write_bytes(b"caf\xe9"), "must be saved as UTF-8"),
+        (
+            lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": []}'),
+            "must be a JSON object",
+        ),
         (shutil.rmtree, "is not a folder"),
     ],
 )
@@ -99,6 +108,13 @@ def test_a_wrong_checkpoint_names_its_fault(folder, damage, message):
     damage(folder)
     with pytest.raises(SettingError, match=message):
         make_engine(folder)
+
+
+def test_a_template_may_mark_generated_text(folder):
+    (folder / "chat_template.jinja").write_text(
+        "a {%- generation %}{{ messages[0].content }}{% endgeneration -%} c"
+    )
+    assert make_engine(folder).model.chat_template.render([{"content": "b"}], {}) == "abc"
 
 
 def test_without_native_kernels_it_runs_anyway_and_says_so(tiny_model, monkeypatch, caplog):

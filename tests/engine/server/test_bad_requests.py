@@ -10,6 +10,11 @@ from tests.support.engines import Gate, serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
+REFERENCE_CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2500)} | {"2500": {}},
+}
+
 
 def schema(definition):
     return {"type": "json_schema", "json_schema": {"schema": definition}}
@@ -29,6 +34,10 @@ def schema(definition):
         ({"prompt": [5] * 5000}, "maximum context length is 4096"),
         ({"prompt": "x" * 1_000_000}, "maximum context length is 4096"),
         ({"prompt": ["x"] * 1025}, "prompts times n must be at most 1024"),
+        ({"prompt": ["x" * 4000] * 8, "n": 128}, "prompt tokens times n must be at most"),
+        ({"logprobs": 20, "n": 128, "max_tokens": 4000}, "at most 2097152 logprobs"),
+        ({"response_format": schema(REFERENCE_CHAIN)}, "its schema is too deep"),
+        ({"response_format": schema({"type": "string", "pattern": f"^{'a?' * 30000}$"})}, "takes more than"),
         ({"max_tokens": 4095}, "maximum context length is 4096"),
         ({"max_tokens": 0}, "max_tokens must be at least 1"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens must be at most max_tokens"),
@@ -87,6 +96,21 @@ def test_a_body_past_the_limit(server):
 
 def test_fields_that_ask_for_nothing_are_taken(server):
     assert server.complete(best_of=1, user="someone", suffix=None, stop=None, tools=[]).status == 200
+    assert server.complete(n=2, best_of=2, stop=[""], max_tokens=4.0, bad_words=[]).status == 200
+    messages = [*HELLO, {"role": "assistant", "content": None}, *HELLO]
+    chat = {
+        "messages": messages,
+        "max_tokens": 1,
+        "add_special_tokens": False,
+        "continue_final_message": False,
+    }
+    assert server.call("POST", "/v1/chat/completions", chat).status == 200
+
+
+def test_a_default_length_gives_way_to_the_pool_as_it_is_when_the_request_is_taken(tiny_model):
+    with serving(tiny_model, max_blocks=4) as server:
+        answer = server.call("POST", "/v1/chat/completions", {"messages": HELLO, "ignore_eos": True})
+        assert answer.json["usage"]["total_tokens"] == 64
 
 
 ODD_VALUES = [

@@ -159,6 +159,13 @@ def test_echo_scores_the_prompt_as_generation_did(server):
     assert complete(server, echo=True, logit_bias={letter: 100}, max_tokens=2).choices[0].text == "Helloxx"
 
 
+def test_choices_share_one_scoring_of_their_prompt(server):
+    before = server.metric("vllm:iteration_tokens_total_sum")
+    chunks = list(complete(server, prompt="q" * 64, echo=True, logprobs=1, n=3, max_tokens=1, stream=True))
+    assert [len(chunk.choices[0].logprobs.tokens) for chunk in chunks] == [66] * 3
+    assert server.metric("vllm:iteration_tokens_total_sum") - before == 65 + 2
+
+
 def test_chat_logprobs_give_each_tokens_bytes(server):
     content = (
         chat(server, response_format=spelling("é"), logprobs=True, top_logprobs=3).choices[0].logprobs.content
