@@ -67,11 +67,13 @@ def test_with_the_budget_pinned_the_chunk_shortens_the_gaps():
     assert plant.verdict() is Verdict.MET
 
 
-def test_shorter_gaps_are_not_bought_with_a_backlog():
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 10, Target.INTER_TOKEN: 0.022})), rate=2.3)
-    state = plant.run(400)
-    assert Result.ROLLED_BACK in results(state)
-    assert len([outcome for outcome in plant.observe().outcomes if outcome.end is None]) < 30
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("gap", [0.022, 0.025], ids=["never-reachable", "reachable-only-at-less-load"])
+def test_shorter_gaps_are_not_bought_with_a_backlog(seed, gap):
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 10, Target.INTER_TOKEN: gap})), rate=2.3, seed=seed)
+    state = plant.run(600)
+    assert state.knobs.max_num_seqs >= 3  # two can't keep up
+    assert state.trials_run < 20
 
 
 @pytest.mark.parametrize("seed", SEEDS)

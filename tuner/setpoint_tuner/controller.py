@@ -9,10 +9,20 @@ from setpoint_tuner.diagnosis import Diagnosis, NothingToTry, diagnose
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.search import CandidateSource, search_nearby
-from setpoint_tuner.state import MOST_TRIALS_KEPT, ActiveTrial, FinishedTrial, Phase, Rest, Result, TunerState
+from setpoint_tuner.state import (
+    MOST_TRIALS_KEPT,
+    ActiveTrial,
+    FinishedTrial,
+    Goal,
+    Phase,
+    Rest,
+    Result,
+    TunerState,
+)
 from setpoint_tuner.trial import Conclusion, conclude
 
 _FAILURES_BEFORE_REST = 3
+_RECOVERY_SECONDS = 90
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 120, 3600
 
 
@@ -71,13 +81,18 @@ def _consider_trial(
     if not replicas or observation.outcomes is None:
         return _update(state, phase=Phase.WAITING, message="Waiting for the engines and the gateway.")
     replica = max(replicas, key=lambda each: len(each.steps_at_knobs))
-    diagnosis = diagnose(replica, observation.outcomes, policy.slo, now)
+    rest = state.rest if state.rest and now < state.rest.until else None
+    diagnosis = diagnose(
+        replica, observation.outcomes, policy.slo, now, resting_from=rest.goal if rest else None
+    )
     if isinstance(diagnosis, NothingToTry):
         phase = Phase.SETTLED if diagnosis.is_settled else Phase.OBSERVING
         return _update(state, phase=phase, message=diagnosis.reason, recommendation=None)
 
-    if state.rest and now < state.rest.until and state.rest.goal is diagnosis.goal:
-        return _resting(state, state.rest, diagnosis)
+    if state.trials and _backlog_may_linger(state.trials[-1], now):
+        return _update(state, phase=Phase.OBSERVING, message="Letting the last trial's backlog clear.")
+    if rest and rest.goal is diagnosis.goal:
+        return _resting(state, rest, diagnosis)
     if (knobs := state.recommendation or propose(diagnosis, state, policy, now)) is None:
         reason = "No knobs nearby are left to try, within tuning.bounds and the engine's capacity."
         return _resting(
@@ -99,6 +114,12 @@ def _consider_trial(
     )
     message = f"Trial {trial.number}, for {trial.goal}: {knobs}"
     return _update(state, phase=Phase.TRIAL, message=message, trial=trial, trials_run=trial.number)
+
+
+def _backlog_may_linger(last: FinishedTrial, now: float) -> bool:
+    """A baseline taken during it would show targets as missed, and the next trial wouldn't guard them."""
+    is_recent = now - last.ended < _RECOVERY_SECONDS
+    return is_recent and last.goal is Goal.SHORTER_GAPS and last.result is Result.ROLLED_BACK
 
 
 def _watch_trial(

@@ -32,7 +32,9 @@ class NothingToTry:
 _RECOVERING = NothingToTry("The SLO was missed, but the latest traffic doesn't show it.")
 
 
-def diagnose(replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float) -> Diagnosis | NothingToTry:
+def diagnose(
+    replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float, *, resting_from: Goal | None = None
+) -> Diagnosis | NothingToTry:
     window = StepWindow(replica.steps_at_knobs)
     was_missed = bool(judge(recent(outcomes, slo, now), slo, now).missed)
     # Harm done by an earlier trial would otherwise lower the bar for the next.
@@ -43,14 +45,17 @@ def diagnose(replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float
     goal = _choose_goal(window, outcomes, judgement, slo, now)
     if isinstance(goal, NothingToTry):
         return _RECOVERING if was_missed and judgement.verdict is Verdict.MET else goal
+    broken = set(judgement.missed)
+    is_overloaded = bool(broken & set(WAIT_TARGETS)) and window.queue_stands
+    if goal is resting_from is Goal.SHORTER_GAPS and is_overloaded:
+        goal = Goal.THROUGHPUT  # the gaps have defeated the search, and the queue may not
     own = [each for each in outcomes if each.arrival >= replica.knobs_since]  # as a trial's will be
     if (measure := measure_goal(goal, window, own, slo, window.prefill_per_token, now)) is None:
         return NothingToTry("Too few requests have ended to measure these knobs.")
 
-    broken = set(judgement.missed)
     if goal is Goal.SHORTER_GAPS:
         broken.add(Target.INTER_TOKEN)
-    if broken & set(WAIT_TARGETS) and window.queue_stands:
+    if is_overloaded:
         # The backlog that broke one will break the other, under any knobs.
         broken.update(WAIT_TARGETS)
     baseline = Baseline(
@@ -62,6 +67,7 @@ def diagnose(replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float
         lost_share=sum(outcome.was_lost for outcome in outcomes) / max(1, len(outcomes)),
         holding=[target for target in slo.targets if target not in broken],
         met=judgement.verdict is Verdict.MET,
+        overloaded_at=window.throughput(window.prefill_per_token).value if is_overloaded else None,
     )
     return Diagnosis(replica, window, goal, baseline)
 
@@ -100,7 +106,7 @@ def _choose_goal(
     window: StepWindow, outcomes: Sequence[Outcome], judgement: Judgement, slo: Slo, now: float
 ) -> Goal | NothingToTry:
     # Gaps come first: only the knobs can shorten them, whereas more replicas can also drain a queue.
-    gaps_reachable = window.shortest_step < slo.targets.get(Target.INTER_TOKEN, 0)
+    gaps_reachable = window.least_gap(slo.percentile) < slo.targets.get(Target.INTER_TOKEN, 0)
     if gaps_reachable and breaks_gap_target(window, slo) and judgement.verdict is not Verdict.MET:
         return Goal.SHORTER_GAPS
     if judgement.verdict is Verdict.UNKNOWN:
@@ -111,7 +117,7 @@ def _choose_goal(
         return NothingToTry("No target is missed and no queue stands, so there is nothing to gain.", True)
     if Target.INTER_TOKEN in judgement.missed and not gaps_reachable:
         return NothingToTry(
-            f"{Target.INTER_TOKEN} is out of reach: even the shortest step takes longer.", True
+            f"{Target.INTER_TOKEN} is out of reach: even the smallest steps take longer.", True
         )
     latest = sorted(outcomes, key=lambda outcome: outcome.arrival)[-FEWEST_WAITS:]
     if set(judge(latest, slo, now).missed) & set(WAIT_TARGETS):

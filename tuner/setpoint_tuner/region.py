@@ -69,7 +69,7 @@ def _more_room(diagnosis: Diagnosis, policy: Policy) -> Region:
     for knob in binding & {Knob.BUDGET, Knob.CHUNK}:
         high = 4 * knobs[knob]
         if longest and Target.INTER_TOKEN in diagnosis.baseline.holding:
-            high = max(knobs[knob], min(high, _GAP_HEADROOM * window.tokens_within(longest)))
+            high = max(knobs[knob] + 1, min(high, _GAP_HEADROOM * window.tokens_within(longest)))
         region[knob] = (min(high, 1.5 * knobs[knob]), high)
     return region
 

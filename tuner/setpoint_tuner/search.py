@@ -100,11 +100,15 @@ def _is_new(knobs: Knobs, present: Knobs, lessons: Sequence[FinishedTrial]) -> b
         # A tenth more memory matters far more than a tenth more of a count.
         return np.log([other[knob] / origin[knob] for knob in Knob]) * [1, 1, 1, 2]
 
+    def is_like(tried: Knobs) -> bool:
+        # Less of memory that was spare anyway doesn't make it a different experiment.
+        *counts, memory = offset(knobs, tried)
+        return bool(max(*map(abs, counts), memory) < math.log(_SAME_RATIO))
+
     failed = [lesson for lesson in lessons if lesson.result is not Result.PROMOTED]
-    if any(
-        abs(offset(knobs, tried)).max() < math.log(_SAME_RATIO)
-        for tried in [present, *(f.knobs for f in failed)]
-    ):
+    # Going back to knobs that were promoted away from would let two goals take turns for ever.
+    abandoned = [lesson.against for lesson in lessons]
+    if any(map(is_like, [present, *abandoned, *(lesson.knobs for lesson in failed)])):
         return False
     # Any knob that moved far in a trial that crashed its engine may be the cause, so none goes as far again.
     for crashed in (lesson for lesson in failed if lesson.result is Result.CRASHED):

@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 _FEWEST_STEPS, _FEWEST_BUSY_SECONDS, _LONGEST_WAIT_SECONDS = 30, 6.0, 30.0
 _SLICES = 6
-_FEW_TOKENS = 4
+_SMALLEST_STEPS, _FEW_TOKENS = 60, 3
 # Slices of one window can't see the machine's speed drift between two windows.
 _DRIFT = 0.03
 
@@ -69,15 +69,20 @@ class StepWindow:
         return float(self._recomputed.sum() / (self._prefill + self._decodes).sum())
 
     @property
-    def queue_stands(self) -> bool:
-        """For half of the time that passed, busy or not."""
-        return float(self._seconds[self._column("waiting") > 0].sum()) >= self._span / 2
+    def queued_share(self) -> float:
+        """Of the time that passed, busy or not."""
+        return float(self._seconds[self._column("waiting") > 0].sum()) / self._span
 
     @property
-    def shortest_step(self) -> float:
-        """Where every step was large, what one of a few tokens would take at the same rate."""
-        shortest = self._steps[int(self._seconds.argmin())]
-        return shortest.seconds * min(1, _FEW_TOKENS / (shortest.prefill_tokens + shortest.decodes))
+    def queue_stands(self) -> bool:
+        return self.queued_share >= 0.5
+
+    def least_gap(self, percentile: float) -> float:
+        """What the smallest steps take. If even those are large, what a few tokens would at their rate."""
+        tokens = self._prefill + self._decodes
+        smallest = np.argsort(tokens, kind="stable")[:_SMALLEST_STEPS]
+        scaled = self._seconds[smallest] * np.minimum(1, _FEW_TOKENS / tokens[smallest])
+        return float(np.percentile(scaled, percentile))
 
     def gaps_over(self, seconds: float) -> int:
         return int(self._decodes[self._seconds > seconds].sum())
@@ -105,13 +110,13 @@ class StepWindow:
     def gap(self, percentile: float) -> Estimate:
         """Each decode in a step waits as long as the step takes."""
         if not self.gaps:
-            return Estimate(value=self.shortest_step, error=_DRIFT)
+            return Estimate(value=self.least_gap(0), error=_DRIFT)
         value = np.percentile(self._seconds, percentile, weights=self._decodes, method="inverted_cdf")
         return Estimate(value=float(value), error=_DRIFT)
 
     def tokens_within(self, seconds: float) -> float:
         """About how many tokens a step can take and still end in time."""
-        tokens, floor = self._prefill + self._decodes, self.shortest_step
+        tokens, floor = self._prefill + self._decodes, self.least_gap(0)
         slow = self._seconds > seconds
         if not slow.any():
             slow = tokens == tokens.max()

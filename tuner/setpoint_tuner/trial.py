@@ -21,6 +21,9 @@ _SURE = 3.0
 _UNDECIDED_BUSY_SECONDS = 45
 _FEWEST_ENDED = 10
 _STORM_SHARE = 0.2
+_MOST_GIVEN_UP = 0.3
+_GAIN_WORTH_A_QUEUE = 1.5
+_STRAINED = 0.1  # the share of the time with a queue
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,6 @@ class _Evidence:
         # Requests from before the trial partly ran under other knobs.
         self._own = [each for each in here if each.arrival >= replica.knobs_since]
         self._judgement = judge(self._own, slo, now)
-        # Shorter steps cost throughput, which shows in the queue well before it shows in any wait.
-        self._holds_waits = [
-            each
-            for each in WAIT_TARGETS
-            if each in trial.baseline.holding and trial.goal is Goal.SHORTER_GAPS
-        ]
 
     def harm(self) -> str | None:
         baseline, window = self._baseline, self._window
@@ -82,11 +79,24 @@ class _Evidence:
             return f"it broke {target}"
         if Target.INTER_TOKEN in baseline.holding and breaks_gap_target(window, self._slo):
             return f"it broke {Target.INTER_TOKEN}"
-        if self._holds_waits and window.is_enough and window.backlog_grows:
-            return "it can't keep up with the load"
-        if window.is_enough and window.recomputed_share > max(_STORM_SHARE, 2 * baseline.recomputed_share):
+        if not window.is_enough:
+            return None
+        if window.recomputed_share > max(_STORM_SHARE, 2 * baseline.recomputed_share):
             return f"preemption made {window.recomputed_share:.0%} of its work a repeat"
-        return None
+        return self._cost_of_shorter_steps() if self._goal is Goal.SHORTER_GAPS else None
+
+    def _cost_of_shorter_steps(self) -> str | None:
+        """They cost throughput, which shows in the queue well before it shows in any wait."""
+        baseline, window = self._baseline, self._window
+        if baseline.overloaded_at:
+            lost = 1 - window.throughput(baseline.prefill_per_token).value / baseline.overloaded_at
+            return (
+                f"it gave up {lost:.0%} of the throughput while a queue stands"
+                if lost > _MOST_GIVEN_UP
+                else None
+            )
+        waits_matter = any(target in self._slo.targets for target in WAIT_TARGETS)
+        return "it can't keep up with the load" if waits_matter and window.backlog_grows else None
 
     def ranking(self) -> Conclusion | None:
         baseline, window = self._baseline, self._window
@@ -105,6 +115,10 @@ class _Evidence:
         gain = ratio if self._goal is Goal.THROUGHPUT else 1 / ratio
         margin = math.exp(_SURE * math.hypot(measure.error, baseline.measure.error))
         change = _describe(self._goal, baseline.measure, measure)
+        if self._goal is Goal.SHORTER_GAPS and gain < _GAIN_WORTH_A_QUEUE and self._queues_in_vain():
+            return Conclusion(
+                Result.NO_GAIN, f"{change}, which still misses, and a queue formed", round(gain, 3)
+            )
         if gain >= max(_SMALLEST_GAIN, margin):
             return Conclusion(Result.PROMOTED, change, round(gain, 3)) if self._requests_agree() else None
         if gain * margin < 1:
@@ -113,13 +127,22 @@ class _Evidence:
             return Conclusion(Result.NO_GAIN, change, round(gain, 3))
         return None
 
+    def _queues_in_vain(self) -> bool:
+        waits_hold = any(target in self._baseline.holding for target in WAIT_TARGETS)
+        return (
+            waits_hold
+            and self._window.queued_share > _STRAINED
+            and breaks_gap_target(self._window, self._slo)
+        )
+
     def _requests_agree(self) -> bool:
         """An SLO that held must be shown to hold still. One that didn't needs only signs of life."""
         if self._baseline.met and self._judgement.verdict is not Verdict.MET:
             return False
-        waits = (self._judgement.readings[target].verdict for target in self._holds_waits)
-        if self._window.queue_stands and any(verdict is not Verdict.MET for verdict in waits):
-            return False
+        if self._goal is Goal.SHORTER_GAPS and self._window.queued_share > _STRAINED:
+            waits = set(WAIT_TARGETS) & set(self._baseline.holding)
+            if any(self._judgement.readings[target].verdict is not Verdict.MET for target in waits):
+                return False
         witnesses = self._own if self._baseline.holding else self._ended
         return sum(outcome.ending == "ok" for outcome in witnesses) >= _FEWEST_ENDED
 
