@@ -9,7 +9,7 @@ import numpy as np
 from setpoint_tuner.observation import Outcome, Replica
 from setpoint_tuner.slo import GAPS_PER_SAMPLE, Judgement, Slo, Target, Verdict, judge, recent, samples
 from setpoint_tuner.state import Baseline, Estimate, Goal
-from setpoint_tuner.steps import StepWindow
+from setpoint_tuner.steps import RUNAWAY, StepWindow
 
 FEWEST_WAITS = 20
 WAIT_TARGETS = (Target.LATENCY, Target.FIRST_TOKEN)
@@ -46,7 +46,10 @@ def diagnose(
     if isinstance(goal, NothingToTry):
         return _RECOVERING if was_missed and judgement.verdict is Verdict.MET else goal
     broken = set(judgement.missed)
-    is_overloaded = bool(broken & set(WAIT_TARGETS)) and window.queue_stands
+    waits = set(WAIT_TARGETS) & slo.targets.keys()
+    is_overloaded = (
+        bool(waits) and window.queue_stands and (bool(waits & broken) or window.backlog_growth > RUNAWAY)
+    )
     if goal is resting_from is Goal.SHORTER_GAPS and is_overloaded:
         goal = Goal.THROUGHPUT  # the gaps have defeated the search, and the queue may not
     own = [each for each in outcomes if each.arrival >= replica.knobs_since]  # as a trial's will be
@@ -56,7 +59,7 @@ def diagnose(
     if goal is Goal.SHORTER_GAPS:
         broken.add(Target.INTER_TOKEN)
     if is_overloaded:
-        # The backlog that broke one will break the other, under any knobs.
+        # The backlog will break these under any knobs, if it hasn't yet.
         broken.update(WAIT_TARGETS)
     baseline = Baseline(
         knobs=replica.knobs,
@@ -66,7 +69,7 @@ def diagnose(
         recomputed_share=window.recomputed_share,
         lost_share=sum(outcome.was_lost for outcome in outcomes) / max(1, len(outcomes)),
         holding=[target for target in slo.targets if target not in broken],
-        met=judgement.verdict is Verdict.MET,
+        met=judgement.verdict is Verdict.MET and not is_overloaded,
         overloaded_at=window.throughput(window.prefill_per_token).value if is_overloaded else None,
     )
     return Diagnosis(replica, window, goal, baseline)

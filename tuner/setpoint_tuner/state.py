@@ -79,7 +79,7 @@ class Baseline(Stored):
     lost_share: float
     holding: list[Target]  # the targets that the trial must not break
     met: bool
-    overloaded_at: float | None = None  # its tokens a busy second, if a standing queue was missing the SLO
+    overloaded_at: float | None = None  # its tokens a busy second, if a queue was breaking the SLO
 
 
 class ActiveTrial(Stored):

@@ -19,6 +19,9 @@ _SMALLEST_STEPS, _FEW_TOKENS = 60, 3
 # Slices of one window can't see the machine's speed drift between two windows.
 _DRIFT = 0.03
 
+# Of `backlog_growth`.
+CREEPING, RUNAWAY = 1.1, 1.5
+
 
 class StepWindow:
     def __init__(self, steps: Sequence[StepRecord]) -> None:
@@ -42,10 +45,10 @@ class StepWindow:
         return now - (last.start + last.seconds) > _LONGEST_WAIT_SECONDS
 
     @property
-    def backlog_grows(self) -> bool:
-        """Counts running requests too, so that moving them from the batch to the queue isn't growth."""
+    def backlog_growth(self) -> float:
+        """As a ratio. Running requests count too, so that moving them to the queue isn't growth."""
         first, _, last = np.array_split(self._column("running") + self._column("waiting"), 3)
-        return self.queue_stands and bool(last.mean() > 1.5 * first.mean() + 3)
+        return float(last.mean() / (first.mean() + 2)) if self.queue_stands else 1.0
 
     @property
     def busy_seconds(self) -> float:

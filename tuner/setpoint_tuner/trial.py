@@ -10,7 +10,7 @@ from setpoint_tuner.diagnosis import WAIT_TARGETS, breaks_gap_target, measure_go
 from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge
 from setpoint_tuner.state import ActiveTrial, Estimate, Goal, Result
-from setpoint_tuner.steps import StepWindow
+from setpoint_tuner.steps import CREEPING, RUNAWAY, StepWindow
 
 LEASE_SECONDS = 30
 _LONGEST_SECONDS = 600
@@ -96,7 +96,7 @@ class _Evidence:
                 else None
             )
         waits_matter = any(target in self._slo.targets for target in WAIT_TARGETS)
-        return "it can't keep up with the load" if waits_matter and window.backlog_grows else None
+        return "it can't keep up with the load" if waits_matter and window.backlog_growth > RUNAWAY else None
 
     def ranking(self) -> Conclusion | None:
         baseline, window = self._baseline, self._window
@@ -141,7 +141,8 @@ class _Evidence:
             return False
         if self._goal is Goal.SHORTER_GAPS and self._window.queued_share > _STRAINED:
             waits = set(WAIT_TARGETS) & set(self._baseline.holding)
-            if any(self._judgement.readings[target].verdict is not Verdict.MET for target in waits):
+            unproven = any(self._judgement.readings[target].verdict is not Verdict.MET for target in waits)
+            if unproven or (waits and self._window.backlog_growth > CREEPING):
                 return False
         witnesses = self._own if self._baseline.holding else self._ended
         return sum(outcome.ending == "ok" for outcome in witnesses) >= _FEWEST_ENDED
