@@ -36,7 +36,7 @@ def main() -> None:
         )
         (wheel,) = folder.glob("*.whl")
         check(f"{wheel}[engine]", folder / "wheel")
-        check(f"setpoint[engine] @ git+{ROOT.as_uri()}", folder / "git")
+        check(f"setpoint[engine] @ git+file://localhost{ROOT}", folder / "git")  # older pips need a host
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def require_engine() -> None:
     origin = loads(next(filter(None, records), "{}"))  # where pip got us from
     requirement = ".[engine]"
     if vcs := origin.get("vcs_info"):
-        requirement = f"setpoint[engine] @ {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
+        url = origin["url"].replace("file:///", "file://localhost/")  # older pips need a host
+        requirement = f"setpoint[engine] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"
     elif origin:
         requirement = f"setpoint[engine] @ {origin['url']}"
     command = shlex.join([sys.executable, "-m", "pip", "install", requirement])

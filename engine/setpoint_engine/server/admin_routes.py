@@ -36,9 +36,7 @@ class AdminRoutes:
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
-        return Response(
-            self._engine.metrics.render(self._engine.knobs.current), media_type=CONTENT_TYPE_LATEST
-        )
+        return Response(self._engine.render_metrics(), media_type=CONTENT_TYPE_LATEST)
 
     async def knobs(self) -> Response:
         return _json(self._engine.knobs.current.by_name())

@@ -52,7 +52,7 @@ class Engine:
         self.settings = settings
         self.model = model
         self.steps = steps
-        self.metrics = metrics
+        self._metrics = metrics
         self.config = steps.scheduler.config
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
         self.schemas = Schemas(model.grammars)
@@ -62,8 +62,6 @@ class Engine:
         self._stalled = False
         self._step_records: Ring[StepRecord] = Ring(_STEP_RING)
         self._request_records: Ring[RequestRecord] = Ring(_REQUEST_RING)
-        # From here, so that a scrape during a long step counts the requests that came in meanwhile.
-        metrics.waiting.set_function(lambda: max(0, len(self._open) - len(steps.scheduler.running)))
 
     @property
     def problem(self) -> str | None:
@@ -96,7 +94,7 @@ class Engine:
         if choices > room:
             raise RequestError(f"prompts times n must be at most {room} on this engine, not {choices}", "n")
         if len(self._open) + choices > room:
-            self.metrics.refused.inc()
+            self._metrics.observe_refusal()
             raise ApiError(
                 503, f"the queue is full at {self.settings.max_waiting} requests", code="queue_full"
             )
@@ -122,6 +120,11 @@ class Engine:
     def cancel_all(self, reason: str) -> None:
         for job in set(self._open.values()):
             self.cancel(job, ApiError(500, reason))
+
+    def render_metrics(self) -> bytes:
+        # Counted here, so that a scrape during a long step sees the requests that came in meanwhile.
+        waiting = max(0, len(self._open) - len(self.steps.scheduler.running))
+        return self._metrics.render(self.knobs.current, waiting)
 
     def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
         steps, step_cursor = self._step_records.since(step_cursor, _RECORDS_PER_REPORT)

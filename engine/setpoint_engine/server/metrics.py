@@ -35,7 +35,7 @@ class Metrics:
         self._config = config
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
 
-        self.waiting = gauge("vllm:num_requests_waiting", "Requests waiting to run.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Requests waiting to run.")
         self._running = gauge("vllm:num_requests_running", "Requests in the running batch.")
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "Share of KV blocks that requests hold, 0 to 1.")
         self._prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens processed.")
@@ -50,7 +50,7 @@ class Metrics:
         self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens in a step.", _TOKEN_BUCKETS)
         self._ended = self._counters("vllm:request_success", "Ended.", "finished_reason", get_args(Ending))
 
-        self.refused = counter("setpoint_requests_refused", "Requests refused because the queue was full.")
+        self._refused = counter("setpoint_requests_refused", "Requests refused because the queue was full.")
         self._kv_waste = gauge("setpoint_kv_cache_waste_ratio", "Share of held KV slots with no token.")
         self._occupancy = histogram("setpoint_batch_occupancy_ratio", "Of maxNumSeqs.", _SHARE_BUCKETS)
         self._budget_use = histogram("setpoint_budget_use_ratio", "Of maxNumBatchedTokens.", _SHARE_BUCKETS)
@@ -65,11 +65,24 @@ class Metrics:
             registry=self._registry,
         )
         self._shown_knobs: Knobs | None = None
+        self._version, self._rendered_state, self._text = object(), object(), b""
 
-    def render(self, knobs: Knobs) -> bytes:
+    def render(self, knobs: Knobs, waiting: int) -> bytes:
+        """Routers scrape more often than a full step ends, so the text is kept until something changes."""
         if knobs != self._shown_knobs:
             self._show(knobs)
-        return generate_latest(self._registry)
+        if (state := (self._version, knobs, waiting)) != self._rendered_state:
+            self._waiting.set(waiting)
+            self._rendered_state, self._text = state, generate_latest(self._registry)
+        return self._text
+
+    def mark_changed(self) -> None:
+        """To be called after a run of observations."""
+        self._version = object()
+
+    def observe_refusal(self) -> None:
+        self._refused.inc()
+        self.mark_changed()
 
     def observe_scheduler(self, scheduler: Scheduler) -> None:
         pool, block_size = scheduler.kv.pool, self._config.memory.block_size

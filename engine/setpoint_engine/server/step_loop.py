@@ -106,6 +106,7 @@ class StepLoop:
                 held_by=tuple(sorted(plan.held_by)),
             )
             self._metrics.observe_step(plan, self.scheduler.knobs)
+        self._metrics.mark_changed()
         self.turns += 1
         results, self._results = self._results, Results()
         return results
@@ -130,6 +131,7 @@ class StepLoop:
             if generation.first_scheduled is None:
                 generation.first_scheduled = start
                 self._metrics.observe_admission(generation.request, start - generation.arrival)
+        self._metrics.mark_changed()
 
         outcomes = self.runner.execute(plan, {key: each.sampler for key, each in generations.items()})
         # A request whose sampling failed gets a placeholder, and ends below before anything reads it.

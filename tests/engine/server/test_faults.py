@@ -37,6 +37,7 @@ def test_a_full_queue_refuses_at_once_and_http_answers_during_a_step(tiny_model)
             "1",
             "queue_full",
         )
+        assert server.metric("setpoint_requests_refused_total") == 1
         assert [server.call("GET", path).status for path in ("/health", "/ready", "/v1/models")] == [200] * 3
         gate.open()
         assert [connection.getresponse().status for connection in accepted] == [200] * 3
