@@ -15,6 +15,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # its tables cut long flags short
 )
 for command in (up.up, status.status, serve.serve, pods.operator, pods.gateway):
     app.command(context_settings={"allow_extra_args": command is serve.serve})(command)

@@ -15,7 +15,6 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.server.settings import EngineSettings
 
-KNOBS, MODEL, SCHEDULING, MEMORY = "Knobs (these also change live)", "Model", "Scheduling", "Memory"
 DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
 
 
@@ -29,10 +28,10 @@ def serve(
     ] = None,
     max_num_seqs: Annotated[
         int | None,
-        Option(min=1, help="Most requests running at once.", show_default="64", rich_help_panel=KNOBS),
+        Option(min=1, help="Most requests running at once.", show_default="64"),
     ] = None,
     max_num_batched_tokens: Annotated[
-        int | None, Option(min=1, help="Most tokens in one step.", show_default="2048", rich_help_panel=KNOBS)
+        int | None, Option(min=1, help="Most tokens in one step.", show_default="2048")
     ] = None,
     chunk_size: Annotated[
         int | None,
@@ -42,89 +41,68 @@ def serve(
             min=0,
             help="Most prompt tokens that one request gets in a step; 0 for the whole budget.",
             show_default="512",
-            rich_help_panel=KNOBS,
         ),
     ] = None,
     gpu_memory_utilization: Annotated[
         float | None,
-        Option(
-            help="Share of memory to use, above 0 and up to 1.", show_default="0.9", rich_help_panel=KNOBS
-        ),
+        Option(help="Share of memory to use, above 0 and up to 1.", show_default="0.9"),
     ] = None,
-    revision: Annotated[
-        str | None, Option(help="A branch, tag or commit on the hub.", rich_help_panel=MODEL)
-    ] = None,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     served_model_name: Annotated[
-        list[str] | None, Option(help="The name that clients use. May be repeated.", rich_help_panel=MODEL)
+        list[str] | None, Option(help="The name that clients use. May be repeated.")
     ] = None,
-    dtype: Annotated[
-        DType, Option(help="Of weights and KV; auto is the checkpoint's.", rich_help_panel=MODEL)
-    ] = "auto",
+    dtype: Annotated[DType, Option(help="Of weights and KV; auto is the checkpoint's.")] = "auto",
     max_model_len: Annotated[
         str | None,
-        Option(
-            metavar="TOKENS",
-            help="Most in prompt and answer together, such as 4096 or 4K.",
-            rich_help_panel=MODEL,
-        ),
+        Option(metavar="TOKENS", help="Most in prompt and answer together, such as 4096 or 4K."),
     ] = None,
     kernels: Annotated[
         Literal["auto", "reference", "cpu", "triton"],
-        Option(help="Which kernels to run.", rich_help_panel=MODEL),
+        Option(help="Which kernels to run."),
     ] = "auto",
     threads: Annotated[
         int | None,
-        Option(min=1, max=1024, help="By default, the cores that we may use.", rich_help_panel=MODEL),
+        Option(min=1, max=1024, help="By default, the cores that we may use."),
     ] = None,
-    tensor_parallel_size: Annotated[
-        int, Option(min=1, help="Only 1 is supported.", rich_help_panel=MODEL)
-    ] = 1,
+    tensor_parallel_size: Annotated[int, Option(min=1, help="Only 1 is supported.")] = 1,
     admission: Annotated[
-        Admission, Option(help="When a waiting request may start.", rich_help_panel=SCHEDULING)
+        Admission, Option(help="When a waiting request may start.")
     ] = Admission.MAX_UTILIZATION,
     preemption_mode: Annotated[
-        Preemption, Option(help="What happens to a preempted request's KV.", rich_help_panel=SCHEDULING)
+        Preemption, Option(help="What happens to a preempted request's KV.")
     ] = Preemption.AUTO,
-    enable_chunked_prefill: Annotated[
-        bool, Option(help="Split long prompts over steps.", rich_help_panel=SCHEDULING)
-    ] = True,
-    enable_prefix_caching: Annotated[
-        bool, Option(help="Reuse the KV of prompts seen before.", rich_help_panel=SCHEDULING)
-    ] = True,
+    enable_chunked_prefill: Annotated[bool, Option(help="Split long prompts over steps.")] = True,
+    enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of prompts seen before.")] = True,
     max_waiting_requests: Annotated[
-        int, Option(min=0, help="Beyond these, requests get a 503.", rich_help_panel=SCHEDULING)
+        int, Option(min=0, help="Beyond these, requests get a 503.")
     ] = EngineSettings.max_waiting,
     capacity_num_seqs: Annotated[
-        int, Option(min=1, help="The most that maxNumSeqs can be set to.", rich_help_panel=SCHEDULING)
+        int, Option(min=1, help="The most that maxNumSeqs can be set to.")
     ] = Capacity.max_num_seqs,
     capacity_num_batched_tokens: Annotated[
         int,
-        Option(min=1, help="The most that maxNumBatchedTokens can be set to.", rich_help_panel=SCHEDULING),
+        Option(min=1, help="The most that maxNumBatchedTokens can be set to."),
     ] = Capacity.max_num_batched_tokens,
     stall_seconds: Annotated[
         float,
-        Option(
-            min=0.1,
-            max=86400,
-            help="A step with no progress for this long fails /health.",
-            rich_help_panel=SCHEDULING,
-        ),
+        Option(min=0.1, max=86400, help="A step with no progress for this long fails /health."),
     ] = EngineSettings.stall_seconds,
     memory_limit: Annotated[
-        int | None, Option(min=1, help="In bytes. By default, the container's limit.", rich_help_panel=MEMORY)
+        int | None, Option(min=1, help="In bytes. By default, the container's limit.")
     ] = None,
     swap_space: Annotated[
         float | None,
-        Option(min=0, max=4096, help="In GiB.", show_default="5% of memory", rich_help_panel=MEMORY),
+        Option(min=0, max=4096, help="In GiB.", show_default="5% of memory"),
     ] = None,
     block_size: Annotated[
-        int, Option(min=1, max=1024, help="Tokens in a KV block.", rich_help_panel=MEMORY)
+        int, Option(min=1, max=1024, help="Tokens in a KV block.")
     ] = EngineSettings.block_size,
     num_gpu_blocks_override: Annotated[
-        int | None, Option(min=1, help="Use at most this many KV blocks.", rich_help_panel=MEMORY)
+        int | None, Option(min=1, help="Use at most this many KV blocks.")
     ] = None,
 ) -> None:
-    """Serve one model over the OpenAI API.
+    """Serve one model over the OpenAI API. The four knobs, from --max-num-seqs to
+    --gpu-memory-utilization, also change live through /admin/knobs.
 
     Example: setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
     """

@@ -1,4 +1,3 @@
-import re
 import socket
 import subprocess
 import sys
@@ -7,7 +6,8 @@ import pytest
 
 from setpoint_cli import support
 from setpoint_cli.main import main
-from tests.support.processes import ROOT
+from tests.support.engines import Http
+from tests.support.processes import ROOT, running
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def fails(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as exit_:
             main()
         assert exit_.value.code == 2
-        return " ".join(re.sub(r"\x1b\[[0-9;]*m|│", "", capsys.readouterr().err).split())
+        return " ".join(capsys.readouterr().err.split())
 
     return run
 
@@ -68,3 +68,14 @@ def test_the_command_starts_without_heavy_imports():
     check = "import sys, setpoint_cli.main; print(*sys.modules)"
     imported = set(subprocess.check_output([sys.executable, "-c", check], text=True).split())
     assert imported & {"typer", "torch", "optuna", "kopf", "fastapi"} == {"typer"}
+
+
+def test_a_vllm_command_line_works(tiny_model):
+    flags = "--served-model-name a b --max-model-len 2K --enable-prefix-caching --enable-chunked-prefill"
+    with running("serve", tiny_model, *flags.split(), "--long-prefill-token-threshold", 100) as engine:
+        http = Http(engine.url)
+        assert [(model.id, model.max_model_len) for model in http.openai.models.list()] == [
+            ("a", 2048),
+            ("b", 2048),
+        ]
+        assert http.knobs()["chunkSize"] == 100
