@@ -1,13 +1,12 @@
 """`setpoint gateway` and `setpoint operator`: what the pods run."""
 
 import asyncio
-import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from setpoint_cli.support import Host, Port, bind, explained, start_logging
+from setpoint_cli.support import Host, Port, admin_token, bind, explained, start_logging
 
 
 def gateway(
@@ -21,7 +20,7 @@ def gateway(
 
     start_logging()
     with explained(ConfigError):
-        asyncio.run(serve(config, bind(host, port), os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip()))
+        asyncio.run(serve(config, bind(host, port), admin_token()))
 
 
 def operator(

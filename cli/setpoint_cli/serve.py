@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Context, Option
 
-from setpoint_cli.support import CommandError, Host, Port, bind, require_engine, start_logging
+from setpoint_cli.support import CommandError, Host, Port, admin_token, bind, require_engine, start_logging
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
@@ -138,7 +138,7 @@ def serve(
         block_size=block_size,
         max_blocks=num_gpu_blocks_override,
         api_key=api_key,
-        admin_token=os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip(),
+        admin_token=admin_token(),
         stall_seconds=stall_seconds,
     )
     with _naming_flags():

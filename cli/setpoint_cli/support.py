@@ -1,6 +1,7 @@
 """What several commands need: errors for people, a listening socket, logging."""
 
 import logging
+import os
 import shlex
 import socket
 import sys
@@ -60,6 +61,10 @@ def bind(host: str, port: int) -> socket.socket:
             f"can't listen on {host}:{port} ({reason}); choose another --host or --port"
         ) from None
     return listener
+
+
+def admin_token() -> str:
+    return os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip()
 
 
 def start_logging() -> None:

@@ -13,6 +13,10 @@ from setpoint_tuner.slo import Target
 MOST_TRIALS_KEPT = 20
 
 
+def format_timestamp(time: float) -> str:
+    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
 def _to_knobs(value: object) -> Knobs:
     if isinstance(value, Knobs):
         return value
@@ -29,7 +33,7 @@ StoredKnobs = Annotated[
 Timestamp = Annotated[
     float,
     BeforeValidator(lambda time: datetime.fromisoformat(time).timestamp() if isinstance(time, str) else time),
-    PlainSerializer(lambda time: f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"),
+    PlainSerializer(format_timestamp),
 ]
 
 

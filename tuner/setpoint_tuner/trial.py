@@ -115,7 +115,7 @@ class _Evidence:
         gain = ratio if self._goal is Goal.THROUGHPUT else 1 / ratio
         margin = math.exp(_SURE * math.hypot(measure.error, baseline.measure.error))
         change = _describe(self._goal, baseline.measure, measure)
-        if self._goal is Goal.SHORTER_GAPS and gain < _GAIN_WORTH_A_QUEUE and self._queues_in_vain():
+        if gain < _GAIN_WORTH_A_QUEUE and self._waits_at_risk() and breaks_gap_target(window, self._slo):
             return Conclusion(
                 Result.NO_GAIN, f"{change}, which still misses, and a queue formed", round(gain, 3)
             )
@@ -127,22 +127,19 @@ class _Evidence:
             return Conclusion(Result.NO_GAIN, change, round(gain, 3))
         return None
 
-    def _queues_in_vain(self) -> bool:
-        waits_hold = any(target in self._baseline.holding for target in WAIT_TARGETS)
-        return (
-            waits_hold
-            and self._window.queued_share > _STRAINED
-            and breaks_gap_target(self._window, self._slo)
-        )
+    def _waits_at_risk(self) -> list[Target]:
+        """The wait targets that held, if shorter steps have made a queue form."""
+        if self._goal is not Goal.SHORTER_GAPS or self._window.queued_share <= _STRAINED:
+            return []
+        return [target for target in WAIT_TARGETS if target in self._baseline.holding]
 
     def _requests_agree(self) -> bool:
         """An SLO that held must be shown to hold still. One that didn't needs only signs of life."""
         if self._baseline.met and self._judgement.verdict is not Verdict.MET:
             return False
-        if self._goal is Goal.SHORTER_GAPS and self._window.queued_share > _STRAINED:
-            waits = set(WAIT_TARGETS) & set(self._baseline.holding)
+        if waits := self._waits_at_risk():
             unproven = any(self._judgement.readings[target].verdict is not Verdict.MET for target in waits)
-            if unproven or (waits and self._window.backlog_growth > CREEPING):
+            if unproven or self._window.backlog_growth > CREEPING:
                 return False
         witnesses = self._own if self._baseline.holding else self._ended
         return sum(outcome.ending == "ok" for outcome in witnesses) >= _FEWEST_ENDED

@@ -70,12 +70,12 @@ class Answer(Response):
         async def event(data: bytes, *, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
 
+        # An echoed prompt's log probabilities are thousands of entries in one event.
+        is_large = self._job.families[0][0].sampler.params.scores_prompt
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for delta in self._job:
                 self._output_tokens += 1
-                # An echoed prompt's log probabilities are thousands of entries in one event.
-                is_large = self._job.families[0][0].sampler.params.scores_prompt
                 await event(await asyncio.to_thread(self._chunk, delta) if is_large else self._chunk(delta))
         except ApiError as error:
             # No [DONE] follows, so that no client takes this for a whole answer.

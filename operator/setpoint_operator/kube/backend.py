@@ -5,7 +5,6 @@ import secrets
 import time
 from base64 import b64decode
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.backend import StalledError
@@ -25,7 +24,7 @@ from setpoint_operator.spec import API_VERSION, KIND, Spec
 from setpoint_operator.status import Status
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.controller import describe
-from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_tuner.state import FinishedTrial, Result, format_timestamp
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class KubeBackend:
         await self._api.replace_status(self.path, self._owner.uid, status.as_json())
 
     async def announce(self, trial: FinishedTrial) -> None:
-        owner, now = self._owner, f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        owner, now = self._owner, format_timestamp(time.time())
         event = {
             "metadata": {"generateName": f"{owner.name}-trial-"},
             "involvedObject": owner.reference() | {"namespace": owner.namespace},
