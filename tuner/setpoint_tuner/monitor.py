@@ -32,6 +32,7 @@ class _GatewayOutcome(BaseModel, allow_inf_nan=False):
     last_token: float | None
     end: float | None
     ending: str | None
+    counted: bool = True
 
 
 class _GatewayPage(BaseModel, allow_inf_nan=False):
@@ -183,4 +184,6 @@ def _join(seen: _GatewayOutcome, skew: float, engine_wait: float | None, gaps_ms
         first_token=ours(first_token),
         last_token=ours(seen.last_token),
         gaps_ms=gaps_ms,
+        dispatch=ours(seen.dispatch),
+        counted=seen.counted,
     )

@@ -24,6 +24,12 @@ class Outcome:
     first_token: float | None = None
     last_token: float | None = None
     gaps_ms: Sequence[int] = ()
+    dispatch: float | None = None  # when it left the gateway's queue
+    counted: bool = True  # False for batch work, and for what a tenant sent beyond its share
+
+    @property
+    def is_judged(self) -> bool:
+        return self.counted and self.ending != "rejected"
 
     @property
     def was_lost(self) -> bool:

@@ -64,7 +64,7 @@ class Judgement:
 
 def recent(outcomes: Sequence[Outcome], slo: Slo, now: float) -> list[Outcome]:
     """Those that are open or ended in the last minute, and earlier ones if a verdict needs more."""
-    counted = [outcome for outcome in outcomes if outcome.ending != "rejected"]
+    counted = [outcome for outcome in outcomes if outcome.is_judged]
     ends = sorted(outcome.end for outcome in counted if outcome.end and outcome.ending != "abandoned")
     enough_since = ends[-slo.requests_needed] if len(ends) >= slo.requests_needed else -math.inf
     since = max(now - _OLDEST_SECONDS, min(now - _RECENT_SECONDS, enough_since))
@@ -93,7 +93,7 @@ def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> R
 
 
 def samples(outcomes: Sequence[Outcome], target: Target, limit: float, now: float) -> list[float]:
-    counted = [outcome for outcome in outcomes if outcome.ending != "rejected"]
+    counted = [outcome for outcome in outcomes if outcome.is_judged]
     served = [outcome for outcome in counted if not outcome.was_lost]
     lost = len(counted) - len(served)
     if target is not Target.INTER_TOKEN:

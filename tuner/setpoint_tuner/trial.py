@@ -64,7 +64,7 @@ class _Evidence:
     ) -> None:
         self._goal, self._baseline, self._slo, self._now = trial.goal, trial.baseline, slo, now
         self._window = StepWindow(replica.steps_at_knobs)
-        here = [each for each in outcomes if each.engine == replica.url and each.ending != "rejected"]
+        here = [each for each in outcomes if each.engine == replica.url and each.is_judged]
         self._ended = [each for each in here if each.end and each.end >= replica.knobs_since]
         # Requests from before the trial partly ran under other knobs.
         self._own = [each for each in here if each.arrival >= replica.knobs_since]

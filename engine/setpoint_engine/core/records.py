@@ -41,6 +41,7 @@ class StepRecord:
     waiting: int
     preemptions: int
     held_by: tuple[Knob, ...]
+    out_of_memory: bool = False  # the device had no room for it, so it ran in smaller parts
 
 
 @dataclass(frozen=True)
