@@ -4,7 +4,7 @@ CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint crd check-install check-guidellm
+.PHONY: demo install test lint crd gpu-check check-install check-guidellm
 
 demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
 	$(BIN)/python -m benchmarks.tuning raise --demo
@@ -44,5 +44,6 @@ check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(INSTALL) --editable '.[engine,dev]'
 	touch $@ .venv/.engine
 
-.tools/control-plane/bin/kube-apiserver:
+.tools/control-plane/bin/kube-apiserver: scripts/install_control_plane.sh
 	scripts/install_control_plane.sh "$(CURDIR)/.tools/control-plane"
+	touch $@

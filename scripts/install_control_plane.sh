@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs etcd, the Kubernetes servers, kubectl and Helm from conda-forge into the folder $1.
+# Installs etcd, the Kubernetes servers, kubectl, Helm, Kustomize, Prometheus and Lua from conda-forge into the folder $1.
 set -eu
 prefix=$1
 
@@ -11,4 +11,4 @@ if [ -z "$installer" ]; then
 fi
 rm -rf "$prefix"
 "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-    'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd kubernetes-helm
+    'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd kubernetes-helm prometheus kustomize lua
