@@ -1,12 +1,12 @@
 """The LLMDeployment type. It validates local manifests, and the CRD is generated from it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, field_validator, model_validator
 
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_operator.section import Count, Section, Share
 from setpoint_operator.units import Duration, Quantity, amount, seconds
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
@@ -17,28 +17,6 @@ API_VERSION = f"{GROUP}/{VERSION}"
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$"
 NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start with a letter"
 _PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
-
-Count = Annotated[int, Field(ge=1, le=1 << 24, strict=True)]
-Share = Annotated[float, Field(gt=0, le=1, strict=True)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        alias_generator=to_camel,
-        serialize_by_alias=True,
-        use_attribute_docstrings=True,
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, fields: Any) -> Any:
-        """As on the API server, so that `slo:` with its lines commented out is no error."""
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
 
 
 class SloSpec(Section):
@@ -113,9 +91,9 @@ class TuningSpec(Section):
 
 
 class Resources(Section):
-    requests: dict[str, Quantity] = {}
+    requests: dict[str, Quantity] = Field({})
     """As in a Pod."""
-    limits: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = Field({})
     """As in a Pod. Locally, memory sets the engine's budget and cpu its threads."""
 
     @field_validator("requests", "limits")
