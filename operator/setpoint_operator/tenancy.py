@@ -1,0 +1,174 @@
+"""The spec's sections on tenants, autoscaling and gateways, and what they ask of the gateway."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from setpoint_gateway.config import (
+    TENANT_NAME_PATTERN,
+    GatewayConfig,
+    PriorityClass,
+    Targets,
+    TenantConfig,
+    Waking,
+    key_digest,
+)
+from setpoint_operator.section import Count, Section, Share
+from setpoint_operator.units import Duration, seconds
+from setpoint_tuner.autoscaler import ScalingPolicy
+from setpoint_tuner.slo import Slo, Target
+
+MOST_TENANTS = 256
+_MOST_KEYS, _LONGEST_KEY = 16, 4096
+
+Rate = Annotated[int, Field(ge=1, le=1 << 40, strict=True)]
+
+
+class SecretKeyRef(Section):
+    name: str = Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
+    """A Secret in the same namespace. Locally, one in the same file."""
+    key: str = Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The entry that holds the API key. To rotate with an overlap, put one key on each line."""
+
+
+class TenantSpec(Section):
+    name: str = Field(max_length=63, pattern=TENANT_NAME_PATTERN)
+    """Labels the tenant's usage in metrics."""
+    key_secret_ref: SecretKeyRef
+    """Where the tenant's API key is. It can change with no restart."""
+    weight: float = Field(1, ge=0.001, le=1_000_000, strict=True)
+    """The tenant's share of tokens while others of its class are waiting too."""
+    priority_class: PriorityClass = PriorityClass.STANDARD
+    """interactive goes before standard. batch fills spare room, and is outside the SLO."""
+    tokens_per_minute: Rate | None = None
+    """Prompt and output tokens together. By default, no limit."""
+    requests_per_minute: Rate | None = None
+    """By default, no limit."""
+    max_concurrent_requests: Count | None = None
+    """Most requests open at once, waiting ones included. By default, no limit."""
+
+
+def _check_names(tenants: list[TenantSpec]) -> list[TenantSpec]:
+    for name, uses in Counter(tenant.name for tenant in tenants).items():
+        if uses > 1:
+            raise ValueError(f"must have different names, but {name} is there {uses} times")
+    return tenants
+
+
+Tenants = Annotated[
+    list[TenantSpec],
+    Field(
+        max_length=MOST_TENANTS,
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
+    ),
+    AfterValidator(_check_names),
+]
+
+
+class AutoscalingSpec(Section):
+    min_replicas: int = Field(1, ge=0, le=1024, strict=True)
+    """The fewest engines. At 0, an idle deployment stops, and the next request wakes it."""
+    max_replicas: int = Field(ge=1, le=1024, strict=True)
+    """The most engines."""
+    target_occupancy: Share = 0.7
+    """How full batches may be on average before an engine is added."""
+    scale_down_after: Duration = "2m"
+    """How long fewer engines must have been enough before any is removed."""
+    scale_to_zero_after: Duration = "5m"
+    """With minReplicas 0, how long without a request before the last engine stops."""
+    wake_timeout: Duration = "10m"
+    """With minReplicas 0, how long a request is held while an engine starts."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(
+                f"minReplicas ({self.min_replicas}) must be at most maxReplicas ({self.max_replicas})"
+            )
+        return self
+
+    def policy(self, slo: Slo) -> ScalingPolicy:
+        return ScalingPolicy(
+            min_replicas=self.min_replicas,
+            max_replicas=self.max_replicas,
+            target_occupancy=self.target_occupancy,
+            scale_down_seconds=seconds(self.scale_down_after),
+            scale_to_zero_seconds=seconds(self.scale_to_zero_after),
+            slo=slo,
+        )
+
+
+class GatewaySpec(Section):
+    replicas: int = Field(1, ge=1, le=64, strict=True)
+    """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
+
+
+@dataclass(frozen=True)
+class TenantKeys:
+    digests: Mapping[str, Sequence[str]]  # by tenant
+    locked_out: Mapping[str, str]  # why, by tenant; fit for status
+
+
+def tenant_keys(tenants: Sequence[TenantSpec], secrets: Mapping[str, Mapping[str, bytes]]) -> TenantKeys:
+    """`secrets` has the decoded entries of each Secret that exists, by its name."""
+    digests: dict[str, set[str]] = {}
+    locked_out: dict[str, str] = {}
+    for tenant in tenants:
+        try:
+            digests[tenant.name] = set(map(key_digest, _read_keys(tenant.key_secret_ref, secrets)))
+        except ValueError as error:
+            locked_out[tenant.name] = str(error)
+    # A key that two tenants have could be billed to neither.
+    holders = Counter(digest for each in digests.values() for digest in each)
+    own = {name: sorted(d for d in each if holders[d] == 1) for name, each in digests.items()}
+    locked_out |= {name: "another tenant has the same key" for name, each in own.items() if not each}
+    return TenantKeys(own, locked_out)
+
+
+def _read_keys(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes]]) -> list[str]:
+    if reference.name not in secrets:
+        raise ValueError(f"Secret {reference.name} is missing")
+    if (value := secrets[reference.name].get(reference.key)) is None:
+        raise ValueError(f"Secret {reference.name} has no entry {reference.key}")
+    # As a file may have been saved: with a byte-order mark, in UTF-16, with a line end.
+    text = value.decode("utf-16" if value[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    keys = [line.strip() for line in text.splitlines() if line.strip()]
+    fit_a_header = all(key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY for key in keys)
+    if not (1 <= len(keys) <= _MOST_KEYS and fit_a_header):
+        raise ValueError(
+            f"entry {reference.key} of Secret {reference.name} must have 1 to {_MOST_KEYS} keys, "
+            f"one a line, each of at most {_LONGEST_KEY} printable ASCII characters"
+        )
+    return keys
+
+
+def gateway_config(
+    *,
+    model: str,
+    slo: Slo,
+    tenants: Sequence[TenantSpec],
+    keys: TenantKeys,
+    autoscaling: AutoscalingSpec | None,
+    replicas: int,
+) -> GatewayConfig:
+    """All but where the engines are, which the back end adds."""
+    waking = None
+    if autoscaling and not autoscaling.min_replicas:
+        waking = Waking(hold_seconds=seconds(autoscaling.wake_timeout), model=model)
+    return GatewayConfig(
+        tenants=[
+            TenantConfig(
+                **tenant.model_dump(by_alias=False, exclude={"key_secret_ref"}),
+                key_digests=list(keys.digests.get(tenant.name, ())),
+            )
+            for tenant in tenants
+        ],
+        targets=Targets(
+            time_to_first_token=slo.targets.get(Target.FIRST_TOKEN), latency=slo.targets.get(Target.LATENCY)
+        ),
+        waking=waking,
+        replicas=replicas,
+    )

@@ -1,0 +1,59 @@
+import pytest
+from pydantic import TypeAdapter, ValidationError
+
+from setpoint_gateway.config import GatewayConfig, key_digest
+from setpoint_operator.tenancy import AutoscalingSpec, Tenants, gateway_config, tenant_keys
+from setpoint_tuner.slo import Slo, Target
+
+
+def tenants(*names, **fields):
+    return TypeAdapter(Tenants).validate_python(
+        [{"name": name, "keySecretRef": {"name": name, "key": "token"}} | fields for name in names]
+    )
+
+
+def test_the_config_has_quotas_and_targets_and_keys_only_as_digests():
+    specs = tenants("search", weight=2, tokensPerMinute=600, priorityClass="batch")
+    config = gateway_config(
+        model="org/model",
+        slo=Slo(95, {Target.LATENCY: 8.0, Target.INTER_TOKEN: 0.1}),
+        tenants=specs,
+        keys=tenant_keys(specs, {"search": {"token": b"sk-secret"}}),
+        autoscaling=AutoscalingSpec(minReplicas=0, maxReplicas=2),
+        replicas=2,
+    )
+    (tenant,) = config.tenants
+    assert (tenant.weight, tenant.tokens_per_minute, tenant.priority_class) == (2, 600, "batch")
+    assert tenant.key_digests == [key_digest("sk-secret")]
+    assert (config.targets.latency, config.waking.hold_seconds, config.replicas) == (8, 600, 2)
+    assert "sk-secret" not in config.model_dump_json()
+    assert GatewayConfig.model_validate_json(config.model_dump_json()) == config
+
+
+@pytest.mark.parametrize(
+    "saved", [b"sk-1\n", b" sk-1\r\n\r\n", b"\xef\xbb\xbfsk-1", "sk-1\r\n".encode("utf-16")]
+)
+def test_a_key_is_the_same_however_its_file_was_saved(saved):
+    assert tenant_keys(tenants("a"), {"a": {"token": saved}}).digests == {"a": [key_digest("sk-1")]}
+
+
+def test_a_bad_secret_locks_out_its_tenant_alone():
+    secrets = {
+        "good": {"token": b"old\nnew"},
+        "misnamed": {"tokn": b"x"},
+        "empty": {"token": b"\n"},
+        "binary": {"token": b"\x80\x00"},
+        "twin-1": {"token": b"same"},
+        "twin-2": {"token": b"same"},
+    }
+    keys = tenant_keys(tenants("absent", *secrets), secrets)
+    assert {name: len(digests) for name, digests in keys.digests.items() if digests} == {"good": 2}
+    assert keys.locked_out.keys() == {"absent", *secrets} - {"good"}
+    assert keys.locked_out["absent"] == "Secret absent is missing"
+
+
+def test_contradictions_are_refused():
+    with pytest.raises(ValidationError, match="a is there 2 times"):
+        tenants("a", "a")
+    with pytest.raises(ValidationError, match=r"minReplicas \(3\) must be at most maxReplicas \(2\)"):
+        AutoscalingSpec(minReplicas=3, maxReplicas=2)

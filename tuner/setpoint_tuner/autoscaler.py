@@ -1,0 +1,225 @@
+"""How many replicas to run: `(state, observation, now) -> state`. Up fast, down slowly.
+
+Device utilisation is never read, because one request keeps a device as busy as a full batch does.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.slo import Slo, Target, Verdict, judge
+from setpoint_tuner.state import Stored, StoredKnobs, Timestamp
+
+_WINDOW_SECONDS, _SHORTEST_WINDOW_SECONDS = 30, 10
+_MANY_STEPS = 1000
+_CAPACITY_USE = 0.85  # of the twin's figure, which leaves room for bursts
+# Fewer replicas must have this much to spare, so that going down is never a reason to go up again.
+_DOWN_MARGIN = 0.85
+_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.25, 1.0  # of the tightest target, and without one
+_FEWEST_WAITERS = 3
+_CROWD = 2  # with fewer requests running than this, another replica would speed none of them up
+_LIMIT_KEPT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class ScalingPolicy:
+    min_replicas: int
+    max_replicas: int
+    target_occupancy: float = 0.7
+    scale_down_seconds: float = 120
+    scale_to_zero_seconds: float = 300
+    slo: Slo = field(default_factory=Slo)
+
+
+class Limit(Stored):
+    """A load that proved too much for one replica. It says nothing of other knobs."""
+
+    tokens_per_second: float
+    knobs: StoredKnobs
+    found_at: Timestamp
+
+
+class Surplus(Stored):
+    since: Timestamp
+    most_needed: int
+
+
+class ScalingState(Stored):
+    """It is stored as `status.autoscaling`, so field names are a released format."""
+
+    replicas: int
+    reason: str
+    changed_at: Timestamp
+    serving: int = 0
+    serving_since: Timestamp  # what was measured earlier is of another fleet
+    surplus: Surplus | None = None
+    limit: Limit | None = None
+
+
+@dataclass(frozen=True)
+class _Load:
+    """Of the whole fleet, without batch work or what tenants sent beyond their share."""
+
+    occupancy: float  # in full replicas
+    running: float
+    tokens_per_second: float
+
+
+def start(replicas: int, now: float) -> ScalingState:
+    return ScalingState(replicas=replicas, reason="The starting count.", changed_at=now, serving_since=now)
+
+
+def scale(
+    state: ScalingState,
+    observation: Observation,
+    now: float,
+    policy: ScalingPolicy,
+    capacity: float | None = None,
+) -> ScalingState:
+    """`capacity` is the output tokens a second that one replica gives at the SLO, where that is trusted."""
+    if len(observation.replicas) != state.serving:
+        state = state.model_copy(update={"serving": len(observation.replicas), "serving_since": now})
+    if not policy.min_replicas <= state.replicas <= policy.max_replicas:
+        return _resized(state, state.replicas, "The bounds changed.", now, policy)
+    if observation.outcomes is None:
+        return _without_surplus(state)
+    if not state.replicas:
+        is_wanted = any(_is_demand(each, since=state.changed_at) for each in observation.outcomes)
+        return _resized(state, 1, "A request arrived.", now, policy) if is_wanted else state
+    if not observation.replicas or now - state.serving_since < _SHORTEST_WINDOW_SECONDS:
+        return _without_surplus(state)
+    return _follow_load(state, observation, observation.outcomes, now, policy, capacity)
+
+
+def _follow_load(
+    state: ScalingState,
+    observation: Observation,
+    outcomes: Sequence[Outcome],
+    now: float,
+    policy: ScalingPolicy,
+    capacity: float | None,
+) -> ScalingState:
+    since = max(now - _WINDOW_SECONDS, state.serving_since)
+    load = _measure(observation.replicas, outcomes, since, now)
+    arrivals = [each for each in outcomes if each.is_judged and each.arrival >= since]
+    # Knobs on trial may be poor ones, so they say nothing of how many replicas the lasting ones need.
+    knobs = next((replica.knobs for replica in observation.replicas if not replica.lease), None)
+
+    if strain := _strain(arrivals, load, state.serving, now, policy.slo):
+        if knobs and load.tokens_per_second:
+            each = round(load.tokens_per_second / state.serving, 1)
+            limit = Limit(tokens_per_second=each, knobs=knobs, found_at=now)
+            if state.replicas == state.serving < policy.max_replicas:
+                state = state.model_copy(update={"limit": limit})
+        served = sum(each.dispatch is not None and not each.was_lost for each in arrivals)
+        overload = min(len(arrivals) / max(1, served), 3)
+        needed = max(state.serving + 1, math.ceil(state.serving * overload))
+        return _resized(_without_surplus(state), max(needed, state.replicas), strain, now, policy)
+    if not knobs:
+        return state
+
+    if capacity:
+        need = load.tokens_per_second / (capacity * _CAPACITY_USE)
+        reason = f"Demand is {load.tokens_per_second:.0f} tokens/s, and a replica gives {capacity:.0f}."
+    else:
+        need = load.occupancy / policy.target_occupancy
+        reason = f"Batches are {load.occupancy / state.serving:.0%} full."
+    if need > state.replicas:
+        return _resized(_without_surplus(state), math.ceil(need), reason, now, policy)
+    if state.serving < max(state.replicas, len(observation.members)):
+        return _without_surplus(state)  # a silent replica's load is unknown
+    if not policy.min_replicas and _idle_seconds(state, observation, now) >= policy.scale_to_zero_seconds:
+        return _resized(state, 0, "No request has come for a while.", now, policy)
+    need = max(need, load.tokens_per_second / _known_limit(state.limit, knobs, now))
+    return _shrink(state, max(1, policy.min_replicas, math.ceil(need / _DOWN_MARGIN)), reason, now, policy)
+
+
+def _shrink(state: ScalingState, needed: int, reason: str, now: float, policy: ScalingPolicy) -> ScalingState:
+    """Goes down to the most that was needed, once fewer would have done for long enough."""
+    if needed >= state.replicas:
+        return _without_surplus(state)
+    last = state.surplus or Surplus(since=now, most_needed=needed)
+    surplus = Surplus(since=last.since, most_needed=max(needed, last.most_needed))
+    if now - surplus.since >= policy.scale_down_seconds:
+        return _resized(state, surplus.most_needed, reason, now, policy)
+    return state.model_copy(update={"surplus": surplus})
+
+
+def _strain(arrivals: Sequence[Outcome], load: _Load, serving: int, now: float, slo: Slo) -> str | None:
+    """Why the replicas are too few for these requests, if they are."""
+    targets = [seconds for target, seconds in slo.targets.items() if target is not Target.INTER_TOKEN]
+    long_wait = _LONG_WAIT_SHARE * min(targets) if targets else _LONG_WAIT_SECONDS
+    waiters = sum(
+        each.ending == "shed" or (each.dispatch or each.end or now) - each.arrival > long_wait
+        for each in arrivals
+    )
+    if waiters >= max(_FEWEST_WAITERS, len(arrivals) * (1 - slo.percentile / 100)):
+        return f"{waiters} of {len(arrivals)} requests waited long or were shed."
+    if load.running >= _CROWD * serving and judge(arrivals, slo, now).verdict is Verdict.MISSED:
+        # Unless some requests do meet it, the SLO is out of reach with any number of replicas.
+        lenient = Slo(100 - slo.percentile, slo.targets)
+        if not judge(arrivals, lenient, now).missed:
+            return "The SLO is missed under load."
+    return None
+
+
+def _measure(replicas: Sequence[Replica], outcomes: Sequence[Outcome], since: float, now: float) -> _Load:
+    occupancies, running, tokens_per_second = [], 0.0, 0.0
+    for replica in replicas:
+        steps = [step for step in replica.steps if step.start + step.seconds > since]
+        # Of very short steps, less than a window's worth may have been kept.
+        is_cut_short = len(steps) == len(replica.steps) > _MANY_STEPS
+        span = max(now - (steps[0].start if is_cut_short else since), sum(step.seconds for step in steps))
+        running += sum(step.running * step.seconds for step in steps) / span
+        tokens_per_second += sum(step.sampled for step in steps) / span
+        if not replica.lease:
+            occupancies.append(sum(_fullness(step, replica) * step.seconds for step in steps) / span)
+    occupancy = sum(occupancies) / max(1, len(occupancies)) * len(replicas)
+    share = _counted_share(outcomes, since, now)
+    return _Load(occupancy * share, running * share, tokens_per_second * share)
+
+
+def _fullness(step: StepRecord, replica: Replica) -> float:
+    if step.waiting and step.held_by:
+        return 1.0
+    blocks = replica.config.memory.blocks(replica.knobs)
+    return min(1.0, max(step.running / replica.knobs.max_num_seqs, step.blocks / blocks))
+
+
+def _counted_share(outcomes: Sequence[Outcome], since: float, now: float) -> float:
+    """Of the time that requests spent in engines."""
+    seconds = {True: 0.0, False: 0.0}
+    for each in outcomes:
+        if each.dispatch is not None:
+            seconds[each.counted] += max(0, (each.end or now) - max(each.dispatch, since))
+    return seconds[True] / sum(seconds.values()) if seconds[False] else 1.0
+
+
+def _known_limit(limit: Limit | None, knobs: Knobs, now: float) -> float:
+    holds = limit and limit.knobs == knobs and now - limit.found_at < _LIMIT_KEPT_SECONDS
+    return limit.tokens_per_second if limit and holds and limit.tokens_per_second else math.inf
+
+
+def _is_demand(outcome: Outcome, since: float) -> bool:
+    return outcome.end is None or (outcome.arrival > since + 1 and outcome.ending != "rejected")
+
+
+def _idle_seconds(state: ScalingState, observation: Observation, now: float) -> float:
+    """Steps count too, because a gateway that has restarted remembers nothing."""
+    ends = (each.end or now for each in observation.outcomes or () if each.ending != "rejected")
+    steps = (replica.steps[-1].start for replica in observation.replicas if replica.steps)
+    return now - max([state.serving_since, *ends, *steps])
+
+
+def _without_surplus(state: ScalingState) -> ScalingState:
+    return state.model_copy(update={"surplus": None})
+
+
+def _resized(state: ScalingState, count: int, reason: str, now: float, policy: ScalingPolicy) -> ScalingState:
+    count = min(max(count, policy.min_replicas), policy.max_replicas)
+    if count == state.replicas:
+        return state
+    return state.model_copy(update={"replicas": count, "reason": reason, "changed_at": now, "surplus": None})
