@@ -21,7 +21,7 @@ class BlockPool:
 
     @property
     def resident(self) -> int:
-        return self.used + len(self._free) + len(self._evictable)
+        return len(self._references) + len(self._free) + len(self._evictable)
 
     def references(self, block: int) -> int:
         return self._references.get(block, 0)
@@ -59,6 +59,8 @@ class BlockPool:
 
     def trim(self) -> list[int]:
         """Takes unused blocks out until the pool is within its limit. Their memory is to be given back."""
+        if self.resident <= self.limit:
+            return []
         surplus = min(self.resident - self.limit, self.resident - self.used)
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(surplus)]
         self._given_back += blocks

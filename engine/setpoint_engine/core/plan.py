@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from setpoint_engine.core.knobs import Knob
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Chunk:
     """One request's share of a step: a single token for a decode, more for a prefill."""
 
@@ -31,6 +31,11 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
 
     decodes: int = 0
+    prefill_tokens: int = 0
+    # Positions attended, summed over the tokens of each kind.
+    decode_context: int = 0
+    prefill_context: int = 0
+    admitted: int = 0
     recomputed_tokens: int = 0
     preempted_by_swap: int = 0
     preempted_by_recompute: int = 0
@@ -38,7 +43,7 @@ class StepPlan:
 
     @property
     def tokens(self) -> int:
-        return sum(len(chunk.tokens) for chunk in self.chunks)
+        return self.decodes + self.prefill_tokens
 
     @property
     def preemptions(self) -> int:

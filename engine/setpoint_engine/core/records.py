@@ -41,6 +41,7 @@ class StepRecord:
     waiting: int
     preemptions: int
     held_by: tuple[Knob, ...]
+    decode_context: int = 0  # of `context`, what decodes attended
     out_of_memory: bool = False  # the device had no room for it, so it ran in smaller parts
 
 

@@ -20,6 +20,7 @@ class Request:
     priority: float = 0  # lower goes first
     cache_salt: str = ""
     reads_cache: bool = True  # False when every prompt token must run, to be scored
+    displaces: bool = False  # rather than wait, it preempts a running request of worse priority
 
     prompt_length: int = field(init=False)
     stage: Stage = Stage.NEW

@@ -27,10 +27,12 @@ class Scheduler:
         self.knobs = knobs
         self.kv = KVCache(config, config.memory.blocks(knobs))
         self.running: list[Request] = []  # best rank first
+        self._stepping = self.running  # those that each step looks at: all, unless a subclass lets some coast
         self._waiting = WaitingQueue()
         self._unfinished: dict[int, Request] = {}
         self._arrivals = count()
         self._step = 0
+        self._is_short_of_memory = False
 
     @property
     def num_waiting(self) -> int:
@@ -60,7 +62,7 @@ class Scheduler:
     def finish(self, request: Request) -> None:
         """Ends a request at any stage. Not to be called between `schedule` and `complete`."""
         if request.stage is Stage.RUNNING:
-            self.running.remove(request)
+            self._stop(request)
         elif request.stage is Stage.WAITING:
             self._waiting.remove(request)
         request.stage = Stage.FINISHED
@@ -71,6 +73,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         self._step += 1
         plan = StepPlan()
+        self._displace(plan)
         self._make_room_to_grow(plan)
         if self.config.admission is Admission.STATIC and not self.running:
             for _ in self._admit(plan):
@@ -79,6 +82,7 @@ class Scheduler:
         self._schedule_prefills(plan)
         if self._waiting and len(self.running) >= self.knobs.max_num_seqs:
             plan.held_by.add(Knob.SEQUENCES)
+        self._is_short_of_memory = Knob.MEMORY in plan.held_by
         plan.give_back = self.kv.pool.trim()
         return plan
 
@@ -95,32 +99,44 @@ class Scheduler:
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
 
+    def _displace(self, plan: StepPlan) -> None:
+        is_full = self._is_short_of_memory or len(self.running) >= self.knobs.max_num_seqs
+        if is_full and self._waiting and self.running and self.config.admission is Admission.MAX_UTILIZATION:
+            first = self._waiting.peek()
+            if first.displaces and first.priority < self.running[-1].priority:
+                self._preempt_last(plan)
+
+    def _preempt_last(self, plan: StepPlan) -> None:
+        victim = self.running[-1]
+        self._stop(victim)
+        victim.preemptions += 1
+        self.kv.preempt(victim, plan)
+        self._enqueue(victim)
+
     def _make_room_to_grow(self, plan: StepPlan) -> None:
         index = 0
-        while index < len(self.running):
-            if self.kv.try_grow(self.running[index]):
+        while index < len(self._stepping):
+            if self.kv.try_grow(self._stepping[index]):
                 index += 1
                 continue
-            victim = self.running.pop()
-            victim.preemptions += 1
-            self.kv.preempt(victim, plan)
-            self._enqueue(victim)
+            self._preempt_last(plan)
             plan.held_by.add(Knob.MEMORY)
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
-        decodes = [request for request in self.running if request.is_decoding]
+        decodes = [request for request in self._stepping if request.is_decoding]
         if len(decodes) > self.knobs.max_num_batched_tokens:
             # The budget was cut below what is running. Taking turns keeps every stream moving.
             decodes = sorted(decodes, key=attrgetter("last_step"))[: self.knobs.max_num_batched_tokens]
         for request in decodes:
             self._grant(request, 1, plan)
+            plan.decode_context += len(request.tokens)
         plan.decodes = len(decodes)
 
     def _schedule_prefills(self, plan: StepPlan) -> None:
         room = self.knobs.max_num_batched_tokens - plan.decodes
-        # A step that had to preempt has no memory to admit into.
-        admits = self.config.admission is not Admission.STATIC and not plan.preemptions
-        prefills = [request for request in self.running if not request.is_decoding]
+        # A step that had to preempt for memory has none to admit into.
+        admits = self.config.admission is not Admission.STATIC and Knob.MEMORY not in plan.held_by
+        prefills = [request for request in self._stepping if not request.is_decoding]
         candidates = chain(prefills, self._admit(plan) if admits else ())
 
         grants: dict[Request, int] = {}
@@ -134,9 +150,12 @@ class Scheduler:
         for request, tokens in grants.items():
             extra = min(room, max(0, min(request.gap, self.knobs.chunk_size) - tokens))
             room -= extra
-            if tokens + extra < request.gap and tokens + extra == self.knobs.chunk_size:
+            tokens += extra
+            if tokens < request.gap and tokens == self.knobs.chunk_size:
                 plan.held_by.add(Knob.CHUNK)
-            self._grant(request, tokens + extra, plan)
+            self._grant(request, tokens, plan)
+            plan.prefill_tokens += tokens
+            plan.prefill_context += tokens * (2 * request.computed + tokens + 1) // 2
         if not room:
             plan.held_by.add(Knob.BUDGET)
 
@@ -156,14 +175,22 @@ class Scheduler:
                 plan.held_by.add(Knob.MEMORY)
                 return
             request = self._waiting.pop()
-            request.stage = Stage.RUNNING
-            insort(self.running, request, key=Request.rank)
+            self._start(request)
+            plan.admitted += 1
             yield request
+
+    def _start(self, request: Request) -> None:
+        request.stage = Stage.RUNNING
+        insort(self.running, request, key=Request.rank)
+
+    def _stop(self, request: Request) -> None:
+        self.running.remove(request)
 
     def _grant(self, request: Request, tokens: int, plan: StepPlan) -> None:
         start, end = request.computed, request.computed + tokens
         request.last_step = self._step
-        plan.recomputed_tokens += max(0, min(end, request.most_computed) - start)
+        if request.most_computed > start:
+            plan.recomputed_tokens += min(end, request.most_computed) - start
         plan.chunks.append(
             Chunk(request.id, request.tokens[start:end], start, request.blocks, end == len(request.tokens))
         )
