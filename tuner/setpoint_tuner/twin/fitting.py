@@ -1,0 +1,119 @@
+"""Fits a cost model to step records."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+import numpy as np
+from scipy.optimize import nnls
+
+from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.twin.cost import CostModel, Shape
+
+_BENDS = tuple(2**power for power in range(2, 14))
+_STEPS_REMEMBERED = 60  # of each kind
+_HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
+_LONGEST_PAUSE_SECONDS = 0.05
+_STALL = 4  # a step counts as at most this many times the usual for its kind
+# Where the records can't tell two costs apart, these push the time to the step as a whole, and then to
+# its tokens. That expects batching to pay, which is what a trial can then put right.
+_SHRINK_TOKEN, _SHRINK_OTHERS = 0.002, 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """The mean of steps of about one shape."""
+
+    shape: Shape
+    seconds: float
+    count: int = 1
+    seen: float = 0.0
+
+
+class Timings:
+    """A bounded digest of step records. Rare shapes, such as an earlier trial's, aren't crowded out."""
+
+    def __init__(self, steps: Sequence[StepRecord] = ()) -> None:
+        self._by_kind: dict[tuple[int, ...], Timing] = {}
+        self.add(steps)
+
+    def __iter__(self) -> Iterator[Timing]:
+        return iter(self._by_kind.values())
+
+    def __len__(self) -> int:
+        return len(self._by_kind)
+
+    def add(self, steps: Sequence[StepRecord]) -> None:
+        for step, shape, seconds in timed(steps):
+            tokens = step.prefill_tokens + step.decodes
+            sizes = (tokens - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
+            kind = tuple(size.bit_length() for size in sizes)
+            if known := self._by_kind.get(kind):
+                share = 1 / min(known.count + 1, _STEPS_REMEMBERED)
+                shape = Shape(
+                    *(old + share * (new - old) for old, new in zip(known.shape, shape, strict=True))
+                )
+                seconds = known.seconds + share * (min(seconds, _STALL * known.seconds) - known.seconds)
+            self._by_kind[kind] = Timing(shape, seconds, known.count + 1 if known else 1, step.start)
+
+
+def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, float]]:
+    """A step's time runs to the start of the next, unless the engine went idle between them."""
+    for step, following in zip_longest(steps, steps[1:]):
+        if step.prefill_tokens + step.decodes > 0 and not step.out_of_memory:
+            pause = following.start - step.start - step.seconds if following and following.decodes else 0.0
+            contexts = (step.context - step.decode_context, step.decode_context)
+            shape = Shape(step.prefill_tokens, step.decodes, step.sampled, *contexts)
+            yield step, shape, step.seconds + (pause if 0 < pause < _LONGEST_PAUSE_SECONDS else 0.0)
+
+
+def fit(timings: Iterable[Timing]) -> CostModel:
+    """Non-negative least squares on relative error, so that small steps count as much as large ones."""
+    rows = list(timings)
+    prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
+    seconds, tokens = np.array([row.seconds for row in rows]), prefill + decodes
+    # A bend needs steps well past it, or the noise in the few largest would set the slope for all beyond.
+    bends = [start for start in _BENDS if tokens.min() < start <= tokens.max() / 2]
+    columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
+    features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
+    ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
+    weights = np.sqrt([min(row.count, _STEPS_REMEMBERED) for row in rows])
+    weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
+    shrinkage = np.diag([0, _SHRINK_TOKEN, *[_SHRINK_OTHERS] * (features.shape[1] - 2)])
+
+    expected = seconds
+    for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
+        scale = np.sqrt(weights) / expected
+        design = features * scale[:, None]
+        norms = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
+        goal = np.concatenate([seconds * scale, np.zeros(len(norms))])
+        costs = nnls(np.vstack([design / norms, shrinkage]), goal, maxiter=1000)[0] / norms
+        expected = np.maximum(features @ costs, seconds / _STALL)
+    step, token, prefill_step, decode, sample, prefill_position, decode_position, *extra = map(float, costs)
+    bent = tuple((start, cost) for start, cost in zip(bends, extra, strict=True) if cost)
+    return CostModel(
+        max(step, 1e-6), token, bent, prefill_step, decode, sample, prefill_position, decode_position
+    )
+
+
+def with_noise(cost: CostModel, steps: Sequence[StepRecord]) -> CostModel:
+    """From the upper half of the misfits, since it is slow steps that break a target."""
+    misfits = [math.log(seconds / cost.seconds(*shape)) for _, shape, seconds in timed(steps)]
+    if not misfits:
+        return cost
+    middle, one_deviation_up = np.percentile(misfits, [50, 84])
+    return replace(cost, noise=round(float(one_deviation_up - middle), 4))
+
+
+def slowness(cost: CostModel, timings: Iterable[Timing]) -> float:
+    """The time that these steps took, over the time that the model gives them."""
+    pairs = [(each.count * each.seconds, each.count * cost.seconds(*each.shape)) for each in timings]
+    return sum(took for took, _ in pairs) / sum(expected for _, expected in pairs)
+
+
+def misfit(cost: CostModel, timings: Iterable[Timing]) -> float:
+    """The share of the time that the model gets wrong. Errors in different shapes don't cancel."""
+    rows = list(timings)
+    wrong = sum(each.count * abs(each.seconds - cost.seconds(*each.shape)) for each in rows)
+    return wrong / sum(each.count * each.seconds for each in rows)

@@ -1,0 +1,119 @@
+"""One engine on a virtual clock."""
+
+import math
+from dataclasses import dataclass, field, replace
+from itertools import count
+
+from setpoint_engine.core.coasting import CoastingScheduler
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.request import Request
+from setpoint_tuner.twin.cost import Clock
+from setpoint_tuner.workload import Arrival, Workload
+
+_BLOCKS_PER_REQUEST = 8
+
+
+@dataclass
+class Tally:
+    """What clients saw, in seconds."""
+
+    first_tokens: list[float] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
+    gaps: list[tuple[float, int]] = field(default_factory=list)  # a length, and how many gaps had it
+    preemptions: int = 0
+    cached_tokens: int = 0
+    peak_blocks: int = 0
+
+
+class SimulatedEngine:
+    def __init__(self, config: SchedulerConfig, knobs: Knobs, clock: Clock) -> None:
+        self.now = 0.0
+        self.tally = Tally()
+        self.scheduler = CoastingScheduler(config, knobs)
+        self.arrivals: dict[int, float] = {}  # of open requests, by id
+        self.unanswered: dict[int, Request] = {}  # those with no token yet
+        self._clock = clock
+        self._ids = count()
+
+    def add(self, what: Arrival, arrival: float, block_names: list[bytes] | None = None) -> None:
+        request = Request(next(self._ids), [0] * what.prompt_tokens, what.output_tokens)
+        request.computed = min(what.cached_tokens, what.prompt_tokens - 1)
+        if self.scheduler.config.prefix_caching:
+            block_size = self.scheduler.config.memory.block_size
+            request.block_hashes = block_names or name_blocks(what, request.id, block_size)
+        self.scheduler.add(request)
+        self.arrivals[request.id], self.unanswered[request.id] = arrival, request
+
+    def run_until(self, moment: float) -> None:
+        """The last step may end after it."""
+        while self.now < moment and self.arrivals:
+            self.advance(moment)
+        self.now = max(self.now, moment)
+
+    def advance(self, horizon: float = math.inf) -> None:
+        """One step, or as many equal ones as start before the horizon."""
+        scheduler, tally, seconds_for = self.scheduler, self.tally, self._clock.seconds
+        plan = scheduler.schedule()
+        prefill, decodes = plan.prefill_tokens, plan.decodes
+        sampling = [chunk.request_id for chunk in plan.chunks if chunk.samples]
+        sampled = decodes + len(sampling)
+        if plan.swap_in:
+            prefill += int(len(plan.swap_in) * scheduler.config.swap.block_cost_in_tokens)
+        seconds = seconds_for(prefill, decodes, sampled, plan.prefill_context, plan.decode_context)
+
+        steps = 1 if sampling or self.now + seconds >= horizon else scheduler.repeats(plan)
+        if steps > 1:
+            steps = math.ceil(min(steps, (horizon - self.now) / seconds))
+            # Contexts grow evenly, so the middle step stands for all.
+            middle, growth = (steps - 1) / 2, sum([len(chunk.tokens) ** 2 for chunk in plan.chunks])
+            contexts = (plan.prefill_context + middle * growth, plan.decode_context + middle * decodes)
+            seconds = seconds_for(prefill, decodes, sampled, *contexts)
+        self.now += steps * seconds
+
+        if decodes:
+            tally.gaps.append((seconds, steps * decodes))
+        tally.preemptions += plan.preemptions
+        for request_id in sampling:
+            if request := self.unanswered.pop(request_id, None):
+                tally.first_tokens.append(self.now - self.arrivals[request_id])
+                tally.cached_tokens += request.cached_tokens or 0
+                tally.peak_blocks = max(tally.peak_blocks, scheduler.kv.pool.used)
+        for request in scheduler.run(plan, steps):
+            tally.latencies.append(self.now - self.arrivals.pop(request.id))
+
+
+def name_blocks(what: Arrival, unique: int, block_size: int, lap: int = 0) -> list[bytes]:
+    """Stands in for hashes of tokens. Each lap of a replay is new text, or all of it would be cached."""
+    shared = min(what.prompt_tokens, len(what.prefix) * what.prefix_span) // block_size
+    spans = (what.prefix[((index + 1) * block_size - 1) // what.prefix_span] for index in range(shared))
+    blocks = (what.prompt_tokens + what.output_tokens) // block_size
+    names = [b"%d/%d/%d" % (lap, span, index) for index, span in enumerate(spans)]
+    return names + [b"%d:%d" % (unique, index) for index in range(shared, blocks)]
+
+
+def coarsened(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
+    """The same memory in larger blocks, which are far quicker to account for.
+
+    Larger blocks waste more slots, so each is charged less, by what that waste would have been.
+    """
+    memory, requests = config.memory, workload.requests
+    held = sum(each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in requests)
+    typical = held / workload.output_tokens  # weighted by how long each is held
+    largest = min([typical / _BLOCKS_PER_REQUEST, *(each.prefix_span for each in requests if each.prefix)])
+    factor = 2 ** max(0, math.floor(math.log2(largest / memory.block_size)))
+    size = factor * memory.block_size
+    worth = factor * (typical + memory.block_size / 2) / (typical + size / 2)  # in real blocks
+    swap = config.swap
+    return replace(
+        config,
+        memory=replace(
+            memory,
+            block_size=size,
+            bytes_per_block=max(1, int(memory.bytes_per_block * worth)),
+            max_blocks=memory.max_blocks and math.ceil(memory.max_blocks / worth),
+        ),
+        swap=replace(
+            swap, blocks=int(swap.blocks / worth), block_cost_in_tokens=swap.block_cost_in_tokens * worth
+        ),
+    )

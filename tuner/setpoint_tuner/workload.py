@@ -1,0 +1,63 @@
+"""Traffic as times and lengths, whether it comes from a trace, a live window or a synthetic mix."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    arrival: float  # in seconds
+    prompt_tokens: int
+    output_tokens: int
+    # Names for the prompt's first spans of `prefix_span` tokens. Equal names can share KV blocks.
+    prefix: tuple[int, ...] = ()
+    prefix_span: int = 512
+    cached_tokens: int = 0  # known to have been in the cache, from a request that isn't at hand
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: Sequence[Arrival]  # in order of arrival
+    clients: int | None = None  # in a closed loop, so many each send again once they have their answer
+
+    @cached_property
+    def period(self) -> float:
+        """From the first arrival to where the one after the last would be."""
+        count, span = len(self.requests), self.requests[-1].arrival - self.requests[0].arrival
+        return span * count / (count - 1) if span > 0 else 1.0
+
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return sum(request.prompt_tokens for request in self.requests)
+
+    @cached_property
+    def output_tokens(self) -> int:
+        return sum(request.output_tokens for request in self.requests)
+
+    @property
+    def tokens_per_second(self) -> float:
+        """The output that it asks for."""
+        return self.output_tokens / self.period
+
+    def reshuffled(self, seed: int, *, at_least: int = 0) -> "Workload":
+        """The same rhythm and the same requests, paired anew, and repeated until there are enough."""
+        rng, requests = random.Random(seed), list[Arrival]()
+        for lap in range(max(1, -(-at_least // len(self.requests)))):
+            shuffled = zip(self.requests, rng.sample(self.requests, len(self.requests)), strict=True)
+            requests += [replace(what, arrival=when.arrival + lap * self.period) for when, what in shuffled]
+        return Workload(requests, self.clients)
+
+    def excerpt(self, size: int, pieces: int = 4) -> "Workload":
+        """A few unbroken runs from across the whole, end to end, so that bursts and prefixes survive."""
+        if len(self.requests) <= size:
+            return self
+        length, now, requests = size // pieces, 0.0, list[Arrival]()
+        for piece in range(pieces):
+            first = (len(self.requests) - length) * (2 * piece + 1) // (2 * pieces)
+            run = Workload(self.requests[first : first + length])
+            start = run.requests[0].arrival
+            requests += [replace(each, arrival=each.arrival - start + now) for each in run.requests]
+            now += run.period
+        return Workload(requests, self.clients)
