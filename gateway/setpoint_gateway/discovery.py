@@ -1,4 +1,4 @@
-"""Keeps the list of engines current, from the config file or by watching Pods."""
+"""Keeps the config current from its file, and the list of engines from there or by watching Pods."""
 
 import asyncio
 import json
@@ -35,11 +35,13 @@ def read_config(path: Path) -> GatewayConfig:
         ) from None
 
 
-async def follow_file(path: Path, tell: Listener) -> None:
+async def follow_file(path: Path, config: GatewayConfig, tell: Callable[[GatewayConfig], None]) -> None:
+    """Tells of each change from `config` on."""
     complaint = None
     while True:
         try:
-            tell(read_config(path).engines)
+            if (latest := read_config(path)) != config:
+                tell(config := latest)
             complaint = None
         except ConfigError as error:
             if complaint != str(error):

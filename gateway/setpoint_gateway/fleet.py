@@ -1,12 +1,20 @@
-"""The engines behind the gateway: which are ready, and which is least loaded."""
+"""The engines behind the gateway: which are ready, and what each one is working on."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
+from pydantic import ValidationError
+
+from setpoint_gateway.link import Link
+from setpoint_gateway.load import Load, Progress, Work
+from setpoint_gateway.prefixes import PrefixIndex
+from setpoint_gateway.ticket import Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -16,6 +24,8 @@ class ProbeTiming:
     interval: float = 0.5
     timeout: float = 3.0
     silences_until_hung: int = 3
+    busy_interval: float = 0.25  # while the engine has requests
+    urgent_interval: float = 0.05  # while requests wait for room
 
 
 @dataclass(eq=False)
@@ -23,15 +33,69 @@ class Backend:
     url: str
     listed: bool = True
     ready: bool = False
+    load: Load | None = None  # None from a server that doesn't tell, which is taken to have room
+    prefixes: PrefixIndex = field(default_factory=PrefixIndex)
+    tickets: dict[str, Ticket] = field(default_factory=dict)
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open request
+    _strangers: list[Progress] = field(default_factory=list)  # other gateways' requests
+    _work: dict[float, Work] = field(default_factory=dict)
+
+    def work(self, priority: float = math.inf) -> Work:
+        """Leaves out requests of a worse priority, which would make way."""
+        if priority not in self._work:
+            requests = [*self._strangers, *(each.progress for each in self.tickets.values())]
+            self._work[priority] = Work.of(each for each in requests if each and each.priority <= priority)
+        return self._work[priority]
+
+    def has_room(self, priority: int | None) -> bool:
+        return not self.load or self.load.has_room(self.work(math.inf if priority is None else priority))
+
+    def add(self, ticket: Ticket) -> None:
+        demand = ticket.demand
+        uncached = max(0, ticket.prompt_tokens - self.prefixes.match(demand.blocks))
+        self.prefixes.add(demand.blocks, self.load.kv_tokens if self.load else None)
+        self.tickets[ticket.outcome.id] = ticket
+        ticket.backend, ticket.is_reported = self, False
+        self._note(
+            ticket, Progress(ticket.outcome.id, ticket.priority or 0, demand.sequences, False, uncached, 0)
+        )
+
+    def saw_first_token(self, ticket: Ticket) -> None:
+        if ticket.progress:
+            self._note(ticket, ticket.progress._replace(is_running=True, prompt_left=0, output_tokens=1))
+
+    def remove(self, ticket: Ticket) -> None:
+        del self.tickets[ticket.outcome.id]
+        ticket.backend = None
+        self._note(ticket, None)
+
+    def hear(self, load: Load | None, ours: Collection[str], now: float) -> None:
+        """`ours` are the requests that it had from us when we asked, some of which have ended since."""
+        self.load = load
+        reported = {each.id: each for each in load.requests} if load else {}
+        for ticket in self.tickets.values():
+            if progress := reported.get(ticket.outcome.id):
+                ticket.is_reported = True
+                if progress.output_tokens:
+                    ticket.saw_output(progress.output_tokens, now)
+                elif ticket.first_token_at:  # the stream is ahead of this report
+                    continue
+                elif not progress.has_started:
+                    ticket.started_at = now
+                ticket.progress = progress
+            elif ticket.is_reported:  # it is done, but for a client that reads slowly
+                ticket.progress = None
+        requests = load.requests if load else []
+        self._strangers = [each for each in requests if each.id not in self.tickets and each.id not in ours]
+        self._work.clear()
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
-        """Counts as load, and raises TimeoutError if the engine is found hung meanwhile."""
+    async def serving(self) -> AsyncIterator[asyncio.Timeout]:
+        """Raises TimeoutError if the engine is found hung meanwhile."""
         async with asyncio.timeout(None) as deadline:
             self.deadlines.add(deadline)
             try:
-                yield
+                yield deadline
             finally:
                 self.deadlines.discard(deadline)
 
@@ -40,10 +104,17 @@ class Backend:
             if not deadline.expired():
                 deadline.reschedule(0)
 
+    def _note(self, ticket: Ticket, progress: Progress | None) -> None:
+        ticket.progress = progress
+        self._work.clear()
+
 
 class Fleet:
-    def __init__(self, session: aiohttp.ClientSession, tasks: asyncio.TaskGroup, timing: ProbeTiming) -> None:
-        self._session = session
+    def __init__(self, link: Link, tasks: asyncio.TaskGroup, timing: ProbeTiming) -> None:
+        self.closes_engines = False  # to all but gateways
+        self.is_urgent = asyncio.Event()  # requests are waiting for news of room
+        self.on_news: Callable[[Backend], None] = lambda _: None
+        self._link = link
         self._tasks = tasks
         self._timing = timing
         self._backends: dict[str, Backend] = {}
@@ -52,13 +123,11 @@ class Fleet:
     def ready(self) -> list[Backend]:
         return [backend for backend in self._backends.values() if backend.listed and backend.ready]
 
-    def least_loaded(self, excluding: Collection[Backend]) -> Backend | None:
-        choices = [backend for backend in self.ready if backend not in excluding]
-        if chosen := min(choices, key=lambda backend: len(backend.deadlines), default=None):
-            self._backends[chosen.url] = self._backends.pop(
-                chosen.url
-            )  # to the back, so that ties take turns
-        return chosen
+    @property
+    def occupancy(self) -> float:
+        """Requests in the engines for each place in a batch."""
+        places = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
+        return sum(backend.work().sequences for backend in self.ready) / places if places else 0
 
     def replace(self, urls: Collection[str]) -> None:
         """An engine that leaves the list gets no new requests, and finishes those it has."""
@@ -70,24 +139,46 @@ class Fleet:
 
     async def _follow(self, backend: Backend) -> None:
         silences = 0
-        while backend.listed or backend.deadlines:
+        while backend.listed or backend.tickets:
             status = await self._probe(backend)
             silences = silences + 1 if status is None else 0
             if backend.ready != (status == 200):
                 backend.ready = status == 200
                 logger.info("Engine %s is %s", backend.url, "ready" if backend.ready else "not ready")
             if silences >= self._timing.silences_until_hung:
+                backend.prefixes.clear()
                 backend.give_up_requests()
-            await asyncio.sleep(self._timing.interval)
+            self.on_news(backend)
+            await self._pause(backend)
         del self._backends[backend.url]
 
+    async def _pause(self, backend: Backend) -> None:
+        timing = self._timing
+        if not backend.ready:
+            await asyncio.sleep(timing.interval)
+            return
+        await asyncio.sleep(timing.urgent_interval)
+        interval = min(timing.interval, timing.busy_interval) if backend.tickets else timing.interval
+        with suppress(TimeoutError):
+            async with asyncio.timeout(interval - timing.urgent_interval):
+                await self.is_urgent.wait()
+
     async def _probe(self, backend: Backend) -> int | None:
+        ours = set(backend.tickets)
         try:
-            async with (
-                asyncio.timeout(self._timing.timeout),
-                self._session.get(f"{backend.url}/ready") as reply,
-            ):
-                await reply.read()
-                return reply.status
+            async with asyncio.timeout(self._timing.timeout):
+                status, body = await self._link.probe(backend.url)
+                if status == 200:
+                    backend.hear(_parse(body), ours, time.monotonic())
+                    if self.closes_engines and backend.load and not backend.load.gateway_only:
+                        await self._link.close_to_others(backend.url)
+                return status
         except (aiohttp.ClientError, TimeoutError):
             return None
+
+
+def _parse(body: bytes) -> Load | None:
+    try:
+        return Load.model_validate_json(body)
+    except ValidationError:
+        return None

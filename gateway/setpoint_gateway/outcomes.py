@@ -24,6 +24,12 @@ class Outcome:
     last_token: float | None = None
     end: float | None = None
     ending: Ending | None = None
+    tenant: str | None = None
+    counted: bool = True  # False for batch work, and for what a tenant sent beyond its quota or its share
+    # The engine's own counts, where it gave any.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
 
 
 class OutcomeLog:
@@ -40,8 +46,7 @@ class OutcomeLog:
     def open(self, outcome: Outcome) -> None:
         self._open[outcome.id] = outcome
 
-    def close(self, outcome: Outcome, ending: Ending) -> None:
-        outcome.end, outcome.ending = time.monotonic(), ending
+    def close(self, outcome: Outcome) -> None:
         self._open.pop(outcome.id, None)
         self._ended.append(outcome)
         self._count += 1

@@ -1,120 +1,167 @@
 """Carries one request to an engine, and its answer back as it is written."""
 
-import asyncio
 import logging
 import time
 
 import aiohttp
 from aiohttp import web
 
-from setpoint_gateway.errors import error_body, error_response
-from setpoint_gateway.fleet import Backend, Fleet
-from setpoint_gateway.outcomes import Ending, Outcome
+from setpoint_gateway.client import send
+from setpoint_gateway.dispatcher import Dispatcher
+from setpoint_gateway.errors import RefusalError, error_body, error_response
+from setpoint_gateway.fleet import Backend
+from setpoint_gateway.link import USAGE_COMMENT, USAGE_HEADER, Link, Usage
+from setpoint_gateway.outcomes import Ending
+from setpoint_gateway.ticket import Ticket
 
 logger = logging.getLogger(__name__)
 
-BODY_SECONDS = 30
-_REQUEST_HEADERS = ("Content-Type", "Accept", "Authorization")
 _RESPONSE_HEADERS = ("Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate")
-_EVENT_END, _DONE = b"\n\n", b"data: [DONE]\n\n"
+_EVENT_END, _DONE, _ERROR = b"\n\n", b"data: [DONE]\n\n", b'data: {"error"'
+_BUFFERED_BYTES = 64 << 10  # a longer answer passes in parts, at the client's pace
 
 
 class Exchange:
     """Until the client has been sent a byte, a failure just moves the request to another engine."""
 
-    def __init__(
-        self, request: web.Request, outcome: Outcome, fleet: Fleet, session: aiohttp.ClientSession
-    ) -> None:
+    def __init__(self, request: web.Request, ticket: Ticket, dispatcher: Dispatcher, link: Link) -> None:
+        self.body = b""
         self.ending: Ending = "abandoned"  # what stands if a hang-up cancels us
+        self.usage: Usage | None = None  # the engine's own count, of a whole answer
+        self.retries = 0
         self._request = request
-        self._outcome = outcome
-        self._fleet = fleet
-        self._session = session
-        self._stream: web.StreamResponse | None = None
+        self._ticket = ticket
+        self._dispatcher = dispatcher
+        self._link = link
+        self._started: web.StreamResponse | None = None
 
     async def run(self) -> web.StreamResponse:
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                body = await self._request.read()
-        except web.HTTPRequestEntityTooLarge:
-            return self._ended(
-                error_response(413, f"the body must be at most {self._request.client_max_size >> 20} MiB")
-            )
-        except TimeoutError:
-            return self._ended(error_response(408, f"the body must arrive whole within {BODY_SECONDS} s"))
-
-        response: web.StreamResponse = error_response(503, "no engine is ready")
-        tried: list[Backend] = []
-        while backend := self._fleet.least_loaded(excluding=tried):
-            tried.append(backend)
+        failure: web.StreamResponse | None = None
+        while True:
             try:
-                async with backend.serving():
-                    response = await self._forward(backend, body)
-            except (aiohttp.ClientError, TimeoutError) as error:
-                logger.warning("Engine %s failed a request: %s", backend.url, type(error).__name__)
-                if self._stream:
-                    return await self._break_stream(self._stream)
-                response = error_response(502, "the engine failed before it answered")
-            if self._stream:
-                return self._stream
+                backend = await self._dispatcher.place(self._ticket)
+                self.retries += failure is not None
+                response = await self._try(backend)
+            except RefusalError as refusal:
+                return self.ended(refusal.response() if failure is None else failure)
+            finally:
+                self._dispatcher.release(self._ticket)
+            if self._started is not None:
+                return self._started
             if response.status < 500:
-                break
-        return self._ended(response)
+                return self.ended(response)
+            failure = response
 
-    async def _forward(self, backend: Backend, body: bytes) -> web.StreamResponse:
-        request, outcome = self._request, self._outcome
-        outcome.engine, outcome.dispatch = backend.url, time.monotonic()
-        headers = {name: request.headers[name] for name in _REQUEST_HEADERS if name in request.headers}
-        async with self._session.request(
-            request.method,
-            backend.url + request.rel_url.raw_path,
-            data=body,
-            headers=headers | {"X-Request-Id": outcome.id},
-        ) as reply:
-            headers = {name: reply.headers[name] for name in _RESPONSE_HEADERS if name in reply.headers}
-            headers["X-Request-Id"] = outcome.id
-            if reply.content_type != "text/event-stream":
-                return web.Response(status=reply.status, body=await reply.read(), headers=headers)
-            return await self._relay(reply, web.StreamResponse(headers=headers))
-
-    async def _relay(self, reply: aiohttp.ClientResponse, response: web.StreamResponse) -> web.StreamResponse:
-        """Passes on whole events only, so that an error can always follow as an event of its own."""
-        outcome, pending, last = self._outcome, b"", b""
-        async for data in reply.content.iter_any():
-            events, separator, pending = (pending + data).rpartition(_EVENT_END)
-            if not separator:
-                continue
-            outcome.last_token = time.monotonic()
-            outcome.first_token = outcome.first_token or outcome.last_token
-            last = events.rpartition(_EVENT_END)[2] + separator
-            self._stream = response
-            if last == _DONE:
-                self.ending = "ok"  # now, because a client may hang up the moment it reads this
-            if not await self._send(response, events + separator):
-                return response
-        if last.startswith(b'data: {"error"'):
-            self.ending = "failed" if b'"server_error"' in last else "rejected"
-        elif last != _DONE:
-            raise aiohttp.ClientPayloadError("the stream was cut short")
-        return response
-
-    async def _send(self, response: web.StreamResponse, data: bytes) -> bool:
-        try:
-            await response.prepare(self._request)
-            await response.write(data)
-        except ConnectionError:
-            return False
-        return True
-
-    async def _break_stream(self, response: web.StreamResponse) -> web.StreamResponse:
-        if self.ending != "ok":
-            self.ending = "failed"
-            await self._send(response, b"data: %b\n\n" % error_body(502, "the engine failed in mid-answer"))
-        return response
-
-    def _ended(self, response: web.StreamResponse) -> web.StreamResponse:
+    def ended(self, response: web.StreamResponse) -> web.StreamResponse:
         if response.status < 500:
             self.ending = "ok" if response.status < 400 else "rejected"
         else:
             self.ending = "shed" if response.status == 503 else "failed"
+        response.headers.update(self._own_headers())
         return response
+
+    async def _try(self, backend: Backend) -> web.StreamResponse:
+        ticket = self._ticket
+        try:
+            async with backend.serving() as ticket.deadline:
+                response = await self._forward(backend)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if ticket.recall:
+                raise ticket.recall from None
+            logger.warning("Engine %s failed a request: %s", backend.url, type(error).__name__)
+            if isinstance(error, aiohttp.ClientConnectorError):
+                backend.ready = False  # until a probe finds otherwise
+            if self._started is not None:
+                return await self._break_off(self._started)
+            return error_response(502, "the engine failed before it answered")
+        finally:
+            ticket.deadline = None
+        if response.status == 503 and backend.load:
+            backend.ready = False  # it has begun to drain
+        return response
+
+    async def _forward(self, backend: Backend) -> web.StreamResponse:
+        async with self._link.forward(backend.url, self._request, self.body, self._ticket) as reply:
+            headers = {name: reply.headers[name] for name in _RESPONSE_HEADERS if name in reply.headers}
+            if usage := Usage.parse(reply.headers.get(USAGE_HEADER, "")):
+                self._ticket.prompt_tokens = usage.prompt_tokens
+            if reply.content_type == "text/event-stream":
+                return await self._relay_events(reply, backend, web.StreamResponse(headers=headers))
+            self._count(usage)
+            if reply.status != 200 or (reply.content_length or 0) <= _BUFFERED_BYTES:
+                return web.Response(status=reply.status, body=await reply.read(), headers=headers)
+            response = web.StreamResponse(headers=headers)
+            response.content_length = reply.content_length
+            async for data in reply.content.iter_any():
+                if not await self._send(response, data, ending="ok" if reply.content.at_eof() else None):
+                    break
+            return response
+
+    async def _relay_events(
+        self, reply: aiohttp.ClientResponse, backend: Backend, response: web.StreamResponse
+    ) -> web.StreamResponse:
+        """Passes on whole events only, so that an error can always follow as an event of its own."""
+        ticket, outcome, pending, tokens = self._ticket, self._ticket.outcome, b"", 0
+        async for data in reply.content.iter_any():
+            events, separator, pending = (pending + data).rpartition(_EVENT_END)
+            if not (events := self._take_usage(events + separator)):
+                continue
+            ending = _ending_of(events)
+            if self._started is None and ending == "failed" and events.startswith(_ERROR):
+                raise aiohttp.ClientPayloadError("the stream began with an error")
+            outcome.last_token = time.monotonic()
+            if outcome.first_token is None:
+                outcome.first_token = outcome.last_token
+                backend.saw_first_token(ticket)
+            tokens += events.count(_EVENT_END) - (ending is not None)
+            ticket.saw_output(tokens, outcome.last_token)
+            if not await self._send(response, events, ending=ending) or ending:
+                return response
+        raise aiohttp.ClientPayloadError("the stream was cut short")
+
+    def _take_usage(self, events: bytes) -> bytes:
+        # A token's text can't pass for the comment, because JSON escapes line ends.
+        before, found, rest = (b"\n" + events).partition(b"\n" + USAGE_COMMENT)
+        if not found:
+            return events
+        counts, _, after = rest.partition(_EVENT_END)
+        self._count(Usage.parse(counts.decode("latin-1")))
+        return (before + b"\n")[1:] + after
+
+    def _count(self, usage: Usage | None) -> None:
+        self.usage = usage
+        if usage:  # now, so that the headers of a whole answer show what is left after it
+            self._ticket.charge(usage.prompt_tokens + usage.output_tokens)
+
+    async def _send(self, response: web.StreamResponse, data: bytes, *, ending: Ending | None) -> bool:
+        if self._started is None:
+            if self._ticket.recall:
+                raise self._ticket.recall
+            self._ticket.deadline = None  # it is too late to recall
+            self._started, self.body = response, b""
+            response.headers.update(self._own_headers())
+        if ending:
+            self.ending = ending  # now, because a client may hang up the moment it reads this
+        return await send(self._request, response, data, is_last=ending is not None)
+
+    async def _break_off(self, response: web.StreamResponse) -> web.StreamResponse:
+        if self.ending != "abandoned":
+            return response
+        if response.content_length is None:
+            event = b"data: %b\n\n" % error_body(502, "the engine failed in mid-answer")
+            await self._send(response, event, ending="failed")
+        elif self._request.transport:
+            self.ending = "failed"
+            self._request.transport.abort()
+        return response
+
+    def _own_headers(self) -> dict[str, str]:
+        ticket = self._ticket
+        return {"X-Request-Id": ticket.outcome.id} | ticket.tenant.rate_limit_headers(time.monotonic())
+
+
+def _ending_of(events: bytes) -> Ending | None:
+    last = events[: -len(_EVENT_END)].rpartition(_EVENT_END)[2] + _EVENT_END
+    if last.startswith(_ERROR):
+        return "failed" if b'"server_error"' in last else "rejected"
+    return "ok" if last == _DONE else None

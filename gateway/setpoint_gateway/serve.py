@@ -14,12 +14,14 @@ from aiohttp import web
 from setpoint_gateway.app import Gateway
 from setpoint_gateway.discovery import follow_file, follow_pods, read_config
 from setpoint_gateway.fleet import Fleet, ProbeTiming
+from setpoint_gateway.link import Link
 
 logger = logging.getLogger(__name__)
 
 # Shorter than an engine keeps an idle connection, so that we never reuse one that it is closing.
 _KEEP_ALIVE_SECONDS = 4
 _CONNECT_SECONDS = 3
+_READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
 LONGEST_SILENCE_SECONDS = 1800
 
 
@@ -34,16 +36,20 @@ async def running_gateway(
     config = read_config(config_path)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=LONGEST_SILENCE_SECONDS)
-    async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
+    async with aiohttp.ClientSession(
+        connector=connector,
+        timeout=timeout,
+        read_bufsize=_READ_AHEAD_BYTES,
+        cookie_jar=aiohttp.DummyCookieJar(),
+    ) as session:
         try:
             async with asyncio.TaskGroup() as tasks:
-                fleet = Fleet(session, tasks, timing)
-                tasks.create_task(
-                    follow_pods(config.pods, fleet.replace)
-                    if config.pods
-                    else follow_file(config_path, fleet.replace)
-                )
-                gateway = Gateway(fleet, session, admin_token)
+                link = Link(session, admin_token)
+                gateway = Gateway(Fleet(link, tasks, timing), link, tasks, admin_token)
+                gateway.configure(config)
+                tasks.create_task(follow_file(config_path, config, gateway.configure))
+                if config.pods:
+                    tasks.create_task(follow_pods(config.pods, gateway.fleet.replace))
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
                 runner = web.AppRunner(
                     gateway.app(), handler_cancellation=True, access_log=None, shutdown_timeout=5

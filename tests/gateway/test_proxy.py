@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from setpoint_gateway.app import MAX_BODY_BYTES
+from setpoint_gateway.client import MAX_BODY_BYTES
 from setpoint_gateway.config import GatewayConfig
 from tests.support.engines import Gate, serving
 from tests.support.gateways import fake_server, gateway_for

@@ -5,17 +5,25 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from setpoint_gateway.config import GatewayConfig
+from setpoint_gateway.config import GatewayConfig, TenantConfig, key_digest
 from setpoint_gateway.fleet import ProbeTiming
 from setpoint_gateway.serve import running_gateway
 from tests.support.processes import ADMIN_TOKEN, eventually
 
 
+def tenant(name, **fields):
+    return TenantConfig(**{"name": name, "key_digests": [key_digest(f"sk-{name}")]} | fields)
+
+
+def key_of(name):
+    return {"Authorization": f"Bearer sk-{name}"} if name else {}
+
+
 @asynccontextmanager
-async def gateway_for(folder, urls, *, ready=None):
+async def gateway_for(folder, urls, *, ready=None, **settings):
     """Yields once `ready` engines, by default all of them, take requests."""
     config, listener = folder / "gateway.json", socket.create_server(("127.0.0.1", 0))
-    config.write_text(GatewayConfig(engines=urls).model_dump_json())
+    config.write_text(GatewayConfig(engines=urls, **settings).model_dump_json())
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     async with running_gateway(
         config, listener, ADMIN_TOKEN, ProbeTiming(interval=0.05, timeout=1.0)

@@ -1,4 +1,4 @@
-"""The routes that operators, probes and the tuner call."""
+"""The routes that operators, probes, gateways and the tuner call."""
 
 import math
 
@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
+from setpoint_engine.server.auth import is_from_gateway
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.live_knobs import Lease
@@ -25,15 +26,19 @@ class AdminRoutes:
         self.router.get("/admin/knobs")(self.knobs)
         self.router.patch("/admin/knobs")(self.change_knobs)
         self.router.get("/admin/records")(self.records)
+        self.router.get("/admin/usage")(self.usage)
+        self.router.put("/admin/access")(self.set_access)
 
     async def health(self) -> dict[str, str]:
         if problem := self._engine.problem:
             raise ApiError(503, problem)
         return {"status": "ok"}
 
-    async def ready(self) -> dict[str, str]:
+    async def ready(self, request: Request) -> Response:
         self._engine.check_ready()
-        return {"status": "ok"}
+        if is_from_gateway(request.headers, self._engine.settings.admin_token):
+            return _json(self._engine.load())
+        return _json({"status": "ok"})
 
     async def metrics(self) -> Response:
         return Response(self._engine.render_metrics(), media_type=CONTENT_TYPE_LATEST)
@@ -56,6 +61,18 @@ class AdminRoutes:
         return _json(
             self._engine.report(int(_number(request, "steps", 0)), int(_number(request, "requests", 0)))
         )
+
+    async def usage(self, request: Request) -> Response:
+        if not (usage := self._engine.usage_of(request.query_params.get("request", ""))):
+            raise ApiError(404, "no recent request had that X-Request-Id", param="request")
+        return _json(usage._asdict())
+
+    async def set_access(self, request: Request) -> Response:
+        match await read_json(request):
+            case {"gatewayOnly": bool(gateway_only)}:
+                self._engine.gateway_only = gateway_only
+                return _json({"gatewayOnly": gateway_only})
+        raise RequestError('the body must be {"gatewayOnly": true} or {"gatewayOnly": false}')
 
 
 def _json(content: object) -> Response:

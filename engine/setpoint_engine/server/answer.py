@@ -8,22 +8,27 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
+from setpoint_engine.server.caller import USAGE_HEADER, Caller
 from setpoint_engine.server.choices import ChoiceWriter, Json
 from setpoint_engine.server.engine import Engine, Job
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta
+from setpoint_engine.server.load import Usage
 from setpoint_engine.server.protocol import GenerationBody
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Answer(Response):
-    def __init__(self, engine: Engine, job: Job, body: GenerationBody, writer: ChoiceWriter) -> None:
+    def __init__(
+        self, engine: Engine, job: Job, body: GenerationBody, writer: ChoiceWriter, caller: Caller
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._job = job
         self._body = body
         self._writer = writer
+        self._caller = caller
         self._output_tokens = 0
         self._envelope = {
             "id": f"{writer.id_prefix}-{uuid.uuid4().hex}",
@@ -40,7 +45,10 @@ class Answer(Response):
             if self._body.stream:
                 await self._stream(send)
             else:
-                await Response(await self._whole(), media_type="application/json")(scope, receive, send)
+                body = await self._whole()
+                response = Response(body, media_type="application/json")
+                response.raw_headers += self._usage_headers()
+                await response(scope, receive, send)
         finally:
             listener.cancel()
             self._cancel()
@@ -68,11 +76,15 @@ class Answer(Response):
 
     async def _stream(self, send: Send) -> None:
         async def event(data: bytes, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": more})
+            body = b"data: %b\n\n" % data
+            if not more and self._caller.is_gateway:
+                body = f": usage {self._counts()}\n\n".encode() + body  # a comment, which it takes out
+            await send({"type": "http.response.body", "body": body, "more_body": more})
 
         # An echoed prompt's log probabilities are thousands of entries in one event.
         is_large = self._job.families[0][0].sampler.params.scores_prompt
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = _STREAM_HEADERS + self._usage_headers()
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for delta in self._job:
                 self._output_tokens += 1
@@ -92,15 +104,23 @@ class Answer(Response):
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return to_json(self._envelope | chunk)
 
-    def _usage(self) -> Json:
+    def _usage_headers(self) -> list[tuple[bytes, bytes]]:
+        """So that a gateway can charge for an answer without parsing it."""
+        return [(USAGE_HEADER.encode(), str(self._counts()).encode())] if self._caller.is_gateway else []
+
+    def _counts(self) -> Usage:
         prompts = [family[0].request for family in self._job.families]
-        prompt_tokens = sum(request.prompt_length for request in prompts)
-        output_tokens = self._output_tokens if self._writer.counts_output else 0
+        return Usage(
+            sum(request.prompt_length for request in prompts),
+            sum(request.cached_tokens or 0 for request in prompts),
+            self._output_tokens if self._writer.counts_output else 0,
+        )
+
+    def _usage(self) -> Json:
+        counts = self._counts()
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": output_tokens,
-            "total_tokens": prompt_tokens + output_tokens,
-            "prompt_tokens_details": {
-                "cached_tokens": sum(request.cached_tokens or 0 for request in prompts)
-            },
+            "prompt_tokens": counts.prompt_tokens,
+            "completion_tokens": counts.output_tokens,
+            "total_tokens": counts.prompt_tokens + counts.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
         }

@@ -5,6 +5,7 @@ from hmac import compare_digest
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from setpoint_engine.server.caller import GATEWAY_HEADER
 from setpoint_engine.server.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
@@ -28,9 +29,18 @@ class BearerAuth:
                 return ApiError(403, "/admin is closed, because SETPOINT_ADMIN_TOKEN is not set")
             if not _carries(scope, self._admin_token):
                 return ApiError(401, "/admin needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`")
-        elif self._api_key and scope["path"] not in _OPEN_PATHS and not _carries(scope, self._api_key):
+        elif self._api_key and scope["path"] not in _OPEN_PATHS and not self._has_key(scope):
             return ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
         return None
+
+    def _has_key(self, scope: Scope) -> bool:
+        return any(_carries(scope, secret) for secret in (self._api_key, self._admin_token) if secret)
+
+
+def is_from_gateway(headers: Headers, admin_token: str | None) -> bool:
+    """It has a header of its own, because Authorization may carry the client's key for `--api-key`."""
+    given = headers.get(GATEWAY_HEADER, "").encode("latin-1")
+    return bool(admin_token) and compare_digest(given, str(admin_token).encode())
 
 
 def _carries(scope: Scope, secret: str) -> bool:

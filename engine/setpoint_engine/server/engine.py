@@ -3,15 +3,19 @@
 import asyncio
 import time
 import uuid
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from setpoint_engine.core.errors import RequestError
+from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.records import EngineReport, RequestRecord, Ring, StepRecord
+from setpoint_engine.core.request import Stage
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta, Generation
 from setpoint_engine.server.live_knobs import LiveKnobs
+from setpoint_engine.server.load import Load, PrefillRate, Progress, Usage
 from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
@@ -19,6 +23,7 @@ from setpoint_engine.server.step_loop import Results, StepLoop
 
 _STEP_RING, _REQUEST_RING = 16384, 2048
 _RECORDS_PER_REPORT = 4096
+_USAGES_KEPT = 4096
 
 
 class Job:
@@ -30,6 +35,29 @@ class Job:
         self.generations = [generation for family in families for generation in family]
         self.choice_of = {generation.request.id: i for i, generation in enumerate(self.generations)}
         self.inbox: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
+        self.trace_id = self.generations[0].trace_id
+        self._priority = int(self.generations[0].request.priority)  # the scheduler may raise the request's
+
+    def usage(self) -> Usage:
+        """So far. A prompt counts whole from when work on it starts."""
+        prompts = [family[0].request for family in self.families if family[0].first_scheduled is not None]
+        return Usage(
+            sum(each.prompt_length for each in prompts),
+            sum(each.cached_tokens or 0 for each in prompts),
+            sum(each.request.output_length for each in self.generations),
+        )
+
+    def progress(self) -> Progress:
+        requests = [each.request for each in self.generations]
+        prompts = (family[0].request for family in self.families)
+        return Progress(
+            self.trace_id,
+            self._priority,
+            sum(each.stage is not Stage.FINISHED for each in requests),
+            any(each.stage is Stage.RUNNING for each in requests),
+            sum(max(0, each.prompt_length - each.most_computed) for each in prompts),
+            sum(each.output_length for each in requests),
+        )
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         unfinished = len(self.generations)
@@ -57,11 +85,15 @@ class Engine:
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
         self.schemas = Schemas(model.grammars)
         self.draining = False
+        self.gateway_only = False
         self._instance = uuid.uuid4().hex
         self._open: dict[int, Job] = {}
         self._stalled = False
         self._step_records: Ring[StepRecord] = Ring(_STEP_RING)
         self._request_records: Ring[RequestRecord] = Ring(_REQUEST_RING)
+        self._usages: OrderedDict[str, Usage] = OrderedDict()  # of jobs that have ended, by trace id
+        self._prefill_rate = PrefillRate()
+        self._is_short_of_memory = False
 
     @property
     def problem(self) -> str | None:
@@ -116,6 +148,9 @@ class Engine:
         if unfinished := [key for key in job.choice_of if self._open.pop(key, None)]:
             self.steps.abort(unfinished)
             job.inbox.put_nowait(reason)
+        self._usages[job.trace_id] = job.usage()
+        if len(self._usages) > _USAGES_KEPT:
+            self._usages.popitem(last=False)
 
     def cancel_all(self, reason: str) -> None:
         for job in set(self._open.values()):
@@ -125,6 +160,23 @@ class Engine:
         # Counted here, so that a scrape during a long step sees the requests that came in meanwhile.
         waiting = max(0, len(self._open) - len(self.steps.scheduler.running))
         return self._metrics.render(self.knobs.current, waiting)
+
+    def usage_of(self, trace_id: str) -> Usage | None:
+        job = next((job for job in self._open.values() if job.trace_id == trace_id), None)
+        return job.usage() if job else self._usages.get(trace_id)
+
+    def load(self) -> Load:
+        knobs, pool = self.knobs.current, self.steps.scheduler.kv.pool
+        return Load(
+            gateway_only=self.gateway_only,
+            max_num_seqs=knobs.max_num_seqs,
+            token_budget=knobs.max_num_batched_tokens,
+            prefill_tokens_per_second=self._prefill_rate.value,
+            kv_tokens=pool.limit * self.config.memory.block_size,
+            kv_usage=pool.used / pool.limit,
+            is_short_of_memory=self._is_short_of_memory and not self.is_idle,
+            requests=[job.progress() for job in set(self._open.values())],
+        )
 
     def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
         steps, step_cursor = self._step_records.since(step_cursor, _RECORDS_PER_REPORT)
@@ -153,6 +205,8 @@ class Engine:
             self._request_records.append(record)
         if results.step:
             self._step_records.append(results.step)
+            self._prefill_rate.observe(results.step)
+            self._is_short_of_memory = Knob.MEMORY in results.step.held_by
         for delta in results.deltas:
             if job := (self._open.pop if delta.ending else self._open.get)(delta.request_id, None):
                 job.inbox.put_nowait(delta)

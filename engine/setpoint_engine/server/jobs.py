@@ -1,7 +1,7 @@
 """Builds a request's generations. It tokenizes, so it runs on a worker thread."""
 
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
@@ -11,6 +11,7 @@ from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.model.grammar import Grammar
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.sampling import Sampler, SamplingParams
+from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.engine import Job
 from setpoint_engine.server.generation import Generation
 from setpoint_engine.server.prompts import check_length, checked_ids, encode_conversation, encode_prompt
@@ -33,6 +34,7 @@ class JobBuilder:
     model: LoadedModel
     trace_id: str = ""
     arrival: float = 0.0
+    caller: Caller = field(default_factory=Caller)
 
     def completion(self, body: CompletionBody, grammar: Grammar | None = None) -> Job:
         if len(body.prompt) * body.n > MAX_CHOICES:
@@ -94,7 +96,13 @@ class JobBuilder:
         after = prompt if isinstance(body, CompletionBody) else []
         return Generation(
             Request(
-                next(_request_ids), list(prompt), max_tokens, body.priority, body.cache_salt, reads_cache
+                next(_request_ids),
+                list(prompt),
+                max_tokens,
+                priority=body.priority if self.caller.priority is None else self.caller.priority,
+                cache_salt=self.caller.cache_salt(body.cache_salt),
+                reads_cache=reads_cache,
+                displaces=self.caller.priority is not None,
             ),
             sampler,
             Detokenizer(self.model.tokenizer, after, skip_special=body.skip_special_tokens),

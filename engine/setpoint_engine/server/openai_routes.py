@@ -4,10 +4,12 @@ import asyncio
 import time
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.server.answer import Answer
+from setpoint_engine.server.auth import is_from_gateway
+from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.choices import ChatWriter, CompletionWriter
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
@@ -26,7 +28,7 @@ class OpenAiRoutes:
         self._engine = engine
         self._model = engine.model
         self._created = int(time.time())
-        self.router = APIRouter()
+        self.router = APIRouter(dependencies=[Depends(self._check_access)])
         self.router.post("/v1/completions")(self.completions)
         self.router.post("/v1/chat/completions")(self.chat)
         self.router.get("/v1/models")(self.models)
@@ -37,12 +39,14 @@ class OpenAiRoutes:
     async def completions(self, request: Request) -> Response:
         builder, body = self._builder(request), await self._read(request, CompletionBody)
         job = await asyncio.to_thread(builder.completion, body, await self._engine.schemas.grammar_for(body))
-        return Answer(self._engine, job, body, CompletionWriter(body, job, self._model.tokenizer))
+        return Answer(
+            self._engine, job, body, CompletionWriter(body, job, self._model.tokenizer), builder.caller
+        )
 
     async def chat(self, request: Request) -> Response:
         builder, body = self._builder(request), await self._read(request, ChatBody)
         job = await asyncio.to_thread(builder.chat, body, await self._engine.schemas.grammar_for(body))
-        return Answer(self._engine, job, body, ChatWriter(body, self._model.tokenizer))
+        return Answer(self._engine, job, body, ChatWriter(body, self._model.tokenizer), builder.caller)
 
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self.model(name) for name in self._engine.settings.names]}
@@ -72,10 +76,15 @@ class OpenAiRoutes:
         tokens = checked_ids(self._model, body.tokens, "tokens")
         return {"prompt": self._model.tokenizer.decode(tokens, skip_special_tokens=False)}
 
+    async def _check_access(self, request: Request) -> None:
+        engine = self._engine
+        if engine.gateway_only and not is_from_gateway(request.headers, engine.settings.admin_token):
+            raise ApiError(401, "this engine takes requests only from its gateway", code="invalid_api_key")
+
     def _builder(self, request: Request) -> JobBuilder:
         self._engine.check_room(1)  # before any work is spent on a request that would be refused
         trace_id = request.headers.get("x-request-id", "")[:64]
-        return JobBuilder(self._model, trace_id, time.monotonic())
+        return JobBuilder(self._model, trace_id, time.monotonic(), Caller.of(request.headers))
 
     async def _read(self, request: Request, kind: type[B]) -> B:
         fields = await read_json(request)

@@ -1,0 +1,33 @@
+"""What a request's headers say of who sent it. A gateway sets them, and they overrule the body."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from starlette.datastructures import Headers
+
+from setpoint_engine.core.errors import RequestError
+
+GATEWAY_HEADER, USAGE_HEADER = "x-setpoint-gateway", "x-setpoint-usage"
+
+
+@dataclass(frozen=True)
+class Caller:
+    is_gateway: bool = False
+    tenant: str = ""
+    priority: int | None = None
+
+    @classmethod
+    def of(cls, headers: Headers) -> Self:
+        priority = headers.get("x-setpoint-priority")
+        if priority is not None and not re.fullmatch("[0-9]{1,9}", priority):
+            raise RequestError("the header X-Setpoint-Priority must be a whole number of at least 0")
+        return cls(
+            GATEWAY_HEADER in headers,
+            headers.get("x-setpoint-tenant", ""),
+            None if priority is None else int(priority),
+        )
+
+    def cache_salt(self, asked: str) -> str:
+        """No header can hold a line end, so no choice of salt reaches another tenant's prefixes."""
+        return f"{self.tenant}\n{asked}"

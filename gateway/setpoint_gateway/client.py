@@ -1,0 +1,43 @@
+"""Reads from a client and writes to it, within limits of size and time."""
+
+import asyncio
+
+from aiohttp import web
+
+from setpoint_gateway.errors import RefusalError
+
+MAX_BODY_BYTES = 4 << 20
+BODY_SECONDS = 30
+STALL_SECONDS = 30  # how long a client may take nothing of an answer that is waiting for it
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Not `request.read`, which would keep the body for as long as the answer streams."""
+    too_large = RefusalError(413, f"the body must be at most {MAX_BODY_BYTES >> 20} MiB")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in request.content.iter_any():
+                body += part
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise RefusalError(408, f"the body must arrive whole within {BODY_SECONDS} s") from None
+    except web.RequestPayloadError:
+        raise RefusalError(400, "the body doesn't match its Content-Encoding or its length") from None
+    return bytes(body)
+
+
+async def send(request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool) -> bool:
+    """Waits while the client is behind, which in turn holds back the engine. False if the client is gone."""
+    try:
+        async with asyncio.timeout(STALL_SECONDS):
+            await response.prepare(request)
+            await (response.write_eof if is_last else response.write)(data)
+    except (ConnectionError, TimeoutError):
+        if request.transport:
+            request.transport.abort()
+        return False
+    return True

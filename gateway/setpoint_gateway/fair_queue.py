@@ -1,0 +1,100 @@
+"""The waiting requests: by class, and within a class by tokens served for each unit of weight.
+
+This is start-time fair queueing. A request is charged a guess when it leaves, which real use corrects.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+
+from setpoint_gateway.config import PriorityClass
+from setpoint_gateway.tenants import Tenant
+from setpoint_gateway.ticket import Ticket
+
+_RANKS = {priority_class: rank for rank, priority_class in enumerate(PriorityClass)}
+_DEPARTURES_KEPT, _DEPARTURE_SECONDS = 64, 30
+
+
+class Lane:
+    """One tenant's requests, oldest first."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self.rank = _RANKS[tenant.priority_class]
+        self.is_batch = tenant.priority_class is PriorityClass.BATCH
+        self.tickets: dict[Ticket, None] = {}
+        self.body_bytes = 0
+        self.served = 0.0
+        self.last_arrival = self.last_shed = -math.inf
+        self.departures: deque[float] = deque(maxlen=_DEPARTURES_KEPT)
+
+    @property
+    def first(self) -> Ticket:
+        return next(iter(self.tickets))
+
+    def charge(self, tokens: int) -> None:
+        self.served += tokens / self.tenant.weight
+
+    def seconds_for(self, requests: int, now: float) -> float:
+        """How long so many would take to leave, at the recent pace. Zero where that is unknown."""
+        recent = [moment for moment in self.departures if moment > now - _DEPARTURE_SECONDS]
+        return requests * (now - recent[0]) / len(recent) if len(recent) > 1 else 0
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self.length = 0
+        self.body_bytes = 0
+        self._lanes: dict[tuple[str, PriorityClass], Lane] = {}
+        self._busy: set[Lane] = set()
+        self._clocks = [0.0] * len(_RANKS)  # how far each class has been served
+
+    def __iter__(self) -> Iterator[Lane]:
+        """The lanes that have requests, the next to be served first."""
+        return iter(sorted(self._busy, key=lambda lane: (lane.rank, lane.served, lane.first.queued_at)))
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return list(self._lanes.values())
+
+    def lane_of(self, tenant: Tenant) -> Lane:
+        key = (tenant.name, tenant.priority_class)
+        if key not in self._lanes or self._lanes[key].tenant is not tenant:
+            self._lanes[key] = Lane(tenant)
+        return self._lanes[key]
+
+    def lead_of(self, lane: Lane) -> float:
+        """In tokens, how far it has been served beyond the others of its class."""
+        return (lane.served - self._clocks[lane.rank]) * lane.tenant.weight
+
+    def push(self, lane: Lane, ticket: Ticket) -> None:
+        ticket.found_lane_empty = not lane.tickets
+        if not lane.tickets:
+            lane.served = max(lane.served, self._clocks[lane.rank])  # idling earns no credit
+        # One that is tried again has had its wait.
+        if ticket.tried:
+            lane.tickets = {ticket: None} | lane.tickets
+        lane.tickets[ticket] = None
+        self._busy.add(lane)
+        self._count(lane, ticket, 1)
+
+    def serve(self, lane: Lane, ticket: Ticket, now: float) -> None:
+        least = min(each.served for each in self._busy if each.rank == lane.rank)
+        self._clocks[lane.rank] = max(self._clocks[lane.rank], least)
+        self.remove(lane, ticket)
+        lane.departures.append(now)
+        if not ticket.is_charged_to_lane:
+            ticket.is_charged_to_lane = True
+            lane.charge(ticket.charged)
+
+    def remove(self, lane: Lane, ticket: Ticket) -> None:
+        if ticket in lane.tickets:
+            del lane.tickets[ticket]
+            self._count(lane, ticket, -1)
+            if not lane.tickets:
+                self._busy.discard(lane)
+
+    def _count(self, lane: Lane, ticket: Ticket, sign: int) -> None:
+        self.length += sign
+        self.body_bytes += sign * ticket.body_bytes
+        lane.body_bytes += sign * ticket.body_bytes

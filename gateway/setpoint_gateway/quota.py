@@ -1,0 +1,40 @@
+"""An allowance for each minute, refilled steadily. Use is known only afterwards, so it can go into debt."""
+
+import math
+
+
+class Quota:
+    def __init__(self) -> None:
+        self.per_minute: float | None = None
+        self._spent = 0.0
+        self._as_of = 0.0
+
+    def spend(self, amount: float, now: float) -> None:
+        """A negative amount is a refund."""
+        self._spent = max(0, self._spent_at(now) + amount) if self.per_minute else 0
+        self._as_of = now
+
+    def seconds_until_open(self, now: float) -> float:
+        if not self.per_minute:
+            return 0
+        return max(0, self._spent_at(now) + 1 - self._most) * 60 / self.per_minute
+
+    def headers(self, unit: str, now: float) -> dict[str, str]:
+        """OpenAI's. `reset` is the time until the whole allowance is back."""
+        if not self.per_minute:
+            return {}
+        spent = self._spent_at(now)
+        minutes, seconds = divmod(math.ceil(spent * 60 / self.per_minute), 60)
+        return {
+            f"x-ratelimit-limit-{unit}": str(int(self._most)),
+            f"x-ratelimit-remaining-{unit}": str(max(0, int(self._most - spent))),
+            f"x-ratelimit-reset-{unit}": f"{minutes}m{seconds}s" if minutes else f"{seconds}s",
+        }
+
+    @property
+    def _most(self) -> float:
+        """One gateway's part of a small quota may be less than one a minute."""
+        return max(1, self.per_minute or 0)
+
+    def _spent_at(self, now: float) -> float:
+        return max(0, self._spent - (now - self._as_of) * (self.per_minute or 0) / 60)
