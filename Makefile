@@ -30,6 +30,9 @@ check-install: .venv/.dev  ## Install a wheel and the git URL in new environment
 check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(BIN)/python -m scripts.check_guidellm
 
+gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHON already has.
+	PYTHONPATH=engine $(PYTHON) -m benchmarks.gpu $(ARGS)
+
 .venv/.torch: constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Setpoint needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv

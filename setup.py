@@ -10,7 +10,8 @@ NATIVE = Path("engine/setpoint_engine/kernels/native")
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() in ("x86_64", "AMD64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f"]
+    VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512bw"]
+    VARIANTS["avx512vnni"] = [*VARIANTS["avx512"], "-mavx512vnni"]
 
 setup(
     ext_modules=[

@@ -1,6 +1,11 @@
+import os
+
 import aiohttp
 import pytest
 from hypothesis import settings
+
+# Triton reads this once, on import. It also keeps the tests' engines off any GPU.
+os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -26,6 +26,13 @@ def serve(
     api_key: Annotated[
         str | None, Option(envvar="SETPOINT_API_KEY", help="Guards every route but the probes and metrics.")
     ] = None,
+    gateway_only: Annotated[
+        bool,
+        Option(
+            envvar="SETPOINT_GATEWAY_ONLY",
+            help="Refuse requests that don't come through a gateway with the admin token.",
+        ),
+    ] = False,
     max_num_seqs: Annotated[
         int | None,
         Option(min=1, help="Most requests running at once.", show_default="64"),
@@ -56,6 +63,12 @@ def serve(
         str | None,
         Option(metavar="TOKENS", help="Most in prompt and answer together, such as 4096 or 4K."),
     ] = None,
+    quantization: Annotated[
+        Literal["none", "int8"], Option(help="Round weights to 8 bits as they load. For CPUs.")
+    ] = "none",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")
+    ] = "auto",
     kernels: Annotated[
         Literal["auto", "reference", "cpu", "triton"],
         Option(help="Which kernels to run."),
@@ -64,7 +77,9 @@ def serve(
         int | None,
         Option(min=1, max=1024, help="By default, the cores that we may use."),
     ] = None,
-    tensor_parallel_size: Annotated[int, Option(min=1, help="Only 1 is supported.")] = 1,
+    tensor_parallel_size: Annotated[
+        int, Option(min=1, max=64, help="GPUs, or CPU processes, to divide the model among.")
+    ] = 1,
     admission: Annotated[
         Admission, Option(help="When a waiting request may start.")
     ] = Admission.MAX_UTILIZATION,
@@ -109,10 +124,6 @@ def serve(
     require_engine()
     if context.args and not served_model_name:  # vLLM takes several names after that one flag
         raise CommandError(f"unexpected argument {context.args[0]!r}; give one MODEL")
-    if kernels == "triton":
-        raise CommandError("--kernels must be auto, reference or cpu: this version has no Triton kernels")
-    if tensor_parallel_size != 1:
-        raise CommandError("--tensor-parallel-size must be 1: this version runs on one CPU")
     if not (stall_seconds > 0 and (swap_space or 0) >= 0):  # NaN passes a range check
         raise CommandError("--stall-seconds and --swap-space must be numbers")
     if chunk_size == 0:
@@ -123,7 +134,10 @@ def serve(
         revision=revision,
         served_model_names=(*(served_model_name or ()), *context.args),
         dtype={"float": "float32", "half": "float16"}.get(dtype, dtype),
+        quantization=None if quantization == "none" else quantization,
+        device=device,
         kernels=kernels,
+        tensor_parallel_size=tensor_parallel_size,
         threads=threads,
         max_model_len=_token_count(max_model_len),
         knobs=_knobs_from_environment() | {knob: value for knob, value in flags if value is not None},
@@ -139,6 +153,7 @@ def serve(
         max_blocks=num_gpu_blocks_override,
         api_key=api_key,
         admin_token=admin_token(),
+        gateway_only=gateway_only,
         stall_seconds=stall_seconds,
     )
     with _naming_flags():

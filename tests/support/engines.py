@@ -20,8 +20,8 @@ from setpoint_engine.server.settings import EngineSettings
 from tests.support.processes import ADMIN_TOKEN, wait_for
 
 
-def make_engine(model, *, seqs=None, budget=None, chunk=None, **settings):
-    knobs = {Knob.SEQUENCES: seqs, Knob.BUDGET: budget, Knob.CHUNK: chunk}
+def make_engine(model, *, seqs=None, budget=None, chunk=None, memory=None, **settings):
+    knobs = {Knob.SEQUENCES: seqs, Knob.BUDGET: budget, Knob.CHUNK: chunk, Knob.MEMORY: memory}
     # The test's process holds more than an engine's would, so the default budget might not fit it.
     defaults = {"admin_token": ADMIN_TOKEN, "memory_limit": 8 << 30, "served_model_names": ("tiny",)}
     return build_engine(EngineSettings(model=str(model), knobs=knobs, **defaults | settings))

@@ -1,1 +1,1 @@
-"""The decoder's arithmetic behind one interface: a PyTorch reference and native CPU kernels."""
+"""The decoder's arithmetic behind one interface: a PyTorch reference, native CPU kernels, and Triton."""

@@ -1,4 +1,4 @@
-"""The decoder on native CPU kernels. Weights and KV keep their dtype; arithmetic is float32."""
+"""The decoder on native CPU kernels. KV keeps its dtype, weights do unless `int8`, and sums are float32."""
 
 import weakref
 
@@ -6,18 +6,30 @@ import torch
 from torch import Tensor
 
 from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, FlatBatch, LayerWeights
-from setpoint_engine.kernels.library import DTYPE_CODES, Layer, Library, Linear, Model, Step
-from setpoint_engine.kernels.packing import Packed, pack, pack_gated
+from setpoint_engine.kernels.library import DTYPE_CODES, Layer, Library, Linear, Model, Step, SumOverRanks
+from setpoint_engine.kernels.packing import Format, Packed, pack, pack_gated
+from setpoint_engine.kernels.ranks import ALONE, Ranks
 
 
 class CpuDecoder:
-    def __init__(self, shape: DecoderShape, weights: DecoderWeights, library: Library, threads: int) -> None:
-        self.description = f"cpu ({library.name})"
+    def __init__(
+        self,
+        shape: DecoderShape,
+        weights: DecoderWeights,
+        library: Library,
+        threads: int,
+        ranks: Ranks = ALONE,
+        *,
+        int8: bool = False,
+    ) -> None:
+        self.description = f"cpu ({library.name}{', int8 weights' if int8 else ''})"
+        self._ranks = ranks
+        self._format = Format(library.lanes, library.int8_group if int8 else None)
         self._shape = shape
         self._library = library
-        self._referenced: list[Tensor] = []  # native code holds their addresses
-        self._embedding = pack(weights.embedding, library.lanes)
-        head = self._embedding if weights.head is None else pack(weights.head, library.lanes)
+        self._referenced: list[Tensor | Packed] = []  # native code holds their addresses
+        self._embedding = pack(weights.embedding, self._format)
+        head = self._embedding if weights.head is None else pack(weights.head, self._format)
         self._model = Model(
             layers=(Layer * shape.num_layers)(*map(self._layer, weights.layers)),
             final_norm=self._floats(weights.final_norm),
@@ -29,6 +41,7 @@ class CpuDecoder:
             num_heads=shape.num_heads,
             num_kv_heads=shape.num_kv_heads,
             head_dim=shape.head_dim,
+            rank=ranks.rank,
             norm_eps=shape.norm_eps,
         )
         self._pool = library.open_pool(threads)
@@ -40,7 +53,7 @@ class CpuDecoder:
         return int(self._model.layers_run)
 
     def forward(self, batch: FlatBatch, cache: Tensor) -> Tensor:
-        hidden = self._embedding.rows(batch.token_ids).float().contiguous()
+        hidden = self._ranks.embed(self._embedding.rows, self._shape.vocab_size, batch.token_ids)
         workspace = torch.empty(len(hidden), self._shape.activations_per_token, dtype=torch.float32)
         step = Step(
             hidden=hidden.data_ptr(),
@@ -55,7 +68,20 @@ class CpuDecoder:
             sequences=len(batch.query_starts) - 1,
             block_size=cache.shape[-1] // self._shape.head_dim,
         )
+        failures: list[Exception] = []
+
+        def sum_over_ranks() -> bool:
+            try:
+                self._ranks.sum(hidden)
+            except Exception as error:  # it can't be raised through native code
+                failures.append(error)
+            return not failures
+
+        if self._ranks.size > 1:
+            step.sum_over_ranks = SumOverRanks(sum_over_ranks)
         self._library.forward(self._pool, self._model, step)
+        if failures:
+            raise failures[0]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -65,26 +91,27 @@ class CpuDecoder:
         return logits
 
     def _layer(self, weights: LayerWeights) -> Layer:
-        lanes = self._library.lanes
         return Layer(
             attention_norm=self._floats(weights.attention_norm),
             mlp_norm=self._floats(weights.mlp_norm),
             query_norm=self._floats(weights.query_norm),
             key_norm=self._floats(weights.key_norm),
-            qkv=self._linear(pack(weights.qkv, lanes), weights.qkv_bias),
-            out=self._linear(pack(weights.out, lanes), weights.out_bias),
-            gate_up=self._linear(pack_gated(weights.gate, weights.up, lanes)),
-            down=self._linear(pack(weights.down, lanes)),
+            qkv=self._linear(pack(weights.qkv, self._format), weights.qkv_bias),
+            out=self._linear(pack(weights.out, self._format), weights.out_bias),
+            gate_up=self._linear(pack_gated(weights.gate, weights.up, self._format)),
+            down=self._linear(pack(weights.down, self._format)),
             window=weights.window or 0,
         )
 
     def _linear(self, weight: Packed, bias: Tensor | None = None) -> Linear:
-        self._referenced.append(weight.panels)
-        return Linear(weight.panels.data_ptr(), self._floats(bias), weight.inputs, weight.outputs)
+        self._referenced.append(weight)
+        scales = None if weight.scales is None else weight.scales.data_ptr()
+        return Linear(weight.panels.data_ptr(), scales, self._floats(bias), weight.inputs, weight.outputs)
 
     def _floats(self, tensor: Tensor | None) -> int | None:
         if tensor is None:
             return None
         # A copy, because a view would keep the whole checkpoint file mapped.
-        self._referenced.append(tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
-        return self._referenced[-1].data_ptr()
+        floats = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        self._referenced.append(floats)
+        return floats.data_ptr()

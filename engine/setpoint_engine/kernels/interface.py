@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -27,7 +27,8 @@ class DecoderShape:
     def block_shape(self, block_size: int) -> tuple[int, ...]:
         """One KV block, contiguous across layers so that it can be swapped or given back whole.
 
-        The last two axes hold a head's keys as [head_dim, slot], then its values as [slot, head_dim].
+        The last two axes hold a head's keys, then its values. On the CPU those are [head_dim, slot] and
+        [slot, head_dim].
         """
         return (self.num_layers, self.num_kv_heads, 2, block_size * self.head_dim)
 
@@ -83,6 +84,14 @@ class FlatBatch:
     block_starts: Tensor  # [sequences + 1], offsets into `blocks`
     blocks: Tensor  # every sequence's block table
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Every step sends one to each other rank, and arrays pickle many times faster than tensors."""
+        return self._of_arrays, tuple(tensor.numpy() for tensor in vars(self).values())
+
+    @classmethod
+    def _of_arrays(cls, *arrays: np.ndarray) -> Self:
+        return cls(*map(torch.from_numpy, arrays))
+
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
         def flat(values: Iterable[int]) -> Tensor:
@@ -113,3 +122,10 @@ class Decoder(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocab], in float32."""
+
+
+@runtime_checkable
+class CapturingDecoder(Protocol):
+    """A decoder that queues its work on a device, and can record decode steps as graphs."""
+
+    def capture(self, cache: Tensor, sequences: int) -> None: ...

@@ -1,7 +1,7 @@
 """Finds the native library that suits this CPU, and mirrors the structs of native/decoder.cpp."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_void_p
 from importlib.util import find_spec
 
 import torch
@@ -12,7 +12,11 @@ class KernelsUnavailableError(Exception):
 
 
 class Linear(Structure):
-    _fields_ = (("panels", c_void_p), ("bias", c_void_p), ("inputs", c_int64), ("outputs", c_int64))
+    _fields_ = (
+        *((name, c_void_p) for name in ("panels", "scales", "bias")),
+        ("inputs", c_int64),
+        ("outputs", c_int64),
+    )
 
 
 class Layer(Structure):
@@ -30,10 +34,13 @@ class Model(Structure):
         ("rotations", c_void_p),
         ("head", Linear),
         *((name, c_int64) for name in ("dtype", "num_layers", "hidden_size")),
-        *((name, c_int64) for name in ("num_heads", "num_kv_heads", "head_dim")),
+        *((name, c_int64) for name in ("num_heads", "num_kv_heads", "head_dim", "rank")),
         ("norm_eps", c_double),
         ("layers_run", c_int64),
     )
+
+
+SumOverRanks = ctypes.CFUNCTYPE(c_bool)
 
 
 class Step(Structure):
@@ -41,6 +48,7 @@ class Step(Structure):
         *((name, c_void_p) for name in ("hidden", "workspace", "cache", "positions", "sequence_of")),
         *((name, c_void_p) for name in ("query_starts", "block_starts", "blocks")),
         *((name, c_int64) for name in ("tokens", "sequences", "block_size")),
+        ("sum_over_ranks", SumOverRanks),
     )
 
 
@@ -52,6 +60,7 @@ class Library:
         self.name = name
         native = ctypes.CDLL(path)
         self.lanes: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_lanes", native))()
+        self.int8_group: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_int8_group", native))()
         self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
         self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
         self.forward = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), POINTER(Step))(
@@ -65,6 +74,8 @@ class Library:
 def runnable_variants() -> list[str]:
     """The instruction sets that this CPU has, best first."""
     wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
+    if torch.cpu._is_vnni_supported():
+        wide["AVX512"].insert(0, "avx512vnni")
     return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
 
 
@@ -77,4 +88,6 @@ def load_library(variants: list[str] | None = None) -> Library:
                 return Library(name, spec.origin)
             except OSError as error:
                 cause = str(error)
+            except AttributeError:  # a function is missing
+                cause = "they were built from an older version, so install Setpoint again"
     raise KernelsUnavailableError(f"the native CPU kernels can't be loaded: {cause}")

@@ -7,24 +7,27 @@ from torch import Tensor
 from torch.nn.functional import linear, scaled_dot_product_attention, silu
 
 from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, FlatBatch, LayerWeights
+from setpoint_engine.kernels.ranks import ALONE, Ranks
 
 
 class ReferenceDecoder:
     description = "reference"
 
-    def __init__(self, shape: DecoderShape, weights: DecoderWeights) -> None:
+    def __init__(self, shape: DecoderShape, weights: DecoderWeights, ranks: Ranks = ALONE) -> None:
+        self._ranks = ranks
         self._shape = shape
         self._weights = weights
         self._layers = list(weights.layers)
         self.layers_run = 0
 
     def forward(self, batch: FlatBatch, cache: Tensor) -> Tensor:
-        hidden = self._weights.embedding[batch.token_ids]  # [tokens, hidden]
+        ranks, embedding = self._ranks, self._weights.embedding
+        hidden = ranks.embed(embedding.__getitem__, len(embedding), batch.token_ids)  # [tokens, hidden]
         for index, layer in enumerate(self._layers):
             x = self._norm(hidden, layer.attention_norm)
-            hidden = hidden + self._attention(x, layer, batch, cache[:, index])
+            hidden = hidden + ranks.sum(self._attention(x, layer, batch, cache[:, index]))
             x = self._norm(hidden, layer.mlp_norm)
-            hidden = hidden + linear(silu(linear(x, layer.gate)) * linear(x, layer.up), layer.down)
+            hidden = hidden + ranks.sum(linear(silu(linear(x, layer.gate)) * linear(x, layer.up), layer.down))
             self.layers_run += 1
         return hidden
 

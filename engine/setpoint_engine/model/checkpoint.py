@@ -54,6 +54,9 @@ class Checkpoint:
             raise SettingError(f"model {self.model!r}: {name} must hold a JSON object")
         return content
 
+    def fetch_weights(self) -> None:
+        self._tensor_files()
+
     def has_tensor(self, name: str) -> bool:
         return name in self._tensor_files()
 

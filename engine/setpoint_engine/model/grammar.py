@@ -24,9 +24,12 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy())
 
+    def allowed_bits(self) -> np.ndarray:
+        """One for each token, lowest first, packed in bytes."""
+        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+
     def mask(self, logits: Tensor) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little")
+        allowed = np.unpackbits(self.allowed_bits(), count=len(logits), bitorder="little")
         logits.masked_fill_(torch.from_numpy(allowed == 0), -math.inf)
 
     def accept(self, token: int) -> str | None:

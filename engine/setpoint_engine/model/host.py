@@ -26,8 +26,8 @@ def read_host_limits(root: Path = Path("/")) -> HostLimits:
     return HostLimits(threads, int(memory) if memory < psutil.virtual_memory().total else None)
 
 
-def resident_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+def resident_bytes(pid: int | None = None) -> int:
+    return int(psutil.Process(pid).memory_info().rss)
 
 
 def return_freed_memory() -> None:

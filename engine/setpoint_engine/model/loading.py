@@ -2,21 +2,28 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.cpu import CpuDecoder
+from setpoint_engine.kernels.device import CudaDevice, Device
 from setpoint_engine.kernels.interface import Decoder, DecoderShape, DecoderWeights
 from setpoint_engine.kernels.library import KernelsUnavailableError, load_library
+from setpoint_engine.kernels.ranks import Ranks
 from setpoint_engine.kernels.reference import ReferenceDecoder
+from setpoint_engine.model.architecture import Architecture
 from setpoint_engine.model.chat_template import ChatTemplate
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.families import read_architecture
 from setpoint_engine.model.generation_config import GenerationConfig, read_generation_config
 from setpoint_engine.model.grammar import GrammarCompiler
+from setpoint_engine.model.placement import Machine, Placement, place
+from setpoint_engine.model.shard import Shard, fitting_on_the_device
+from setpoint_engine.model.shards import Shards, start_shards
 from setpoint_engine.model.tokenizer import Tokenizer
-from setpoint_engine.model.weights import read_weights
+from setpoint_engine.model.weights import read_weights, shard_shape
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +32,8 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 @dataclass(frozen=True)
 class LoadedModel:
-    decoder: Decoder
+    decoder: Decoder  # rank 0's
+    shards: Shards
     shape: DecoderShape
     dtype: torch.dtype
     max_model_len: int
@@ -37,8 +45,19 @@ class LoadedModel:
 
 
 def load_model(
-    checkpoint: Checkpoint, *, dtype: str, kernels: str, max_model_len: int | None, threads: int
+    checkpoint: Checkpoint,
+    *,
+    dtype: str,
+    kernels: str,
+    max_model_len: int | None,
+    threads: int,
+    device: str = "auto",
+    ranks: int = 1,
+    quantization: str | None = None,
 ) -> LoadedModel:
+    placement = place(
+        Machine.detect(kernels), device=device, kernels=kernels, ranks=ranks, quantization=quantization
+    )
     config = checkpoint.json("config.json")
     architecture = read_architecture(config)
     if (max_model_len := max_model_len or architecture.context_length) > architecture.context_length:
@@ -52,9 +71,13 @@ def load_model(
 
     saved_as = str(config.get("dtype") or config.get("torch_dtype"))
     precision = _DTYPES.get(saved_as if dtype == "auto" else dtype, torch.float32)
-    weights = read_weights(checkpoint, architecture, precision, max_model_len)
+    shard_shape(architecture.shape, Ranks(0, placement.ranks))  # refuses a size that doesn't divide the heads
+    checkpoint.fetch_weights()  # once, before the ranks read them
+    load = partial(_load_shard, checkpoint, architecture, precision, max_model_len, placement, threads)
+    shards = start_shards(load, placement.ranks)
     return LoadedModel(
-        decoder=_build_decoder(architecture.shape, weights, kernels, threads),
+        decoder=shards.local.decoder,
+        shards=shards,
         shape=architecture.shape,
         dtype=precision,
         max_model_len=max_model_len,
@@ -66,17 +89,46 @@ def load_model(
     )
 
 
-def _build_decoder(shape: DecoderShape, weights: DecoderWeights, kernels: str, threads: int) -> Decoder:
-    if kernels != "reference":
+def _load_shard(
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    dtype: torch.dtype,
+    max_model_len: int,
+    placement: Placement,
+    threads: int,
+    ranks: Ranks,
+) -> Shard:
+    shape = shard_shape(architecture.shape, ranks)
+    weights = read_weights(checkpoint, architecture, dtype, max_model_len, ranks)
+    device = CudaDevice(ranks.rank) if placement.on_gpu else Device()
+    decoder: Decoder
+    if placement.kernels == "triton":
+        from setpoint_engine.kernels.gpu.decoder import TritonDecoder  # Triton may not be installed
+
+        with fitting_on_the_device():
+            decoder = TritonDecoder(shape, weights, device, ranks)
+        torch.set_num_threads(1)  # the host has only small copies left to make
+    else:
+        decoder = _build_cpu_decoder(shape, weights, placement, max(1, threads // ranks.size), ranks)
+    return Shard(decoder, shape, dtype, device, ranks)
+
+
+def _build_cpu_decoder(
+    shape: DecoderShape, weights: DecoderWeights, placement: Placement, threads: int, ranks: Ranks
+) -> Decoder:
+    if placement.kernels != "reference":
         try:
             library = load_library()
         except KernelsUnavailableError as error:
-            if kernels == "cpu":
-                raise SettingError(f"--kernels cpu: {error}") from None
+            if placement.kernels == "cpu":
+                flag = (
+                    f"--quantization {placement.quantization}" if placement.quantization else "--kernels cpu"
+                )
+                raise SettingError(f"{flag}: {error}") from None
             logger.warning("%s. Running the reference kernels, which are several times slower.", error)
         else:
             # Torch is left with sampling only. Its own pool would spin against the kernels' pool.
             torch.set_num_threads(1)
-            return CpuDecoder(shape, weights, library, threads)
+            return CpuDecoder(shape, weights, library, threads, ranks, int8=placement.quantization == "int8")
     torch.set_num_threads(threads)
-    return ReferenceDecoder(shape, weights)
+    return ReferenceDecoder(shape, weights, ranks)

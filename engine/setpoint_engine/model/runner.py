@@ -1,64 +1,118 @@
 """Carries out one planned step: moves blocks, runs the decoder on one flat batch, and samples."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from setpoint_engine.core.plan import Chunk, StepPlan
-from setpoint_engine.kernels.interface import Decoder, FlatBatch, Span
-from setpoint_engine.model.sampling import Sampler, SamplingError, Token
+from setpoint_engine.kernels.interface import CapturingDecoder, Decoder, FlatBatch, Span
+from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling, Outcome
+from setpoint_engine.model.sampling import Sampler
+from setpoint_engine.model.shard import Shard
+from setpoint_engine.model.shards import Shards
+from setpoint_engine.model.slabs import SlabPool
 from setpoint_engine.model.storage import BlockStorage
 
-# Logits are as wide as the vocabulary, so they are made for this many rows at a time.
-LOGIT_ROWS = 48
+logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, cache: BlockStorage, swap: BlockStorage) -> None:
-        self.decoder = decoder
-        self.cache = cache
-        self._swap = swap
+    def __init__(self, shards: Shards, vocab_size: int, workspace_bytes: tuple[int, int] = (0, 0)) -> None:
+        """`workspace_bytes` is what a step needs: for sampling, and for each token."""
+        self.shards = shards
+        self.ran_out_of_memory = False  # in the last step, or in the last resize
+        self._vocab_size = vocab_size
+        self._workspace_bytes = workspace_bytes
         self._rows_sampled = 0
+        self._short_of_blocks = False
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.shards.local.decoder
+
+    @property
+    def cache(self) -> BlockStorage | SlabPool:
+        return self.shards.local.cache
 
     @property
     def progress(self) -> int:
         """Rises all through a step that is merely slow."""
         return self.decoder.layers_run + self._rows_sampled
 
-    def execute(self, plan: StepPlan, samplers: Mapping[int, Sampler]) -> dict[int, Token | SamplingError]:
+    def resize(self, blocks: int) -> int:
+        """Returns how many there is room for: fewer, if another process has taken the memory since."""
+        granted = min(self.shards.ask(Shard.resize, blocks))
+        self._short_of_blocks = granted < blocks
+        if self._short_of_blocks:
+            logger.warning("The device has room for only %d of %d KV blocks.", granted, blocks)
+        return granted
+
+    def execute(self, plan: StepPlan, samplers: Mapping[int, Sampler]) -> dict[int, Outcome]:
         """Returns, by request id, a result for each chunk that samples."""
-        self.cache.copy_to(self._swap, plan.swap_out)
-        self.cache.give_back(plan.give_back)
-        self._swap.copy_to(self.cache, plan.swap_in)
-        if not plan.chunks:
-            return {}
+        self.ran_out_of_memory = self._short_of_blocks
+        if plan.swap_out or plan.give_back or plan.swap_in:
+            self.shards.run(Shard.move_blocks, plan.swap_out, plan.give_back, plan.swap_in)
+        outcomes: dict[int, Outcome] = {}
+        parts = [plan.chunks]
+        while parts:
+            chunks = [chunk for chunk in parts.pop() if chunk.request_id not in outcomes]
+            if chunks and not self._try(chunks, samplers, outcomes):
+                self.ran_out_of_memory = True
+                parts += reversed(_halves(chunks))
+        return outcomes
 
-        batch = FlatBatch.of([Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in plan.chunks])
-        hidden = self.decoder.forward(batch, self.cache.tensor)  # [tokens, hidden]
+    def _try(
+        self, chunks: Sequence[Chunk], samplers: Mapping[int, Sampler], outcomes: dict[int, Outcome]
+    ) -> bool:
+        """False if memory ran out. Running a token again only writes the same KV again."""
+        batch = FlatBatch.of([Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in chunks])
+        for_sampling, per_token = self._workspace_bytes
+        if not all(self.shards.ask(Shard.prepare, batch, for_sampling + per_token * len(batch.token_ids))):
+            return False
+        try:
+            self.shards.run(Shard.forward)
+            self._sample(chunks, samplers, outcomes)
+        except torch.OutOfMemoryError:
+            if self.shards.followers:  # they are midway through the step, and can't be called back
+                raise
+            return False
+        return True
 
+    def _sample(
+        self, chunks: Sequence[Chunk], samplers: Mapping[int, Sampler], outcomes: dict[int, Outcome]
+    ) -> None:
+        on_device = isinstance(self.decoder, CapturingDecoder)
+        sampling = DeviceSampling(outcomes, self.shards.local.device) if on_device else HostSampling(outcomes)
         last_rows: list[tuple[int, int]] = []
-        for chunk, end in zip(plan.chunks, accumulate(len(c.tokens) for c in plan.chunks), strict=True):
-            self._score_prompt(chunk, samplers[chunk.request_id], hidden, end - len(chunk.tokens))
+        for chunk, end in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            sampler, offset = samplers[chunk.request_id], end - chunk.end
+            unscored = sampler.unscored_positions(chunk.start, chunk.end)
+            for first in range(0, len(unscored), sampling.rows):
+                positions = unscored[first : first + sampling.rows]
+                logits = self._logits(range(positions.start + offset, positions.stop + offset))
+                sampling.score_prompt(sampler, positions, logits)
             if chunk.samples:
                 last_rows.append((chunk.request_id, end - 1))
+        for first in range(0, len(last_rows), sampling.rows):
+            ids, rows = zip(*last_rows[first : first + sampling.rows], strict=True)
+            sampling.draw({request_id: samplers[request_id] for request_id in ids}, self._logits(rows))
+        sampling.finish()
 
-        results: dict[int, Token | SamplingError] = {}
-        for first in range(0, len(last_rows), LOGIT_ROWS):
-            ids, rows = zip(*last_rows[first : first + LOGIT_ROWS], strict=True)
-            for request_id, logits in zip(ids, self._logits(hidden[list(rows)]), strict=True):
-                try:
-                    results[request_id] = samplers[request_id].sample(logits)
-                except SamplingError as error:
-                    results[request_id] = error
-        return results
+    def _logits(self, rows: Sequence[int]) -> Tensor:
+        self._rows_sampled += len(rows)
+        return self.shards.run(Shard.logits, rows)[:, : self._vocab_size].contiguous()
 
-    def _score_prompt(self, chunk: Chunk, sampler: Sampler, hidden: Tensor, first_row: int) -> None:
-        if positions := sampler.unscored_positions(chunk.start, chunk.end):
-            start = first_row + positions.start - chunk.start
-            for rows in hidden[start : start + len(positions)].split(LOGIT_ROWS):
-                sampler.score_prompt(self._logits(rows))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        self._rows_sampled += len(hidden)
-        return self.decoder.logits(hidden)
+def _halves(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """In the order that they must run."""
+    if len(chunks) > 1:
+        return [list(chunks[: len(chunks) // 2]), list(chunks[len(chunks) // 2 :])]
+    (chunk,) = chunks
+    if not (half := len(chunk.tokens) // 2):
+        raise torch.OutOfMemoryError("the device has no room to run even one token")
+    first = replace(chunk, tokens=chunk.tokens[:half], samples=False)
+    return [[first], [replace(chunk, tokens=chunk.tokens[half:], start=first.end)]]

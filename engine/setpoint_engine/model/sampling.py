@@ -3,14 +3,20 @@
 import math
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from setpoint_engine.model.grammar import Grammar
+if TYPE_CHECKING:  # so that a step can run with no more than torch and NumPy installed
+    from setpoint_engine.model.grammar import Grammar
+
+Edit = tuple[np.ndarray, np.ndarray]  # token ids, and a float32 for each
+_NO_EDIT: Edit = (np.empty(0, np.int64), np.empty(0, np.float32))
 
 # Below this, dividing by the temperature overflows, and the draw is greedy in all but name.
 _GREEDY_TEMPERATURE = 1e-5
@@ -38,6 +44,14 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each token
     scores_prompt: bool = False
 
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _GREEDY_TEMPERATURE or self.top_k == 1
+
+    def ranks(self, vocab_size: int) -> bool:
+        """Whether a draw needs the tokens in order of likelihood."""
+        return 0 < self.top_k < vocab_size or self.top_p < 1
+
 
 @dataclass(frozen=True, slots=True)
 class Token:
@@ -49,68 +63,78 @@ class Token:
 
 
 class Sampler:
-    def __init__(self, params: SamplingParams, prompt: Sequence[int], grammar: Grammar | None = None) -> None:
+    def __init__(
+        self, params: SamplingParams, prompt: Sequence[int], grammar: "Grammar | None" = None
+    ) -> None:
         self.params = params
+        self.prompt = prompt
         self.prompt_scores = [Token(prompt[0])] if params.scores_prompt else []
-        self._prompt = prompt
-        self._grammar = grammar and grammar.copy()
-        self._random = _generator(params.seed, choice=0)
-        self._counts: Counter[int] = Counter()
-        self._prompt_ids = torch.tensor(prompt).unique() if params.repetition_penalty != 1 else None
-        self._biased = torch.tensor(list(params.logit_bias), dtype=torch.int64)
-        self._biases = torch.tensor(list(params.logit_bias.values()))
+        self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
+        self._penalises = self._prompt_ids is not None or params.presence_penalty or params.frequency_penalty
+        self._biases = _edit(params.logit_bias)
+        self._start(grammar, choice=0)
 
     def sibling(self, choice: int) -> "Sampler":
         """For another choice of the same request, before either has drawn. It shares `prompt_scores`."""
         sibling = copy(self)
         sibling.params = replace(self.params, scores_prompt=False)
-        sibling._grammar = self._grammar and self._grammar.copy()
-        sibling._random, sibling._counts = _generator(self.params.seed, choice), Counter()
+        sibling._start(self.grammar, choice)
         return sibling
+
+    def _start(self, grammar: "Grammar | None", choice: int) -> None:
+        self.grammar = grammar and grammar.copy()
+        self._counts: Counter[int] = Counter()
+        self._random = random.Random(None if self.params.seed is None else f"{self.params.seed}/{choice}")
+        self.next_uniform = self._random.random()  # drawn ahead, so that a retried step uses it again
 
     def unscored_positions(self, start: int, end: int) -> range:
         """Of these positions, those whose logits are still needed to score the prompt token after them."""
         if not self.params.scores_prompt:
             return range(0)
-        return range(max(start, len(self.prompt_scores) - 1), min(end, len(self._prompt) - 1))
+        return range(max(start, len(self.prompt_scores) - 1), min(end, len(self.prompt) - 1))
 
     def score_prompt(self, logits: Tensor) -> None:
         for row in logits:
-            self.prompt_scores.append(self._scored(self._prompt[len(self.prompt_scores)], row))
+            self.prompt_scores.append(self._scored(self.prompt[len(self.prompt_scores)], row))
 
     def sample(self, logits: Tensor) -> Token:
-        """Takes [vocab], and may overwrite it."""
+        """Takes [vocab] on the host, and may overwrite it."""
         adjusted = logits if self.params.logprobs is None else logits.clone()
-        self._penalise(adjusted)
-        self._forbid(adjusted)
-        best = int(adjusted.numpy().argmax())  # several times faster than torch's
-        if not math.isfinite(adjusted[best]):
-            raise SamplingError("no token can be drawn: all are forbidden, or the model overflowed its dtype")
-        greedy = self.params.temperature < _GREEDY_TEMPERATURE or self.params.top_k == 1
-        token = best if greedy else self._draw((adjusted - adjusted[best]) / self.params.temperature)
-        self._counts[token] += 1
-        if self._grammar and (problem := self._grammar.accept(token)):
-            raise SamplingError(f"the response format can't be followed: {problem}")
+        if edits := self.edits():
+            apply_edits(adjusted, edits, torch.from_numpy)
+        if self.grammar:
+            self.grammar.mask(adjusted)
+        values = adjusted.numpy()
+        token = int(values.argmax())  # several times faster than torch's
+        self.check_drawable(peak := float(values[token]))
+        if not self.params.is_greedy:
+            token = self._draw((adjusted - peak) / self.params.temperature)
+        self.accept(token)
         return self._scored(token, logits)
 
-    def _penalise(self, logits: Tensor) -> None:
-        params = self.params
-        if params.logit_bias:
-            logits[self._biased] += self._biases
-        if self._prompt_ids is None and not params.presence_penalty and not params.frequency_penalty:
-            return
-        generated = torch.tensor(list(self._counts), dtype=torch.int64)
+    def edits(self) -> Sequence[Edit]:
+        """What `apply_edits` is to do to the next logits. Empty if there is nothing."""
+        params, biases = self.params, self._biases
+        if params.min_tokens and self._counts.total() < params.min_tokens:
+            biases = _edit({**params.logit_bias, **dict.fromkeys(params.stop_token_ids, -math.inf)})
+        if not self._penalises:
+            return (biases, _NO_EDIT, _NO_EDIT) if len(biases[0]) else ()
+        (generated, counts), repeats = _edit(self._counts), _NO_EDIT
         if self._prompt_ids is not None:
-            seen, penalty = torch.cat([self._prompt_ids, generated]), params.repetition_penalty
-            logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-        counts = torch.tensor(list(self._counts.values()), dtype=torch.float32)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+            seen = np.concatenate([self._prompt_ids, generated])
+            repeats = seen, np.full(len(seen), params.repetition_penalty, np.float32)
+        return biases, repeats, (generated, -(params.presence_penalty + params.frequency_penalty * counts))
 
-    def _forbid(self, logits: Tensor) -> None:
-        if self._grammar:
-            self._grammar.mask(logits)
-        if self.params.min_tokens and self._counts.total() < self.params.min_tokens:
-            logits[list(self.params.stop_token_ids)] = -math.inf
+    @staticmethod
+    def check_drawable(peak: float) -> None:
+        if not math.isfinite(peak):
+            raise SamplingError("no token can be drawn: all are forbidden, or the model overflowed its dtype")
+
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+        self.next_uniform = self._random.random()
+        if self.grammar and (problem := self.grammar.accept(token)):
+            raise SamplingError(f"the response format can't be followed: {problem}")
 
     def _draw(self, scaled: Tensor) -> int:
         """`scaled` peaks at 0, so each weight is relative to the likeliest token's."""
@@ -124,19 +148,34 @@ class Sampler:
             weights, kept = _nucleus(weights, self.params.top_p)
             ids = kept if ids is None else ids[kept]
         cumulative = weights.cumsum(0, dtype=torch.float64)
-        index = torch.searchsorted(cumulative, cumulative[-1] * self._random.random(), right=True)
+        index = torch.searchsorted(cumulative, cumulative[-1] * self.next_uniform, right=True)
         return int(index if ids is None else ids[index])
 
     def _scored(self, token: int, logits: Tensor) -> Token:
         if self.params.logprobs is None:
             return Token(token)
-        logprobs = logits.log_softmax(0).nan_to_num_(nan=-9999.0, neginf=-9999.0)
+        logprobs = log_probabilities(logits)
         values, ids = logprobs.topk(min(self.params.logprobs, len(logprobs)))
         return Token(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
-def _generator(seed: int | None, choice: int) -> random.Random:
-    return random.Random(None if seed is None else f"{seed}/{choice}")
+def apply_edits(logits: Tensor, edits: Sequence[Edit], upload: Callable[[np.ndarray], Tensor]) -> None:
+    """In order: adds biases, scales repeated tokens towards less likely, and adds penalties."""
+    for (host_ids, host_values), scales in zip(edits, (False, True, False), strict=True):
+        if len(host_ids):
+            ids, values = upload(host_ids), upload(host_values)
+            old = logits.index_select(0, ids)
+            logits.index_copy_(
+                0, ids, torch.where(old > 0, old / values, old * values) if scales else old + values
+            )
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1).nan_to_num_(nan=-9999.0, neginf=-9999.0)
+
+
+def _edit(values: Mapping[int, float]) -> Edit:
+    return np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
 
 
 def _nucleus(weights: Tensor, top_p: float) -> tuple[Tensor, Tensor]:

@@ -9,39 +9,49 @@ import psutil
 
 from setpoint_engine.core.config import Preemption, SwapConfig
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.knobs import Capacity, Knobs
 from setpoint_engine.core.memory import MIB, MemoryPlan
-from setpoint_engine.kernels.interface import FlatBatch, Span
+from setpoint_engine.core.plan import Chunk, StepPlan
+from setpoint_engine.model.batch_sampling import HostSampling
+from setpoint_engine.model.device_sizing import DeviceMemoryPlan, plan_device_memory
 from setpoint_engine.model.host import resident_bytes, return_freed_memory
 from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.runner import LOGIT_ROWS, Runner
-from setpoint_engine.model.storage import BlockStorage
+from setpoint_engine.model.runner import Runner
+from setpoint_engine.model.sampling import Sampler, SamplingParams
+from setpoint_engine.model.shard import Shard
 
 logger = logging.getLogger(__name__)
 
 _UNLIMITED_BUDGET = 4 << 30
 _SWAP_SHARE = 0.05
+_MOST_PINNED_BY_DEFAULT = 4 << 30
 # What the process grows by while serving, beside steps and blocks: records, connections, grammars.
 _SERVING_RESERVE = 96 * MIB
 _BYTES_PER_SEQUENCE = 64 << 10
 _SMALLEST_USEFUL_CACHE_TOKENS = 4096
+# A step must be this long for its time to be its tokens' and not its launches'.
+_GPU_TRIAL_TOKENS, _CPU_TRIAL_TOKENS = 1024, 16
 
 
 def measure_swap_cost(model: LoadedModel, block_size: int) -> float:
     """How many tokens could be recomputed in the time that a block takes to go out and back."""
-    tokens = min(16, model.max_model_len)
+    device = model.shards.local.device
+    tokens = min(_GPU_TRIAL_TOKENS if device.has_own_memory else _CPU_TRIAL_TOKENS, model.max_model_len)
     blocks = list(range(-(-tokens // block_size)))
-    cache, swap = (_storage(model, len(blocks), block_size) for _ in range(2))
-    batch, pairs = FlatBatch.of([Span([0] * tokens, 0, blocks)]), [(block, block) for block in blocks]
-    computing, copying = math.inf, math.inf
-    for _ in range(2):  # the first round also warms the kernels up
+    model.shards.run(Shard.open_pools, block_size, len(blocks), len(blocks))
+    runner, pairs = Runner(model.shards, model.shape.vocab_size), [(block, block) for block in blocks]
+
+    def seconds(plan: StepPlan) -> float:
         start = time.perf_counter()
-        model.decoder.logits(model.decoder.forward(batch, cache.tensor)[:1])
-        computed = time.perf_counter()
-        cache.copy_to(swap, pairs)
-        swap.copy_to(cache, pairs)
-        computing, copying = min(computing, computed - start), min(copying, time.perf_counter() - computed)
-    return (copying / len(blocks)) / (computing / tokens)
+        runner.execute(plan, {0: Sampler(SamplingParams(temperature=0), [0])})
+        device.download(runner.cache.tensor.new_empty(0))
+        return time.perf_counter() - start
+
+    plans = (StepPlan(chunks=[Chunk(0, [0] * tokens, 0, blocks, True)]), StepPlan(pairs, [], pairs))
+    rounds = [[seconds(plan) for plan in plans] for _ in range(2)]  # the first also warms the kernels up
+    runner.execute(StepPlan(give_back=blocks), {})
+    computing, copying = map(min, *rounds)
+    return float((copying / len(blocks)) / (computing / tokens))
 
 
 def plan_memory(
@@ -52,25 +62,38 @@ def plan_memory(
     max_blocks: int | None,
     preemption: Preemption,
     swap_bytes: int | None,
+    most_sequences: int = Capacity.max_num_seqs,
 ) -> tuple[MemoryPlan, SwapConfig]:
+    """`limit` is on the host's memory. On a GPU, it bears only on the swap pool."""
+    shards, shape = model.shards, model.shards.local.shape
+    shards.run(Shard.capture, block_size, most_sequences)
     swap_cost = measure_swap_cost(model, block_size)
     return_freed_memory()
-    shape, resident = model.shape, resident_bytes()
-    block_bytes = math.prod(shape.block_shape(block_size)) * model.dtype.itemsize
+    resident = resident_bytes() + sum(resident_bytes(each.process.pid) for each in shards.followers)
+    block_bytes = len(shards) * math.prod(shape.block_shape(block_size)) * model.dtype.itemsize
     limit = limit and min(limit, psutil.virtual_memory().total)
-    total = limit or min(_UNLIMITED_BUDGET, (psutil.virtual_memory().available + resident) // 2)
+    available = psutil.virtual_memory().available + resident
     if preemption is Preemption.RECOMPUTE:
         swap_bytes = 0
-    swap_blocks = int(total * _SWAP_SHARE if swap_bytes is None else swap_bytes) // block_bytes
-    if swap_blocks * block_bytes > total / 2:
-        raise SettingError(f"--swap-space must be at most {total / 2**31:.2f} GiB, half of the memory to use")
+
+    if shards.local.device.has_own_memory:
+        swap_blocks = _swap_bytes(swap_bytes, limit or available, _MOST_PINNED_BY_DEFAULT) // block_bytes
+        on_device = plan_device_memory(
+            shards,
+            vocab_size=model.shape.vocab_size,
+            max_model_len=model.max_model_len,
+            block_size=block_size,
+            max_blocks=max_blocks,
+        )
+        return on_device, SwapConfig(preemption, swap_blocks, swap_cost)
+
+    total = limit or min(_UNLIMITED_BUDGET, available // 2)
+    swap_blocks = _swap_bytes(swap_bytes, total, total) // block_bytes
+    logits = 4 * HostSampling.rows * model.shape.vocab_size
     plan = MemoryPlan(
         total_bytes=total,
-        fixed_bytes=resident
-        + _SERVING_RESERVE
-        + 4 * LOGIT_ROWS * shape.vocab_size
-        + swap_blocks * block_bytes,
-        bytes_per_step_token=4 * (shape.activations_per_token + 2 * shape.hidden_size),
+        fixed_bytes=resident + _SERVING_RESERVE + len(shards) * logits + swap_blocks * block_bytes,
+        bytes_per_step_token=4 * len(shards) * (shape.activations_per_token + 2 * shape.hidden_size),
         bytes_per_sequence=_BYTES_PER_SEQUENCE,
         bytes_per_block=block_bytes,
         block_size=block_size,
@@ -85,11 +108,20 @@ def plan_memory(
 
 
 def build_runner(model: LoadedModel, memory: MemoryPlan, swap: SwapConfig) -> Runner:
-    """Reserves addresses for the most blocks that any knobs allow, so that the pool never moves."""
-    most_blocks = memory.blocks(Knobs(1, 1, 1, 1.0))
-    cache, spare = (_storage(model, blocks, memory.block_size) for blocks in (most_blocks, swap.blocks))
-    return Runner(model.decoder, cache, spare)
+    """On the host, reserves addresses for the most blocks that any knobs allow, so the pool never moves."""
+    model.shards.ask(Shard.open_pools, memory.block_size, memory.blocks(Knobs(1, 1, 1, 1.0)), swap.blocks)
+    if isinstance(memory, DeviceMemoryPlan):
+        return Runner(
+            model.shards, model.shape.vocab_size, (memory.sampling_bytes, memory.bytes_per_step_token)
+        )
+    return Runner(model.shards, model.shape.vocab_size)
 
 
-def _storage(model: LoadedModel, blocks: int, block_size: int) -> BlockStorage:
-    return BlockStorage(blocks, model.shape.block_shape(block_size), model.dtype)
+def _swap_bytes(asked: int | None, host_bytes: int, most_by_default: int) -> int:
+    if asked is None:
+        return min(most_by_default, int(host_bytes * _SWAP_SHARE))
+    if asked > host_bytes / 2:
+        raise SettingError(
+            f"--swap-space must be at most {host_bytes / 2**31:.2f} GiB, half of the memory to use"
+        )
+    return asked

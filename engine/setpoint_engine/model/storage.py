@@ -1,4 +1,4 @@
-"""The memory behind KV blocks. Pages are touched only when used, and can be given back."""
+"""KV blocks in host memory. Pages are touched only when used, and can be given back."""
 
 import math
 import mmap
@@ -31,9 +31,8 @@ class BlockStorage:
             if end > start:
                 self._advise(mmap.MADV_DONTNEED, start, end - start)
 
-    def copy_to(self, other: "BlockStorage", pairs: list[tuple[int, int]]) -> None:
-        for source, target in pairs:
-            other.tensor[target] = self.tensor[source]
+    def block(self, block: int) -> torch.Tensor:
+        return self.tensor[block]
 
     def _advise(self, advice: int, start: int, length: int) -> None:
         try:

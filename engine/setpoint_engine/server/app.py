@@ -36,6 +36,9 @@ def build_engine(settings: EngineSettings) -> Engine:
         kernels=settings.kernels,
         max_model_len=settings.max_model_len,
         threads=threads,
+        device=settings.device,
+        ranks=settings.tensor_parallel_size,
+        quantization=settings.quantization,
     )
     memory, swap = plan_memory(
         model,
@@ -44,6 +47,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         max_blocks=settings.max_blocks,
         preemption=settings.preemption,
         swap_bytes=settings.swap_bytes,
+        most_sequences=settings.capacity.max_num_seqs,
     )
     if not settings.chunked_prefill and settings.knobs.get(Knob.BUDGET) is None:
         if model.max_model_len > (most := settings.capacity.max_num_batched_tokens):
@@ -62,7 +66,13 @@ def build_engine(settings: EngineSettings) -> Engine:
 
     dtype, blocks = str(model.dtype).removeprefix("torch."), memory.blocks(knobs)
     logger.info(
-        "Loaded %s in %s. Kernels: %s, %d threads.", settings.model, dtype, model.decoder.description, threads
+        "Loaded %s in %s on %s. Kernels: %s, %d threads%s.",
+        settings.model,
+        dtype,
+        model.shards.local.device.name,
+        model.decoder.description,
+        threads,
+        f", {len(model.shards)} ranks" if model.shards.followers else "",
     )
     logger.info(
         "KV cache: %d blocks of %d tokens, within %d MiB.",

@@ -12,7 +12,10 @@ class EngineSettings:
     revision: str | None = None
     served_model_names: tuple[str, ...] = ()
     dtype: str = "auto"
+    quantization: str | None = None
+    device: str = "auto"
     kernels: str = "auto"
+    tensor_parallel_size: int = 1
     threads: int | None = None
     max_model_len: int | None = None
 
@@ -31,6 +34,7 @@ class EngineSettings:
 
     api_key: str | None = field(default=None, repr=False)
     admin_token: str | None = field(default=None, repr=False)
+    gateway_only: bool = False
     stall_seconds: float = 60.0
 
     @property

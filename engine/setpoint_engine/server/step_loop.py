@@ -35,7 +35,6 @@ class StepLoop:
     def __init__(self, scheduler: Scheduler, runner: Runner, metrics: Metrics) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.failure: str | None = None
         self.turns = 0
         self._metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -43,6 +42,12 @@ class StepLoop:
         self._results = Results()
         self._revision = 0
         self._stopping = False
+        self._failure: str | None = None
+        self._fit_pool()
+
+    @property
+    def failure(self) -> str | None:
+        return self.runner.shards.problem or self._failure
 
     def start(self, publish: Callable[[Results], object]) -> None:
         threading.Thread(target=self._run, args=(publish,), name="step-loop", daemon=True).start()
@@ -70,6 +75,7 @@ class StepLoop:
     def set_knobs(self, knobs: Knobs, revision: int) -> None:
         def command() -> None:
             self.scheduler.set_knobs(knobs)
+            self._fit_pool()
             self._revision = revision
             return_freed_memory()
 
@@ -104,6 +110,7 @@ class StepLoop:
                 waiting=waiting,
                 preemptions=plan.preemptions,
                 held_by=tuple(sorted(plan.held_by)),
+                out_of_memory=self.runner.ran_out_of_memory,
             )
             self._metrics.observe_step(plan, self.scheduler.knobs)
         self._metrics.mark_changed()
@@ -122,8 +129,12 @@ class StepLoop:
                     self._commands.get()()
         except Exception as error:
             logger.exception("The step loop failed")
-            self.failure = f"the step loop failed with {type(error).__name__}"
+            self._failure = f"the step loop failed with {type(error).__name__}"
             publish(Results())
+
+    def _fit_pool(self) -> None:
+        pool = self.scheduler.kv.pool
+        pool.limit = self.runner.resize(pool.limit)
 
     def _execute(self, plan: StepPlan, start: float) -> int:
         generations = {chunk.request_id: self._generations[chunk.request_id] for chunk in plan.chunks}

@@ -3,20 +3,21 @@
 import math
 import random
 import subprocess
+from dataclasses import replace
 
 import pytest
 import torch
 
 from setpoint_engine.kernels.cpu import CpuDecoder
-from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, FlatBatch, LayerWeights, Span
+from setpoint_engine.kernels.interface import DecoderShape
 from setpoint_engine.kernels.library import KernelsUnavailableError, Library, load_library, runnable_variants
+from setpoint_engine.kernels.packing import round_to_int8
 from setpoint_engine.kernels.reference import ReferenceDecoder
-from setpoint_engine.model.rope import Rope
 from setpoint_engine.model.storage import BlockStorage
+from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
 from tests.support.processes import ROOT
 
 LONGEST = 80
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
 @pytest.fixture(scope="module", params=[*runnable_variants(), "sixteen-lanes"])
@@ -34,70 +35,56 @@ def library(request, tmp_path_factory):
 def random_model(rng, dtype):
     """The same weights twice: in `dtype`, and widened to float32 for the reference."""
     kv_heads, head_dim = rng.choice([1, 2, 3]), rng.choice([2, 10, 16, 64, 96])
-    hidden, inner, vocab = rng.randint(8, 70), rng.randint(1, 70), rng.randint(2, 99)
+    hidden, inner, vocab = rng.randint(8, 70), rng.randint(1, 150), rng.randint(2, 99)
     shape = DecoderShape(vocab, hidden, inner, 2, kv_heads * rng.choice([1, 3, 7]), kv_heads, head_dim, 1e-5)
     biased, normed, tied, window = *rng.choices([True, False], k=3), rng.choice([None, None, 1, 5, 33])
-    seed, width = rng.randrange(1 << 30), shape.num_heads * head_dim
-
-    def weights(widened):
-        torch.manual_seed(seed)
-
-        def draw(*size, present=True):
-            values = torch.randn(size) / math.sqrt(size[-1]) if len(size) == 2 else 0.5 + torch.rand(size)
-            return values.to(dtype).to(widened) if present else None
-
-        layers = [
-            LayerWeights(
-                *(draw(hidden), draw(width + 2 * kv_heads * head_dim, hidden), draw(hidden, width)),
-                *(draw(hidden), draw(inner, hidden), draw(inner, hidden), draw(hidden, inner)),
-                *(draw(width + 2 * kv_heads * head_dim, present=biased), draw(hidden, present=biased)),
-                *(draw(head_dim, present=normed), draw(head_dim, present=normed), window),
-            )
-            for _ in range(shape.num_layers)
-        ]
-        rotations = Rope().rotations(head_dim=head_dim, positions=LONGEST, default_theta=1e4)
-        return DecoderWeights(
-            draw(vocab, hidden), layers, draw(hidden), draw(vocab, hidden, present=not tied), rotations
-        )
-
-    return shape, weights(dtype), weights(torch.float32)
+    model = RandomModel(shape, dtype, LONGEST, biased, normed, tied, window, seed=rng.randrange(1 << 30))
+    return shape, model.weights(), model.weights(torch.float32)
 
 
 def run(decoder, shape, dtype, block_size, sequences, rng):
-    """Feeds the sequences in random mixed batches, over scattered blocks of NaN. Returns every logit."""
-    per_sequence = math.ceil(LONGEST / block_size)
-    blocks = rng.sample(range(len(sequences) * per_sequence), len(sequences) * per_sequence)
-    storage = BlockStorage(len(blocks), shape.block_shape(block_size), dtype)
-    storage.tensor.fill_(math.nan)
-    logits = [[] for _ in sequences]
-    while unfinished := [index for index, tokens in enumerate(sequences) if len(logits[index]) < len(tokens)]:
-        spans = {}
-        for index in rng.sample(unfinished, rng.randint(1, len(unfinished))):
-            start, table = len(logits[index]), blocks[index * per_sequence : (index + 1) * per_sequence]
-            spans[index] = Span(
-                sequences[index][start : start + rng.choice([1, 2, 7, 17, LONGEST])], start, table
-            )
-        rows = decoder.logits(decoder.forward(FlatBatch.of(list(spans.values())), storage.tensor))
-        for index, part in zip(spans, rows.split([len(span.tokens) for span in spans.values()]), strict=True):
-            logits[index] += part
-    return torch.stack([row for rows in logits for row in rows])
+    storage = BlockStorage(
+        len(sequences) * math.ceil(LONGEST / block_size), shape.block_shape(block_size), dtype
+    )
+    return feed_raggedly(decoder, storage.tensor, block_size, sequences, rng, [1, 2, 7, 17, LONGEST])
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def rounded_to_int8(weights, group):
+    """What the int8 kernels should be computing with, in float32."""
+
+    def rounded(matrix):
+        values, scales = round_to_int8(matrix, group)
+        result = (values * scales.float()[..., None]).flatten(1)[:, : matrix.shape[1]]
+        assert ((result - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
+        return result
+
+    def of(part, *names):
+        return replace(part, **{n: rounded(m) for n in names if (m := getattr(part, n)) is not None})
+
+    layers = [of(layer, "qkv", "out", "gate", "up", "down") for layer in weights.layers]
+    return replace(of(weights, "embedding", "head"), layers=layers)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "int8"), [*((dtype, False) for dtype in TOLERANCES), (torch.float32, True)], ids=str
+)
 @pytest.mark.parametrize("seed", range(8))
-def test_they_match_the_reference_and_never_depend_on_the_batch(library, dtype, seed):
+def test_they_match_the_reference_and_never_depend_on_the_batch(library, dtype, int8, seed):
     rng = random.Random(f"{seed}{dtype}")
     shape, weights, widened = random_model(rng, dtype)
     block_size = rng.choice([1, 3, 8, 16, 32])
     lengths = [1, block_size, block_size + 1, 17, rng.randint(2, LONGEST)]
     sequences = [rng.choices(range(shape.vocab_size), k=length) for length in lengths]
 
+    if int8:  # its activations are rounded to 16 bits
+        widened = rounded_to_int8(widened, library.int8_group)
+    tolerance = 1e-3 if int8 else TOLERANCES[dtype]
     expected = run(ReferenceDecoder(shape, widened), shape, torch.float32, block_size, sequences, rng)
     one, other = (
-        run(CpuDecoder(shape, weights, library, threads), shape, dtype, block_size, sequences, rng)
+        run(CpuDecoder(shape, weights, library, threads, int8=int8), shape, dtype, block_size, sequences, rng)
         for threads in (1, 3)
     )
-    torch.testing.assert_close(one, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+    torch.testing.assert_close(one, expected, atol=tolerance, rtol=tolerance)
     assert torch.equal(one, other)
 
 
@@ -107,6 +94,14 @@ def test_a_batch_taller_than_one_band_of_the_matrix_multiply(library):
     hidden = torch.randn(9000, shape.hidden_size)
     expected = ReferenceDecoder(shape, weights).logits(hidden)
     torch.testing.assert_close(CpuDecoder(shape, weights, library, 2).logits(hidden), expected)
+
+
+def test_int8_passes_on_a_value_that_is_not_finite(library):
+    shape, weights, _ = random_model(random.Random(0), torch.float32)
+    hidden = torch.ones(3, shape.hidden_size)
+    hidden[0, 1], hidden[1] = math.inf, 0
+    logits = CpuDecoder(shape, weights, library, 1, int8=True).logits(hidden)
+    assert logits[0].isnan().all() and not logits[1].any() and logits[2].isfinite().all()
 
 
 def test_a_missing_library_says_what_it_needs():

@@ -74,8 +74,7 @@ INLINE float weigh_scores(const QueryRow& row, int64_t begin, int64_t end, float
   std::fill(scores + row.end, scores + end, -INFINITY);
   Vec peaks = splat(-INFINITY), total{};
   for (int64_t at = begin; at < end; at += kLanes) peaks = load(scores + at) > peaks ? load(scores + at) : peaks;
-  float peak = peaks[0];
-  for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+  float peak = max_lane(peaks);
   for (int64_t at = begin; at < end; at += kLanes) {
     Vec weights = exponential(load(scores + at) - peak);
     store(scores + at, weights);

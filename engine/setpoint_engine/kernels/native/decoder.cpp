@@ -1,6 +1,7 @@
 // All of a step's layers in one call, so that Python's lock is free for HTTP throughout.
 // reference.py is the same computation in PyTorch. The structs are mirrored in library.py.
 #include "attention.hpp"
+#include "int8.hpp"
 #include "linear.hpp"
 
 enum DType : int64_t { kFloat32, kBFloat16, kFloat16 };
@@ -17,7 +18,7 @@ struct Model {
   const float* final_norm;
   const float* rotations;  // [position, cos then sin]
   Linear head;
-  int64_t dtype, num_layers, hidden_size, num_heads, num_kv_heads, head_dim;
+  int64_t dtype, num_layers, hidden_size, num_heads, num_kv_heads, head_dim, rank;
   double norm_eps;
   volatile int64_t layers_run;
 };
@@ -27,6 +28,7 @@ struct Step {
   void* cache;
   const int64_t *positions, *sequence_of, *query_starts, *block_starts, *blocks;
   int64_t tokens, sequences, block_size;
+  bool (*sum_over_ranks)();  // of `hidden`; false if it failed. Null for a model that is whole.
 };
 
 namespace {
@@ -49,11 +51,10 @@ void rotate(float* head, const float* rotation, int64_t half) {
   }
 }
 
-template <class Body> void for_each_row(ThreadPool& pool, int64_t rows, const Body& body) {
-  constexpr int64_t kRowsPerTask = 4;
-  pool.run(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
-    for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
-  });
+template <class T>
+void linear(ThreadPool& pool, const Linear& weight, Epilogue epilogue, const float* x, int64_t rows, float* out) {
+  if (weight.scales) multiply(pool, Int8Product(pool, weight, x, rows), weight, epilogue, rows, out);
+  else multiply(pool, FloatProduct<T>{weight, x}, weight, epilogue, rows, out);
 }
 
 void normalise(ThreadPool& pool, const Model& model, const float* weight, const float* x, int64_t rows, float* out) {
@@ -84,11 +85,11 @@ template <class T> class Forward {
       linear<T>(pool_, layer.qkv, Epilogue::kStore, normed_, tokens, qkv_);
       for_each_row(pool_, tokens, [&](int64_t token) { rotate_and_cache(index, token); });
       pool_.run(tiles_.size(), [&](int64_t tile) { attend_tile(index, tiles_[tile]); });
-      linear<T>(pool_, layer.out, Epilogue::kAddToResidual, attended_, tokens, step_.hidden);
+      if (!add_to_residual(layer.out, attended_)) return;
 
       normalise(pool_, model_, layer.mlp_norm, step_.hidden, tokens, normed_);
       linear<T>(pool_, layer.gate_up, Epilogue::kGate, normed_, tokens, gated_);
-      linear<T>(pool_, layer.down, Epilogue::kAddToResidual, gated_, tokens, step_.hidden);
+      if (!add_to_residual(layer.down, gated_)) return;
       model_.layers_run = model_.layers_run + 1;
     }
   }
@@ -96,6 +97,12 @@ template <class T> class Forward {
  private:
   // Rows count (token, query head within the KV head's group) pairs.
   struct Tile { int64_t sequence, kv_head, first_row, rows; };
+
+  // Only the first rank keeps the residual, so that the sum counts it once.
+  bool add_to_residual(const Linear& weight, const float* x) {
+    linear<T>(pool_, weight, model_.rank ? Epilogue::kStore : Epilogue::kAddToResidual, x, step_.tokens, step_.hidden);
+    return !step_.sum_over_ranks || step_.sum_over_ranks();
+  }
 
   PagedHead<T> paged_head(int64_t layer, int64_t sequence, int64_t kv_head) const {
     int64_t head_size = 2 * step_.block_size * model_.head_dim;
@@ -157,6 +164,7 @@ template <class Body> void with_dtype(const Model& model, const Body& body) {
 extern "C" {
 
 int64_t setpoint_lanes() { return kLanes; }
+int64_t setpoint_int8_group() { return kGroup; }
 ThreadPool* setpoint_open_pool(int64_t threads) { return new ThreadPool(threads); }
 void setpoint_close_pool(ThreadPool* pool) { delete pool; }
 

@@ -104,6 +104,12 @@ INLINE float sum_lanes(Vec value) {
   return sum;
 }
 
+INLINE float max_lane(Vec value) {
+  float peak = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, value[lane]);
+  return peak;
+}
+
 // e^x as 2^n * e^r with |r| <= ln(2)/2, by Taylor's series. Exactly 0 below -60, so that masked
 // scores add nothing and no product goes subnormal, which is slow.
 INLINE Vec exponential(Vec x) {

@@ -1,0 +1,106 @@
+// Products with int8 weights, each group of a row's inputs having its own scale.
+//
+// Activations are rounded to 16 bits, not 8. Without VNNI that multiplies just as fast, it keeps their
+// outliers, and sums are exact integers, so every instruction set and tile shape gives the same ones.
+#pragma once
+#include <memory>
+
+#include "linear.hpp"
+
+constexpr int64_t kGroup = 64;  // a group's sum, at most 2^7 * 2^15 * 2^6, can't overflow.
+
+// Each lane of these holds two int16: a pair of neighbouring inputs.
+INLINE Ints widen_pairs(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(read_as<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(read_as<__m128i>(from));
+#else
+  using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+  using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+  return (Ints) __builtin_convertvector(read_as<Bytes>(from), Shorts);
+#endif
+}
+
+INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+#if defined(__AVX512F__)
+  sum += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#else
+  sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+  asm("" : "+v"(sum));  // or the compiler does all a tile's multiplies first, and spills them
+  return sum;
+#else
+  auto low = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+class Int8Product {
+ public:
+  static constexpr int64_t kInputBytes = sizeof(int16_t), kStepBytes = 4 * kLanes;
+
+  Int8Product(ThreadPool& pool, const Linear& weight, const float* x, int64_t rows)
+      : weight_(weight), width_(ceil_div(weight.inputs, kGroup) * kGroup), x_(new int16_t[rows * width_]),
+        x_scales_(new float[rows]) {
+    for_each_row(pool, rows, [&](int64_t row) { round_row(x + row * weight.inputs, row); });
+  }
+
+  int64_t steps() const { return width_ / 2; }
+
+  template <int Rows>
+  __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
+    const int8_t* weights = static_cast<const int8_t*>(weight_.panels) + panel * steps() * kStepBytes;
+    const BFloat16* scales = weight_.scales + panel * (width_ / kGroup) * 2 * kLanes;
+    const int64_t width = width_;
+    const int16_t* x = x_.get() + first * width;
+    UNROLLED for (int row = 0; row < Rows; ++row) result[row][0] = result[row][1] = Vec{};
+    for (const int16_t* end = x + width; x < end; scales += 2 * kLanes) {
+      Ints sums[Rows][2] = {};
+      __builtin_prefetch(scales + 16 * kLanes);
+      _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroup / 2; ++pair, x += 2, weights += kStepBytes) {
+        ahead.next();
+        Ints left = widen_pairs(weights), right = widen_pairs(weights + 2 * kLanes);
+        UNROLLED for (int row = 0; row < Rows; ++row) {
+          Ints value = read_as<int32_t>(x + row * width) - Ints{};
+          sums[row][0] = multiply_add_pairs(value, left, sums[row][0]);
+          sums[row][1] = multiply_add_pairs(value, right, sums[row][1]);
+        }
+      }
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        Vec scale = load(scales + half * kLanes);
+        UNROLLED for (int row = 0; row < Rows; ++row)
+          result[row][half] = multiply_add(__builtin_convertvector(sums[row][half], Vec), scale, result[row][half]);
+      }
+    }
+    UNROLLED for (int row = 0; row < Rows; ++row)
+      result[row][0] *= x_scales_[first + row], result[row][1] *= x_scales_[first + row];
+  }
+
+ private:
+  void round_row(const float* x, int64_t row) {
+    int64_t size = weight_.inputs;
+    Vec peaks{}, zeros{};  // `zeros` turns NaN on a value that isn't finite, and so then does the result
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Vec magnitude = (Vec)((Words)load(x + i, size - i) & 0x7fffffff);
+      peaks = magnitude > peaks ? magnitude : peaks;
+      zeros += magnitude * 0.0f;
+    }
+    float scale = std::max(max_lane(peaks), 1e-30f) / 32767, inverse = 1 / scale;
+    x_scales_[row] = scale + sum_lanes(zeros);
+    int16_t* out = x_.get() + row * width_;
+    for (int64_t i = 0; i < size; ++i) {
+      float shifted = x[i] * inverse + 0x1.8p23f;  // leaves the nearest integer in the low bits
+      out[i] = int16_t(read_as<int32_t>(&shifted));
+    }
+    std::fill(out + size, out + width_, 0);
+  }
+
+  const Linear& weight_;
+  int64_t width_;
+  std::unique_ptr<int16_t[]> x_;
+  std::unique_ptr<float[]> x_scales_;
+};

@@ -1,0 +1,59 @@
+"""Decides where a model runs and on which kernels, from what was asked for and what the machine has."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Self
+
+import torch
+
+from setpoint_engine.core.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Machine:
+    gpus: int
+    has_triton: bool
+    interprets: bool  # TRITON_INTERPRET is set
+
+    @classmethod
+    def detect(cls, kernels: str) -> Self:
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        has_triton = find_spec("triton") is not None
+        # Importing Triton takes time and memory that the CPU kernels have no use for.
+        matters = has_triton and (gpus > 0 or kernels == "triton")
+        return cls(gpus, has_triton, matters and import_module("triton").knobs.runtime.interpret)
+
+
+@dataclass(frozen=True)
+class Placement:
+    on_gpu: bool
+    kernels: str  # "auto" is left only on the CPU, where it means the native ones if they load
+    ranks: int = 1
+    quantization: str | None = None
+
+
+def place(machine: Machine, *, device: str, kernels: str, ranks: int, quantization: str | None) -> Placement:
+    obstacle = _what_rules_out_gpus(machine, kernels)
+    if device == "cuda" and obstacle:
+        raise SettingError(f"--device cuda can't be used: {obstacle}")
+    on_gpu = device != "cpu" and not obstacle
+    if kernels == "triton" and not on_gpu and not machine.interprets:
+        interpreter = "; to run them slowly on the CPU, set TRITON_INTERPRET=1" if machine.has_triton else ""
+        raise SettingError(f"--kernels triton needs a GPU, but {obstacle or '--device is cpu'}{interpreter}")
+    if on_gpu and ranks > machine.gpus:
+        raise SettingError(f"--tensor-parallel-size {ranks} needs {ranks} GPUs, but there are {machine.gpus}")
+    if quantization and (on_gpu or kernels not in ("auto", "cpu")):
+        raise SettingError(f"--quantization {quantization} runs only on the CPU kernels: add --kernels cpu")
+    return Placement(on_gpu, "triton" if on_gpu else "cpu" if quantization else kernels, ranks, quantization)
+
+
+def _what_rules_out_gpus(machine: Machine, kernels: str) -> str | None:
+    if not machine.gpus:
+        build = "" if torch.version.cuda else ", and this build of torch has no CUDA"
+        return f"no CUDA GPU was found{build}"
+    if kernels not in ("auto", "triton"):
+        return f"--kernels {kernels} runs only on the CPU"
+    if not machine.has_triton:
+        return "Triton is not installed"
+    return "TRITON_INTERPRET is set" if machine.interprets else None

@@ -1,0 +1,101 @@
+"""One rank's part of the model, with its KV cache. Every rank is given the same calls, in the same order."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.kernels.device import Device, Usage
+from setpoint_engine.kernels.interface import CapturingDecoder, Decoder, DecoderShape, FlatBatch
+from setpoint_engine.kernels.ranks import ALONE, Ranks
+from setpoint_engine.model.slabs import SLAB_BYTES, SlabPool
+from setpoint_engine.model.storage import BlockStorage
+
+Pairs = Sequence[tuple[int, int]]
+
+
+@contextmanager
+def fitting_on_the_device() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SettingError(
+            "the model doesn't fit in the GPU's free memory: raise --tensor-parallel-size, "
+            "use a 16-bit --dtype, or lower --capacity-num-seqs"
+        ) from None
+
+
+@dataclass
+class Shard:
+    decoder: Decoder
+    shape: DecoderShape  # of this part
+    dtype: torch.dtype
+    device: Device
+    ranks: Ranks = ALONE
+    slab_bytes: int = SLAB_BYTES
+
+    def __post_init__(self) -> None:
+        self.cache: BlockStorage | SlabPool
+        self._swap: BlockStorage
+        self._batch: FlatBatch
+        self._hidden = torch.empty(0)
+        self._slabs: SlabPool | None = None
+
+    def capture(self, block_size: int, sequences: int) -> None:
+        """For kernels that run as graphs. Their pool is made once, here, because graphs hold its address."""
+        if isinstance(self.decoder, CapturingDecoder):
+            self._slabs = SlabPool(
+                self.shape.block_shape(block_size), self.dtype, self.device, self.slab_bytes
+            )
+            with fitting_on_the_device():
+                self.decoder.capture(self._slabs.tensor, sequences)
+
+    def open_pools(self, block_size: int, most_blocks: int, swap_blocks: int) -> None:
+        block_shape = self.shape.block_shape(block_size)
+        self.cache = self._slabs or BlockStorage(most_blocks, block_shape, self.dtype)
+        self._swap = BlockStorage(swap_blocks, block_shape, self.dtype)
+        try:
+            self.device.pin(self._swap, self._swap.tensor)
+        except MemoryError as error:
+            raise SettingError(f"{error}: lower --swap-space") from None
+
+    def resize(self, blocks: int) -> int:
+        return self._slabs.resize(blocks) if self._slabs else blocks
+
+    def move_blocks(self, swap_out: Pairs, give_back: list[int], swap_in: Pairs) -> None:
+        """The copies and the step share one stream, so none has to be waited for."""
+        for block, spare in swap_out:
+            self._swap.block(spare).copy_(self.cache.block(block), non_blocking=True)
+        self.cache.give_back(give_back)
+        for spare, block in swap_in:
+            self.cache.block(block).copy_(self._swap.block(spare), non_blocking=True)
+
+    def prepare(self, batch: FlatBatch, workspace_bytes: int) -> bool:
+        """Whether there is room for it. A rank that found out later would leave the others waiting."""
+        self._hidden = torch.empty(0)
+        try:
+            self._batch = self._slabs.locate(batch) if self._slabs else batch
+            if self.ranks.size > 1:
+                torch.empty(workspace_bytes, dtype=torch.uint8, device=self.device.target)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def forward(self) -> None:
+        self._hidden = self.decoder.forward(self._batch, self.cache.tensor)
+
+    def logits(self, rows: Sequence[int]) -> Tensor:
+        """For these rising rows of the last batch. May have columns past the vocabulary."""
+        if rows[-1] - rows[0] == len(rows) - 1:
+            hidden = self._hidden[rows[0] : rows[-1] + 1]
+        else:
+            hidden = self._hidden.index_select(0, self.device.upload(np.array(rows)))
+        return self.ranks.join_columns(self.decoder.logits(hidden))
+
+    def usage(self) -> Usage:
+        self._hidden = torch.empty(0)
+        return self.device.usage()

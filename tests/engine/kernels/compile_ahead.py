@@ -1,0 +1,60 @@
+"""Compiles, for one GPU architecture, every kernel that a decoder launches: compile_ahead.py 80.
+
+Triton is told that such a GPU is there, and each launch stops before it would reach the driver. So what
+is compiled is exactly what would run. Prints a line of JSON for each kernel.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from setpoint_engine.kernels.device import Device
+from setpoint_engine.kernels.gpu.decoder import TritonDecoder
+from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
+from tests.support.decoders import RandomModel
+
+CASES = [
+    *((dtype, head_dim) for dtype in (torch.float16, torch.bfloat16) for head_dim in (64, 96, 128)),
+    (torch.float32, 128),
+]
+
+
+class AbsentGpu:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def main():
+    triton.runtime.driver.set_active(AbsentGpu())
+    launch, compiled = triton.JITFunction.run, {}
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    for index, (dtype, head_dim) in enumerate(CASES):
+        shape = DecoderShape(8, 4096, 16, 2, 8, 2, head_dim, 1e-5)
+        model = RandomModel(shape, dtype, 8, normed=index % 2 == 0, window=4096 if index % 4 == 1 else None)
+        decoder = TritonDecoder(shape, model.weights(), Device())
+        batch = FlatBatch.of([Span([0], 0, [0]), Span([0, 0], 0, [1])])
+        decoder.forward(batch, torch.empty(2, *shape.block_shape(16), dtype=dtype))
+    for kernel in compiled.values():
+        print(
+            json.dumps(
+                {"name": kernel.name, "shared": kernel.metadata.shared, "cubin": len(kernel.asm["cubin"])}
+            )
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+import pytest
+
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.model.placement import Machine, place
+
+LAPTOP = Machine(gpus=0, has_triton=True, interprets=False)
+INTERPRETING = Machine(gpus=2, has_triton=True, interprets=True)
+SERVER = Machine(gpus=2, has_triton=True, interprets=False)
+NO_TRITON = Machine(gpus=2, has_triton=False, interprets=False)
+DEFAULTS = {"device": "auto", "kernels": "auto", "ranks": 1, "quantization": None}
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "on_gpu", "kernels"),
+    [
+        (LAPTOP, {}, False, "auto"),
+        (LAPTOP, {"ranks": 4}, False, "auto"),
+        (LAPTOP, {"quantization": "int8"}, False, "cpu"),
+        (SERVER, {"ranks": 2}, True, "triton"),
+        (SERVER, {"device": "cpu"}, False, "auto"),
+        (SERVER, {"kernels": "reference"}, False, "reference"),
+        (NO_TRITON, {}, False, "auto"),
+        (INTERPRETING, {"kernels": "triton"}, False, "triton"),
+    ],
+)
+def test_it_takes_the_best_that_is_there(machine, asked, on_gpu, kernels):
+    placement = place(machine, **DEFAULTS | asked)
+    assert (placement.on_gpu, placement.kernels) == (on_gpu, kernels)
+
+
+@pytest.mark.parametrize(
+    ("machine", "asked", "message"),
+    [
+        (LAPTOP, {"device": "cuda"}, "no CUDA GPU was found"),
+        (LAPTOP, {"kernels": "triton"}, "no CUDA GPU was found.*set TRITON_INTERPRET=1"),
+        (NO_TRITON, {"kernels": "triton"}, "Triton is not installed$"),
+        (SERVER, {"device": "cuda", "kernels": "cpu"}, "--kernels cpu runs only on the CPU"),
+        (SERVER, {"device": "cpu", "kernels": "triton"}, "--device is cpu"),
+        (SERVER, {"ranks": 4}, "needs 4 GPUs, but there are 2"),
+        (SERVER, {"quantization": "int8"}, "runs only on the CPU kernels"),
+    ],
+)
+def test_asking_for_what_is_not_there_says_why(machine, asked, message):
+    with pytest.raises(SettingError, match=message):
+        place(machine, **DEFAULTS | asked)
