@@ -233,3 +233,23 @@ def test_the_history_is_bounded():
         plant.state = plant.state.model_copy(update={"trial": running})
         plant.decide(replace(plant.observe(), outcomes=None))
     assert len(plant.state.trials) == MOST_TRIALS_KEPT and len(plant.state.model_dump_json()) < 16_000
+
+
+def test_a_machine_that_speeds_up_as_a_trial_starts_earns_it_no_promotion():
+    plant = Plant(POOR, clients=16)
+    plant.advance(60)
+    plant.state, _ = decide(
+        None, plant.observe(), plant.now, POOR, lambda *_: replace(POOR.start, chunk_size=24)
+    )
+    plant.engines[0].set_knobs(SetKnobs(URL, plant.state.trial.knobs, "trial-1"))
+    plant.slowness = lambda now, knobs: 0.75
+    (trial,) = plant.run(100, until=lambda state: state.trials).trials
+    assert (trial.result, "against a control" in trial.reason) == (Result.NO_GAIN, True)
+    assert plant.applied == [trial.knobs, POOR.start]
+
+
+def test_a_step_that_runs_out_of_memory_makes_its_knobs_infeasible():
+    plant = Plant(POOR, clients=16)
+    plant.runs_out_at = lambda knobs: knobs != POOR.start
+    (trial,) = plant.run(100, until=lambda state: state.trials).trials
+    assert (trial.result, trial.reason) == (Result.CRASHED, "a step ran out of memory")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.diagnosis import Diagnosis, NothingToTry, diagnose
+from setpoint_tuner.advice import Advice, as_patch
+from setpoint_tuner.choice import FIRST_REST_SECONDS, NoTrial, choose
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.search import CandidateSource, search_nearby
@@ -13,7 +14,6 @@ from setpoint_tuner.state import (
     MOST_TRIALS_KEPT,
     ActiveTrial,
     FinishedTrial,
-    Goal,
     Phase,
     Rest,
     Result,
@@ -22,8 +22,7 @@ from setpoint_tuner.state import (
 from setpoint_tuner.trial import Conclusion, conclude
 
 _FAILURES_BEFORE_REST = 3
-_RECOVERY_SECONDS = 90
-_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 120, 3600
+_LONGEST_REST_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,22 @@ def decide(
     now: float,
     policy: Policy,
     propose: CandidateSource = search_nearby,
+    *,
+    advice: Advice | None = None,
 ) -> tuple[TunerState, list[SetKnobs]]:
-    """The new state is to be saved before the actions are taken, so that no trial runs unrecorded."""
+    """The new state is to be saved before the actions are taken, so that no trial runs unrecorded.
+
+    Candidates come from the twin's `advice` while that can be believed, and otherwise from `propose`.
+    """
     state = follow_spec(state, policy, now)
+    if advice and advice.forecast:
+        state = _update(state, forecast=advice.forecast)
     if policy.mode is Mode.DISABLED:
         state = _update(state, phase=Phase.DISABLED, message="Tuning is off. The spec's knobs are in force.")
     elif state.trial is None:
-        state = _consider_trial(state, observation, now, policy, propose)
+        state = _consider_trial(state, observation, now, policy, propose, advice)
     else:
-        state = _watch_trial(state, state.trial, observation, now, policy)
+        state = _watch_trial(state, state.trial, observation, now, policy, advice)
     return state, _actions(state, observation)
 
 
@@ -65,7 +71,10 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
         edited = [knob for knob in Knob if state.spec_knobs.get(knob) != policy.given.get(knob)]
         knobs = policy.fit(state.knobs, {knob: knobs[knob] for knob in edited})
     state = _finish_trial(state, Conclusion(Result.VOIDED, "the spec changed"), now)
-    return _update(state, knobs=knobs, failures=0, rest=None, recommendation=None, **seen)
+    forecast = state.forecast if state.subject == seen["subject"] else None
+    return _update(
+        state, knobs=knobs, failures=0, rest=None, recommendation=None, patch=None, forecast=forecast, **seen
+    )
 
 
 def pause(state: TunerState, why: str, now: float) -> TunerState:
@@ -75,60 +84,54 @@ def pause(state: TunerState, why: str, now: float) -> TunerState:
 
 
 def _consider_trial(
-    state: TunerState, observation: Observation, now: float, policy: Policy, propose: CandidateSource
+    state: TunerState,
+    observation: Observation,
+    now: float,
+    policy: Policy,
+    propose: CandidateSource,
+    advice: Advice | None,
 ) -> TunerState:
-    replicas = [each for each in observation.replicas if each.knobs == state.knobs and each.lease is None]
-    if not replicas or observation.outcomes is None:
-        return _update(state, phase=Phase.WAITING, message="Waiting for the engines and the gateway.")
-    replica = max(replicas, key=lambda each: len(each.steps_at_knobs))
-    rest = state.rest if state.rest and now < state.rest.until else None
-    diagnosis = diagnose(
-        replica, observation.outcomes, policy.slo, now, resting_from=rest.goal if rest else None
-    )
-    if isinstance(diagnosis, NothingToTry):
-        phase = Phase.SETTLED if diagnosis.is_settled else Phase.OBSERVING
-        return _update(state, phase=phase, message=diagnosis.reason, recommendation=None)
-
-    if state.trials and _backlog_may_linger(state.trials[-1], now):
-        return _update(state, phase=Phase.OBSERVING, message="Letting the last trial's backlog clear.")
-    if rest and rest.goal is diagnosis.goal:
-        return _resting(state, rest, diagnosis)
-    if (knobs := state.recommendation or propose(diagnosis, state, policy, now)) is None:
-        reason = "No knobs nearby are left to try, within tuning.bounds and the engine's capacity."
-        return _resting(
-            state, Rest(until=now + _FIRST_REST_SECONDS, goal=diagnosis.goal, reason=reason), diagnosis
-        )
+    choice = choose(state, observation, now, policy, propose, advice)
+    if isinstance(choice, NoTrial):
+        state = _update(state, phase=choice.phase, message=choice.message, rest=choice.rest or state.rest)
+        return _update(state, recommendation=None, patch=None) if choice.phase is Phase.SETTLED else state
+    knobs, diagnosis = choice.knobs, choice.diagnosis
+    why = f"{choice.prediction.gain:.3g} times the capacity" if choice.prediction else diagnosis.goal
     if policy.mode is Mode.RECOMMEND:
-        message = f"Untried, for {diagnosis.goal}: {knobs}"
-        return _update(state, phase=Phase.RECOMMENDING, message=message, recommendation=knobs)
+        message = f"Untried, for {why}: {knobs}"
+        return _update(
+            state, phase=Phase.RECOMMENDING, message=message, recommendation=knobs, patch=as_patch(knobs)
+        )
 
     trial = ActiveTrial(
         number=state.trials_run + 1,
         knobs=knobs,
         goal=diagnosis.goal,
         started=now,
-        replica=replica.name,
-        instance=replica.instance,
+        replica=diagnosis.replica.name,
+        instance=diagnosis.replica.instance,
         fleet_size=len(observation.members),
         baseline=diagnosis.baseline,
+        prediction=choice.prediction,
     )
-    message = f"Trial {trial.number}, for {trial.goal}: {knobs}"
+    message = f"Trial {trial.number}, for {why}: {knobs}"
     return _update(state, phase=Phase.TRIAL, message=message, trial=trial, trials_run=trial.number)
 
 
-def _backlog_may_linger(last: FinishedTrial, now: float) -> bool:
-    """A baseline taken during it would show targets as missed, and the next trial wouldn't guard them."""
-    is_recent = now - last.ended < _RECOVERY_SECONDS
-    return is_recent and last.goal is Goal.SHORTER_GAPS and last.result is Result.ROLLED_BACK
-
-
 def _watch_trial(
-    state: TunerState, trial: ActiveTrial, observation: Observation, now: float, policy: Policy
+    state: TunerState,
+    trial: ActiveTrial,
+    observation: Observation,
+    now: float,
+    policy: Policy,
+    advice: Advice | None,
 ) -> TunerState:
-    if conclusion := conclude(trial, observation, policy.slo, now):
-        return _finish_trial(state, conclusion, now)
+    news = conclude(trial, observation, policy.slo, now, advice)
+    if isinstance(news, Conclusion):
+        return _finish_trial(state, news, now)
     silent_since = None if observation.replica(trial.replica) else trial.silent_since or now
-    return _update(state, trial=trial.model_copy(update={"silent_since": silent_since}))
+    changes = {"silent_since": silent_since, "showing": news or trial.showing}
+    return _update(state, trial=trial.model_copy(update=changes))
 
 
 def _finish_trial(state: TunerState, conclusion: Conclusion, now: float) -> TunerState:
@@ -144,6 +147,8 @@ def _finish_trial(state: TunerState, conclusion: Conclusion, now: float) -> Tune
         result=conclusion.result,
         reason=conclusion.reason,
         gain=conclusion.gain,
+        prediction=trial.prediction,
+        measured=trial.showing.measured if trial.showing else conclusion.measured,
     )
     history = [*state.trials, finished][-MOST_TRIALS_KEPT:]
     state = _update(state, trial=None, trials=history, phase=Phase.OBSERVING, message=describe(finished))
@@ -157,23 +162,16 @@ def _finish_trial(state: TunerState, conclusion: Conclusion, now: float) -> Tune
     rests, since_rest = divmod(failures, _FAILURES_BEFORE_REST)
     if since_rest:
         return _update(state, failures=failures)
-    seconds = min(_LONGEST_REST_SECONDS, _FIRST_REST_SECONDS * 2 ** (rests - 1))
+    seconds = min(_LONGEST_REST_SECONDS, FIRST_REST_SECONDS * 2 ** (rests - 1))
     reason = f"{failures} trials in a row were not promoted; in the last, {conclusion.reason}."
     return _update(state, failures=failures, rest=Rest(until=now + seconds, goal=trial.goal, reason=reason))
-
-
-def _resting(state: TunerState, rest: Rest, diagnosis: Diagnosis) -> TunerState:
-    if diagnosis.baseline.met:
-        return _update(state, rest=rest, phase=Phase.SETTLED, message=rest.reason)
-    message = f"{rest.reason} The SLO may need more replicas."
-    return _update(state, rest=rest, phase=Phase.BACKING_OFF, message=message)
 
 
 def _actions(state: TunerState, observation: Observation) -> list[SetKnobs]:
     actions = []
     for replica in observation.replicas:
         if state.trial and state.trial.replica == replica.name:
-            actions.append(SetKnobs(replica.url, state.trial.knobs, state.trial.lease))  # renews the lease
+            actions.append(SetKnobs(replica.url, state.trial.knobs_in_force, state.trial.lease))  # renews it
         elif replica.knobs != state.knobs or replica.lease:
             actions.append(SetKnobs(replica.url, state.knobs))
     return actions

@@ -21,6 +21,7 @@ class Diagnosis:
     window: StepWindow
     goal: Goal
     baseline: Baseline
+    backlog_growth: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -33,30 +34,36 @@ _RECOVERING = NothingToTry("The SLO was missed, but the latest traffic doesn't s
 
 
 def diagnose(
-    replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float, *, resting_from: Goal | None = None
+    replica: Replica,
+    outcomes: Sequence[Outcome],
+    slo: Slo,
+    now: float,
+    *,
+    resting_from: Goal | None = None,
+    aim: Goal | None = None,
 ) -> Diagnosis | NothingToTry:
+    """With an `aim`, the goal is already chosen, and only its baseline is wanted."""
     window = StepWindow(replica.steps_at_knobs)
+    growth = window.backlog_growth(outcomes) if window.is_enough else 1.0
     was_missed = bool(judge(recent(outcomes, slo, now), slo, now).missed)
     # Harm done by an earlier trial would otherwise lower the bar for the next.
     outcomes = recent([each for each in outcomes if (each.end or now) >= replica.knobs_since], slo, now)
     judgement = judge(outcomes, slo, now)
     if not window.is_enough or window.is_stale(now):
         return NothingToTry("Too little traffic has run lately under these knobs to measure them.")
-    goal = _choose_goal(window, outcomes, judgement, slo, now)
+    goal = aim or _choose_goal(window, outcomes, judgement, slo, now)
     if isinstance(goal, NothingToTry):
         return _RECOVERING if was_missed and judgement.verdict is Verdict.MET else goal
     broken = set(judgement.missed)
     waits = set(WAIT_TARGETS) & slo.targets.keys()
-    is_overloaded = (
-        bool(waits) and window.queue_stands and (bool(waits & broken) or window.backlog_growth > RUNAWAY)
-    )
+    is_overloaded = bool(waits) and window.queue_stands and (bool(waits & broken) or growth > RUNAWAY)
     if goal is resting_from is Goal.SHORTER_GAPS and is_overloaded:
         goal = Goal.THROUGHPUT  # the gaps have defeated the search, and the queue may not
     own = [each for each in outcomes if each.arrival >= replica.knobs_since]  # as a trial's will be
     if (measure := measure_goal(goal, window, own, slo, window.prefill_per_token, now)) is None:
         return NothingToTry("Too few requests have ended to measure these knobs.")
 
-    if goal is Goal.SHORTER_GAPS:
+    if goal is Goal.SHORTER_GAPS or (aim and breaks_gap_target(window, slo)):
         broken.add(Target.INTER_TOKEN)
     if is_overloaded:
         # The backlog will break these under any knobs, if it hasn't yet.
@@ -72,7 +79,7 @@ def diagnose(
         met=judgement.verdict is Verdict.MET and not is_overloaded,
         overloaded_at=window.throughput(window.prefill_per_token).value if is_overloaded else None,
     )
-    return Diagnosis(replica, window, goal, baseline)
+    return Diagnosis(replica, window, goal, baseline, growth)
 
 
 def measure_goal(
@@ -83,13 +90,13 @@ def measure_goal(
     prefill_per_token: float,
     now: float,
 ) -> Estimate | None:
-    if goal is Goal.THROUGHPUT:
+    if goal in (Goal.THROUGHPUT, Goal.CAPACITY):
         return window.throughput(prefill_per_token)
     if goal is Goal.SHORTER_GAPS:
         return window.gap(slo.percentile)
     # The typical wait as a share of its target: a tail percentile of a few dozen requests is mostly noise.
     shares = [
-        np.log(np.clip(np.array(samples(outcomes, target, limit, now)) / limit, 1e-3, 100))
+        np.log(np.clip(samples(outcomes, target, limit, now) / limit, 1e-3, 100))
         for target, limit in slo.targets.items()
         if target in WAIT_TARGETS
     ]

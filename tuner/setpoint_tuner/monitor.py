@@ -3,15 +3,16 @@
 import asyncio
 import logging
 import time
+from array import array
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
 from pydantic import BaseModel, TypeAdapter
 
-from setpoint_engine.core.records import EngineReport, StepRecord
+from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.trial import LEASE_SECONDS
@@ -65,7 +66,7 @@ class Monitor:
         self._sources: dict[str, _Source] = {}
         self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
         # By trace id, until the gateway reports the request's end.
-        self._gaps: dict[str, Sequence[int]] = {}
+        self._records: dict[str, RequestRecord] = {}
         self._first_tokens: dict[str, float] = {}
 
     async def observe(
@@ -81,10 +82,10 @@ class Monitor:
         still_open = []
         for page, skew in filter(None, pages):
             self._ended.extend(
-                _join(each, skew, self._first_tokens.pop(each.id, None), self._gaps.pop(each.id, ()))
+                _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, None))
                 for each in page.ended
             )
-            still_open += [_join(each, skew, self._first_tokens.get(each.id), ()) for each in page.open]
+            still_open += [_join(each, skew, self._first_tokens.get(each.id), None) for each in page.open]
         outcomes = [*self._ended, *still_open] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
@@ -124,10 +125,10 @@ class Monitor:
         forget_old_steps(source.steps, now)
         self._first_tokens |= report.first_tokens
         for record in report.requests:
-            self._gaps.setdefault(record.trace_id, record.gaps_ms)
+            self._records.setdefault(record.trace_id, record)
             if record.first_token is not None:
                 self._first_tokens.setdefault(record.trace_id, record.first_token)
-        for by_trace_id in (self._gaps, self._first_tokens):
+        for by_trace_id in (self._records, self._first_tokens):
             for trace_id in list(by_trace_id)[:-_OUTCOMES_KEPT]:
                 del by_trace_id[trace_id]
         return Replica(
@@ -167,8 +168,10 @@ def _bearer(token: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {token}"}
 
 
-def _join(seen: _GatewayOutcome, skew: float, engine_wait: float | None, gaps_ms: Sequence[int]) -> Outcome:
-    """The gateway's view on our clock. The engine adds gaps, and an unstreamed request's first token."""
+def _join(
+    seen: _GatewayOutcome, skew: float, engine_wait: float | None, record: RequestRecord | None
+) -> Outcome:
+    """The gateway's view on our clock. The engine adds lengths, gaps and an unstreamed first token."""
 
     def ours(moment: float | None) -> float | None:
         return None if moment is None else moment + skew
@@ -176,14 +179,22 @@ def _join(seen: _GatewayOutcome, skew: float, engine_wait: float | None, gaps_ms
     first_token = seen.first_token
     if first_token is None and engine_wait is not None and seen.dispatch is not None:
         first_token = seen.dispatch + engine_wait
-    return Outcome(
+    outcome = Outcome(
         arrival=seen.arrival + skew,
         end=ours(seen.end),
         ending=seen.ending,
         engine=seen.engine,
         first_token=ours(first_token),
         last_token=ours(seen.last_token),
-        gaps_ms=gaps_ms,
         dispatch=ours(seen.dispatch),
         counted=seen.counted,
+    )
+    if record is None:
+        return outcome
+    return replace(
+        outcome,
+        gaps_ms=array("f", record.gaps_ms),  # a tenth of a tuple's memory, and NumPy reads it in place
+        prompt_tokens=record.prompt_tokens,
+        output_tokens=record.output_tokens,
+        cached_tokens=record.cached_tokens,
     )

@@ -1,9 +1,11 @@
 """What the tuner knows of a deployment at one moment. Times are seconds since the epoch."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
@@ -23,9 +25,13 @@ class Outcome:
     engine: str | None = None  # the URL that it went to
     first_token: float | None = None
     last_token: float | None = None
-    gaps_ms: Sequence[int] = ()
+    gaps_ms: Sequence[float] = ()
     dispatch: float | None = None  # when it left the gateway's queue
     counted: bool = True  # False for batch work, and for what a tenant sent beyond its share
+    # From its engine's record, so 0 until it has ended there.
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def is_judged(self) -> bool:
@@ -50,6 +56,9 @@ class Replica:
     lease: str | None
     steps: Sequence[StepRecord]  # recent ones, oldest first
 
+    def steps_since(self, moment: float) -> Sequence[StepRecord]:
+        return self.steps[bisect_right(self.steps, moment, key=attrgetter("start")) :]
+
     @cached_property
     def steps_at_knobs(self) -> list[StepRecord]:
         """Leaves out steps that still carried more requests than a lowered maxNumSeqs allows."""
@@ -69,8 +78,8 @@ class Observation:
     def tokens_per_second(self, now: float) -> float | None:
         if not self.replicas:
             return None
-        steps = (step for replica in self.replicas for step in replica.steps)
-        return sum(step.sampled for step in steps if step.start > now - _RATE_SECONDS) / _RATE_SECONDS
+        steps = (step for replica in self.replicas for step in replica.steps_since(now - _RATE_SECONDS))
+        return sum(step.sampled for step in steps) / _RATE_SECONDS
 
 
 def forget_old_steps(steps: deque[StepRecord], now: float) -> None:

@@ -27,6 +27,7 @@ class Policy:
     highest: Mapping[Knob, float] = field(default_factory=dict)
     capacity: Capacity = field(default_factory=Capacity)
     subject: str = ""  # names the model and its resources; what was learned on another doesn't carry over
+    hourly_price: float | None = None  # of one replica
 
     def bounds(self, knob: Knob) -> tuple[float, float]:
         low = self.lowest.get(knob, LEAST_MEMORY if knob is Knob.MEMORY else 1)

@@ -1,8 +1,9 @@
 """Where to look for the next knobs: near the last good ones, and on the side that the steps point to."""
 
 from setpoint_engine.core.knobs import Knob
+from setpoint_tuner.candidates import leaner_memory
 from setpoint_tuner.diagnosis import Diagnosis
-from setpoint_tuner.policy import LEAST_MEMORY, Policy
+from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Target
 from setpoint_tuner.state import Goal
 
@@ -27,7 +28,8 @@ def trust_region(diagnosis: Diagnosis, policy: Policy, *, reach: float) -> Regio
     # With no bottleneck to aim at, look further to both sides.
     spread = 1.2 if wanted else 2.0
     nearby: Region = {knob: (knobs[knob] / spread, knobs[knob] * spread) for knob in _COUNTS}
-    nearby[Knob.MEMORY] = _spare_memory(diagnosis)
+    leaner = leaner_memory(knobs, diagnosis.replica.config, diagnosis.window.peak("blocks"))
+    nearby[Knob.MEMORY] = (leaner, knobs.gpu_memory_utilization)
 
     region = {}
     for knob, ends in (nearby | wanted).items():
@@ -72,11 +74,3 @@ def _more_room(diagnosis: Diagnosis, policy: Policy) -> Region:
             high = max(knobs[knob] + 1, min(high, _GAP_HEADROOM * window.tokens_within(longest)))
         region[knob] = (min(high, 1.5 * knobs[knob]), high)
     return region
-
-
-def _spare_memory(diagnosis: Diagnosis) -> tuple[float, float]:
-    """Ties go to less memory, so long as the pool stays far larger than its peak use."""
-    knobs, config = diagnosis.replica.knobs, diagnosis.replica.config
-    blocks = max(4 * diagnosis.window.peak("blocks"), 2 * config.memory.blocks_for(config.max_model_len))
-    share = knobs.gpu_memory_utilization
-    return min(share, max(share - 0.05, config.memory.share_needed(knobs, blocks), LEAST_MEMORY)), share

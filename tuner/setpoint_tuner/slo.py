@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import bdtrc
 
 from setpoint_tuner.observation import Outcome
@@ -77,7 +78,7 @@ def judge(outcomes: Sequence[Outcome], slo: Slo, now: float) -> Judgement:
 
 def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> Reading:
     limit = slo.targets.get(target, math.inf)
-    values = np.array(samples(outcomes, target, limit, now))
+    values = samples(outcomes, target, limit, now)
     if not len(values):
         return Reading(None, Verdict.UNKNOWN)
     seconds = float(np.percentile(values, slo.percentile, method="inverted_cdf"))
@@ -92,19 +93,22 @@ def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> R
     return Reading(seconds, Verdict.MISSED if beyond_chance else Verdict.UNKNOWN)
 
 
-def samples(outcomes: Sequence[Outcome], target: Target, limit: float, now: float) -> list[float]:
+def samples(outcomes: Sequence[Outcome], target: Target, limit: float, now: float) -> NDArray[np.float64]:
     counted = [outcome for outcome in outcomes if outcome.is_judged]
     served = [outcome for outcome in counted if not outcome.was_lost]
     lost = len(counted) - len(served)
     if target is not Target.INTER_TOKEN:
         waits = (_wait(outcome, target, limit, now) for outcome in served)
-        return [wait for wait in waits if wait is not None] + [math.inf] * lost
+        return np.array([wait for wait in waits if wait is not None] + [math.inf] * lost)
 
-    gaps = [gap / 1000 for outcome in served for gap in outcome.gaps_ms]
+    streams = [outcome.gaps_ms for outcome in served if len(outcome.gaps_ms)]
+    gaps = np.concatenate([[], *streams], dtype=np.float64) / 1000
     # A lost request weighs as much as a typical one.
-    typical = len(gaps) // max(1, sum(bool(outcome.gaps_ms) for outcome in served)) or GAPS_PER_SAMPLE
+    typical = len(gaps) // max(1, len(streams)) or GAPS_PER_SAMPLE
     silences = (now - outcome.last_token for outcome in served if outcome.last_token and outcome.end is None)
-    return gaps + [silence for silence in silences if silence > limit] + [math.inf] * (lost * typical)
+    return np.concatenate(
+        [gaps, [each for each in silences if each > limit], np.full(lost * typical, math.inf)]
+    )
 
 
 def _wait(outcome: Outcome, target: Target, limit: float, now: float) -> float | None:

@@ -1,46 +1,17 @@
 """All that the tuner remembers. It is stored as `status.tuning`, so field names are a released format."""
 
-from datetime import UTC, datetime
+from dataclasses import replace
 from enum import StrEnum
-from typing import Annotated
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator
-from pydantic.alias_generators import to_camel
 
 from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_tuner.forecast import Figures, Forecast, Prediction
 from setpoint_tuner.slo import Target
+from setpoint_tuner.stored import Stored as Stored
+from setpoint_tuner.stored import StoredKnobs as StoredKnobs
+from setpoint_tuner.stored import Timestamp as Timestamp
+from setpoint_tuner.stored import format_timestamp as format_timestamp
 
 MOST_TRIALS_KEPT = 20
-
-
-def format_timestamp(time: float) -> str:
-    return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
-
-
-def _to_knobs(value: object) -> Knobs:
-    if isinstance(value, Knobs):
-        return value
-    if not isinstance(value, dict):
-        raise ValueError("must be an object of knobs")
-    return Knobs().updated(value)
-
-
-StoredKnobs = Annotated[
-    Knobs,
-    PlainValidator(_to_knobs, json_schema_input_type=dict[str, float]),
-    PlainSerializer(Knobs.by_name, return_type=dict[str, int | float]),
-]
-Timestamp = Annotated[
-    float,
-    BeforeValidator(lambda time: datetime.fromisoformat(time).timestamp() if isinstance(time, str) else time),
-    PlainSerializer(format_timestamp),
-]
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True
-    )
 
 
 class Phase(StrEnum):
@@ -57,6 +28,7 @@ class Goal(StrEnum):
     THROUGHPUT = "Throughput"  # a queue stands
     SHORTER_GAPS = "ShorterGaps"  # steps are longer than the inter-token target
     SHORTER_WAITS = "ShorterWaits"  # a latency target is missed, though no queue stands
+    CAPACITY = "Capacity"  # the twin predicts more throughput at the SLO
 
 
 class Result(StrEnum):
@@ -86,6 +58,16 @@ class Baseline(Stored):
     overloaded_at: float | None = None  # its tokens a busy second, if a queue was breaking the SLO
 
 
+class Showing(Stored):
+    """How a trial did in its own window. It looked good, and the question left is why."""
+
+    measure: Estimate
+    measured: Figures
+    ended: Timestamp
+    in_control: bool  # the last good knobs are back, for a window to compare it with
+    in_review: bool = False  # the twin is being asked again
+
+
 class ActiveTrial(Stored):
     number: int
     knobs: StoredKnobs
@@ -96,6 +78,15 @@ class ActiveTrial(Stored):
     fleet_size: int
     baseline: Baseline
     silent_since: Timestamp | None = None  # when its engine last began not to answer
+    prediction: Prediction | None = None
+    showing: Showing | None = None
+
+    @property
+    def knobs_in_force(self) -> Knobs:
+        """A control window keeps the trial's memory, so that the pool is resized only once."""
+        if self.showing and self.showing.in_control:
+            return replace(self.baseline.knobs, gpu_memory_utilization=self.knobs.gpu_memory_utilization)
+        return self.knobs
 
     @property
     def lease(self) -> str:
@@ -112,6 +103,8 @@ class FinishedTrial(Stored):
     result: Result
     reason: str
     gain: float | None = None  # how many times better on its goal
+    prediction: Prediction | None = None
+    measured: Figures | None = None
 
 
 class Rest(Stored):
@@ -127,6 +120,8 @@ class TunerState(Stored):
     phase: Phase = Phase.WAITING
     message: str = ""
     recommendation: StoredKnobs | None = None
+    patch: str | None = None  # the recommendation, as YAML to merge into the manifest
+    forecast: Forecast | None = None
     trial: ActiveTrial | None = None
     trials: list[FinishedTrial] = []
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from scipy.optimize import nnls
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.observation import Outcome
 from setpoint_tuner.state import Estimate
 
 Floats = NDArray[np.float64]
@@ -26,6 +28,7 @@ CREEPING, RUNAWAY = 1.1, 1.5
 class StepWindow:
     def __init__(self, steps: Sequence[StepRecord]) -> None:
         self._steps = steps
+        self._columns: dict[str, Floats] = {}
         self._seconds = self._column("seconds")
         self._decodes = self._column("decodes")
         self._prefill = self._column("prefill_tokens")
@@ -44,11 +47,19 @@ class StepWindow:
         last = self._steps[-1]
         return now - (last.start + last.seconds) > _LONGEST_WAIT_SECONDS
 
+    def backlog_growth(self, outcomes: Sequence[Outcome]) -> float:
+        """As a ratio of open requests, whether they run or wait, in the engine or in the gateway."""
+        if not self.queue_stands:
+            return 1.0
+        starts = self._column("start")
+        arrived = np.sort([each.arrival for each in outcomes]).searchsorted(starts)
+        ended = np.sort([each.end for each in outcomes if each.end]).searchsorted(starts)
+        first, _, last = np.array_split(arrived - ended, 3)
+        return float(last.mean() / (first.mean() + 2))
+
     @property
-    def backlog_growth(self) -> float:
-        """As a ratio. Running requests count too, so that moving them to the queue isn't growth."""
-        first, _, last = np.array_split(self._column("running") + self._column("waiting"), 3)
-        return float(last.mean() / (first.mean() + 2)) if self.queue_stands else 1.0
+    def tokens_per_second(self) -> float:
+        return float(self._sampled.sum()) / self._span if self._steps else 0.0
 
     @property
     def busy_seconds(self) -> float:
@@ -94,7 +105,7 @@ class StepWindow:
         return sum(step.seconds for step in self._steps if knob in step.held_by) / self.busy_seconds
 
     def peak(self, field: str) -> int:
-        return int(self._column(field).max())
+        return int(self._column(field).max(initial=0))
 
     def throughput(self, prefill_per_token: float) -> Estimate:
         """Output tokens a busy second, had the window seen this much prompt for each output token.
@@ -139,4 +150,8 @@ class StepWindow:
         return self._steps[-1].start + self._steps[-1].seconds - self._steps[0].start
 
     def _column(self, field: str) -> Floats:
-        return np.array([getattr(step, field) for step in self._steps], dtype=np.float64)
+        if field not in self._columns:
+            self._columns[field] = np.fromiter(
+                map(attrgetter(field), self._steps), np.float64, len(self._steps)
+            )
+        return self._columns[field]

@@ -1,29 +1,29 @@
-"""Judges a running trial. Steps rank; requests veto."""
+"""Judges a running trial.
+
+It must first do well in its own window. Then the gain must survive a control, since the load or the
+machine may have changed instead. The control is another replica over the same time, or else this one
+back at its last good knobs.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from scipy.special import bdtrc
-
-from setpoint_tuner.diagnosis import WAIT_TARGETS, breaks_gap_target, measure_goal
-from setpoint_tuner.observation import Observation, Outcome, Replica
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge
-from setpoint_tuner.state import ActiveTrial, Estimate, Goal, Result
-from setpoint_tuner.steps import CREEPING, RUNAWAY, StepWindow
+from setpoint_tuner.advice import Advice
+from setpoint_tuner.candidates import SMALLEST_GAIN
+from setpoint_tuner.diagnosis import breaks_gap_target
+from setpoint_tuner.evidence import Evidence
+from setpoint_tuner.forecast import Figures
+from setpoint_tuner.observation import Observation, Replica
+from setpoint_tuner.slo import Slo, format_seconds
+from setpoint_tuner.state import ActiveTrial, Estimate, Goal, Result, Showing
 
 LEASE_SECONDS = 30
-_LONGEST_SECONDS = 600
+_LONGEST_SECONDS, _LONGEST_SECONDS_FOR_CAPACITY = 600, 3600
 _SILENCE_SECONDS = 10
-_SMALLEST_GAIN = 1.05
 # Standard errors. High, because the evidence is looked at again on every pass.
 _SURE = 3.0
 _UNDECIDED_BUSY_SECONDS = 45
-_FEWEST_ENDED = 10
-_STORM_SHARE = 0.2
-_MOST_GIVEN_UP = 0.3
-_GAIN_WORTH_A_QUEUE = 1.5
-_STRAINED = 0.1  # the share of the time with a queue
+_GAIN_BEYOND_DRIFT = 1.5
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,48 @@ class Conclusion:
     result: Result
     reason: str
     gain: float | None = None
+    measured: Figures | None = None
 
 
-def conclude(trial: ActiveTrial, observation: Observation, slo: Slo, now: float) -> Conclusion | None:
-    """None while the trial should go on."""
-    replica, age = observation.replica(trial.replica), now - trial.started
+def conclude(
+    trial: ActiveTrial, observation: Observation, slo: Slo, now: float, advice: Advice | None = None
+) -> Conclusion | Showing | None:
+    """A `Showing` moves the trial to its next stage. None while it should go on as it is."""
+    replica = observation.replica(trial.replica)
+    if disturbance := _disturbance(trial, replica, observation, now):
+        return disturbance
+    if replica is None or observation.outcomes is None:
+        return None
+
+    evidence = Evidence(trial, replica, observation.outcomes, slo, now)
+    if not (trial.showing and trial.showing.in_control):
+        if evidence.window.peak("out_of_memory"):
+            return Conclusion(Result.CRASHED, "a step ran out of memory", measured=evidence.figures)
+        if harm := evidence.harm():
+            return Conclusion(Result.ROLLED_BACK, harm, measured=evidence.figures)
+
+    peers = [
+        each for each in observation.replicas if each is not replica and each.knobs == trial.baseline.knobs
+    ]
+    news: Conclusion | Showing | None
+    if trial.showing is None:
+        news = _first_window(trial, evidence, slo, now, has_peers=bool(peers))
+    elif trial.showing.in_review:
+        news = _review(trial, advice)
+    else:
+        if peers and not trial.showing.in_control:
+            busiest = max(peers, key=lambda each: len(each.steps_at_knobs))
+            evidence = Evidence(trial, busiest, observation.outcomes, slo, now)
+        news = _control(trial, trial.showing, evidence)
+    longest = _LONGEST_SECONDS_FOR_CAPACITY if trial.goal is Goal.CAPACITY else _LONGEST_SECONDS
+    if news is None and now - trial.started > longest:
+        return Conclusion(Result.VOIDED, "too little traffic came to decide it")
+    return replace(news, measured=evidence.figures) if isinstance(news, Conclusion) else news
+
+
+def _disturbance(
+    trial: ActiveTrial, replica: Replica | None, observation: Observation, now: float
+) -> Conclusion | None:
     if trial.replica not in observation.members or len(observation.members) != trial.fleet_size:
         return Conclusion(Result.VOIDED, "the replicas changed")
     if replica and replica.instance != trial.instance:
@@ -43,106 +80,73 @@ def conclude(trial: ActiveTrial, observation: Observation, slo: Slo, now: float)
     if replica is None:
         is_dead = trial.silent_since is not None and now - trial.silent_since > _SILENCE_SECONDS
         return Conclusion(Result.CRASHED, "the engine stopped answering") if is_dead else None
-    if replica.lease != trial.lease or replica.knobs != trial.knobs:
+    if replica.lease != trial.lease or replica.knobs != trial.knobs_in_force:
         return Conclusion(Result.VOIDED, "its lease ended")
     if observation.outcomes is None:
         return Conclusion(Result.VOIDED, "the gateway stopped answering, so harm could go unseen")
+    return None
 
-    evidence = _Evidence(trial, replica, observation.outcomes, slo, now)
-    if harm := evidence.harm():
-        return Conclusion(Result.ROLLED_BACK, harm)
-    if conclusion := evidence.ranking():
-        return conclusion
-    return (
-        Conclusion(Result.VOIDED, "too little traffic came to decide it") if age > _LONGEST_SECONDS else None
+
+def _first_window(
+    trial: ActiveTrial, evidence: Evidence, slo: Slo, now: float, *, has_peers: bool
+) -> Conclusion | Showing | None:
+    if (measure := evidence.measure()) is None:
+        return None
+    if trial.goal is Goal.CAPACITY and trial.prediction:
+        gain = trial.prediction.gain  # below saturation, throughput is the same at any setting
+    else:
+        gain = _gain(trial.goal, trial.baseline.measure, measure)
+        margin = math.exp(_SURE * math.hypot(measure.error, trial.baseline.measure.error))
+        change = _describe(trial.goal, trial.baseline.measure, measure)
+        if gain < _GAIN_BEYOND_DRIFT and evidence.waits_at_risk() and breaks_gap_target(evidence.window, slo):
+            return Conclusion(Result.NO_GAIN, f"{change}, which still misses, and a queue formed", gain)
+        if gain * margin < 1:
+            return Conclusion(Result.ROLLED_BACK, change, gain)
+        if gain < max(SMALLEST_GAIN, margin):
+            is_over = gain * margin < SMALLEST_GAIN or evidence.window.busy_seconds >= _UNDECIDED_BUSY_SECONDS
+            return Conclusion(Result.NO_GAIN, change, gain) if is_over else None
+    if not evidence.requests_agree():
+        return None
+
+    # Going back would cost users more than it could show, and a pool shouldn't be resized back and forth.
+    grows_pool = trial.knobs.gpu_memory_utilization > trial.baseline.knobs.gpu_memory_utilization
+    needs_control = has_peers or not (gain >= _GAIN_BEYOND_DRIFT or grows_pool)
+    if not needs_control and trial.goal is not Goal.CAPACITY:
+        return Conclusion(Result.PROMOTED, change, gain)
+    return Showing(
+        measure=measure,
+        measured=evidence.figures,
+        ended=now,
+        in_control=needs_control and not has_peers,
+        in_review=not needs_control,
     )
 
 
-class _Evidence:
-    def __init__(
-        self, trial: ActiveTrial, replica: Replica, outcomes: Sequence[Outcome], slo: Slo, now: float
-    ) -> None:
-        self._goal, self._baseline, self._slo, self._now = trial.goal, trial.baseline, slo, now
-        self._window = StepWindow(replica.steps_at_knobs)
-        here = [each for each in outcomes if each.engine == replica.url and each.is_judged]
-        self._ended = [each for each in here if each.end and each.end >= replica.knobs_since]
-        # Requests from before the trial partly ran under other knobs.
-        self._own = [each for each in here if each.arrival >= replica.knobs_since]
-        self._judgement = judge(self._own, slo, now)
-
-    def harm(self) -> str | None:
-        baseline, window = self._baseline, self._window
-        lost = sum(outcome.was_lost for outcome in self._ended)
-        if lost and bdtrc(lost - 1, len(self._ended), baseline.lost_share) < 0.05:
-            return f"{lost} of {len(self._ended)} requests were lost"
-        for target in set(self._judgement.missed) & set(baseline.holding):
-            return f"it broke {target}"
-        if Target.INTER_TOKEN in baseline.holding and breaks_gap_target(window, self._slo):
-            return f"it broke {Target.INTER_TOKEN}"
-        if not window.is_enough:
-            return None
-        if window.recomputed_share > max(_STORM_SHARE, 2 * baseline.recomputed_share):
-            return f"preemption made {window.recomputed_share:.0%} of its work a repeat"
-        return self._cost_of_shorter_steps() if self._goal is Goal.SHORTER_GAPS else None
-
-    def _cost_of_shorter_steps(self) -> str | None:
-        """They cost throughput, which shows in the queue well before it shows in any wait."""
-        baseline, window = self._baseline, self._window
-        if baseline.overloaded_at:
-            lost = 1 - window.throughput(baseline.prefill_per_token).value / baseline.overloaded_at
-            return (
-                f"it gave up {lost:.0%} of the throughput while a queue stands"
-                if lost > _MOST_GIVEN_UP
-                else None
-            )
-        waits_matter = any(target in self._slo.targets for target in WAIT_TARGETS)
-        return "it can't keep up with the load" if waits_matter and window.backlog_growth > RUNAWAY else None
-
-    def ranking(self) -> Conclusion | None:
-        baseline, window = self._baseline, self._window
-        if not window.is_enough:
-            return None
-        # A window with no long prompt in it would flatter any knobs.
-        if self._goal is Goal.SHORTER_GAPS and window.prefill_tokens < baseline.prefill_tokens / 2:
-            return None
-        measure = measure_goal(
-            self._goal, window, self._own, self._slo, baseline.prefill_per_token, self._now
-        )
-        if measure is None:
-            return None
-
-        ratio = measure.value / baseline.measure.value
-        gain = ratio if self._goal is Goal.THROUGHPUT else 1 / ratio
-        margin = math.exp(_SURE * math.hypot(measure.error, baseline.measure.error))
-        change = _describe(self._goal, baseline.measure, measure)
-        if gain < _GAIN_WORTH_A_QUEUE and self._waits_at_risk() and breaks_gap_target(window, self._slo):
-            return Conclusion(
-                Result.NO_GAIN, f"{change}, which still misses, and a queue formed", round(gain, 3)
-            )
-        if gain >= max(_SMALLEST_GAIN, margin):
-            return Conclusion(Result.PROMOTED, change, round(gain, 3)) if self._requests_agree() else None
-        if gain * margin < 1:
-            return Conclusion(Result.ROLLED_BACK, change, round(gain, 3))
-        if gain * margin < _SMALLEST_GAIN or window.busy_seconds >= _UNDECIDED_BUSY_SECONDS:
-            return Conclusion(Result.NO_GAIN, change, round(gain, 3))
+def _control(trial: ActiveTrial, showing: Showing, control: Evidence) -> Conclusion | Showing | None:
+    if (measure := control.measure()) is None:
         return None
+    if trial.goal is Goal.CAPACITY:
+        return showing.model_copy(update={"in_review": True})
+    # Against whichever did better, the window before the trial or the control.
+    best = min(trial.baseline.measure, measure, key=lambda each: _gain(trial.goal, each, showing.measure))
+    gain, change = _gain(trial.goal, best, showing.measure), _describe(trial.goal, best, showing.measure)
+    if gain >= max(SMALLEST_GAIN, math.exp(math.hypot(best.error, showing.measure.error))):
+        return Conclusion(Result.PROMOTED, change, gain)
+    return Conclusion(Result.NO_GAIN, f"against a control, {change}", gain)
 
-    def _waits_at_risk(self) -> list[Target]:
-        """The wait targets that held, if shorter steps have made a queue form."""
-        if self._goal is not Goal.SHORTER_GAPS or self._window.queued_share <= _STRAINED:
-            return []
-        return [target for target in WAIT_TARGETS if target in self._baseline.holding]
 
-    def _requests_agree(self) -> bool:
-        """An SLO that held must be shown to hold still. One that didn't needs only signs of life."""
-        if self._baseline.met and self._judgement.verdict is not Verdict.MET:
-            return False
-        if waits := self._waits_at_risk():
-            unproven = any(self._judgement.readings[target].verdict is not Verdict.MET for target in waits)
-            if unproven or self._window.backlog_growth > CREEPING:
-                return False
-        witnesses = self._own if self._baseline.holding else self._ended
-        return sum(outcome.ending == "ok" for outcome in witnesses) >= _FEWEST_ENDED
+def _review(trial: ActiveTrial, advice: Advice | None) -> Conclusion | None:
+    if advice is None:
+        return Conclusion(Result.VOIDED, "the twin stopped answering")
+    if not (advice.review and advice.review.trial == trial.number):
+        return None
+    gain = advice.review.gain
+    result = Result.PROMOTED if gain >= SMALLEST_GAIN else Result.NO_GAIN
+    return Conclusion(result, f"its steps show {gain:.3g} times the capacity", gain)
+
+
+def _gain(goal: Goal, before: Estimate, after: Estimate) -> float:
+    return round(after.value / before.value if goal is Goal.THROUGHPUT else before.value / after.value, 3)
 
 
 def _describe(goal: Goal, before: Estimate, after: Estimate) -> str:

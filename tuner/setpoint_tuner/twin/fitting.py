@@ -1,9 +1,11 @@
 """Fits a cost model to step records."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
+from statistics import median_low
 
 import numpy as np
 from scipy.optimize import nnls
@@ -11,8 +13,10 @@ from scipy.optimize import nnls
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.twin.cost import CostModel, Shape
 
+Kind = tuple[int, ...]  # a shape, to the nearest powers of two
+
 _BENDS = tuple(2**power for power in range(2, 14))
-_STEPS_REMEMBERED = 60  # of each kind
+_STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
 _LONGEST_PAUSE_SECONDS = 0.05
 _STALL = 4  # a step counts as at most this many times the usual for its kind
@@ -35,27 +39,44 @@ class Timings:
     """A bounded digest of step records. Rare shapes, such as an earlier trial's, aren't crowded out."""
 
     def __init__(self, steps: Sequence[StepRecord] = ()) -> None:
-        self._by_kind: dict[tuple[int, ...], Timing] = {}
-        self.add(steps)
+        groups: dict[Kind, list[tuple[float, ...]]] = defaultdict(list)
+        for step, shape, seconds in timed(steps):
+            tokens = step.prefill_tokens + step.decodes
+            sizes = (tokens - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
+            groups[tuple(map(int.bit_length, sizes))].append((*shape, seconds, step.start))
+        self._by_kind = {kind: _mean(rows) for kind, rows in groups.items()}
 
     def __iter__(self) -> Iterator[Timing]:
         return iter(self._by_kind.values())
 
-    def __len__(self) -> int:
-        return len(self._by_kind)
+    @property
+    def steps(self) -> int:
+        return sum(each.count for each in self)
 
-    def add(self, steps: Sequence[StepRecord]) -> None:
-        for step, shape, seconds in timed(steps):
-            tokens = step.prefill_tokens + step.decodes
-            sizes = (tokens - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
-            kind = tuple(size.bit_length() for size in sizes)
-            if known := self._by_kind.get(kind):
-                share = 1 / min(known.count + 1, _STEPS_REMEMBERED)
+    @property
+    def kinds(self) -> frozenset[Kind]:
+        return frozenset(self._by_kind)
+
+    def like(self, kinds: frozenset[Kind]) -> list[Timing]:
+        return [timing for kind, timing in self._by_kind.items() if kind in kinds]
+
+    def merge(self, newer: "Timings") -> None:
+        for kind, new in newer._by_kind.items():
+            if old := self._by_kind.get(kind):
+                share = new.count / (new.count + min(old.count, _STEPS_REMEMBERED))
                 shape = Shape(
-                    *(old + share * (new - old) for old, new in zip(known.shape, shape, strict=True))
+                    *(was + share * (now - was) for was, now in zip(old.shape, new.shape, strict=True))
                 )
-                seconds = known.seconds + share * (min(seconds, _STALL * known.seconds) - known.seconds)
-            self._by_kind[kind] = Timing(shape, seconds, known.count + 1 if known else 1, step.start)
+                seconds = old.seconds + share * (min(new.seconds, _STALL * old.seconds) - old.seconds)
+                new = Timing(shape, seconds, old.count + new.count, new.seen)
+            self._by_kind[kind] = new
+
+
+def _mean(rows: Sequence[tuple[float, ...]]) -> Timing:
+    *shape, seconds, starts = zip(*rows, strict=True)
+    longest = _STALL * median_low(seconds)
+    mean = sum(min(each, longest) for each in seconds) / len(rows)
+    return Timing(Shape(*(sum(column) / len(rows) for column in shape)), mean, len(rows), starts[-1])
 
 
 def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, float]]:
@@ -78,7 +99,7 @@ def fit(timings: Iterable[Timing]) -> CostModel:
     columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
     features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
-    weights = np.sqrt([min(row.count, _STEPS_REMEMBERED) for row in rows])
+    weights = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
     weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
     shrinkage = np.diag([0, _SHRINK_TOKEN, *[_SHRINK_OTHERS] * (features.shape[1] - 2)])
 

@@ -11,8 +11,6 @@ from setpoint_engine.core.request import Request
 from setpoint_tuner.twin.cost import Clock
 from setpoint_tuner.workload import Arrival, Workload
 
-_BLOCKS_PER_REQUEST = 8
-
 
 @dataclass
 class Tally:
@@ -83,16 +81,16 @@ class SimulatedEngine:
             tally.latencies.append(self.now - self.arrivals.pop(request.id))
 
 
-def name_blocks(what: Arrival, unique: int, block_size: int, lap: int = 0) -> list[bytes]:
-    """Stands in for hashes of tokens. Each lap of a replay is new text, or all of it would be cached."""
+def name_blocks(what: Arrival, unique: int, block_size: int) -> list[bytes]:
+    """Stands in for hashes of tokens."""
     shared = min(what.prompt_tokens, len(what.prefix) * what.prefix_span) // block_size
     spans = (what.prefix[((index + 1) * block_size - 1) // what.prefix_span] for index in range(shared))
     blocks = (what.prompt_tokens + what.output_tokens) // block_size
-    names = [b"%d/%d/%d" % (lap, span, index) for index, span in enumerate(spans)]
+    names = [b"%d/%d" % (span, index) for index, span in enumerate(spans)]
     return names + [b"%d:%d" % (unique, index) for index in range(shared, blocks)]
 
 
-def coarsened(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
+def coarsened(config: SchedulerConfig, workload: Workload, blocks_per_request: int = 8) -> SchedulerConfig:
     """The same memory in larger blocks, which are far quicker to account for.
 
     Larger blocks waste more slots, so each is charged less, by what that waste would have been.
@@ -100,7 +98,7 @@ def coarsened(config: SchedulerConfig, workload: Workload) -> SchedulerConfig:
     memory, requests = config.memory, workload.requests
     held = sum(each.output_tokens * (each.prompt_tokens + each.output_tokens / 2) for each in requests)
     typical = held / workload.output_tokens  # weighted by how long each is held
-    largest = min([typical / _BLOCKS_PER_REQUEST, *(each.prefix_span for each in requests if each.prefix)])
+    largest = min([typical / blocks_per_request, *(each.prefix_span for each in requests if each.prefix)])
     factor = 2 ** max(0, math.floor(math.log2(largest / memory.block_size)))
     size = factor * memory.block_size
     worth = factor * (typical + memory.block_size / 2) / (typical + size / 2)  # in real blocks

@@ -1,0 +1,139 @@
+import os
+import random
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.memory import MemoryPlan
+from setpoint_tuner.mixes import MIXES, SyntheticMix, between
+from setpoint_tuner.observation import Outcome
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.pool import SearchPool
+from setpoint_tuner.profiles import load_profile
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.twin.capacity import capacity
+from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.fitting import Timings, fit, misfit, with_noise
+from setpoint_tuner.twin.replay import Replayer
+from setpoint_tuner.twin.search import Problem, out_of_reach, search
+from setpoint_tuner.twin.window import live_workload, since_last_shift
+from setpoint_tuner.workload import Workload
+from tests.support.plant import Plant
+
+H100 = load_profile("llama2-70b-8xh100")
+NO_SLO = Slo()
+COST = CostModel(0.02, 0.0, ((16, 0.002),), 0.005, 0.001, 0.0, 1e-7, 2e-6, noise=0.05)
+
+
+def config_of(blocks):
+    return SchedulerConfig(MemoryPlan(blocks, 0, 0, 0, 1, 16), 4096, prefix_caching=False)
+
+
+def test_a_fit_predicts_steps_at_knobs_that_it_has_not_seen():
+    def steps(**given):
+        policy = Policy(given={Knob(name): value for name, value in given.items()})
+        plant = Plant(policy, rate=1.5, prompts=(20, 400), outputs=(20, 100), clock=COST)
+        plant.advance(80)
+        return list(plant.engines[0].steps)
+
+    seen = steps(maxNumSeqs=8, maxNumBatchedTokens=128)
+    cost = with_noise(fit(Timings(seen)), seen)
+    assert misfit(cost, Timings(steps(maxNumSeqs=32, maxNumBatchedTokens=512))) < 0.05
+    assert cost.noise == pytest.approx(0.05, abs=0.02)
+
+
+@pytest.mark.parametrize("blocks", [4000, 150], ids=["roomy", "preempting"])
+def test_a_replay_agrees_with_the_scheduler_run_step_by_step(blocks):
+    policy = Policy(given={Knob.SEQUENCES: 16, Knob.BUDGET: 96, Knob.MEMORY: 1.0})
+    plant = Plant(policy, clients=20, prompts=(20, 400), outputs=(20, 200), blocks=blocks, clock=COST)
+    plant.advance(400)
+    workload = live_workload(plant.observe().outcomes, 1, since=0, most=1000)
+    replay = Replayer(plant.config, COST, workload).replay(policy.start, NO_SLO)
+    ended = plant.ended[40:]
+    assert (workload.clients, replay.preemptions > 0) == (20, blocks == 150)
+    assert replay.tokens_per_second == pytest.approx(
+        sum(each.output_tokens for each in plant.ended) / 400, rel=0.06
+    )
+    assert replay.seconds[Target.LATENCY] == pytest.approx(
+        np.percentile([e.end - e.arrival for e in ended], 95), rel=0.08
+    )
+    gaps = np.concatenate([each.gaps_ms for each in ended]) / 1000
+    assert replay.seconds[Target.INTER_TOKEN] == pytest.approx(np.percentile(gaps, 95), rel=0.08)
+
+
+def test_more_sequences_than_memory_holds_gain_nothing_and_preempt():
+    replayer = Replayer(config_of(200), COST, SyntheticMix(between(50, 100), between(200, 400)).draw(150))
+    fitting, beyond = (replayer.replay(Knobs(seqs, 256, 256, 1), NO_SLO, clients=64) for seqs in (7, 64))
+    roomy = Replayer(config_of(9999), COST, replayer.workload).replay(
+        Knobs(64, 256, 256, 1), NO_SLO, clients=64
+    )
+    assert (fitting.preemptions, roomy.preemptions) == (0, 0) and beyond.preemptions > 50
+    held = replayer.replay(Knobs(20, 256, 256, 1), NO_SLO, clients=64)
+    assert beyond.tokens_per_second < 1.02 * held.tokens_per_second < 0.8 * roomy.tokens_per_second
+
+
+@pytest.mark.parametrize("hit", [{"prefix": (1, 2)}, {"cached_tokens": 1024}], ids=["shared", "private"])
+def test_prefix_hits_raise_capacity(hit):
+    cold = SyntheticMix(between(1100, 1200), between(10, 20)).draw(150)
+    warm = Workload([replace(each, **hit) for each in cold.requests])
+    slo = Slo(95, {Target.FIRST_TOKEN: 1})
+    without, cached = (
+        capacity(Replayer(H100.config, H100.cost, each), Knobs(), slo) for each in (cold, warm)
+    )
+    assert cached > 3 * without > 0
+
+
+def test_a_search_keeps_to_its_bounds_and_to_every_target():
+    slo = Slo(95, {Target.FIRST_TOKEN: 2, Target.INTER_TOKEN: 0.1})
+    policy = Policy(slo=slo, lowest={Knob.CHUNK: 300}, highest={Knob.CHUNK: 300, Knob.SEQUENCES: 90})
+    replayer, start = Replayer(H100.config, H100.cost, MIXES["rag"].draw(200)), Knobs(8, 8192, 300)
+    before = capacity(replayer, start, slo)
+    found = search(Problem(replayer, H100.config, policy, start), slo, before, settings=24, seed=0)
+    assert found.knobs.chunk_size == 300 and found.knobs.max_num_seqs <= 90 and found.capacity > 2 * before
+    assert replayer.replay(found.knobs, slo, load=0.97 * found.capacity).meets(slo)
+    assert not replayer.replay(found.knobs, slo, load=1.1 * found.capacity).meets(slo)
+
+
+def test_only_a_target_that_a_lone_request_misses_is_out_of_reach():
+    problem = Problem(
+        Replayer(H100.config, H100.cost, MIXES["rag"].draw(50)), H100.config, Policy(), Knobs(1, 8, 8)
+    )
+    assert out_of_reach(problem, Slo(95, {Target.FIRST_TOKEN: 0.5, Target.INTER_TOKEN: 0.02})) == [
+        Target.INTER_TOKEN
+    ]
+
+
+@pytest.mark.parametrize("rate", [0.2, 2, 6])
+def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
+    plant = Plant(Policy(), rate=rate)
+    plant.advance(200 / rate)
+    workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
+    assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
+
+
+def test_a_shift_in_lengths_is_found_and_chance_is_not():
+    rng = random.Random(0)
+
+    def outcomes(times, prompt):
+        return [
+            Outcome(t, t + 1, "ok", prompt_tokens=rng.randint(1, prompt), output_tokens=rng.randint(1, 99))
+            for t in times
+        ]
+
+    steady = outcomes(range(500), 200)
+    assert since_last_shift(steady, 600) < 0
+    assert since_last_shift(steady + outcomes(range(500, 540), 2000), 600) == pytest.approx(500, abs=5)
+
+
+def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():
+    pool = SearchPool(1)
+    assert pool.submit(os.getpid).result() != os.getpid()
+    assert pool.submit(os._exit, 1).exception()
+    assert pool.submit(abs, -2).result() == 2
+    endless = pool.submit(time.sleep, 10**6)
+    pool.close()
+    assert endless.done()

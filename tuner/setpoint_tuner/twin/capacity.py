@@ -1,0 +1,48 @@
+"""The objective: the most output tokens a second that a setting gives while the SLO holds."""
+
+import math
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.slo import Slo
+from setpoint_tuner.twin.replay import Replay, Replayer
+
+PRECISION = 1.015
+_STRIDES = (1.04, 1.1, 1.3, 2, 2, 4, 4, 16, 16, 256)
+
+
+def capacity(
+    replayer: Replayer, knobs: Knobs, slo: Slo, *, near: float = 0, holds_there: bool = False
+) -> float:
+    """Arrivals are brought closer together until the SLO breaks. `near` is where to start looking."""
+    if replayer.workload.clients:
+        return closed_loop_worth(replayer.replay(knobs, slo), slo)
+
+    def holds(load: float) -> bool:
+        return replayer.replay(knobs, slo, load=load, give_up=True).meets(slo)
+
+    load, strides = (near, _STRIDES) if near else (_first_guess(replayer, knobs), _STRIDES[2:])
+    rising = holds_there or holds(load)
+    for stride in strides:
+        last, load = load, load * stride if rising else load / stride
+        if holds(load) != rising:
+            break
+    else:
+        return load if rising else 0.0
+    low, high = sorted((last, load))
+    while high / low > PRECISION:
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
+
+
+def closed_loop_worth(replay: Replay, slo: Slo) -> float:
+    """The clients set the load, so it is their throughput. A miss costs half, and more the worse it is."""
+    return replay.tokens_per_second * (1 if replay.meets(slo) else 0.5 / max(1, replay.strain(slo)))
+
+
+def _first_guess(replayer: Replayer, knobs: Knobs) -> float:
+    """What steps with a modest batch, and their share of the prompts, would give."""
+    workload = replayer.workload
+    decodes = min(knobs.max_num_seqs, 32)
+    prefill = decodes * workload.prompt_tokens / workload.output_tokens
+    return 0.7 * decodes / replayer.clock.seconds(prefill, decodes, decodes, 0, 0)

@@ -1,0 +1,189 @@
+"""What the control loop asks of the twin. Each answer is a pure function, and takes seconds."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_tuner.candidates import SMALLEST_GAIN, is_servable
+from setpoint_tuner.forecast import Explanation, Figures, Prediction
+from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.state import FinishedTrial
+from setpoint_tuner.twin.capacity import capacity
+from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.fitting import Timing
+from setpoint_tuner.twin.replay import Replay, Replayer
+from setpoint_tuner.twin.search import Problem, out_of_reach, search
+from setpoint_tuner.workload import Workload
+
+_SETTINGS = 60
+_FEWEST_REPLAYED = 300  # a p95 of fewer is mostly chance
+_REACH = 8  # times the largest step seen
+_LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.25
+_MOST_GAIN = 100.0
+_MOST_GIVEN_UP = 0.25
+_CURVE = (0.3, 0.6, 0.8, 0.9, 1.0, 1.1)  # of capacity
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """How the present knobs should do."""
+
+    now: Replay  # at the load that really arrives
+    capacity: float
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A search's result. With no `candidate`, nothing is worth a live trial."""
+
+    present: Assessment
+    best_capacity: float
+    out_of_reach: Sequence[Target] = ()
+    candidate: Knobs | None = None
+    prediction: Prediction | None = None
+    withheld: Knobs | None = None  # has more capacity, but would do harm at today's load
+    explanation: Explanation | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    config: SchedulerConfig
+    policy: Policy
+    knobs: Knobs
+    workload: Workload
+    cost: CostModel
+    error: float  # of the cost model, as a share
+    seed: int
+
+    @cached_property
+    def replayer(self) -> Replayer:
+        is_short = len(self.workload.requests) < _FEWEST_REPLAYED
+        return self.reshuffled(0) if is_short else Replayer(self.config, self.cost, self.workload)
+
+    def reshuffled(self, index: int) -> Replayer:
+        workload = self.workload.reshuffled(self.seed + index, at_least=_FEWEST_REPLAYED)
+        return Replayer(self.config, self.cost, workload)
+
+    def with_margin(self, slo: Slo) -> Slo:
+        """Gaps fall off a cliff as steps grow, so a candidate must stay back from it by the twin's error."""
+        share = 1 - min(max(self.error, _LEAST_MARGIN), _MOST_MARGIN)
+        targets = {
+            name: limit * (share if name is Target.INTER_TOKEN else 1) for name, limit in slo.targets.items()
+        }
+        return Slo(slo.percentile, targets)
+
+
+def assess(question: Question, near: float) -> Assessment:
+    replayer, knobs, slo = question.replayer, question.knobs, question.policy.slo
+    return Assessment(replayer.replay(knobs, slo), capacity(replayer, knobs, slo, near=near))
+
+
+def find(question: Question, timings: Sequence[Timing], lessons: Sequence[FinishedTrial]) -> Findings:
+    replayer, knobs, policy = question.replayer, question.knobs, question.policy
+    problem = Problem(replayer, question.config, policy, knobs, _ceilings(knobs, timings), lessons)
+    present = assess(question, near=0)
+    is_met_at_some_load = present.now.meets(policy.slo) if replayer.workload.clients else present.capacity
+    hopeless = [] if is_met_at_some_load else out_of_reach(problem, policy.slo)
+    slo = without(policy.slo, hopeless)
+    to_beat = capacity(replayer, knobs, slo) if hopeless else present.capacity
+
+    best = search(problem, question.with_margin(slo), to_beat, settings=_SETTINGS, seed=question.seed)
+    findings = Findings(present, best.capacity, hopeless)
+    is_ahead = best.capacity > SMALLEST_GAIN * to_beat
+    if (
+        is_ahead
+        and (gain := _gain_elsewhere(question, best.knobs, slo, (to_beat, best.capacity), 1)) >= SMALLEST_GAIN
+    ):
+        then = replayer.replay(best.knobs, slo)
+        if _does_harm(present.now, then, slo):
+            findings = replace(findings, withheld=best.knobs)
+        else:
+            prediction = Prediction(
+                gain=gain,
+                capacity=round(best.capacity, 1),
+                at_this_load=as_figures(then),
+                leaves_out=hopeless or None,
+            )
+            findings = replace(findings, candidate=best.knobs, prediction=prediction)
+    if findings.candidate and policy.mode is Mode.APPLY:
+        return findings  # there will be another search
+    chosen, worth = (best.knobs, best.capacity) if findings.candidate else (knobs, to_beat)
+    return replace(findings, explanation=explain(replayer, question.config, policy, slo, chosen, worth))
+
+
+def review(question: Question, tried: Knobs, prediction: Prediction) -> float:
+    """A trial's gain in capacity, now that the cost model has seen its steps, on newer traffic."""
+    near = (prediction.capacity / prediction.gain, prediction.capacity)
+    return _gain_elsewhere(
+        question, tried, without(question.policy.slo, prediction.leaves_out or ()), near, 2
+    )
+
+
+def explain(
+    replayer: Replayer, config: SchedulerConfig, policy: Policy, slo: Slo, knobs: Knobs, worth: float
+) -> Explanation:
+    start = policy.start
+    effects = {}
+    for knob in Knob:
+        back = policy.fit(knobs, {knob: start[knob]})
+        if back != knobs and is_servable(back, start, config):
+            effects[knob] = _ratio(worth, capacity(replayer, back, slo, near=worth))
+    curve = _curve(replayer, knobs, slo, worth)
+    start_curve = [] if start == knobs else _curve(replayer, start, slo, capacity(replayer, start, slo))
+    return Explanation(knobs=knobs, effects=effects, curve=curve, start_curve=start_curve)
+
+
+def without(slo: Slo, targets: Sequence[Target]) -> Slo:
+    return Slo(slo.percentile, {name: limit for name, limit in slo.targets.items() if name not in targets})
+
+
+def as_figures(replay: Replay) -> Figures:
+    return Figures.of(replay.tokens_per_second, replay.seconds)
+
+
+def _ceilings(knobs: Knobs, timings: Sequence[Timing]) -> Mapping[Knob, float]:
+    decodes = max(knobs.max_num_seqs / 2, 2, *(each.shape.decodes for each in timings))
+    tokens = max(
+        knobs.max_num_batched_tokens / 2,
+        *(each.shape.prefill_tokens + each.shape.decodes for each in timings),
+    )
+    return {Knob.SEQUENCES: _REACH * decodes, Knob.BUDGET: _REACH * tokens, Knob.CHUNK: _REACH * tokens}
+
+
+def _gain_elsewhere(
+    question: Question, knobs: Knobs, slo: Slo, near: tuple[float, float], times: int
+) -> float:
+    """A search's winner is partly lucky in its window, so it meets the present knobs again on others."""
+    gains = []
+    for index in range(times):
+        replayer = question.reshuffled(1 + index)
+        before = capacity(replayer, question.knobs, slo, near=near[0])
+        gains.append(_ratio(capacity(replayer, knobs, slo, near=near[1]), before))
+        if not 1 < gains[-1] < 1.5:  # plain enough
+            return gains[-1]
+    return round(statistics.geometric_mean(gains), 3)
+
+
+def _ratio(after: float, before: float) -> float:
+    return round(min(_MOST_GAIN, after / before), 3) if before else _MOST_GAIN if after else 1.0
+
+
+def _does_harm(now: Replay, then: Replay, slo: Slo) -> bool:
+    """More capacity at the SLO is no use to a load beyond it, if that load is then served worse."""
+    if now.keeps_up:
+        return not then.keeps_up or bool(then.missed(slo) - now.missed(slo))
+    return then.tokens_per_second < (1 - _MOST_GIVEN_UP) * now.tokens_per_second
+
+
+def _curve(replayer: Replayer, knobs: Knobs, slo: Slo, worth: float) -> list[Figures]:
+    if clients := replayer.workload.clients:
+        counts = sorted({math.ceil(share * clients) for share in _CURVE})
+        return [as_figures(replayer.replay(knobs, slo, clients=count)) for count in counts]
+    top = worth or replayer.replay(knobs, slo, clients=knobs.max_num_seqs).tokens_per_second
+    replays = (replayer.replay(knobs, slo, load=share * top) for share in _CURVE if top)
+    return [as_figures(replay) for replay in replays if replay.keeps_up]

@@ -1,0 +1,206 @@
+"""Searches all four knobs against the twin, with Optuna.
+
+Finding a setting's capacity takes several replays, so settings race instead. Each is replayed once, just
+above the best capacity so far, and given up as soon as it must miss. Only a new leader is measured in full.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_tuner.candidates import VIOLATIONS, is_new, is_servable, leaner_memory, to_knobs
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.state import FinishedTrial
+from setpoint_tuner.twin.capacity import PRECISION, capacity, closed_loop_worth
+from setpoint_tuner.twin.replay import Replayer
+
+_SMALLEST_STEP = 8
+_RUNGS = 8
+_OPTUNA_SHARE = 0.6
+_POLISH_RATIOS = (1.6, 1.25, 1.1, 1.04)
+_TIE = 0.99
+
+
+@dataclass(frozen=True)
+class Problem:
+    replayer: Replayer
+    config: SchedulerConfig
+    policy: Policy
+    present: Knobs
+    ceilings: Mapping[Knob, float] = field(default_factory=dict)  # how far the cost model is believed
+    lessons: Sequence[FinishedTrial] = ()
+
+    def range_of(self, knob: Knob) -> tuple[float, float]:
+        low, high = self.policy.bounds(knob)
+        if knob is Knob.MEMORY:
+            blocks = self.config.memory.blocks_for(self.config.longest_request(self.present))
+            least = self.config.memory.share_needed(Knobs(1, 1, 1), blocks)
+        else:
+            least = 1 if knob is Knob.SEQUENCES else _SMALLEST_STEP
+        high = max(low, min(high, self.config.capacity.ceiling(knob), self.ceilings.get(knob, high)))
+        return min(max(low, least), high), high
+
+    def knobs_at(self, values: Mapping[Knob, float]) -> Knobs:
+        ranges = {knob: self.range_of(knob) for knob in Knob}
+        within = {knob.value: min(max(values[knob], low), high) for knob, (low, high) in ranges.items()}
+        return to_knobs(within, self.present, self.policy)
+
+    def allows(self, knobs: Knobs) -> bool:
+        return is_servable(knobs, self.present, self.config) and is_new(knobs, self.present, self.lessons)
+
+
+@dataclass(frozen=True)
+class Found:
+    knobs: Knobs
+    capacity: float
+
+
+class _Race:
+    def __init__(self, problem: Problem, slo: Slo, leader: Found, on_setting: Callable[[], None]) -> None:
+        self.leader = leader
+        self.scores: dict[Knobs, float] = {}
+        self._problem, self._slo, self._on_setting = problem, slo, on_setting
+
+    def score(self, knobs: Knobs) -> float:
+        """Its capacity if it takes the lead, and otherwise an estimate from how soon it fell behind."""
+        if knobs not in self.scores:
+            self.scores[knobs] = self._run(knobs) if self._problem.allows(knobs) else 0.0
+            if self.scores[knobs] > self.leader.capacity * PRECISION**0.5:
+                self.leader = Found(knobs, self.scores[knobs])
+            self._on_setting()
+        return self.scores[knobs]
+
+    def ties(self, knobs: Knobs) -> bool:
+        replayer, bar = self._problem.replayer, _TIE * self.leader.capacity
+        if not self._problem.allows(knobs):
+            return False
+        if replayer.workload.clients:
+            return closed_loop_worth(replayer.replay(knobs, self._slo), self._slo) >= bar
+        return replayer.replay(knobs, self._slo, load=bar, give_up=True).meets(self._slo)
+
+    def _run(self, knobs: Knobs) -> float:
+        replayer, slo, best = self._problem.replayer, self._slo, self.leader.capacity
+        if replayer.workload.clients or not best:
+            return capacity(replayer, knobs, slo)
+        replay = replayer.replay(knobs, slo, load=best * PRECISION, give_up=True)
+        if replay.meets(slo):
+            return capacity(replayer, knobs, slo, near=best * PRECISION, holds_there=True)
+        shortfall = (
+            max(1, replay.strain(slo)) ** -0.05 if replay.seconds else 0.95 * math.sqrt(replay.progress)
+        )
+        return min(best, replay.tokens_per_second) * shortfall
+
+
+def search(
+    problem: Problem,
+    slo: Slo,
+    present: float,
+    *,
+    settings: int,
+    seed: int,
+    on_setting: Callable[[], None] = lambda: None,
+) -> Found:
+    """The best of so many settings. `present` is the capacity to beat; if none does, the present knobs."""
+    race = _Race(problem, slo, Found(problem.present, present), on_setting)
+    _explore(problem, race, int(_OPTUNA_SHARE * settings), seed)
+    for knobs in _neighbours(problem, race):
+        if len(race.scores) >= settings:
+            break
+        race.score(knobs)
+    _explore(problem, race, settings, seed + 1)
+    return race.leader if race.leader.knobs == problem.present else _break_ties(problem, race, slo)
+
+
+def out_of_reach(problem: Problem, slo: Slo) -> list[Target]:
+    """The targets that a request misses even with the engine to itself."""
+    largest = problem.knobs_at(dict.fromkeys(Knob, math.inf))
+    missed = set(slo.targets)
+    for knobs in (problem.present, largest, *_ladder(problem)):
+        missed &= problem.replayer.replay(knobs, slo, clients=1).missed(slo)
+        if not missed:
+            break
+    return [target for target in slo.targets if target in missed]
+
+
+def _explore(problem: Problem, race: _Race, settings: int, seed: int) -> None:
+    """Until the race has seen this many settings."""
+    if len(race.scores) >= settings:
+        return
+    import optuna  # 60 MB, which only a process that searches should pay
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    space: dict[str, optuna.distributions.BaseDistribution] = {
+        knob.value: optuna.distributions.FloatDistribution(*problem.range_of(knob), log=True) for knob in Knob
+    }
+    sampler = optuna.samplers.TPESampler(n_startup_trials=0, constant_liar=False, seed=seed)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+
+    def tell(knobs: Knobs, score: float, harm: float = 0.0) -> None:
+        ranges = {knob: problem.range_of(knob) for knob in Knob}
+        params = {knob.value: min(max(knobs[knob], low), high) for knob, (low, high) in ranges.items()}
+        study.add_trial(
+            optuna.trial.create_trial(
+                params=params, distributions=space, value=score, constraints={"harm": harm}
+            )
+        )
+
+    if not race.scores:
+        tell(problem.present, race.leader.capacity)
+        for knobs in _ladder(problem):
+            race.score(knobs)
+    for knobs, score in race.scores.items():
+        tell(knobs, score)
+    for lesson in problem.lessons:
+        if lesson.result in VIOLATIONS:
+            tell(lesson.knobs, 0.0, VIOLATIONS[lesson.result])
+    for _ in range(2 * (settings - len(race.scores))):  # narrow bounds may hold fewer settings than that
+        if len(race.scores) >= settings:
+            break
+        trial = study.ask(space)
+        trial.set_constraint("harm", 0.0)
+        study.tell(trial, race.score(problem.knobs_at({knob: trial.params[knob] for knob in Knob})))
+
+
+def _ladder(problem: Problem) -> Iterator[Knobs]:
+    """Budgets from the top down, with nothing else in the way. The best setting is often near one."""
+    low, high = problem.range_of(Knob.BUDGET)
+    low = min(high, max(low, 32))
+    for rung in range(_RUNGS):
+        budget = high * (low / high) ** (rung / (_RUNGS - 1))
+        yield problem.knobs_at(dict.fromkeys(Knob, math.inf) | {Knob.BUDGET: budget})
+
+
+def _neighbours(problem: Problem, race: _Race) -> Iterator[Knobs]:
+    """Around whichever setting leads, in finer and finer strides. The best is often at a cliff's edge."""
+    moves = ((Knob.BUDGET, Knob.CHUNK), (Knob.SEQUENCES,), (Knob.CHUNK,), (Knob.BUDGET,))
+    yield problem.knobs_at({knob: race.leader.knobs[knob] for knob in Knob} | {Knob.MEMORY: 1})
+    for ratio in _POLISH_RATIOS:
+        for moved in moves:
+            for factor in (ratio, 1 / ratio):
+                origin = None
+                while origin != (origin := race.leader.knobs):
+                    yield problem.knobs_at({k: origin[k] * (factor if k in moved else 1) for k in Knob})
+
+
+def _break_ties(problem: Problem, race: _Race, slo: Slo) -> Found:
+    """Ties go to less memory, then to the present setting."""
+    knobs, replayer = race.leader.knobs, problem.replayer
+    for knob in reversed(Knob):
+        back = to_knobs(knobs.by_name() | {knob: problem.present[knob]}, knobs, problem.policy)
+        is_simpler = back[knob] < knobs[knob] if knob is Knob.MEMORY else back != knobs
+        if is_simpler and race.ties(back):
+            knobs = back
+
+    # What the prefix cache gains from memory doesn't show in a short window.
+    if any(each.prefix or each.cached_tokens for each in replayer.workload.requests):
+        share = max(knobs.gpu_memory_utilization, problem.present.gpu_memory_utilization)
+    else:
+        load = None if replayer.workload.clients else race.leader.capacity
+        peak = problem.config.memory.blocks_for(replayer.replay(knobs, slo, load=load).peak_tokens)
+        roomier = replace(knobs, gpu_memory_utilization=max(knobs[Knob.MEMORY], problem.present[Knob.MEMORY]))
+        share = leaner_memory(roomier, problem.config, peak)
+    lean = to_knobs(knobs.by_name() | {Knob.MEMORY: share}, knobs, problem.policy)
+    return Found(lean if problem.allows(lean) else knobs, race.leader.capacity)

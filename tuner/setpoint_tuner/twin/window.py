@@ -1,0 +1,113 @@
+"""Turns the gateway's outcomes into one replica's workload. Pure."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from setpoint_tuner.observation import Outcome
+from setpoint_tuner.workload import Arrival, Workload
+
+FEWEST_REQUESTS = 20
+_LONGEST_PAUSE_SECONDS, _LONGEST_PAUSE_RATIO = 30, 20
+_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 5
+_SHARED_BY = 3  # so many hits of one length are taken for a system prompt
+
+
+@dataclass(frozen=True)
+class Mix:
+    """What makes one kind of traffic want other knobs than another. Its rate doesn't."""
+
+    prompt_tokens: float
+    output_tokens: float
+    clients: int
+    requests: int
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self:
+        count = len(workload.requests)
+        cached = sum(each.cached_tokens + len(each.prefix) * each.prefix_span for each in workload.requests)
+        uncached = workload.prompt_tokens - cached
+        return cls(uncached / count, workload.output_tokens / count, workload.clients or 0, count)
+
+    def differs_from(self, other: "Mix") -> bool:
+        chance = 3 / math.sqrt(min(self.requests, other.requests))
+        pairs = zip(self._sizes(), other._sizes(), strict=True)
+        return any(
+            abs(math.log(ours / theirs)) > max(math.log(_SHIFT_RATIO), chance) for ours, theirs in pairs
+        )
+
+    def _sizes(self) -> tuple[float, ...]:
+        return self.prompt_tokens + 1, self.output_tokens, self.clients + 0.1
+
+
+def since_last_shift(outcomes: Sequence[Outcome], most: int) -> float:
+    """When the latest kind of traffic began to arrive, if that shows within the last `most` requests."""
+    served = sorted((each for each in outcomes if each.output_tokens), key=lambda each: each.arrival)[-most:]
+    if len(served) < 2 * FEWEST_REQUESTS:
+        return -math.inf
+    logs = np.log([(max(1, each.prompt_tokens), each.output_tokens) for each in served])
+    before = np.arange(FEWEST_REQUESTS, len(served) - FEWEST_REQUESTS + 1)[:, None]
+    sums, after = logs.cumsum(0)[before[:, 0] - 1], len(served) - before
+    shift = np.abs((logs.sum(0) - sums) / after - sums / before)
+    errors = shift / (logs.std(0) + 1e-9) / np.sqrt(1 / before + 1 / after)
+    # Short answers end first, so the newest requests that have ended always look shorter than they are.
+    open_since = min((each.arrival for each in outcomes if each.end is None), default=math.inf)
+    settled = sum(each.arrival < open_since for each in served)
+    errors[before[:, 0] > settled - FEWEST_REQUESTS, 1] = 0
+    strongest = np.where(shift > math.log(_SHIFT_RATIO), errors, 0).max(1)
+    return served[before[strongest.argmax(), 0]].arrival if strongest.max() > _SHIFT_ERRORS else -math.inf
+
+
+def live_workload(outcomes: Sequence[Outcome], replicas: int, *, since: float, most: int) -> Workload | None:
+    """The latest arrivals, with the lengths of the latest requests to end.
+
+    A request that is open or was shed is load all the same, but its own lengths aren't known.
+    """
+    outcomes = [
+        each for each in outcomes if each.ending != "rejected" and (each.counted or not each.was_lost)
+    ]
+    recent = sorted((each for each in outcomes if each.arrival >= since), key=lambda each: each.arrival)
+    times = np.array([each.arrival for each in recent[::-replicas][:most][::-1]])
+    ended = sorted(
+        (each for each in recent if each.output_tokens and each.prompt_tokens), key=lambda e: e.end or 0
+    )
+    served = sorted(ended[-len(times) :], key=lambda each: each.arrival)
+    if min(len(served), len(times)) < FEWEST_REQUESTS:
+        return None
+
+    # A quiet night is no part of the rhythm.
+    pauses = np.diff(times, prepend=times[0])
+    arrivals = np.minimum(
+        pauses, max(_LONGEST_PAUSE_SECONDS, _LONGEST_PAUSE_RATIO * np.median(pauses))
+    ).cumsum()
+    hits = Counter(each.cached_tokens for each in served)
+    requests = [
+        _arrival(served[index * len(served) // len(times)], arrival, hits)
+        for index, arrival in enumerate(arrivals.tolist())
+    ]
+    clients = _closed_loop_clients(outcomes, times[len(times) // 2], times[-1])
+    return Workload(requests, clients and math.ceil(clients / replicas))
+
+
+def _arrival(lengths: Outcome, arrival: float, hits: Counter[int]) -> Arrival:
+    prompt, output, cached = lengths.prompt_tokens, lengths.output_tokens, lengths.cached_tokens
+    if cached and hits[cached] >= _SHARED_BY:
+        return Arrival(arrival, prompt, output, prefix=(cached,), prefix_span=cached)
+    return Arrival(arrival, prompt, output, cached_tokens=cached)
+
+
+def _closed_loop_clients(outcomes: Sequence[Outcome], start: float, end: float) -> int | None:
+    """In a closed loop, the number of open requests hardly leaves its peak."""
+    overlapping = [each for each in outcomes if (each.end or end) >= start and each.arrival <= end]
+    if end <= start or any(each.was_lost for each in overlapping):  # shedding caps it too
+        return None
+    arrivals = np.sort([max(start, each.arrival) for each in overlapping])
+    ends = np.sort([min(end, each.end or math.inf) for each in overlapping])
+    moments = np.linspace(start, end, 200, endpoint=False)
+    counts = np.searchsorted(arrivals, moments, "right") - np.searchsorted(ends, moments, "right")
+    peak = int(counts.max())
+    return peak if peak and peak - counts.mean() <= max(0.15, 0.05 * peak) else None
