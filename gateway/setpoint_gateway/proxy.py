@@ -43,7 +43,7 @@ class Exchange:
                 self.retries += failure is not None
                 response = await self._try(backend)
             except RefusalError as refusal:
-                return self.ended(refusal.response() if failure is None else failure)
+                return self.ended(refusal.response() if failure is None or self._ticket.is_held else failure)
             finally:
                 self._dispatcher.release(self._ticket)
             if self._started is not None:

@@ -73,7 +73,7 @@ class AutoscalingSpec(Section):
     """The fewest engines. At 0, an idle deployment stops, and the next request wakes it."""
     max_replicas: int = Field(ge=1, le=1024, strict=True)
     """The most engines."""
-    target_occupancy: Share = 0.7
+    target_occupancy: Share = ScalingPolicy.target_occupancy
     """How full batches may be on average before an engine is added."""
     scale_down_after: Duration = "2m"
     """How long fewer engines must have been enough before any is removed."""

@@ -5,6 +5,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
+from setpoint_gateway import client
 from setpoint_gateway.client import MAX_BODY_BYTES
 from setpoint_gateway.config import GatewayConfig
 from tests.support.engines import Gate, serving
@@ -13,6 +14,7 @@ from tests.support.processes import ADMIN_TOKEN, eventually
 
 TOKEN = b'data: {"choices": [{"text": "x"}]}\n\n'
 DONE = b"data: [DONE]\n\n"
+FAILURE = b'data: {"error": {"type": "server_error"}}\n\n'
 ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 
 
@@ -116,11 +118,12 @@ async def hang_up(request):
     return web.Response()
 
 
-@pytest.mark.parametrize("fault", [refuse, hang_up, streaming()])
+@pytest.mark.parametrize("fault", [refuse, hang_up, streaming(), streaming(FAILURE)])
 async def test_a_request_that_has_no_answer_yet_moves_to_another_engine(tmp_path, session, fault):
     async with fake_server(fault) as bad, fake_server(streaming(TOKEN, DONE)) as good:
         async with gateway_for(tmp_path, [bad, good]) as gateway:
-            assert [await (await post(session, gateway)).read() for _ in range(4)] == [TOKEN + DONE] * 4
+            for _ in range(24):  # ties fall at random
+                assert await (await post(session, gateway)).read() == TOKEN + DONE
 
 
 async def test_an_engine_that_accepts_and_never_answers_is_given_up(tmp_path, session):
@@ -189,3 +192,45 @@ async def test_admin_routes_never_pass_and_bodies_are_limited(tmp_path, session)
         assert (await session.get(f"{gateway.url}/admin/outcomes")).status == 401
         assert (await post(session, gateway, prompt="x" * MAX_BODY_BYTES)).status == 413
         assert seen == []
+
+
+async def test_a_slow_body_is_refused(tmp_path, session, monkeypatch):
+    async def trickle():
+        yield b"{"
+        await never(None)
+
+    monkeypatch.setattr(client, "BODY_SECONDS", 0.1)
+    async with gateway_for(tmp_path, []) as gateway:
+        assert (await session.post(f"{gateway.url}/v1/completions", data=trickle())).status == 408
+
+
+@pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
+async def test_a_client_that_never_reads_holds_back_the_engine_and_is_dropped(
+    tmp_path, session, monkeypatch, kind
+):
+    event, written = b"data: %b\n\n" % (b"x" * 65528), 0
+
+    async def endless(request):
+        nonlocal written
+        response = web.StreamResponse(headers={"Content-Type": kind, "Content-Length": str(1 << 30)})
+        await response.prepare(request)
+        while True:
+            await response.write(event)
+            written += len(event)
+
+    monkeypatch.setattr(client, "STALL_SECONDS", 0.3)
+    async with fake_server(endless) as engine, gateway_for(tmp_path, [engine]) as gateway:
+        async with post(session, gateway):
+            assert await endings(gateway) == ["abandoned"]
+    assert written < 64 << 20  # which leaves room for the sockets' own buffers
+
+
+async def test_a_long_whole_answer_passes_unchanged(tmp_path, session):
+    answer = {"text": "x" * 3_000_000}
+
+    async def respond(_):
+        return web.json_response(answer)
+
+    async with fake_server(respond) as engine, gateway_for(tmp_path, [engine]) as gateway:
+        assert [await (await post(session, gateway)).json() for _ in range(2)] == [answer] * 2
+        assert await endings(gateway) == ["ok", "ok"]

@@ -6,13 +6,23 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from setpoint_gateway.config import GatewayConfig, TenantConfig, key_digest
-from setpoint_gateway.fleet import ProbeTiming
+from setpoint_gateway.fleet import Backend, ProbeTiming
+from setpoint_gateway.load import Load
 from setpoint_gateway.serve import running_gateway
 from tests.support.processes import ADMIN_TOKEN, eventually
 
 
 def tenant(name, **fields):
     return TenantConfig(**{"name": name, "key_digests": [key_digest(f"sk-{name}")]} | fields)
+
+
+def backend_with(**fields):
+    """An engine as the gateway knows it, once it has reported this load."""
+    idle = {"kv_usage": 0, "is_short_of_memory": False, "requests": [], "prefill_tokens_per_second": 0}
+    settings = {"gateway_only": False, "max_num_seqs": 64, "token_budget": 2048, "kv_tokens": 100_000}
+    backend = Backend("http://engine", ready=True)
+    backend.hear(Load(**idle | settings | fields), (), 0)
+    return backend
 
 
 def key_of(name):

@@ -13,7 +13,9 @@ from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import Stored, StoredKnobs, Timestamp
 
-_WINDOW_SECONDS, _SHORTEST_WINDOW_SECONDS = 30, 10
+# Requests that suffer are acted on at once. Load alone must last, or each burst would add a replica.
+_STRAIN_SECONDS, _SHORTEST_STRAIN_SECONDS = 30, 10
+_LOAD_SECONDS = 60
 _MANY_STEPS = 1000
 _CAPACITY_USE = 0.85  # of the twin's figure, which leaves room for bursts
 # Fewer replicas must have this much to spare, so that going down is never a reason to go up again.
@@ -28,7 +30,7 @@ _LIMIT_KEPT_SECONDS = 3600
 class ScalingPolicy:
     min_replicas: int
     max_replicas: int
-    target_occupancy: float = 0.7
+    target_occupancy: float = 0.85
     scale_down_seconds: float = 120
     scale_to_zero_seconds: float = 300
     slo: Slo = field(default_factory=Slo)
@@ -37,7 +39,8 @@ class ScalingPolicy:
 class Limit(Stored):
     """A load that proved too much for one replica. It says nothing of other knobs."""
 
-    tokens_per_second: float
+    tokens_per_second: int
+    prompt_tokens_per_second: int
     knobs: StoredKnobs
     found_at: Timestamp
 
@@ -66,6 +69,7 @@ class _Load:
     occupancy: float  # in full replicas
     running: float
     tokens_per_second: float
+    prompt_tokens_per_second: float
 
 
 def start(replicas: int, now: float) -> ScalingState:
@@ -89,7 +93,7 @@ def scale(
     if not state.replicas:
         is_wanted = any(_is_demand(each, since=state.changed_at) for each in observation.outcomes)
         return _resized(state, 1, "A request arrived.", now, policy) if is_wanted else state
-    if not observation.replicas or now - state.serving_since < _SHORTEST_WINDOW_SECONDS:
+    if not observation.replicas or now - state.serving_since < _SHORTEST_STRAIN_SECONDS:
         return _without_surplus(state)
     return _follow_load(state, observation, observation.outcomes, now, policy, capacity)
 
@@ -102,25 +106,26 @@ def _follow_load(
     policy: ScalingPolicy,
     capacity: float | None,
 ) -> ScalingState:
-    since = max(now - _WINDOW_SECONDS, state.serving_since)
+    since = max(now - _STRAIN_SECONDS, state.serving_since)
     load = _measure(observation.replicas, outcomes, since, now)
     arrivals = [each for each in outcomes if each.is_judged and each.arrival >= since]
     # Knobs on trial may be poor ones, so they say nothing of how many replicas the lasting ones need.
     knobs = next((replica.knobs for replica in observation.replicas if not replica.lease), None)
 
     if strain := _strain(arrivals, load, state.serving, now, policy.slo):
-        if knobs and load.tokens_per_second:
-            each = round(load.tokens_per_second / state.serving, 1)
-            limit = Limit(tokens_per_second=each, knobs=knobs, found_at=now)
-            if state.replicas == state.serving < policy.max_replicas:
-                state = state.model_copy(update={"limit": limit})
+        if knobs and state.replicas == state.serving < policy.max_replicas:
+            state = state.model_copy(update={"limit": _as_limit(load, state.serving, knobs, now)})
         served = sum(each.dispatch is not None and not each.was_lost for each in arrivals)
         overload = min(len(arrivals) / max(1, served), 3)
         needed = max(state.serving + 1, math.ceil(state.serving * overload))
         return _resized(_without_surplus(state), max(needed, state.replicas), strain, now, policy)
-    if not knobs:
+    if not policy.min_replicas and _is_idle(state, observation, now - policy.scale_to_zero_seconds):
+        return _resized(state, 0, "No request has come for a while.", now, policy)
+    if not knobs or now - state.serving_since < min(_LOAD_SECONDS, policy.scale_down_seconds):
         return state
 
+    window = min(_LOAD_SECONDS, max(_SHORTEST_STRAIN_SECONDS, policy.scale_down_seconds))
+    load = _measure(observation.replicas, outcomes, now - window, now)
     if capacity:
         need = load.tokens_per_second / (capacity * _CAPACITY_USE)
         reason = f"Demand is {load.tokens_per_second:.0f} tokens/s, and a replica gives {capacity:.0f}."
@@ -129,11 +134,9 @@ def _follow_load(
         reason = f"Batches are {load.occupancy / state.serving:.0%} full."
     if need > state.replicas:
         return _resized(_without_surplus(state), math.ceil(need), reason, now, policy)
-    if state.serving < max(state.replicas, len(observation.members)):
+    if not _is_whole(state, observation):
         return _without_surplus(state)  # a silent replica's load is unknown
-    if not policy.min_replicas and _idle_seconds(state, observation, now) >= policy.scale_to_zero_seconds:
-        return _resized(state, 0, "No request has come for a while.", now, policy)
-    need = max(need, load.tokens_per_second / _known_limit(state.limit, knobs, now))
+    need = max(need, _need_by_limit(state.limit, load, knobs, now))
     return _shrink(state, max(1, policy.min_replicas, math.ceil(need / _DOWN_MARGIN)), reason, now, policy)
 
 
@@ -167,19 +170,20 @@ def _strain(arrivals: Sequence[Outcome], load: _Load, serving: int, now: float, 
 
 
 def _measure(replicas: Sequence[Replica], outcomes: Sequence[Outcome], since: float, now: float) -> _Load:
-    occupancies, running, tokens_per_second = [], 0.0, 0.0
+    occupancies, running, output, prompts = [], 0.0, 0.0, 0.0
     for replica in replicas:
         steps = [step for step in replica.steps if step.start + step.seconds > since]
         # Of very short steps, less than a window's worth may have been kept.
         is_cut_short = len(steps) == len(replica.steps) > _MANY_STEPS
         span = max(now - (steps[0].start if is_cut_short else since), sum(step.seconds for step in steps))
         running += sum(step.running * step.seconds for step in steps) / span
-        tokens_per_second += sum(step.sampled for step in steps) / span
+        output += sum(step.sampled for step in steps) / span
+        prompts += sum(step.prefill_tokens - step.recomputed_tokens for step in steps) / span
         if not replica.lease:
             occupancies.append(sum(_fullness(step, replica) * step.seconds for step in steps) / span)
     occupancy = sum(occupancies) / max(1, len(occupancies)) * len(replicas)
     share = _counted_share(outcomes, since, now)
-    return _Load(occupancy * share, running * share, tokens_per_second * share)
+    return _Load(occupancy * share, running * share, output * share, prompts * share)
 
 
 def _fullness(step: StepRecord, replica: Replica) -> float:
@@ -198,20 +202,36 @@ def _counted_share(outcomes: Sequence[Outcome], since: float, now: float) -> flo
     return seconds[True] / sum(seconds.values()) if seconds[False] else 1.0
 
 
-def _known_limit(limit: Limit | None, knobs: Knobs, now: float) -> float:
-    holds = limit and limit.knobs == knobs and now - limit.found_at < _LIMIT_KEPT_SECONDS
-    return limit.tokens_per_second if limit and holds and limit.tokens_per_second else math.inf
+def _as_limit(load: _Load, replicas: int, knobs: Knobs, now: float) -> Limit:
+    return Limit(
+        tokens_per_second=max(1, round(load.tokens_per_second / replicas)),
+        prompt_tokens_per_second=max(1, round(load.prompt_tokens_per_second / replicas)),
+        knobs=knobs,
+        found_at=now,
+    )
+
+
+def _need_by_limit(limit: Limit | None, load: _Load, knobs: Knobs, now: float) -> float:
+    if not limit or limit.knobs != knobs or now - limit.found_at > _LIMIT_KEPT_SECONDS:
+        return 0
+    # Which of the two kinds of token was too much isn't known.
+    output = load.tokens_per_second / limit.tokens_per_second
+    return (output + load.prompt_tokens_per_second / limit.prompt_tokens_per_second) / 2
 
 
 def _is_demand(outcome: Outcome, since: float) -> bool:
     return outcome.end is None or (outcome.arrival > since + 1 and outcome.ending != "rejected")
 
 
-def _idle_seconds(state: ScalingState, observation: Observation, now: float) -> float:
+def _is_whole(state: ScalingState, observation: Observation) -> bool:
+    return state.serving >= max(state.replicas, len(observation.members))
+
+
+def _is_idle(state: ScalingState, observation: Observation, since: float) -> bool:
     """Steps count too, because a gateway that has restarted remembers nothing."""
-    ends = (each.end or now for each in observation.outcomes or () if each.ending != "rejected")
+    ends = (each.end or math.inf for each in observation.outcomes or () if each.ending != "rejected")
     steps = (replica.steps[-1].start for replica in observation.replicas if replica.steps)
-    return now - max([state.serving_since, *ends, *steps])
+    return _is_whole(state, observation) and max([state.serving_since, *ends, *steps]) <= since
 
 
 def _without_surplus(state: ScalingState) -> ScalingState:

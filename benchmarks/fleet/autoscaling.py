@@ -1,0 +1,164 @@
+"""The autoscaler over the Azure conversation trace, from zero replicas, against provisioning for the peak.
+
+The peak's fleet is the smallest that meets the SLO in the trace's busiest minute. The autoscaler pays for
+replicas while they load and while they drain, and is given no capacity figure.
+"""
+
+import argparse
+import asyncio
+import math
+import random
+import sys
+import time
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.fleet import simulated
+from benchmarks.fleet.clients import TOKEN_IDS, new_session, p95, replay
+from benchmarks.fleet.scorecard import Scorecard
+from setpoint_gateway.config import Targets, Waking
+from setpoint_tuner.autoscaler import ScalingPolicy, scale, start
+from setpoint_tuner.monitor import Monitor
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.traces import read_trace
+from tests.support.processes import ADMIN_TOKEN
+
+HARDWARE = simulated.Hardware("llama2-70b-8xa100", max_num_seqs=32, scale=16)
+SCALE = HARDWARE.scale
+# All in the trace's time.
+FIRST_TOKEN, LATENCY = 5, 45
+LOAD_SECONDS, PASS_SECONDS, RUN_UP_SECONDS, FLAP_SECONDS = 30, 8, 120, 120
+POLICY = ScalingPolicy(0, 12, slo=Slo(95, {Target.FIRST_TOKEN: FIRST_TOKEN, Target.LATENCY: LATENCY}))
+TARGETS = Targets(time_to_first_token=FIRST_TOKEN / SCALE, latency=LATENCY / SCALE)
+
+
+def schedule(requests):
+    for each in requests:
+        prompt = random.choices(TOKEN_IDS, k=math.ceil(each.prompt_tokens / SCALE))
+        yield (each.arrival - requests[0].arrival) / SCALE, prompt, math.ceil(each.output_tokens / SCALE)
+
+
+def percentiles(answers):
+    return SCALE * p95(each.first_token for each in answers), SCALE * p95(each.latency for each in answers)
+
+
+def replicas_for_peak(requests, fewest):
+    def between(begin, end):
+        return [each for each in requests if begin <= each.arrival < end]
+
+    def tokens_from(begin):
+        return sum(each.prompt_tokens + each.output_tokens for each in between(begin, begin + 60))
+
+    peak = max(range(0, int(requests[-1].arrival), 10), key=tokens_from)
+    run_up, busiest = between(peak - RUN_UP_SECONDS, peak), between(peak, peak + 60)
+    for replicas in range(fewest, POLICY.max_replicas):
+        with (
+            simulated.engines(HARDWARE, replicas) as engines,
+            simulated.gateway(engines.serving, targets=TARGETS) as gateway,
+        ):
+            answers = asyncio.run(replay(schedule(run_up + busiest), [gateway.url]))
+        first_token, latency = percentiles(answers[len(run_up) :])
+        print(f"At the peak, {replicas} replicas give p95s of {first_token:.1f} s and {latency:.1f} s")
+        if first_token <= FIRST_TOKEN and latency <= LATENCY:
+            return replicas
+    sys.exit("no fleet meets the SLO at the peak")
+
+
+def in_trace_time(observation, origin):
+    def moment(value):
+        return value and origin + (value - origin) * SCALE
+
+    def step(each):
+        return replace(
+            each,
+            start=moment(each.start),
+            seconds=each.seconds * SCALE,
+            sampled=each.sampled * SCALE,
+            prefill_tokens=each.prefill_tokens * SCALE,
+        )
+
+    def outcome(each):
+        times = ("arrival", "dispatch", "first_token", "last_token", "end")
+        return replace(each, **{name: moment(getattr(each, name)) for name in times})
+
+    now = time.time()
+    replicas = [
+        replace(each, steps=[step(one) for one in each.steps if one.start > now - 90 / SCALE])
+        for each in observation.replicas
+    ]
+    outcomes = observation.outcomes and [
+        outcome(each) for each in observation.outcomes if (each.end or now) > now - 90 / SCALE
+    ]
+    return replace(observation, replicas=replicas, outcomes=outcomes), moment(now)
+
+
+async def autoscale(engines, gateway, traffic):
+    """The answers, each change as (time, replicas), and the replica-seconds."""
+    origin = last = time.time()
+    state, changes, replica_seconds = start(0, origin), [(0, 0)], 0
+    answers = asyncio.create_task(traffic)
+    async with new_session() as session:
+        monitor = Monitor(session)
+        while not answers.done():
+            await asyncio.sleep(PASS_SECONDS / SCALE)
+            seen = await monitor.observe({url: url for url in engines.serving}, [gateway.url], ADMIN_TOKEN)
+            observation, now = in_trace_time(seen, origin)
+            replica_seconds, last = replica_seconds + engines.alive * (now - last), now
+            state = scale(state, observation, now, POLICY)
+            if state.replicas != len(engines.serving):
+                changes.append((now - origin, state.replicas))
+                print(f"{now - origin:5.0f} s: {state.replicas} replicas. {state.reason}", flush=True)
+                while len(engines.serving) < state.replicas:
+                    await asyncio.to_thread(engines.add, LOAD_SECONDS / SCALE)
+                while len(engines.serving) > state.replicas:
+                    engines.drain_newest()
+                gateway.list_engines(engines.serving)
+    return await answers, changes, replica_seconds
+
+
+def count_flaps(changes):
+    """Changes that the next one undid soon after."""
+    moves = [(when, after - before) for (_, before), (when, after) in pairwise(changes)]
+    return sum(
+        one * other < 0 and then - when < FLAP_SECONDS for (when, one), (then, other) in pairwise(moves)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", type=Path, help="AzureLLMInferenceTrace_conv.csv")
+    parser.add_argument("--minutes", type=float, default=60, help="of the trace, from its start")
+    args = parser.parse_args()
+    requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
+    card = Scorecard(HARDWARE, f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
+
+    settings = {"targets": TARGETS, "waking": Waking(hold_seconds=600 / SCALE, model="tiny")}
+    with simulated.engines(HARDWARE, 0) as engines, simulated.gateway([], **settings) as gateway:
+        traffic = replay(schedule(requests), [gateway.url])
+        answers, changes, replica_seconds = asyncio.run(autoscale(engines, gateway, traffic))
+    mean = replica_seconds / requests[-1].arrival
+    peak = replicas_for_peak(requests, max(1, int(mean)))
+
+    first_token, latency = percentiles(answers)
+    card.check(f"p95 first token is {first_token:.1f} s", f"{FIRST_TOKEN} s", first_token <= FIRST_TOKEN)
+    card.check(f"p95 latency is {latency:.1f} s", f"{LATENCY} s", latency <= LATENCY)
+    print(
+        f"     {sum(each.status == 503 for each in answers)} of {len(answers)} were shed, and count as misses"
+    )
+    hours = requests[-1].arrival / 3600
+    card.check(f"{mean * hours:.2f} replica-hours", f"under the peak's {peak * hours:.2f}", mean < peak)
+    flaps = count_flaps(changes)
+    card.check(
+        f"{len(changes) - 1} changes, {flaps} undone within {FLAP_SECONDS} s", "none undone", not flaps
+    )
+    card.check(
+        f"from zero, the first request got a {answers[0].status}", "a whole answer", answers[0].is_whole
+    )
+    cut = sum(not each.is_whole and each.status != 503 for each in answers)
+    card.check(f"{cut} streams were cut, as {len(engines.draining) - 1} replicas drained", "none", not cut)
+    card.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""Engines with the real server and scheduler, and the twin's clock in place of the model; and a gateway.
+
+At a `scale` above 1, each token stands for that many, and time runs that many times faster. A step then
+stands for `scale` steps of the same shape, so the load on a replica is what the trace would put on it.
+"""
+
+import multiprocessing
+import socket
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import transformers
+
+from setpoint_engine.model.sampling import Token
+from setpoint_engine.server.serve import Server
+from setpoint_gateway.config import GatewayConfig
+from setpoint_tuner.profiles import load_profile
+from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import make_engine
+from tests.support.processes import running, status_of, wait_for
+
+transformers.logging.disable_progress_bar()
+
+_ANY_TOKEN = Token(100)
+_LONGEST_REQUEST = 16384
+
+# Forked from one process that has imported torch, an engine starts in a moment.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([__name__])
+
+
+@dataclass(frozen=True)
+class Hardware:
+    profile: str = "llama2-70b-8xh100"
+    max_num_seqs: int = 32
+    scale: int = 1
+
+    def __str__(self):
+        scaling = f"; lengths and times divided by {self.scale}" if self.scale > 1 else ""
+        return (
+            f"Simulated: the real server and scheduler on the clock of {self.profile}, "
+            f"maxNumSeqs {self.max_num_seqs}{scaling}."
+        )
+
+    @property
+    def cache_tokens(self):
+        memory = load_profile(self.profile).config.memory
+        blocks = (0.9 * memory.total_bytes - memory.fixed_bytes) // memory.bytes_per_block
+        return int(blocks * memory.block_size / self.scale)
+
+
+def _serve(checkpoint, hardware, listener, load_seconds):
+    loaded_at = time.monotonic() + load_seconds
+    cost, scale = load_profile(hardware.profile).cost, hardware.scale
+    engine = make_engine(
+        checkpoint,
+        seqs=hardware.max_num_seqs,
+        max_blocks=hardware.cache_tokens // 16,
+        kernels="reference",
+        threads=1,
+    )
+
+    def execute(plan, _samplers):
+        tokens = {chunk.request_id: _ANY_TOKEN for chunk in plan.chunks if chunk.samples}
+        if plan.chunks:
+            contexts = (scale * plan.prefill_context, scale * plan.decode_context)
+            time.sleep(cost.seconds(plan.prefill_tokens, plan.decodes, len(tokens), *contexts))
+        return tokens
+
+    engine.steps.runner.execute = execute
+    time.sleep(max(0, loaded_at - time.monotonic()))
+    Server(engine).run([listener])
+
+
+class Engines:
+    def __init__(self, hardware, checkpoint):
+        self.serving = {}  # processes by URL
+        self.draining = []
+        self._hardware, self._checkpoint = hardware, checkpoint
+
+    def add(self, load_seconds=0):
+        # Bound but not yet listening, so that a probe is refused while it loads.
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            arguments = (self._checkpoint, self._hardware, listener, load_seconds)
+            process = _processes.Process(target=_serve, args=arguments)
+            process.start()
+            self.serving[f"http://127.0.0.1:{listener.getsockname()[1]}"] = process
+
+    def drain_newest(self):
+        self.draining.append(self.serving.popitem()[1])
+        self.draining[-1].terminate()
+
+    @property
+    def alive(self):
+        return len(self.serving) + sum(process.is_alive() for process in self.draining)
+
+
+@contextmanager
+def engines(hardware, count):
+    with tempfile.TemporaryDirectory() as folder:
+        fleet = Engines(hardware, write_checkpoint(folder, max_position_embeddings=_LONGEST_REQUEST))
+        try:
+            for _ in range(max(1, count)):
+                fleet.add()
+            wait_for(lambda: all(status_of(f"{url}/ready") == 200 for url in fleet.serving), "the engines")
+            if not count:  # that one only paid for the imports
+                fleet.drain_newest()
+            yield fleet
+        finally:
+            for process in [*fleet.serving.values(), *fleet.draining]:
+                process.kill()
+                process.join()
+
+
+@contextmanager
+def gateway(urls, **settings):
+    """The real `setpoint gateway`. Its `list_engines` changes the config as it runs."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, draft = Path(folder, "gateway.json"), Path(folder, "draft")
+
+        def list_engines(urls):
+            draft.write_text(GatewayConfig(engines=list(urls), **settings).model_dump_json())
+            draft.replace(path)
+
+        list_engines(urls)
+        with running("gateway", "--config", path) as process:
+            process.list_engines = list_engines
+            yield process

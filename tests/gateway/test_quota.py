@@ -1,0 +1,27 @@
+import pytest
+
+from setpoint_gateway.errors import RefusalError
+from setpoint_gateway.quota import Quota
+from setpoint_gateway.tenants import Tenant
+from tests.support.gateways import tenant
+
+
+def test_debt_is_paid_off_at_the_quotas_rate_and_idling_saves_up_one_minute():
+    quota = Quota()
+    quota.per_minute = 600
+    quota.spend(899, now=0)
+    assert (quota.seconds_until_open(0), quota.seconds_until_open(30)) == (30, 0)
+    assert list(quota.headers("tokens", 0).values()) == ["600", "0", "1m30s"]
+    assert list(quota.headers("tokens", 9999).values()) == ["600", "600", "0s"]
+
+
+@pytest.mark.parametrize(("gateways", "admitted"), [(1, 6), (3, 2), (12, 1)])
+def test_each_gateway_allows_its_part_of_a_quota(gateways, admitted):
+    who = Tenant("a")
+    who.configure(tenant("a", requests_per_minute=6), gateways)
+    for _ in range(admitted):
+        with who.visit(0):
+            pass
+    with pytest.raises(RefusalError, match="requests a minute") as refusal, who.visit(0):
+        pass
+    assert refusal.value.response().headers["Retry-After"] == str(10 * gateways)
