@@ -20,9 +20,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-crd: install  ## Write the CRD again after changing the spec.
-	$(BIN)/python -m setpoint_operator.kube.crd > crds/llmdeployments.yaml
-	cp crds/llmdeployments.yaml charts/setpoint/files/
+crd: install $(CONTROL_PLANE)  ## Write the CRD, the plain manifest and the field reference again.
+	$(BIN)/python -m scripts.generate
 
 check-install: .venv/.dev  ## Install a wheel and the git URL in new environments, and run each.
 	$(BIN)/python -m scripts.check_install
