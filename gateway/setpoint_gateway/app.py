@@ -38,7 +38,7 @@ class Gateway:
     def configure(self, config: GatewayConfig) -> None:
         self._tenants.configure(config)
         self._metrics.add_tenants()
-        self.dispatcher.configure(config)
+        self.dispatcher.shedder.configure(config)
         self.fleet.closes_engines = bool(config.tenants)
         if not config.pods:
             self.fleet.replace(config.engines)
@@ -106,7 +106,7 @@ class Gateway:
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
         ticket = Ticket(Outcome(), self._identify(request), LOOK_UP)
-        if self.fleet.ready or not (waking := self.dispatcher.waking):
+        if self.fleet.ready or not (waking := self.dispatcher.shedder.waking):
             return await Exchange(request, ticket, self.dispatcher, self._link).run()
         # Clients poll this route, and would keep waking the engines.
         card = {"id": waking.model, "object": "model", "created": 0, "owned_by": "setpoint"}
@@ -128,7 +128,7 @@ class Gateway:
         return web.json_response({"status": "ok"})
 
     async def _ready(self, _: web.Request) -> web.Response:
-        if self.draining or not (self.fleet.ready or self.dispatcher.waking):
+        if self.draining or not (self.fleet.ready or self.dispatcher.shedder.waking):
             return error_response(503, "it is shutting down" if self.draining else "no engine is ready")
         return web.json_response({"status": "ok"})
 

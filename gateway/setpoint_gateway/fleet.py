@@ -47,6 +47,10 @@ class Backend:
             self._work[priority] = Work.of(each for each in requests if each and each.priority <= priority)
         return self._work[priority]
 
+    @property
+    def is_full(self) -> bool:
+        return self.load is not None and self.load.is_full(self.work())
+
     def has_room(self, priority: int | None) -> bool:
         return not self.load or self.load.has_room(self.work(math.inf if priority is None else priority))
 
@@ -145,6 +149,10 @@ class Fleet:
             if backend.ready != (status == 200):
                 backend.ready = status == 200
                 logger.info("Engine %s is %s", backend.url, "ready" if backend.ready else "not ready")
+                if backend.ready and self.closes_engines and not backend.load:
+                    logger.warning(
+                        "Engine %s doesn't know our admin token, so it can't be closed", backend.url
+                    )
             if silences >= self._timing.silences_until_hung:
                 backend.prefixes.clear()
                 backend.give_up_requests()

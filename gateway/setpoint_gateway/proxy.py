@@ -69,7 +69,7 @@ class Exchange:
             if ticket.recall:
                 raise ticket.recall from None
             logger.warning("Engine %s failed a request: %s", backend.url, type(error).__name__)
-            if isinstance(error, aiohttp.ClientConnectorError):
+            if self._has_left(error):
                 backend.ready = False  # until a probe finds otherwise
             if self._started is not None:
                 return await self._break_off(self._started)
@@ -79,6 +79,11 @@ class Exchange:
         if response.status == 503 and backend.load:
             backend.ready = False  # it has begun to drain
         return response
+
+    def _has_left(self, error: Exception) -> bool:
+        """A dropped connection proves less than a refused one, but is enough where requests can be held."""
+        can_hold = self._dispatcher.shedder.waking is not None
+        return isinstance(error, aiohttp.ClientConnectionError if can_hold else aiohttp.ClientConnectorError)
 
     async def _forward(self, backend: Backend) -> web.StreamResponse:
         async with self._link.forward(backend.url, self._request, self.body, self._ticket) as reply:

@@ -47,6 +47,9 @@ class Ticket:
     charged: int = 0
     is_charged_to_lane: bool = False
 
+    def untried(self, backends: list["Backend"]) -> list["Backend"]:
+        return [backend for backend in backends if backend not in self.tried]
+
     def reserve(self, demand: Demand, body_bytes: int) -> None:
         """Charges a guess, so that requests sent together can't all spend the same allowance."""
         self.tenant.check_tokens(time.monotonic())

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from setpoint_gateway import dispatcher as dispatcher_module
+from setpoint_gateway import shedding
 from setpoint_gateway.config import GatewayConfig, Targets
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.dispatcher import Dispatcher
@@ -29,7 +30,7 @@ class Rig:
         self.tasks = []
 
     def set_slo(self, **targets):
-        self.dispatcher.configure(GatewayConfig(targets=Targets(**targets)))
+        self.dispatcher.shedder.configure(GatewayConfig(targets=Targets(**targets)))
 
     async def send(self, who, count=1, tokens=100):
         async def place(ticket):
@@ -165,9 +166,21 @@ async def test_with_places_free_an_slo_that_is_out_of_reach_sheds_nothing(rig):
     assert not rig.refusals
 
 
+async def test_one_burst_that_fits_the_batch_is_served_but_a_stream_of_prompts_is_not(rig):
+    rig.set_slo(time_to_first_token=1)
+    rig.engine.hear(backend_with(max_num_seqs=64).load, (), rig.now)
+    who = Tenant("")
+    await rig.send(who, 9, tokens=4000)
+    rig.finish_oldest()
+    await rig.wait(5)
+    assert not rig.refusals
+    await rig.send(who, tokens=4000)
+    assert len(rig.refusals) == 6
+
+
 @pytest.mark.parametrize("limit", [{"MOST_WAITING": 10}, {"MOST_WAITING_BYTES": 1000}])
 async def test_a_full_queue_drops_from_whoever_filled_it(rig, monkeypatch, limit):
-    monkeypatch.setattr(dispatcher_module, *limit.popitem())
+    monkeypatch.setattr(shedding, *limit.popitem())
     await rig.send(someone("flood"), 13)
     await rig.send(someone("modest"), 5)
     assert rig.dispatcher.queue.length == 10

@@ -85,7 +85,7 @@ class Engine:
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
         self.schemas = Schemas(model.grammars)
         self.draining = False
-        self.gateway_only = False
+        self.gateway_only = settings.gateway_only
         self._instance = uuid.uuid4().hex
         self._open: dict[int, Job] = {}
         self._stalled = False

@@ -122,3 +122,13 @@ def test_every_series_is_there_from_the_start_and_then_counts(tiny_model):
         assert [server.metric(f"vllm:{each}_count") for each in HISTOGRAMS[:4]] == [3, 78, 3, 3]
         assert server.metric("setpoint_preemptions_total", kind="swap") == 1
         assert server.metric("setpoint_knob", knob="chunkSize") == 99
+
+
+def test_an_engine_can_start_closed_to_all_but_gateways(tiny_model):
+    with serving(tiny_model, gateway_only=True) as server:
+        assert [server.complete().status, server.call("GET", "/health").status] == [401, 200]
+        assert server.call("PUT", "/admin/access", {"gatewayOnly": False}).status == 401
+        assert server.call("PUT", "/admin/access", {"gatewayOnly": 0}, token=ADMIN_TOKEN).status == 400
+        assert server.call("PUT", "/admin/access", {"gatewayOnly": False}, token=ADMIN_TOKEN).status == 200
+        assert server.complete().status == 200
+        assert server.call("GET", "/admin/usage?request=unknown", token=ADMIN_TOKEN).status == 404
