@@ -17,8 +17,9 @@ from benchmarks.fleet.clients import TOKEN_IDS, p95, replay
 from benchmarks.fleet.scorecard import Scorecard
 from setpoint_tuner.traces import read_trace
 
-HARDWARE = simulated.Hardware(max_num_seqs=64, scale=16)
+HARDWARE = simulated.Hardware(max_num_seqs=64, scale=32)
 REPLICAS = 4
+PACE = 0.4  # of the trace's, which is about twice what four of these replicas can serve
 SPAN = 512 // HARDWARE.scale  # tokens for each of the trace's block ids
 
 
@@ -32,7 +33,7 @@ def schedule(requests):
     for each in requests:
         prompt = [token for block in each.prefix for token in tokens_of(block)]
         yield (
-            each.arrival / scale,
+            each.arrival / PACE / scale,
             prompt[: math.ceil(each.prompt_tokens / scale)],
             math.ceil(each.output_tokens / scale),
         )
@@ -67,10 +68,12 @@ def summarise(name, answers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation trace")
-    parser.add_argument("--minutes", type=float, default=25, help="of the trace, from its start")
+    parser.add_argument("--minutes", type=float, default=20, help="of the trace, from its start")
     args = parser.parse_args()
     requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
-    card = Scorecard(HARDWARE, f"The first {args.minutes:g} minutes. Latencies are in the trace's time.")
+    card = Scorecard(
+        HARDWARE, f"The first {args.minutes:g} minutes, at {PACE} times their pace. Latencies are unscaled."
+    )
 
     with simulated.engines(HARDWARE, REPLICAS) as engines:
         turns, turns_p95 = summarise(

@@ -18,6 +18,8 @@ from setpoint_gateway.ticket import Ticket
 
 logger = logging.getLogger(__name__)
 
+_PROBES_PER_SECOND = 50  # over all engines, beyond which probing is never hurried
+
 
 @dataclass(frozen=True)
 class ProbeTiming:
@@ -165,10 +167,11 @@ class Fleet:
         if not backend.ready:
             await asyncio.sleep(timing.interval)
             return
-        await asyncio.sleep(timing.urgent_interval)
+        least = min(timing.interval, max(timing.urgent_interval, len(self._backends) / _PROBES_PER_SECOND))
+        await asyncio.sleep(least)
         interval = min(timing.interval, timing.busy_interval) if backend.tickets else timing.interval
         with suppress(TimeoutError):
-            async with asyncio.timeout(interval - timing.urgent_interval):
+            async with asyncio.timeout(interval - least):
                 await self.is_urgent.wait()
 
     async def _probe(self, backend: Backend) -> int | None:
