@@ -1,5 +1,6 @@
 # docker build --target control -t setpoint:0.1.0 .          the operator and the gateway
 # docker build --target engine -t setpoint-engine:0.1.0 .    the engine, for CPUs
+# docker build --target cuda -t setpoint-engine-cuda:0.1.0 . the engine, for NVIDIA GPUs
 
 FROM python:3.12 AS wheel
 COPY . /source
@@ -17,6 +18,16 @@ COPY constraints.txt scripts/install_torch.py /build/
 RUN --mount=from=wheel,source=/wheels,target=/wheels export PIP_NO_CACHE_DIR=1 \
     && python /build/install_torch.py /build/constraints.txt \
     && pip install "$(echo /wheels/*.whl)[engine]"
+USER 65532
+
+# torch's wheels bring CUDA's libraries, and the node's container runtime brings the driver.
+FROM base AS cuda
+# Triton compiles its launcher with a C compiler at run time.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+COPY constraints.txt /build/
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --constraint /build/constraints.txt "$(echo /wheels/*.whl)[engine]" triton
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532
 
 FROM base AS control

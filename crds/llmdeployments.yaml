@@ -5,6 +5,8 @@ metadata:
   name: llmdeployments.setpoint.dev
   annotations:
     helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   group: setpoint.dev
   scope: Namespaced
@@ -58,14 +60,83 @@ spec:
           spec:
             properties:
               model:
-                description: A Hugging Face id, or a folder that the engine can read.
+                description: A Hugging Face id, a folder that the engine can read, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER.
                 maxLength: 1024
                 minLength: 1
                 pattern: ^[^\x00-\x1f]+$
                 type: string
+                x-kubernetes-validations:
+                - message: must be a Hugging Face id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER
+                  rule: '!self.contains(''://'') || self.matches(r''^((pvc)://([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(?:/.*)?|(s3)://[a-z0-9][-a-z0-9.]+(?:/.*)?)$'')
+                    && !(self + ''/'').contains(''/../'')'
+              servedModelName:
+                maxLength: 256
+                type: string
+                x-kubernetes-validations:
+                - message: must have no spaces
+                  rule: self.matches(r'^([!-~]+)$')
+                description: The model's name in requests. By default, spec.model.
+              source:
+                properties:
+                  revision:
+                    maxLength: 256
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must have no spaces
+                      rule: self.matches(r'^([!-~]+)$')
+                    description: 'For the hub: a branch, tag or commit.'
+                  tokenSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace. Locally, one in the same file.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      key:
+                        description: The entry in it.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                    required: &id001
+                    - name
+                    - key
+                    type: object
+                    description: 'For the hub: the token for a gated or private model.'
+                  s3:
+                    properties:
+                      credentialsSecretName:
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. By default, the
+                          pod's cloud identity.
+                      endpoint:
+                        maxLength: 512
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a URL such as https://minio.example.com
+                          rule: self.matches(r'^(https?://[!-~]+)$')
+                        description: For a store other than AWS.
+                      region:
+                        maxLength: 256
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must have no spaces
+                          rule: self.matches(r'^([!-~]+)$')
+                        description: The bucket's region. By default us-east-1.
+                    type: object
+                    description: 'For an s3:// model: how to reach the store.'
+                  cacheClaimName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: A PersistentVolumeClaim that keeps downloads, so that a new pod fetches nothing.
+                type: object
+                default: {}
+                description: How the model is downloaded, and where it is kept.
               replicas:
                 default: 1
-                description: How many engines to run.
+                description: How many engines to run. With autoscaling, how many to start with.
                 maximum: 1024
                 minimum: 0
                 type: integer
@@ -141,6 +212,26 @@ spec:
                     - bfloat16
                     - float16
                     type: string
+                  quantization:
+                    type: string
+                    description: Stores weights in 8 bits, which about halves their memory. By default, off.
+                    enum:
+                    - int8
+                  kernels:
+                    default: auto
+                    description: Which kernels to run. auto is the fastest that the device has.
+                    enum:
+                    - auto
+                    - reference
+                    - cpu
+                    - triton
+                    type: string
+                  tensorParallelSize:
+                    default: 1
+                    description: How many GPUs, or processes on a CPU, share one copy of the model.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
                   admission:
                     enum:
                     - max-utilization
@@ -257,30 +348,921 @@ spec:
                 type: object
                 default: {}
                 description: How the knobs are tuned.
+              autoscaling:
+                properties:
+                  minReplicas:
+                    default: 1
+                    description: The fewest engines. At 0, an idle deployment stops, and the next request wakes
+                      it.
+                    maximum: 1024
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most engines.
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                  targetOccupancy:
+                    default: 0.7
+                    description: How full batches may be on average before an engine is added.
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    minimum: 0
+                  scaleDownAfter:
+                    default: 2m
+                    description: How long fewer engines must have been enough before any is removed.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero in ms, s, m or h, such as 150ms, 2.5s or 1m30s
+                      rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                  scaleToZeroAfter:
+                    default: 5m
+                    description: With minReplicas 0, how long without a request before the last engine stops.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero in ms, s, m or h, such as 150ms, 2.5s or 1m30s
+                      rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                  wakeTimeout:
+                    default: 10m
+                    description: With minReplicas 0, how long a request is held while an engine starts.
+                    maxLength: 32
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be a duration above zero in ms, s, m or h, such as 150ms, 2.5s or 1m30s
+                      rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                required:
+                - maxReplicas
+                type: object
+                description: Scales the engines with the load. Without it, an HPA or KEDA can drive replicas.
+              tenants:
+                default: []
+                description: Who may send requests, and how much. With none, no key is needed.
+                items:
+                  properties:
+                    name:
+                      description: Labels the tenant's usage in metrics.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9._]{0,61}[a-z0-9])?$
+                      type: string
+                    keySecretRef:
+                      properties:
+                        name:
+                          description: A Secret in the same namespace. Locally, one in the same file.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        key:
+                          description: The entry in it.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
+                      required: *id001
+                      type: object
+                      description: Where the tenant's API key is. To rotate with an overlap, put one key on each
+                        line.
+                    weight:
+                      default: 1
+                      description: The tenant's share of tokens while others of its class are waiting too.
+                      maximum: 1000000
+                      minimum: 0.001
+                      type: number
+                    priorityClass:
+                      description: interactive goes before standard. batch fills spare room, and is outside the
+                        SLO.
+                      enum:
+                      - interactive
+                      - standard
+                      - batch
+                      type: string
+                      default: standard
+                    tokensPerMinute:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: Prompt and output tokens together. By default, no limit.
+                    requestsPerMinute:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: By default, no limit.
+                    maxConcurrentRequests:
+                      maximum: 16777216
+                      minimum: 1
+                      type: integer
+                      description: Most requests open at once, waiting ones included. By default, no limit.
+                  required:
+                  - name
+                  - keySecretRef
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              gateway:
+                properties:
+                  replicas:
+                    default: 1
+                    description: How many gateways run on a cluster. Each holds tenants to an equal part of their
+                      quotas.
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                type: object
+                default: {}
+                description: The gateway in front of the engines.
               resources:
                 properties:
                   requests:
                     default: {}
                     description: As in a Pod.
+                    maxProperties: 16
                     type: object
+                    x-kubernetes-validations:
+                    - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                      rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                    - message: must give memory a unit such as Mi or Gi
+                      rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
                     additionalProperties:
+                      maxLength: 32
+                      minimum: 0
                       pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                       x-kubernetes-int-or-string: true
                   limits:
                     default: {}
-                    description: As in a Pod. Locally, memory sets the engine's budget and cpu its threads.
+                    description: As in a Pod. nvidia.com/gpu asks for GPUs. Locally, memory sets the budget and
+                      cpu the threads.
+                    maxProperties: 16
                     type: object
+                    x-kubernetes-validations:
+                    - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                      rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                    - message: must give memory a unit such as Mi or Gi
+                      rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
                     additionalProperties:
+                      maxLength: 32
+                      minimum: 0
                       pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                       x-kubernetes-int-or-string: true
                 type: object
                 default: {}
                 description: For each engine.
+              pricePerHour:
+                maximum: 1000000
+                minimum: 0
+                type: number
+                description: What one replica costs, in any currency. Status then gives the cost of a million tokens.
+              pod:
+                properties:
+                  image:
+                    maxLength: 512
+                    pattern: ^([!-~]+)$
+                    type: string
+                    description: 'The engine''s image. By default the operator''s: its CUDA one with GPUs, else
+                      its CPU one.'
+                  imagePullSecrets:
+                    items:
+                      properties:
+                        name:
+                          description: A Secret in this namespace, of type kubernetes.io/dockerconfigjson.
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: For pulling the engine's image.
+                  env:
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                          type: string
+                        value:
+                          maxLength: 32768
+                          pattern: ^([^\x00]*)$
+                          type: string
+                          description: 'Its value, as text: put a number in quotes.'
+                        valueFrom:
+                          properties:
+                            secretKeyRef:
+                              properties:
+                                name:
+                                  description: A Secret in the same namespace. Locally, one in the same file.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The entry in it.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                              required: *id001
+                              type: object
+                              description: An entry in a Secret.
+                            configMapKeyRef:
+                              properties:
+                                name:
+                                  description: A ConfigMap in this namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  type: string
+                                key:
+                                  description: The entry in it.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: An entry in a ConfigMap.
+                          type: object
+                          x-kubernetes-validations:
+                          - message: must have one of secretKeyRef and configMapKeyRef
+                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          description: Where its value is kept. A running engine keeps the value that it started
+                            with.
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have either value or valueFrom, not both
+                        rule: '!has(self.value) || !has(self.valueFrom)'
+                      - message: name must not start with SETPOINT_, which the operator sets
+                        rule: '!self.name.startsWith(''SETPOINT_'')'
+                    maxItems: 64
+                    type: array
+                    description: More environment variables for the engine.
+                  labels:
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have keys such as team or example.com/team
+                      rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                    - message: must not set setpoint.dev/*, app.kubernetes.io/component or pod-template-hash, which
+                        select pods
+                      rule: '!self.exists(key, key.matches(r''^(setpoint\.dev/.*|app\.kubernetes\.io/component|pod-template-hash)$''))'
+                    description: More labels for the engine pods.
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                      type: string
+                  annotations:
+                    maxProperties: 32
+                    type: object
+                    description: More annotations for the engine pods. Changing one is a way to restart them from
+                      Git.
+                    additionalProperties:
+                      type: string
+                  nodeSelector:
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have keys such as team or example.com/team
+                      rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                    description: Labels that a node must have.
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                      type: string
+                  tolerations:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                          type: string
+                          description: The taint's key. With none, and the operator Exists, every taint matches.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: How the value is compared. By default Equal.
+                        value:
+                          maxLength: 63
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                          type: string
+                          description: The taint's value, for Equal.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          - ''
+                          type: string
+                          description: The effect to tolerate. By default, all.
+                        tolerationSeconds:
+                          type: integer
+                          description: For NoExecute, how long the pod may stay. By default, for ever.
+                      type: object
+                    maxItems: 64
+                    type: array
+                    description: Taints that the engine pods may be placed on.
+                  affinity:
+                    properties:
+                      nodeAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            properties:
+                              nodeSelectorTerms:
+                                description: One of these must hold.
+                                items:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: &id002
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: &id003
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's labels. All must hold.
+                                    matchFields:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id003
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's fields. All must hold.
+                                  type: object
+                                type: array
+                            required:
+                            - nodeSelectorTerms
+                            type: object
+                            description: What a node must be.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id003
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's labels. All must hold.
+                                    matchFields:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id002
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id003
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's fields. All must hold.
+                                  type: object
+                                  description: The nodes to prefer.
+                              required:
+                              - weight
+                              - preference
+                              type: object
+                            type: array
+                            description: What a node should be.
+                        type: object
+                        description: The nodes to run on.
+                      podAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                topologyKey:
+                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  maxLength: 317
+                                  pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                  type: string
+                                labelSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: &id004
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: &id005
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: The other pods.
+                                namespaces:
+                                  items:
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  type: array
+                                  description: Where those pods are. By default, in this namespace.
+                                namespaceSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id004
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id005
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: More namespaces, by their labels.
+                                matchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must equal this one.
+                                mismatchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must differ from this one.
+                              required: &id006
+                              - topologyKey
+                              type: object
+                            type: array
+                            description: Terms that must all hold.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                podAffinityTerm:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum: *id004
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required: *id005
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum: *id004
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required: *id005
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required: *id006
+                                  type: object
+                                  description: The pods, and what counts as near them.
+                              required: &id007
+                              - weight
+                              - podAffinityTerm
+                              type: object
+                            type: array
+                            description: Terms that should hold.
+                        type: object
+                        description: The pods to run near.
+                      podAntiAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                topologyKey:
+                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  maxLength: 317
+                                  pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                  type: string
+                                labelSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id004
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id005
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: The other pods.
+                                namespaces:
+                                  items:
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  type: array
+                                  description: Where those pods are. By default, in this namespace.
+                                namespaceSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum: *id004
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required: *id005
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: More namespaces, by their labels.
+                                matchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must equal this one.
+                                mismatchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must differ from this one.
+                              required: *id006
+                              type: object
+                            type: array
+                            description: Terms that must all hold.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                podAffinityTerm:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum: *id004
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required: *id005
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum: *id004
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required: *id005
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required: *id006
+                                  type: object
+                                  description: The pods, and what counts as near them.
+                              required: *id007
+                              type: object
+                            type: array
+                            description: Terms that should hold.
+                        type: object
+                        description: The pods to keep away from.
+                    type: object
+                    description: Nodes and pods to be near, or away from.
+                  priorityClassName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The pods' PriorityClass.
+                  runtimeClassName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The pods' RuntimeClass, such as nvidia.
+                  serviceAccountName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: For a cloud identity that can read the model. The pods get no Kubernetes token.
+                type: object
+                default: {}
+                description: The engine pods' image, environment and placement. Locally, only env applies.
+              rollout:
+                properties:
+                  maxSurge:
+                    default: 1
+                    description: Pods that may be added while engines are replaced. Each needs room, GPUs included.
+                    maxLength: 4
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of pods from 0 to 1024, or a percentage such as 25%
+                      rule: 'type(self) == int ? self >= 0 && self <= 1024 : self.matches(''^(100|[1-9]?[0-9])%$'')'
+                  maxUnavailable:
+                    default: 0
+                    description: Pods that may be missing while engines are replaced.
+                    maxLength: 4
+                    x-kubernetes-int-or-string: true
+                    x-kubernetes-validations:
+                    - message: must be a number of pods from 0 to 1024, or a percentage such as 25%
+                      rule: 'type(self) == int ? self >= 0 && self <= 1024 : self.matches(''^(100|[1-9]?[0-9])%$'')'
+                type: object
+                x-kubernetes-validations:
+                - message: 'maxSurge and maxUnavailable can''t both be 0; with no room for another pod, set maxUnavailable:
+                    1'
+                  rule: '!has(self.maxSurge) || !has(self.maxUnavailable) || !(string(self.maxSurge) in [''0'',
+                    ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
+                default: {}
+                description: How engine pods are replaced on a cluster.
+              suspend:
+                default: false
+                description: Pauses the operator for this resource. What runs goes on serving, and nothing is changed
+                  or tuned.
+                type: boolean
             required:
             - model
             type: object
             description: The model to serve, and how.
             x-kubernetes-validations:
+            - rule: '!(''nvidia.com/gpu'' in self.resources.limits) || quantity(string(self.resources.limits[''nvidia.com/gpu''])).isLessThan(quantity(''1''))
+                || quantity(string(self.resources.limits[''nvidia.com/gpu''])).asApproximateFloat() >= double(self.engine.tensorParallelSize)'
+              message: 'engine.tensorParallelSize must be at most resources.limits[''nvidia.com/gpu'']: a rank needs
+                its own GPU'
+            - rule: '!has(self.source.revision) && !has(self.source.tokenSecretRef) || !self.model.contains(''://'')
+                && !self.model.startsWith(''/'')'
+              message: source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id
+            - rule: '!has(self.source.s3) || self.model.startsWith(''s3://'')'
+              message: source.s3 is for an s3:// model; remove it, or give such a model
+            - rule: '!has(self.autoscaling) || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas'
+              message: autoscaling.minReplicas must be at most autoscaling.maxReplicas
             - rule: '!has(self.engine.maxNumSeqs) || !has(self.engine.maxNumBatchedTokens) || self.engine.maxNumSeqs
                 <= self.engine.maxNumBatchedTokens'
               message: engine.maxNumSeqs must be at most engine.maxNumBatchedTokens
@@ -373,7 +1355,7 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, SLOMet and Tuning.
+                description: Ready, Reconciling, Stalled, SLOMet, Tuning and TenantsReady.
               replicas:
                 type: integer
                 description: Engines that exist.
@@ -397,6 +1379,14 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: The promoted knobs, and recent trials.
+              autoscaling:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: How many engines are wanted, and why.
+              lockedOutTenants:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: Tenants that have no usable key, each with the reason.
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$')
           message: metadata.name must be at most 45 lower-case letters, digits and dashes, and start with a letter

@@ -7,7 +7,7 @@ import threading
 
 import typer
 
-from setpoint_cli import pods, serve, status, up
+from setpoint_cli import manifests, pods, serve, status, up
 from setpoint_cli.support import CommandError
 
 app = typer.Typer(
@@ -17,7 +17,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # its tables cut long flags short
 )
-for command in (up.up, status.status, serve.serve, pods.operator, pods.gateway):
+for command in (
+    up.up,
+    status.status,
+    serve.serve,
+    manifests.validate,
+    manifests.render,
+    pods.operator,
+    pods.gateway,
+    pods.fetch,
+):
     app.command(context_settings={"allow_extra_args": command is serve.serve})(command)
 
 

@@ -1,12 +1,32 @@
-"""`setpoint gateway` and `setpoint operator`: what the pods run."""
+"""`setpoint gateway`, `setpoint operator` and `setpoint fetch`: what the pods run."""
 
 import asyncio
+import os
+import platform
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
-from setpoint_cli.support import Host, Port, admin_token, bind, explained, start_logging
+from setpoint_cli.support import (
+    CommandError,
+    Host,
+    Port,
+    admin_token,
+    bind,
+    explained,
+    require_engine,
+    start_logging,
+)
+
+ENGINE_IMAGE, CUDA_IMAGE, GATEWAY_IMAGE = (
+    "setpoint-engine:0.1.0",
+    "setpoint-engine-cuda:0.1.0",
+    "setpoint:0.1.0",
+)
+EngineImage = Annotated[str, Option(help="The image for engine pods.")]
+CudaImage = Annotated[str, Option(help="The image for engine pods that have GPUs.")]
+GatewayImage = Annotated[str, Option(help="The image for gateway pods.")]
 
 
 def gateway(
@@ -24,25 +44,56 @@ def gateway(
 
 
 def operator(
-    engine_image: Annotated[str, Option(help="The image for engine pods.")] = "setpoint-engine:0.1.0",
-    gateway_image: Annotated[str, Option(help="The image for gateway pods.")] = "setpoint:0.1.0",
+    engine_image: EngineImage = ENGINE_IMAGE,
+    cuda_image: CudaImage = CUDA_IMAGE,
+    gateway_image: GatewayImage = GATEWAY_IMAGE,
     namespace: Annotated[
         list[str] | None, Option("--namespace", "-n", help="Watch only this one. May be repeated.")
     ] = None,
+    own_namespace: Annotated[
+        str | None, Option(help="Where the operator's pods are. Engines' NetworkPolicies admit them.")
+    ] = None,
+    scraper_namespace: Annotated[
+        list[str] | None, Option(help="Engines' NetworkPolicies admit its pods too. May be repeated.")
+    ] = None,
+    lease: Annotated[
+        str | None, Option(help="Act only while holding the Lease of this name, in --own-namespace.")
+    ] = None,
+    search_workers: Annotated[int, Option(min=1, max=64, help="Processes that search for knobs.")] = 1,
+    log_format: Annotated[Literal["json", "text"], Option(help="One JSON object a line, or text.")] = "json",
     host: Host = "127.0.0.1",
-    port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health on this port.")] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health and /metrics here.")] = None,
 ) -> None:
     """Run the Kubernetes operator. The Helm chart does this for you."""
-    from setpoint_gateway.config import pod_url
+    if lease and not own_namespace:
+        raise CommandError("--lease needs --own-namespace, which is where the Lease is kept")
     from setpoint_operator.kube.api import NoClusterError
-    from setpoint_operator.kube.backend import Images
-    from setpoint_operator.kube.operator import run_operator
+    from setpoint_operator.kube.children import Installation
+    from setpoint_operator.kube.lease import LeaseLostError
+    from setpoint_operator.kube.operator import Settings, run_operator
+
+    start_logging(as_json=log_format == "json")
+    settings = Settings(
+        Installation(engine_image, cuda_image, gateway_image, own_namespace, tuple(scraper_namespace or ())),
+        namespaces=list(dict.fromkeys(namespace or ())),
+        lease=lease,
+        # A pod's container never runs twice at once, so after a crash it needn't wait for its own Lease.
+        identity=os.environ.get("SETPOINT_POD_NAME") or f"{platform.node()}-{os.getpid()}",
+        search_workers=search_workers,
+    )
+    with explained(NoClusterError, LeaseLostError):
+        asyncio.run(run_operator(settings, bind(host, port) if port else None))
+
+
+def fetch(
+    url: Annotated[str, Argument(help="s3://BUCKET/FOLDER, which holds config.json.")],
+    folder: Annotated[Path, Argument(help="Where to put it. Files that are current are left alone.")],
+) -> None:
+    """Copy a model from S3, as the AWS_ variables say. `setpoint up` and the operator do this for you."""
+    require_engine()
+    from setpoint_operator.fetch import FetchError
+    from setpoint_operator.fetch import fetch as copy
 
     start_logging()
-    liveness_url = f"{pod_url(host, port)}/health" if port else None
-    with explained(NoClusterError):
-        asyncio.run(
-            run_operator(
-                Images(engine_image, gateway_image), namespaces=namespace or [], liveness_url=liveness_url
-            )
-        )
+    with explained(FetchError):
+        copy(url, folder)

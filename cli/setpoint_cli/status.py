@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,18 +22,48 @@ def status(
         str | None, Option("--namespace", "-n", help="Look in the current cluster instead.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the resource with its status.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", "-w", help="Keep it up to date until Ctrl-C. With --json, a line a change.")
+    ] = False,
 ) -> None:
     """Show what is served, how it meets its SLO, and the knobs with the reasons for them.
 
     Examples: setpoint status, or setpoint status chat -n default
     """
-    resource = asyncio.run(_from_cluster(name, namespace)) if namespace else _from_folder(name, state_dir)
-    if as_json:
+    resource = load_resource(name, state_dir, namespace)
+    if as_json and not watch:
         print(json.dumps(resource, indent=2))
-    else:
-        from setpoint_cli.status_view import show
+        return
+    from setpoint_cli.status_view import show
 
-        show(resource)
+    resources = _changes(resource, state_dir, namespace) if watch else [resource]
+    with suppress(KeyboardInterrupt):
+        if not as_json:
+            show(resources, is_live=watch)
+            return
+        for each in resources:
+            print(json.dumps(each), flush=True)
+
+
+def load_resource(name: str | None, state_dir: Path, namespace: str | None) -> dict[str, Any]:
+    """The resource with its status: from the cluster given a namespace, else from the state folder."""
+    return asyncio.run(_from_cluster(name, namespace)) if namespace else _from_folder(name, state_dir)
+
+
+def _changes(resource: dict[str, Any], state_dir: Path, namespace: str | None) -> Iterator[dict[str, Any]]:
+    yield resource
+    while True:
+        time.sleep(1)
+        last, resource = resource, load_resource(resource["metadata"]["name"], state_dir, namespace)
+        if _content(resource) != _content(last):
+            yield resource
+
+
+def _content(resource: dict[str, Any]) -> object:
+    """Without transition times: the status of a killed `setpoint up` is stamped anew at each reading."""
+    status = resource.get("status", {})
+    conditions = [each | {"lastTransitionTime": None} for each in status.get("conditions", [])]
+    return resource["spec"], status | {"conditions": conditions}
 
 
 def _from_folder(name: str | None, folder: Path) -> dict[str, Any]:
@@ -56,7 +89,7 @@ async def _from_cluster(name: str | None, namespace: str) -> dict[str, Any]:
 
     if not name:
         raise CommandError("with --namespace, give the deployment's name; `kubectl get llm` lists them")
-    with explained(ApiError, NoClusterError, ClientError):
+    with explained(ApiError, NoClusterError, ClientError, TimeoutError):
         async with connect() as api:
             resource = await api.get(path_of(API_VERSION, KIND, namespace, name))
     if resource is None:

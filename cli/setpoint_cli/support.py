@@ -7,9 +7,10 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from importlib.metadata import distributions
 from importlib.util import find_spec
-from json import loads
+from json import dumps, loads
 from pathlib import Path
 from typing import Annotated
 
@@ -67,7 +68,24 @@ def admin_token() -> str:
     return os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip()
 
 
-def start_logging() -> None:
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "resource": getattr(record, "resource", None),
+            "message": record.getMessage(),
+            "error": record.exc_info and self.formatException(record.exc_info),
+        }
+        return dumps({name: value for name, value in line.items() if value}, default=str)
+
+
+def start_logging(*, as_json: bool = False) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    if as_json:
+        logging.captureWarnings(True)
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(_JsonLines())
     for package in ("setpoint_engine", "setpoint_gateway", "setpoint_operator", "setpoint_tuner"):
         logging.getLogger(package).setLevel(logging.INFO)

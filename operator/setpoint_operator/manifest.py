@@ -1,19 +1,31 @@
 """Reads an LLMDeployment, from YAML or from the API server, and says plainly what is wrong with it."""
 
 import re
-from dataclasses import dataclass
+from base64 import b64decode
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from setpoint_operator.spec import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
 
 MAX_MANIFEST_BYTES = 1 << 20
+_MOST_VALUES = 500_000
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
+_METADATA = (
+    *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
+    # What a cluster adds, in a file that was saved from one.
+    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
+)
+Parsed = TypeVar("Parsed")
 
 
 class ManifestError(ValueError):
@@ -24,6 +36,8 @@ class ManifestError(ValueError):
 class Manifest:
     name: str
     spec: Spec
+    namespace: str | None = None
+    secrets: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, repr=False)
 
 
 class _Loader(yaml.SafeLoader):
@@ -42,9 +56,17 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_manifest(path: Path) -> Manifest:
+    return _read(path, parse_manifest)
+
+
+def read_manifests(path: Path) -> list[Manifest]:
+    return _read(path, parse_manifests)
+
+
+def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
     try:
         with path.open("rb") as file:
-            return parse_manifest(file.read(MAX_MANIFEST_BYTES + 1))
+            return parse(file.read(MAX_MANIFEST_BYTES + 1))
     except OSError as error:
         raise ManifestError(f"{path}: {error.strerror}") from None
     except ManifestError as error:
@@ -52,26 +74,73 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def parse_manifest(content: bytes) -> Manifest:
-    """Other kinds of object may share the file. They are for a cluster, and are passed over."""
-    documents = [document for document in _documents(content) if isinstance(document, dict)]
+    manifests = parse_manifests(content)
+    if len(manifests) > 1:
+        raise ManifestError(
+            f"it has {len(manifests)} {KIND}s; give each its own file, --port and --state-dir"
+        )
+    return manifests[0]
+
+
+def parse_manifests(content: bytes) -> list[Manifest]:
+    """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
+    documents = [each for document in _documents(content) for each in _objects_in(document)]
     ours = [document for document in documents if document.get("kind") == KIND]
     if not ours:
         found = "".join(
             f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
         )
         raise ManifestError(f"no document has `kind: {KIND}`{found}")
-    if len(ours) > 1:
-        raise ManifestError(f"it has {len(ours)} {KIND}s; give each its own file, --port and --state-dir")
-    document = ours[0]
+    return [_manifest(document, documents, is_alone=len(ours) == 1) for document in ours]
+
+
+def _objects_in(document: object) -> list[dict[Any, Any]]:
+    """`kubectl get -o yaml` wraps several in a List."""
+    items = document.get("items") if isinstance(document, dict) and document.get("kind") == "List" else None
+    return [each for each in (items if isinstance(items, list) else [document]) if isinstance(each, dict)]
+
+
+def _manifest(document: dict[Any, Any], others: list[dict[Any, Any]], *, is_alone: bool) -> Manifest:
     if document.get("apiVersion") != API_VERSION:
         raise ManifestError(f"apiVersion must be {API_VERSION}")
-    if unknown := [key for key in document if key not in _TOP_LEVEL]:
-        raise ManifestError(_unknown_field([], unknown[0], list(_TOP_LEVEL)))
-    metadata = document.get("metadata")
-    name = metadata.get("name") if isinstance(metadata, dict) else None
+    metadata = _metadata(document)
+    for parents, fields, known in (([], document, _TOP_LEVEL), (["metadata"], metadata, _METADATA)):
+        if unknown := [key for key in fields if key not in known]:
+            raise ManifestError(_unknown_field(parents, unknown[0], list(known)))
+    name, namespace = metadata.get("name"), metadata.get("namespace")
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         raise ManifestError(f"metadata.name {NAME_RULE}")
-    return Manifest(name, parse_spec(document.get("spec") or {}))
+    if not isinstance(namespace, str | None):
+        raise ManifestError("metadata.namespace must be text; put it in quotes")
+    try:
+        spec = parse_spec(document.get("spec") or {})
+    except ManifestError as error:
+        raise error if is_alone else ManifestError(f"{name}: {error}") from None
+    secrets = {
+        str(_metadata(each).get("name")): _entries(each)
+        for each in others
+        if each.get("kind") == "Secret"
+        and (not namespace or _metadata(each).get("namespace") in (None, namespace))
+    }
+    return Manifest(name, spec, namespace, secrets)
+
+
+def _metadata(document: dict[Any, Any]) -> dict[Any, Any]:
+    return document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+
+
+def _entries(secret: dict[Any, Any]) -> dict[str, bytes]:
+    """Leaves out what can't be read, such as an encrypted value: it matters only to whoever needs it."""
+    entries = {}
+    for section in ("data", "stringData"):
+        for key, value in secret[section].items() if isinstance(secret.get(section), dict) else ():
+            if isinstance(value, str):
+                with suppress(ValueError):
+                    is_text = section == "stringData"
+                    entries[str(key)] = (
+                        value.encode() if is_text else b64decode("".join(value.split()), validate=True)
+                    )
+    return entries
 
 
 def parse_spec(fields: object) -> Spec:
@@ -95,20 +164,33 @@ def _documents(content: bytes) -> list[object]:
         text = re.sub(r"(?m)^\ufeff|(?<![ \t])[ \t]+(?=\r?$)", "", text)
         # Text copied from a web page has no-break spaces where it had indents, and after colons.
         text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
-        return list(yaml.load_all(text, _Loader))
+        documents = list(yaml.load_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
         raise ManifestError(f"{line}not valid YAML: {error.problem}{hint}") from None
     except Exception as error:  # a value that doesn't suit its tag, say, raises whatever parsing it raised
         raise ManifestError(f"not valid YAML: {' '.join(str(error).split())[:200]}") from None
+    if sum(1 for _ in islice(_values_in(documents), _MOST_VALUES + 1)) > _MOST_VALUES:
+        raise ManifestError(f"its anchors repeat to more than {_MOST_VALUES:,} values")
+    return documents
+
+
+def _values_in(root: list[Any] | dict[Any, Any]) -> Iterator[object]:
+    containers = [root]
+    while containers:
+        container = containers.pop()
+        for value in container.values() if isinstance(container, dict) else container:
+            yield value
+            if isinstance(value, dict | list):
+                containers.append(value)
 
 
 def _explain(problem: ErrorDetails) -> str:
-    path = [str(part) for part in problem["loc"]]
-    where = ".".join(["spec", *path])
-    if problem["type"] == "extra_forbidden":
-        return _unknown_field(["spec", *path[:-1]], path[-1], list(_fields_at(path[:-1])))
+    path = problem["loc"]
+    where = _dotted(path)
+    if problem["type"] in ("extra_forbidden", "invalid_key"):
+        return _unknown_field([_dotted(path[:-1])], path[-1], list(_fields_at(path[:-1])))
     if problem["type"] == "missing":
         return f"{where} is required"
     if problem["type"] == "model_type":
@@ -117,9 +199,15 @@ def _explain(problem: ErrorDetails) -> str:
     if not path:
         return f"spec: {message}"
     if problem["type"].startswith(("greater_than", "less_than")):
-        message = f"must be {_range_of(_fields_at(path[:-1])[path[-1]])}"
+        message = f"must be {_range_of(_fields_at(path[:-1])[str(path[-1])])}"
+    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
+        message = "must be text, in quotes"
     given = f", not {problem['input']!r:.60}" if isinstance(problem["input"], str | int | float) else ""
     return f"{where}{' ' if message.startswith('must') else ': '}{message}{given}"
+
+
+def _dotted(path: Sequence[str | int]) -> str:
+    return "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
 
 
 def _unknown_field(parents: list[str], name: object, known: list[str]) -> str:
@@ -130,13 +218,15 @@ def _unknown_field(parents: list[str], name: object, known: list[str]) -> str:
     )
 
 
-def _fields_at(path: list[str]) -> dict[str, Any]:
+def _fields_at(path: Sequence[str | int]) -> dict[str, Any]:
     """The JSON schemas of a section's fields, by name."""
-    section: Any = Spec
-    for name in path:
-        section = next(field.annotation for field in section.model_fields.values() if field.alias == name)
-    assert issubclass(section, BaseModel)
-    return dict(section.model_json_schema()["properties"])
+    root = section = Spec.model_json_schema()
+    for part in path:
+        section = section["items"] if isinstance(part, int) else section["properties"][part]
+        section = section.get("anyOf", [section])[0]
+        if "$ref" in section:
+            section = root["$defs"][section["$ref"].rpartition("/")[2]]
+    return dict(section["properties"])
 
 
 def _range_of(schema: dict[str, Any]) -> str:

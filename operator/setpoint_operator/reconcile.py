@@ -9,14 +9,16 @@ import aiohttp
 from setpoint_operator.backend import Backend, StalledError
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
-from setpoint_operator.summary import Stamp, summarise, without_measurements
+from setpoint_operator.summary import Stamp, summarise, suspended, without_measurements
 from setpoint_operator.workloads import Workloads
+from setpoint_tuner import autoscaler
+from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec
 from setpoint_tuner.monitor import Monitor
 from setpoint_tuner.observation import Observation
 
 PASS_SECONDS = 2.0
-_MEASUREMENT_SECONDS = 5.0
+_ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
 
 
 class Reconciler:
@@ -28,36 +30,66 @@ class Reconciler:
         session: aiohttp.ClientSession,
         status: Status,
         clock: Callable[[], float] = time.time,
+        *,
+        measurement_seconds: float = 5.0,
     ) -> None:
+        """A status that differs only in its measurements is saved at most once in `measurement_seconds`."""
         self.status = status
         self._backend = backend
         self._monitor = Monitor(session)
         self._clock = clock
+        self._measurement_seconds = measurement_seconds
         self._saved_at = 0.0
         self._refusal: str | None = None
 
+    @property
+    def interval(self) -> float:
+        """The seconds from one pass to the next."""
+        scaling = self.status.autoscaling
+        return _ASLEEP_PASS_SECONDS if scaling and not scaling.replicas else PASS_SECONDS
+
     async def reconcile(self, spec: Spec, generation: int) -> None:
         """One pass."""
-        policy = spec.policy()
-        tuner = follow_spec(self.status.tuning, policy, self._clock())
+        if spec.suspend:  # a running trial's lease ends by itself
+            workloads = await self._backend.workloads()
+            await self._save(suspended(Stamp(self.status, generation, self._clock()), workloads))
+            return
         try:
-            await self._backend.ensure(spec, tuner.knobs)
+            await self._run(spec, generation)
         except StalledError as error:
             await self.stall(error, generation)
-            return
+
+    async def _run(self, spec: Spec, generation: int) -> None:
+        policy = spec.policy()
+        tuner = follow_spec(self.status.tuning, policy, self._clock())
+        scaling = None
+        if spec.autoscaling:
+            scaling = self.status.autoscaling or autoscaler.start(spec.first_replicas, self._clock())
+        await self._backend.ensure(_scaled(spec, scaling), tuner.knobs)
         workloads = await self._backend.workloads()
         observation = await self._observe(workloads)
 
         def think() -> tuple[Status, list[SetKnobs]]:
             stamp = Stamp(self.status, generation, self._clock())
             state, actions = decide(tuner, observation, stamp.now, policy)
-            return summarise(stamp, spec, workloads, observation, state, self._refusal), actions
+            scaled = None
+            if scaling and spec.autoscaling:
+                scaled = autoscaler.scale(
+                    scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), None
+                )
+            status = summarise(
+                stamp, _scaled(spec, scaled), workloads, observation, state, self._refusal, scaled
+            )
+            return status, actions
 
         status, actions = await asyncio.to_thread(think)  # a search would hold up every other deployment
         await self._save(status)  # first, so that no trial runs unrecorded
-        refusals = await asyncio.gather(
-            *(self._monitor.set_knobs(each, workloads.admin_token) for each in actions)
-        )
+        await self._set_knobs(actions, workloads.admin_token)
+        if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:
+            await self._backend.ensure(_scaled(spec, status.autoscaling), tuner.knobs)
+
+    async def _set_knobs(self, actions: list[SetKnobs], token: str) -> None:
+        refusals = await asyncio.gather(*(self._monitor.set_knobs(each, token) for each in actions))
         # A refused trial is voided by the tuner. Refused lasting knobs need a person.
         self._refusal = next(
             (why for why, each in zip(refusals, actions, strict=True) if why and not each.lease), None
@@ -75,7 +107,7 @@ class Reconciler:
 
     async def _save(self, status: Status) -> None:
         last, now = self.status, self._clock()
-        is_due = now - self._saved_at >= _MEASUREMENT_SECONDS
+        is_due = now - self._saved_at >= self._measurement_seconds
         if status == last or (without_measurements(status) == without_measurements(last) and not is_due):
             return
         await self._backend.save(status)
@@ -84,3 +116,8 @@ class Reconciler:
         for trial in status.tuning.trials if status.tuning else []:
             if trial.number not in announced:
                 await self._backend.announce(trial)
+
+
+def _scaled(spec: Spec, scaling: ScalingState | None) -> Spec:
+    """The autoscaler's count lives in status. The stored spec is Git's, and is never written."""
+    return spec.with_replicas(scaling.replicas) if scaling else spec

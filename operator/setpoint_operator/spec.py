@@ -2,12 +2,15 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_operator.pod_spec import GPU, PodSpec, Resources, RolloutSpec
 from setpoint_operator.section import Count, Section, Share
-from setpoint_operator.units import Duration, Quantity, amount, seconds
+from setpoint_operator.source import Model, SourceSpec, Word
+from setpoint_operator.tenancy import AutoscalingSpec, GatewaySpec, Tenants
+from setpoint_operator.units import Duration, seconds
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
 
@@ -16,7 +19,11 @@ API_VERSION = f"{GROUP}/{VERSION}"
 # It names a Service, and leaves room for the suffixes of its other children.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$"
 NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start with a letter"
-_PLAIN_RESOURCES = ("cpu", "memory", "ephemeral-storage")
+TOO_FEW_GPUS = (
+    f"engine.tensorParallelSize must be at most resources.limits['{GPU}']: a rank needs its own GPU"
+)
+NOT_ON_THE_HUB = "source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id"
+NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
 
 
 class SloSpec(Section):
@@ -28,6 +35,12 @@ class SloSpec(Section):
     """From arrival to the first token."""
     inter_token_latency: Duration | None = None
     """Between two tokens, over single gaps."""
+
+    def as_slo(self) -> Slo:
+        given = self.model_dump()
+        return Slo(
+            float(self.percentile), {target: seconds(given[target]) for target in Target if given[target]}
+        )
 
 
 class CapacitySpec(Section):
@@ -50,6 +63,12 @@ class EngineSpec(Section):
     """Most tokens in a prompt and its answer together. By default, the model's own limit."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision of weights and KV cache. auto is the checkpoint's."""
+    quantization: Literal["int8"] | None = None
+    """Stores weights in 8 bits, which about halves their memory. By default, off."""
+    kernels: Literal["auto", "reference", "cpu", "triton"] = "auto"
+    """Which kernels to run. auto is the fastest that the device has."""
+    tensor_parallel_size: int = Field(1, ge=1, le=64, strict=True)
+    """How many GPUs, or processes on a CPU, share one copy of the model."""
     admission: Admission = Admission.MAX_UTILIZATION
     """When a waiting request may start."""
     preemption_mode: Preemption = Preemption.AUTO
@@ -90,38 +109,62 @@ class TuningSpec(Section):
     """Limits on what the tuner may choose."""
 
 
-class Resources(Section):
-    requests: dict[str, Quantity] = Field({})
-    """As in a Pod."""
-    limits: dict[str, Quantity] = Field({})
-    """As in a Pod. Locally, memory sets the engine's budget and cpu its threads."""
-
-    @field_validator("requests", "limits")
-    @classmethod
-    def _check_resources(cls, quantities: dict[str, str | int]) -> dict[str, str | int]:
-        for name in quantities:
-            if name not in _PLAIN_RESOURCES and "/" not in name and not name.startswith("hugepages-"):
-                raise ValueError(
-                    f"must name {', '.join(_PLAIN_RESOURCES)} or a vendor/resource, not {name[:64]!r}"
-                )
-        if amount(quantities.get("memory", "1Mi")) < amount("1Mi"):
-            raise ValueError(f"must give memory a unit such as Mi or Gi; {quantities['memory']} is under 1Mi")
-        return quantities
-
-
 class Spec(Section):
-    model: str = Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f]+$")
-    """A Hugging Face id, or a folder that the engine can read."""
+    model: Model
+    """A Hugging Face id, a folder that the engine can read, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
+    served_model_name: Word | None = None
+    """The model's name in requests. By default, spec.model."""
+    source: SourceSpec = SourceSpec()
+    """How the model is downloaded, and where it is kept."""
     replicas: int = Field(1, ge=0, le=1024, strict=True)
-    """How many engines to run."""
+    """How many engines to run. With autoscaling, how many to start with."""
     slo: SloSpec = SloSpec()
     """The latency targets: any of the three."""
     engine: EngineSpec = EngineSpec()
     """Engine settings. The four knobs apply live; the others restart the engines."""
     tuning: TuningSpec = TuningSpec()
     """How the knobs are tuned."""
+    autoscaling: AutoscalingSpec | None = None
+    """Scales the engines with the load. Without it, an HPA or KEDA can drive replicas."""
+    tenants: Tenants = Field([])
+    """Who may send requests, and how much. With none, no key is needed."""
+    gateway: GatewaySpec = GatewaySpec()
+    """The gateway in front of the engines."""
     resources: Resources = Resources()
     """For each engine."""
+    price_per_hour: float | None = Field(None, ge=0, le=1_000_000, strict=True)
+    """What one replica costs, in any currency. Status then gives the cost of a million tokens."""
+    pod: PodSpec = PodSpec()
+    """The engine pods' image, environment and placement. Locally, only env applies."""
+    rollout: RolloutSpec = RolloutSpec()
+    """How engine pods are replaced on a cluster."""
+    suspend: bool = Field(False, strict=True)
+    """Pauses the operator for this resource. What runs goes on serving, and nothing is changed or tuned."""
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def first_replicas(self) -> int:
+        """Under autoscaling at least one, so that a wrong model shows before the first request."""
+        if not self.autoscaling:
+            return self.replicas
+        return min(max(1, self.replicas, self.autoscaling.min_replicas), self.autoscaling.max_replicas)
+
+    def with_replicas(self, replicas: int) -> Self:
+        return self.model_copy(update={"replicas": replicas})
+
+    @model_validator(mode="after")
+    def _check_model_and_hardware(self) -> Self:
+        if 0 < self.resources.gpus < self.engine.tensor_parallel_size:
+            raise ValueError(TOO_FEW_GPUS)
+        is_on_hub = "://" not in self.model and not self.model.startswith("/")
+        if (self.source.revision or self.source.token_secret_ref) and not is_on_hub:
+            raise ValueError(NOT_ON_THE_HUB)
+        if self.source.s3 and not self.model.startswith("s3://"):
+            raise ValueError(NOT_IN_S3)
+        return self
 
     @model_validator(mode="after")
     def _check_knobs_against_each_other(self) -> Self:
@@ -148,14 +191,27 @@ class Spec(Section):
         return self
 
     def policy(self) -> Policy:
-        engine, slo, bounds = self.engine.model_dump(), self.slo.model_dump(), self.tuning.bounds.model_dump()
-        targets = {target: seconds(slo[target]) for target in Target if slo[target]}
+        engine, slo, bounds = self.engine.model_dump(), self.slo.as_slo(), self.tuning.bounds.model_dump()
         return Policy(
-            mode=self.tuning.mode or (Mode.APPLY if targets else Mode.RECOMMEND),
-            slo=Slo(float(self.slo.percentile), targets),
+            mode=self.tuning.mode or (Mode.APPLY if slo.targets else Mode.RECOMMEND),
+            slo=slo,
             given={knob: engine[knob] for knob in Knob if engine[knob]},
             lowest={knob: bounds[knob]["min"] for knob in Knob if bounds[knob]["min"]},
             highest={knob: bounds[knob]["max"] for knob in Knob if bounds[knob]["max"]},
             capacity=Capacity(self.engine.capacity.max_num_seqs, self.engine.capacity.max_num_batched_tokens),
-            subject=f"{self.model} {self.engine.dtype} {self.resources.limits.get('memory')}",
+            subject=self._subject(),
         )
+
+    def _subject(self) -> str:
+        """A setting is named only where it is set, so that what an earlier release tuned is kept."""
+        engine = self.engine
+        settings = {
+            "revision": self.source.revision,
+            "quantization": engine.quantization,
+            "kernels": engine.kernels != "auto" and engine.kernels,
+            "ranks": engine.tensor_parallel_size > 1 and engine.tensor_parallel_size,
+            "gpus": self.resources.gpus,
+            "nodes": sorted((self.pod.node_selector or {}).items()),
+        }
+        named = [f"{name}={value}" for name, value in settings.items() if value]
+        return " ".join([self.model, engine.dtype, str(self.resources.limits.get("memory")), *named])

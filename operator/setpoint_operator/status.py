@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.slo import Target, Verdict
 from setpoint_tuner.state import Stored, Timestamp, TunerState
 
@@ -35,7 +36,9 @@ class SloStatus(Stored):
 
 class Status(Stored):
     observed_generation: int = Field(-1, description="The generation of the spec that this status describes.")
-    conditions: list[Condition] = Field([], description="Ready, Reconciling, Stalled, SLOMet and Tuning.")
+    conditions: list[Condition] = Field(
+        [], description="Ready, Reconciling, Stalled, SLOMet, Tuning and TenantsReady."
+    )
     replicas: int = Field(0, description="Engines that exist.")
     ready_replicas: int = Field(0, description="Engines that take requests.")
     selector: str | None = Field(None, description="Selects the engine pods, for the scale subresource.")
@@ -43,6 +46,10 @@ class Status(Stored):
     tokens_per_second: float | None = Field(None, description="Output tokens a second, over the last 30 s.")
     slo: SloStatus | None = Field(None, description="Measured percentiles, beside their targets.")
     tuning: TunerState | None = Field(None, description="The promoted knobs, and recent trials.")
+    autoscaling: ScalingState | None = Field(None, description="How many engines are wanted, and why.")
+    locked_out_tenants: dict[str, str] | None = Field(
+        None, description="Tenants that have no usable key, each with the reason."
+    )
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Condition, SloStatus, Status, TargetStatus, Truth
-from setpoint_operator.workloads import Workloads
+from setpoint_operator.workloads import Member, Workloads
+from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import pause
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
 from setpoint_tuner.state import Phase, TunerState
 
 _LONGEST_MESSAGE = 1000
+_MOST_TENANTS_NAMED = 16
 _TRUTH_OF: dict[Verdict, Truth] = {Verdict.MET: "True", Verdict.MISSED: "False", Verdict.UNKNOWN: "Unknown"}
 
 
@@ -60,8 +62,10 @@ def summarise(
     observation: Observation,
     tuner: TunerState,
     refusal: str | None,
+    scaling: ScalingState | None = None,
 ) -> Status:
-    slo = _slo_status(observation, spec.policy().slo, stamp.now)
+    """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
+    slo = _slo_status(observation, spec.slo.as_slo(), stamp.now)
     rate = observation.tokens_per_second(stamp.now)
     is_tuning = tuner.phase in (Phase.OBSERVING, Phase.TRIAL)
     return Status(
@@ -70,6 +74,7 @@ def summarise(
             *stamp.health(*_health(spec, workloads, observation, refusal)),
             stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation)),
             stamp.condition("Tuning", is_tuning, tuner.phase, tuner.message),
+            *([stamp.condition("TenantsReady", *_tenancy(spec, workloads))] if spec.tenants else []),
         ],
         replicas=len(workloads.engines),
         ready_replicas=sum(engine.ready for engine in workloads.engines),
@@ -78,7 +83,18 @@ def summarise(
         tokens_per_second=None if rate is None else round(rate, 1),
         slo=slo,
         tuning=tuner,
+        autoscaling=scaling,
+        locked_out_tenants=dict(list(workloads.locked_out.items())[:_MOST_TENANTS_NAMED]) or None,
     )
+
+
+def suspended(stamp: Stamp, workloads: Workloads) -> Status:
+    """Says what serves, but not whether it matches the spec, which is no one's job meanwhile."""
+    ready = sum(engine.ready for engine in workloads.engines)
+    serves = ready and any(gateway.ready for gateway in workloads.gateways)
+    message = f"spec.suspend is set. Engines that are ready: {ready}."
+    status = stamp.halted("Ready" if serves else None, "Suspended", message)
+    return status.model_copy(update={"replicas": len(workloads.engines), "ready_replicas": ready})
 
 
 def without_measurements(status: Status) -> object:
@@ -92,16 +108,46 @@ def _health(
 ) -> tuple[str, str, str]:
     for member in (*workloads.engines, *workloads.gateways):
         if member.problem and member.is_current:
-            return "Stalled", "WorkloadFailing", f"{member.name}: {member.problem}"
+            return "Stalled", *_failure(member, spec, workloads)
+    if workloads.problem:
+        return "Stalled", "WorkloadFailing", workloads.problem
     if refusal:
         return "Stalled", "KnobsRefused", refusal
     ready = sum(engine.ready and engine.is_current for engine in workloads.engines)
     progress = f"{ready} of {spec.replicas} engines are ready."
-    if not ready == len(workloads.engines) == spec.replicas:
+    is_complete = ready == len(workloads.engines) == spec.replicas
+    # Following the load is no change of spec, and GitOps tools shouldn't see it as one in progress.
+    is_scaling = (
+        spec.autoscaling
+        and ready >= max(1, spec.autoscaling.min_replicas)
+        and all(engine.is_current for engine in workloads.engines)
+    )
+    if not (is_complete or is_scaling):
         return "Reconciling", "Progressing", progress
-    if not any(gateway.ready for gateway in workloads.gateways) or (ready and not observation.is_routable):
+    gateways = sum(gateway.ready and gateway.is_current for gateway in workloads.gateways)
+    if gateways < workloads.gateways_wanted or (ready and not observation.is_routable):
         return "Reconciling", "Progressing", "Waiting for the gateway."
     return "Ready", "Serving" if ready else "ScaledToZero", progress
+
+
+def _failure(member: Member, spec: Spec, workloads: Workloads) -> tuple[str, str]:
+    cause = f"{member.name}: {member.problem}"
+    is_rolling = member in workloads.engines and any(not each.is_current for each in workloads.engines)
+    if member.lacks_room and is_rolling and spec.rollout.max_unavailable in (0, "0%"):
+        remedy = "Free some, or set spec.rollout.maxSurge: 0 and spec.rollout.maxUnavailable: 1."
+        return "NoRoomToSurge", f"A new engine has no room beside the old ones. {remedy} {cause}"
+    return "WorkloadFailing", cause
+
+
+def _tenancy(spec: Spec, workloads: Workloads) -> tuple[bool, str, str]:
+    if not workloads.locked_out:
+        return True, "KeysLoaded", "Every tenant has a key."
+    reasons = "; ".join(f"{name}: {why}" for name, why in workloads.locked_out.items())
+    return (
+        False,
+        "LockedOut",
+        f"{len(workloads.locked_out)} of {len(spec.tenants)} are locked out. {reasons}.",
+    )
 
 
 def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:

@@ -31,14 +31,14 @@ class SecretKeyRef(Section):
     name: str = Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")
     """A Secret in the same namespace. Locally, one in the same file."""
     key: str = Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
-    """The entry that holds the API key. To rotate with an overlap, put one key on each line."""
+    """The entry in it."""
 
 
 class TenantSpec(Section):
     name: str = Field(max_length=63, pattern=TENANT_NAME_PATTERN)
     """Labels the tenant's usage in metrics."""
     key_secret_ref: SecretKeyRef
-    """Where the tenant's API key is. It can change with no restart."""
+    """Where the tenant's API key is. To rotate with an overlap, put one key on each line."""
     weight: float = Field(1, ge=0.001, le=1_000_000, strict=True)
     """The tenant's share of tokens while others of its class are waiting too."""
     priority_class: PriorityClass = PriorityClass.STANDARD

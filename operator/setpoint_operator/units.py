@@ -56,5 +56,7 @@ Duration = Annotated[
 Quantity = Annotated[
     str | int,
     PlainValidator(_quantity),
-    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY}),
+    WithJsonSchema(
+        {"x-kubernetes-int-or-string": True, "pattern": _QUANTITY, "maxLength": _LONGEST, "minimum": 0}
+    ),
 ]

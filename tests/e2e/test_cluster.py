@@ -1,172 +1,146 @@
-"""The chart, the operator and its pods, on a real control plane."""
+"""An example, from `kubectl apply` to its removal, on a real control plane."""
 
 import json
 import os
 import subprocess
-from types import SimpleNamespace
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import yaml
 
-from tests.support.control_plane import control_plane
+from tests.support.cluster import NAMESPACE, OPERATOR_NAMESPACE
 from tests.support.engines import Http
 from tests.support.load import crowd
-from tests.support.manifests import WRONG_SPECS, resource
-from tests.support.node import running_node
-from tests.support.processes import REAL_MODEL, ROOT, SETPOINT, wait_for
+from tests.support.manifests import RIGHT_SPECS, WRONG_SPECS, resource
+from tests.support.processes import REAL_MODEL, ROOT, SETPOINT
+from tests.support.prometheus import prometheus
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
-RESOURCES = "/apis/setpoint.dev/v1alpha1/namespaces/default/llmdeployments"
-CHILD_KINDS = "deployments,replicasets,pods,services,configmaps,secrets,serviceaccounts,roles,rolebindings"
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with control_plane(tmp_path_factory.mktemp("cluster")) as plane, running_node(plane) as node:
-        plane.kubectl("label", "namespace", "default", "pod-security.kubernetes.io/enforce=restricted")
-        plane.run(
-            "helm",
-            "install",
-            "setpoint",
-            ROOT / "charts/setpoint",
-            "--namespace=setpoint",
-            "--create-namespace",
-        )
-        plane.kubectl("wait", "--for=condition=Established", "crd/llmdeployments.setpoint.dev")
-
-        def status(name):
-            return plane.call("GET", f"{RESOURCES}/{name}")["status"]
-
-        def until(probe, what):
-            return wait_for(
-                probe,
-                lambda: f"{what}\n{plane.call('GET', RESOURCES)}\n{node.logs()}",
-                seconds=240,
-                every=0.5,
-            )
-
-        def condition(name, kind):
-            def find():
-                return next(
-                    (
-                        c
-                        for c in status(name).get("conditions", [])
-                        if (c["type"], c["status"]) == (kind, "True")
-                    ),
-                    None,
-                )
-
-            return until(find, f"{name} to be {kind}")
-
-        yield SimpleNamespace(
-            plane=plane, kubectl=plane.kubectl, node=node, status=status, until=until, condition=condition
-        )
+CHILD_KINDS = "deploy,rs,pods,services,configmaps,secrets,sa,roles,rolebindings,pdb,networkpolicies"
+NAME = "poor-start"
 
 
-def test_the_api_server_refuses_what_up_refuses(cluster):
-    def apply(document):
-        return cluster.kubectl("apply", "--dry-run=server", "-f", "-", stdin=document, check=False)
+def test_the_api_server_gives_the_verdicts_of_validate(cluster):
+    def refusal(fields, name="chat"):
+        document = resource(name, **{"model": "m"} | fields)
+        return cluster.kubectl("create", "--dry-run=server", "-f", "-", stdin=document, check=False).stderr
 
-    assert [fields for fields, _ in WRONG_SPECS if apply(resource(model="m", **fields)).returncode == 0] == []
-    assert "must be a duration above zero" in apply(resource(model="m", slo={"latency": "soon"})).stderr
-    assert "metadata.name must be" in apply(resource("1.5b", model="m")).stderr
-    assert (
-        apply(
-            resource(
-                model="m",
-                engine={"gpuMemoryUtilization": 1},
-                tuning={"bounds": {"gpuMemoryUtilization": {"min": 0.5}}},
-            )
-        ).stderr
-        == ""
-    )
+    with ThreadPoolExecutor(2) as pool:
+        wrong = [fields for fields, _ in WRONG_SPECS]
+        assert [each for each, why in zip(wrong, pool.map(refusal, wrong), strict=True) if not why] == []
+        assert set(pool.map(refusal, RIGHT_SPECS)) == {""}
+    assert "must be a duration above zero" in refusal({"slo": {"latency": "soon"}})
+    assert "must name cpu, memory" in refusal({"resources": {"limits": {"memroy": "1Gi"}}})
+    assert "metadata.name must be" in refusal({}, "1.5b")
     cluster.kubectl("apply", "--dry-run=server", "-f", ROOT / "examples")
+    assert "GPUs" in cluster.kubectl("explain", "llm.spec.engine.tensorParallelSize").stdout
+
+
+def test_what_render_prints_is_accepted_at_the_restricted_level(cluster, tmp_path):
+    documents = [resource(f"m{index}", **{"model": "m"} | each) for index, each in enumerate(RIGHT_SPECS)]
+    (tmp_path / "all.yaml").write_text(yaml.safe_dump_all(documents))
+    command = [*SETPOINT, "render", "-n", NAMESPACE, tmp_path / "all.yaml", ROOT / "examples/rag-gpu.yaml"]
+    (tmp_path / "objects.yaml").write_bytes(subprocess.check_output(command))
+    cluster.kubectl("create", "--dry-run=server", "--warnings-as-errors", "-f", tmp_path / "objects.yaml")
 
 
 @pytest.mark.real_model
-def test_an_example_is_served_tuned_and_removed(cluster):
-    kubectl, node = cluster.kubectl, cluster.node
-    example = yaml.safe_load((ROOT / "examples/poor-start.yaml").read_text())
-    assert example["spec"]["model"] == REAL_MODEL
-    kubectl("apply", "-f", ROOT / "examples/poor-start.yaml")
-    kubectl("apply", "-f", "-", stdin=resource("broken", model="/no/such/model"))
-    assert "is not a folder" in cluster.condition("broken", "Stalled")["message"]
-    cluster.condition("poor-start", "Ready")
-    kubectl("delete", "llm", "broken")
+class TestAnExample:
+    @pytest.fixture(scope="class")
+    def url(self, cluster):
+        example = yaml.safe_load((ROOT / f"examples/{NAME}.yaml").read_text())
+        assert example["spec"]["model"] == REAL_MODEL
+        example["spec"]["pricePerHour"] = 2
+        cluster.apply(example)
+        cluster.kubectl("wait", f"llm/{NAME}", "--for=condition=Ready", "--timeout=9m")
+        yield cluster.gateway_url(NAME)
+        cluster.kubectl("delete", "llm", NAME, "--timeout=10s")
+        children = ("get", CHILD_KINDS, "-l", f"setpoint.dev/deployment={NAME}")
+        cluster.until(lambda: not cluster.kubectl(*children).stdout, "its children to go")
 
-    (gateway,), (engine,), (operator,) = map(
-        node.live, ("poor-start-gateway", "poor-start-engine", "setpoint-operator")
-    )
-    url = f"http://{gateway.address}:8000"
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = Http(url).openai.chat.completions.create(
-        model=REAL_MODEL, messages=question, temperature=0, max_tokens=20
-    )
-    assert "Paris" in answer.choices[0].message.content
-    service = cluster.plane.call("GET", "/api/v1/namespaces/default/services/poor-start")
-    assert service["spec"]["selector"].items() <= gateway.manifest["metadata"]["labels"].items()
+    @pytest.fixture(scope="class")
+    def tuned(self, cluster, url):
+        """The operator is killed in the middle of a trial, and its successor must carry on from status."""
+        with crowd(url) as traffic:
+            cluster.until(lambda: tuning(cluster).get("trial"), "a trial")
+            cluster.kill_operator()
+            cluster.until(
+                lambda: any(t["result"] == "Promoted" for t in tuning(cluster)["trials"]), "a promotion"
+            )
+        return traffic
 
-    def tuning():
-        return cluster.status("poor-start")["tuning"]
-
-    with crowd(url) as traffic:
-        cluster.until(lambda: tuning().get("trial"), "a trial")
-        operator.process.kill()  # mid-trial: its successor must carry on from status
-        cluster.until(
-            lambda: any(trial["result"] == "Promoted" for trial in tuning()["trials"]), "a promotion"
+    def test_it_answers(self, cluster, url):
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        answer = Http(url).openai.chat.completions.create(
+            model=REAL_MODEL, messages=question, temperature=0, max_tokens=20
         )
-    assert [sample.error for sample in traffic.samples if sample.error] == []
-    assert node.live("poor-start-") in ([gateway, engine], [engine, gateway])
-    assert (gateway.restarts, engine.restarts, operator.restarts) == (0, 0, 1)
-    assert [trial["number"] for trial in tuning()["trials"]] == list(range(1, len(tuning()["trials"]) + 1))
-    assert tuning()["knobs"]["maxNumSeqs"] > 1
-
-    def stored_knobs():
-        return json.loads(
-            cluster.plane.call("GET", "/api/v1/namespaces/default/configmaps/poor-start-knobs")["data"][
-                "knobs.json"
-            ]
+        assert "Paris" in answer.choices[0].message.content
+        (gateway,) = cluster.pods(NAME, "gateway").values()
+        assert (
+            cluster.get("services", NAME)["spec"]["selector"].items() <= gateway["metadata"]["labels"].items()
         )
 
-    cluster.until(lambda: stored_knobs() == tuning()["knobs"], "the promoted knobs to reach the ConfigMap")
-    header, row = (line.split() for line in kubectl("get", "llm", "poor-start").stdout.splitlines())
-    assert header == ["NAME", "MODEL", "READY", "P95", "TARGET", "TOKENS/S", "TUNING", "AGE"]
-    assert (len(row), row[1], row[2], row[4]) == (8, REAL_MODEL, "1", "2s")
-    assert "TrialPromoted" in kubectl("get", "events").stdout
-    env = os.environ | {"KUBECONFIG": str(cluster.plane.kubeconfig)}
-    assert "Promoted" in subprocess.check_output(
-        [*SETPOINT, "status", "poor-start", "-n", "default"], env=env, text=True
-    )
-    assert "forbidden" not in (operator.log + gateway.log).lower()
+    def test_it_is_tuned_with_no_restart_though_the_operator_is_killed(self, cluster, tuned):
+        assert [sample.error for sample in tuned.samples if sample.error] == []
+        pods = [*cluster.pods(NAME, "engine").values(), *cluster.pods(NAME, "gateway").values()]
+        assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods] == [0, 0]
+        numbers = [trial["number"] for trial in tuning(cluster)["trials"]]
+        assert numbers == list(range(1, len(numbers) + 1)) and tuning(cluster)["knobs"]["maxNumSeqs"] > 1
 
-    kubectl("delete", "llm", "poor-start", "--timeout=10s")
-    cluster.until(
-        lambda: not kubectl("get", CHILD_KINDS, "-l", "setpoint.dev/deployment").stdout, "its children to go"
-    )
-    assert node.live("poor-start-") == []
+        def stored_knobs():
+            return json.loads(cluster.get("configmaps", f"{NAME}-knobs")["data"]["knobs.json"])
 
+        cluster.until(lambda: stored_knobs() == tuning(cluster)["knobs"], "the knobs to reach the ConfigMap")
+        operator = cluster.operators()[cluster.leader()]
+        assert "forbidden" not in "".join(map(cluster.log, [operator, *pods])).lower()
+        assert all(json.loads(line)["message"] for line in cluster.log(operator).splitlines())
 
-def test_scaling_converges_and_the_gateway_follows(cluster, tiny_model):
-    cluster.kubectl("apply", "-f", "-", stdin=resource("scaled", model=tiny_model))
-    cluster.condition("scaled", "Ready")
-    (gateway,) = cluster.node.live("scaled-gateway")
-    http = Http(f"http://{gateway.address}:8000")
-    for replicas in (2, 1):
-        cluster.kubectl("scale", "llm/scaled", f"--replicas={replicas}")
-        cluster.until(lambda n=replicas: cluster.status("scaled")["readyReplicas"] == n, "status to follow")
-        cluster.until(
-            lambda n=replicas: http.metric("setpoint_gateway_ready_engines") == n, "the gateway to follow"
+    def test_the_tuning_shows(self, cluster, tuned):
+        header, row = (line.split() for line in cluster.kubectl("get", "llm", NAME).stdout.splitlines())
+        assert header == ["NAME", "MODEL", "READY", "P95", "TARGET", "TOKENS/S", "TUNING", "AGE"]
+        assert (len(row), row[1], row[2], row[4]) == (8, REAL_MODEL, "1", "2s")
+        assert "TrialPromoted" in cluster.kubectl("get", "events").stdout
+        env = os.environ | {"KUBECONFIG": str(cluster.plane.kubeconfig)}
+        assert "Promoted" in subprocess.check_output(
+            [*SETPOINT, "status", NAME, "-n", NAMESPACE], env=env, text=True
         )
-        assert http.complete().status == 200
-    cluster.kubectl("delete", "llm", "scaled")
+
+    def test_every_query_of_the_dashboard_has_data(self, cluster, own_node, url, tuned, tmp_path):
+        flags = [
+            f"--namespace={OPERATOR_NAMESPACE}",
+            "--set=monitoring.podMonitor=true,monitoring.dashboard=true",
+        ]
+        chart = cluster.plane.run("helm", "template", "setpoint", ROOT / "charts/setpoint", *flags).stdout
+        objects = list(filter(None, yaml.safe_load_all(chart)))
+        (dashboard,) = (json.loads(each["data"]["setpoint.json"]) for each in objects if "data" in each)
+        queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
+        for name, value in {"$namespace": NAMESPACE, "$deployment": NAME, "$__rate_interval": "2m"}.items():
+            queries = [each.replace(name, value) for each in queries]
+        monitors = [each for each in objects if each["kind"] == "PodMonitor"]
+
+        with prometheus(tmp_path, monitors, cluster.plane.kubeconfig) as query, crowd(url):
+
+            def have_data():
+                queries[:] = [q for q in queries if all(each["value"][1] == "NaN" for each in query(q))]
+                return not queries
+
+            assert len(queries) > 20
+            cluster.until(have_data, queries)
+            assert query("setpoint_operator_leader == 1") and not query("up == 0")
+
+    def test_a_restart_of_the_api_server_loses_nothing(self, cluster, own_node, url, tuned):
+        history, engines = tuning(cluster)["trials"], cluster.pods(NAME, "engine").keys()
+        with crowd(url) as traffic:
+            cluster.plane.restart_api_server()
+            cluster.kubectl("delete", "service", NAME)
+            cluster.kubectl("patch", "llm", NAME, "--type=merge", "-p", '{"spec": {"pricePerHour": 3}}')
+            cluster.condition(NAME, "Ready")
+            cluster.kubectl("wait", "--for=create", f"service/{NAME}", "--timeout=2m")
+        assert traffic.samples and [sample.error for sample in traffic.samples if sample.error] == []
+        assert tuning(cluster)["trials"][: len(history)] == history
+        assert cluster.pods(NAME, "engine").keys() == engines
 
 
-def test_a_strangers_object_is_not_taken_over(cluster):
-    cluster.kubectl("create", "service", "clusterip", "taken", "--tcp=80")
-    cluster.kubectl("apply", "-f", "-", stdin=resource("taken", model="/m"))
-    assert cluster.condition("taken", "Stalled")["reason"] == "NameTaken"
-    assert (
-        "ownerReferences"
-        not in cluster.plane.call("GET", "/api/v1/namespaces/default/services/taken")["metadata"]
-    )
+def tuning(cluster):
+    return cluster.status(NAME)["tuning"]

@@ -5,9 +5,10 @@ import subprocess
 import psutil
 
 from setpoint_operator.local.store import Store
+from tests.support import s3
 from tests.support.engines import Http
 from tests.support.load import POOR_START, crowd
-from tests.support.manifests import write_manifest
+from tests.support.manifests import secret, tenant, write_manifest
 from tests.support.processes import SETPOINT, running, wait_for
 
 
@@ -86,3 +87,42 @@ def test_a_wrong_model_ends_it_with_one_message(tmp_path):
         assert up.process.wait(120) == 2
         assert up.log.splitlines()[-1].startswith("error: model '/no/such/model' is not a folder")
         assert "Traceback" not in up.log
+
+
+def test_tenants_and_scaling_to_zero_with_a_model_from_s3(tiny_model, tmp_path):
+    manifest, store = tmp_path / "chat.yaml", Store(tmp_path)
+
+    def write(key):
+        write_manifest(
+            manifest,
+            beside=[secret("search-key", token=key), secret("aws", **s3.CREDENTIALS)],
+            model=s3.URL,
+            source={"s3": {"endpoint": bucket.endpoint, "credentialsSecretName": "aws"}},
+            tenants=[tenant("search"), tenant("evals")],
+            autoscaling={
+                "minReplicas": 0,
+                "maxReplicas": 1,
+                "scaleDownAfter": "1s",
+                "scaleToZeroAfter": "3s",
+            },
+        )
+
+    def ask(key):
+        return (
+            Http(up.url).call("POST", "/v1/completions", {"prompt": "Hi", "max_tokens": 2}, token=key).status
+        )
+
+    with s3.bucket(tiny_model) as bucket:
+        write("first-key")
+        with running("up", manifest, "--state-dir", tmp_path) as up:
+            wait_for(lambda: "Ready at" in up.log and len(children(up)) == 1, lambda: up.log, seconds=180)
+            assert store.load("chat").status.condition("Ready").reason == "ScaledToZero"
+            assert (ask(None), ask("first-key")) == (401, 200)
+            assert "evals: Secret evals-key is missing" in " ".join(status(tmp_path).split())
+            write("second-key")
+            wait_for(lambda: ask("first-key") == 401, "the old key to stop working", every=0.5)
+            assert ask("second-key") == 200 and "first-key" not in up.log + status(tmp_path, "--json")
+    assert bucket.downloads.count("model.safetensors") == 1
+    assert {
+        (tmp_path / "chat" / name).stat().st_mode & 0o777 for name in ("admin-token", "gateway.json")
+    } == {0o600}

@@ -4,11 +4,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.manifest import ManifestError, parse_manifest, parse_spec, read_manifest
+from setpoint_operator.manifest import (
+    ManifestError,
+    parse_manifest,
+    parse_manifests,
+    parse_spec,
+    read_manifest,
+)
 from setpoint_operator.units import amount, seconds
 from setpoint_tuner.policy import Mode
 from setpoint_tuner.slo import Target
-from tests.support.manifests import WRONG_SPECS, resource
+from tests.support.manifests import RIGHT_SPECS, WRONG_SPECS, resource, secret
 from tests.support.processes import ROOT
 
 CLEAN = (ROOT / "examples/chat.yaml").read_text()
@@ -46,6 +52,36 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
     assert message in str(error.value)
 
 
+@pytest.mark.parametrize("fields", RIGHT_SPECS, ids=range(len(RIGHT_SPECS)))
+def test_a_right_spec_means_the_same_once_saved(fields):
+    spec = parse_spec({"model": "m"} | fields)
+    assert parse_spec(spec.model_dump(mode="json", exclude_unset=True)) == spec
+
+
+def test_secrets_are_read_from_the_same_file_and_namespace():
+    def placed(document, namespace):
+        return document | {"metadata": document["metadata"] | {"namespace": namespace}}
+
+    encoded = secret("encoded") | {"data": {"token": "a2V5\n", "sealed": "ENC[AES256_GCM,data:x]"}}
+    documents = [
+        placed(resource(model="m"), "team"),
+        secret("plain", token="hush"),
+        {"kind": "List", "items": [placed(encoded, "team"), placed(secret("theirs", token="x"), "other")]},
+    ]
+    manifest = parse_manifest(yaml.safe_dump_all(documents).encode())
+    assert manifest.secrets == {"plain": {"token": b"hush"}, "encoded": {"token": b"key"}}
+    assert "hush" not in repr(manifest)
+
+
+def test_of_several_deployments_the_wrong_one_is_named():
+    documents = [resource("good", model="m"), resource("bad", model="m", replica=2)]
+    with pytest.raises(ManifestError, match=r"^bad: spec\.replica is not a field"):
+        parse_manifests(yaml.safe_dump_all(documents).encode())
+
+
+ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -63,8 +99,14 @@ def test_a_wrong_spec_names_the_field_and_what_is_allowed(fields, message):
         (CLEAN.replace("v1alpha1", "v1"), "apiVersion must be setpoint.dev/v1alpha1"),
         (CLEAN.replace("spec:", "specs:"), "did you mean spec"),
         (yaml.safe_dump(resource("../escape", model="m")), "metadata.name must be"),
+        (
+            CLEAN.replace("  name:", "  lables: {}\n  name:"),
+            r"metadata.lables is not a field \(did you mean labels",
+        ),
+        (ALIASES, "its anchors repeat"),
+        ("a: &a [*a]", "its anchors repeat"),
     ],
-    ids=range(14),
+    ids=range(17),
 )
 def test_a_wrong_file(text, message):
     with pytest.raises(ManifestError, match=message):
@@ -84,6 +126,12 @@ KEYS = st.sampled_from(
         "latency",
         "resources",
         "limits",
+        "tenants",
+        "pod",
+        "env",
+        "labels",
+        "rollout",
+        "maxSurge",
         1,
     ]
 )

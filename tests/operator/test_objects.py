@@ -1,11 +1,14 @@
+import json
+
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.kube import crd
+from setpoint_operator.kube.children import Installation, preview
 from setpoint_operator.kube.engine_objects import engine_objects
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.kube.pods import as_member
-from setpoint_operator.manifest import parse_spec
+from setpoint_operator.manifest import parse_spec, read_manifest
+from tests.support.manifests import TENANT
 from tests.support.processes import ROOT
 
 
@@ -16,9 +19,58 @@ def template(knobs=None, **fields):
     return deployment["spec"]["template"]
 
 
-@pytest.mark.parametrize("path", ["crds/llmdeployments.yaml", "charts/setpoint/files/llmdeployments.yaml"])
-def test_the_crd_on_disk_is_current(path):
-    assert (ROOT / path).read_text() == crd.as_yaml(), "run `make crd`"
+def engines(fields, image, running=None):
+    return engine_objects(Owner("chat", "team", "uid"), parse_spec(fields), Knobs(), image, running)[1]
+
+
+def image_of(deployment):
+    return deployment["spec"]["template"]["spec"]["containers"][0]["image"]
+
+
+@pytest.mark.parametrize(
+    "released", json.loads((ROOT / "tests/fixtures/engine-deployments-0.1.0.json").read_text())
+)
+def test_a_newer_operator_keeps_a_released_pod_template_until_it_must_roll(released):
+    fields, running = released["spec"], released["deployment"]
+    for _ in range(2):
+        running = engines(fields | {"replicas": 5}, "newer", running)
+        assert running["spec"]["template"] == released["deployment"]["spec"]["template"]
+    for change in ({"model": "another"}, {"tenants": [TENANT]}):
+        assert image_of(engines(fields | change, "newer", running)) == "newer"
+
+
+def test_an_image_of_the_users_own_holds_only_while_it_is_set():
+    running = engines({"model": "m", "pod": {"image": "mine"}}, "default")
+    assert (image_of(running), image_of(engines({"model": "m"}, "newer", running))) == ("mine", "newer")
+
+
+def test_gpus_get_the_cuda_image_shared_memory_and_their_placement():
+    spec = read_manifest(ROOT / "examples/rag-gpu.yaml").spec
+    objects = preview(
+        "rag", "team", spec, Installation("cpu", "cuda", "control", "setpoint", ("monitoring",))
+    )
+    by_name = {(each["kind"], each["metadata"]["name"]): each for each in objects}
+    deployment = by_name["Deployment", "rag-engine"]
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (container["image"], deployment["spec"]["replicas"]) == ("cuda", 2)
+    assert {"--tensor-parallel-size=2", "--revision=main"} <= set(container["args"])
+    assert {mount["mountPath"] for mount in container["volumeMounts"]} == {"/scratch", "/cache", "/dev/shm"}
+    assert {"HF_TOKEN", "HF_HOME"} <= {variable["name"] for variable in container["env"]}
+    assert pod["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    gateway, operator, scraper = by_name["NetworkPolicy", "rag-engine"]["spec"]["ingress"][0]["from"]
+    gateways = by_name["Deployment", "rag-gateway"]["spec"]["selector"]
+    assert (gateway, len(operator), len(scraper)) == ({"podSelector": gateways}, 2, 1)
+
+
+def test_a_model_on_a_claim_is_mounted_and_keeps_its_name():
+    pod = template(model="pvc://models/llama/8b")["spec"]
+    assert pod["containers"][0]["args"][-3:] == [
+        "--served-model-name=pvc://models/llama/8b",
+        "--",
+        "/model/llama/8b",
+    ]
+    assert pod["volumes"][-1]["persistentVolumeClaim"] == {"claimName": "models", "readOnly": True}
 
 
 def test_only_what_needs_a_new_process_changes_the_pod_template():
@@ -26,10 +78,16 @@ def test_only_what_needs_a_new_process_changes_the_pod_template():
         "replicas": 3,
         "slo": {"latency": "1s"},
         "engine": {"maxNumSeqs": 2},
-        "tuning": {"mode": "Disabled"},
+        "tuning": {"mode": "Disabled", "bounds": {"chunkSize": {"max": 64}}},
+        "tenants": [TENANT],
+        "autoscaling": {"maxReplicas": 4},
+        "rollout": {"maxSurge": 2},
+        "gateway": {"replicas": 2},
+        "pricePerHour": 2,
     }
     assert template(Knobs(7), **live) == template()
-    assert template(engine={"maxModelLen": 512}) != template()
+    for fields in ({"engine": {"maxModelLen": 512}}, {"pod": {"labels": {"team": "a"}}}):
+        assert template(**fields)["metadata"]["annotations"] != template()["metadata"]["annotations"]
 
 
 def test_a_models_name_stays_text():
@@ -65,6 +123,14 @@ def crashed(**ended):
             "it can't be scheduled: full",
         ),
         (crashed(reason="OOMKilled"), "it ran out of memory (OOMKilled); raise resources.limits.memory"),
+        (
+            {
+                "initContainerStatuses": crashed(exitCode=2, message="error: no such bucket")[
+                    "containerStatuses"
+                ]
+            },
+            "no such bucket",
+        ),
         (crashed(exitCode=2, message="loading\nerror: no such model\n"), "no such model"),
         (
             crashed(exitCode=139, message="INFO Serving"),

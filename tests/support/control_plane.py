@@ -6,18 +6,63 @@ import secrets
 import ssl
 import subprocess
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from tests.support.processes import ROOT, free_port, kill_tree, wait_for
 
 TOOLS = ROOT / ".tools/control-plane/bin"
 
 
-class ControlPlane:
+class Tools:
+    """kubectl and Helm, held to one kubeconfig."""
+
+    def __init__(self, folder, kubeconfig):
+        self.folder, self.kubeconfig = folder, kubeconfig
+
+    def run(self, tool, *arguments, stdin=None, check=True):
+        env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "KUBECACHEDIR": str(self.folder / "cache")}
+        env |= {f"HELM_{kind}_HOME": str(self.folder / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
+        result = subprocess.run(
+            [TOOLS / tool, *arguments],
+            input=stdin and json.dumps(stdin),
+            env=env,
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0 or not check, result.stderr
+        return result
+
+    def kubectl(self, *arguments, **options):
+        return self.run("kubectl", *arguments, **options)
+
+    def get(self, path):
+        return json.loads(self.kubectl("get", "--raw", path).stdout)
+
+
+class ControlPlane(Tools):
     def __init__(self, folder):
-        self.folder, self.url = folder, f"https://127.0.0.1:{free_port()}"
+        self.url = f"https://127.0.0.1:{free_port()}"
         self.token, self.certificate = secrets.token_hex(), folder / "certs/apiserver.crt"
-        self.kubeconfig = self.write_kubeconfig(folder / "admin.json", self.token)
+        super().__init__(folder, self.write_kubeconfig(folder / "admin.json", self.token))
+        self.processes, self._commands = {}, {}
+
+    def start(self, program, **flags):
+        arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        command = self._commands.setdefault(program, [TOOLS / program, *arguments])
+        with (self.folder / f"{program}.log").open("a") as log:
+            self.processes[program] = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def restart_api_server(self):
+        kill_tree(self.processes["kube-apiserver"])
+        self.start("kube-apiserver")
+        self.wait_until_up()
+
+    def wait_until_up(self):
+        log = self.folder / "kube-apiserver.log"
+        wait_for(self.is_up, lambda: log.read_text()[-2000:], seconds=120, every=0.5)
+
+    def get(self, path):
+        return self.call("GET", path)
 
     def write_kubeconfig(self, path, token):
         config = {
@@ -48,21 +93,6 @@ class ControlPlane:
         ) as reply:
             return json.load(reply)
 
-    def run(self, tool, *arguments, stdin=None, check=True):
-        env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "HOME": str(self.folder)}
-        result = subprocess.run(
-            [TOOLS / tool, *arguments],
-            input=stdin and json.dumps(stdin),
-            env=env,
-            capture_output=True,
-            text=True,
-        )
-        assert result.returncode == 0 or not check, result.stderr
-        return result
-
-    def kubectl(self, *arguments, **options):
-        return self.run("kubectl", *arguments, **options)
-
     def is_up(self):
         try:
             return self.call("GET", "/api/v1/namespaces/default")
@@ -78,15 +108,10 @@ def control_plane(folder):
     (folder / "tokens.csv").write_text(f"{plane.token},admin,admin,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
 
-    with ExitStack() as stack:
-
-        def start(program, **flags):
-            log = stack.enter_context((folder / f"{program}.log").open("w"))
-            arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-            stack.callback(kill_tree, subprocess.Popen([TOOLS / program, *arguments], stdout=log, stderr=log))
-
-        start(
+    try:
+        plane.start(
             "etcd",
+            unsafe_no_fsync="true",
             data_dir=folder / "etcd",
             listen_client_urls=etcd,
             advertise_client_urls=etcd,
@@ -94,7 +119,7 @@ def control_plane(folder):
             initial_advertise_peer_urls=peer,
             initial_cluster=f"default={peer}",
         )
-        start(
+        plane.start(
             "kube-apiserver",
             etcd_servers=etcd,
             bind_address="127.0.0.1",
@@ -109,11 +134,13 @@ def control_plane(folder):
             service_cluster_ip_range="127.96.0.0/16",
             endpoint_reconciler_type="none",
         )
-        wait_for(
-            plane.is_up, lambda: (folder / "kube-apiserver.log").read_text()[-2000:], seconds=120, every=0.5
-        )
+        plane.wait_until_up()
         shared = {"kubeconfig": plane.kubeconfig, "leader_elect": "false", "secure_port": 0}
-        controllers = "deployment,replicaset,garbagecollector,serviceaccount,namespace"
-        start("kube-controller-manager", controllers=controllers, **shared)
-        start("kube-scheduler", **shared)
+        shared |= {"kube_api_qps": 500, "kube_api_burst": 500}  # the defaults take a minute for 400 pods
+        controllers = "deployment,replicaset,garbagecollector,serviceaccount,namespace,disruption"
+        plane.start("kube-controller-manager", controllers=controllers, **shared)
+        plane.start("kube-scheduler", **shared)
         yield plane
+    finally:
+        for process in plane.processes.values():
+            kill_tree(process)

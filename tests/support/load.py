@@ -11,11 +11,11 @@ POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "
 
 
 @contextmanager
-def crowd(url):
+def crowd(url, clients=24):
     traffic, done = Traffic(url, (8, 16), (20, 40), vocabulary=range(3, 250)), threading.Event()
 
     async def flow():
-        async with traffic.flowing(clients=24):
+        async with traffic.flowing(clients=clients):
             await asyncio.to_thread(done.wait)
 
     thread = threading.Thread(target=asyncio.run, args=(flow(),))

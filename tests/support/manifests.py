@@ -10,10 +10,20 @@ def resource(name="chat", **spec):
     }
 
 
-def write_manifest(path, name="chat", **spec):
-    path.write_text(yaml.safe_dump(resource(name, **spec)))
+def write_manifest(path, name="chat", beside=(), **spec):
+    path.write_text(yaml.safe_dump_all([resource(name, **spec), *beside]))
     return path
 
+
+def secret(name, **entries):
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": entries}
+
+
+def tenant(name):
+    return {"name": name, "keySecretRef": {"name": f"{name}-key", "key": "token"}}
+
+
+TENANT, KEY = tenant("search"), {"name": "keys", "key": "token"}
 
 # Refused both by `setpoint up`, with this message, and by the API server.
 WRONG_SPECS = [
@@ -48,5 +58,68 @@ WRONG_SPECS = [
         for bad in (8, "8", "0s", "-1s", "soon")
     ),
     ({"resources": {"limits": {"memory": "4GB"}}}, "spec.resources.limits.memory must be a quantity"),
-    ({"tenants": [{"name": "search"}]}, "spec.tenants is not a field"),
+    ({"resources": {"limits": {"memroy": "4Gi"}}}, "must name cpu, memory"),
+    ({"resources": {"requests": {"memory": "500m"}}}, "must give memory a unit"),
+    ({"resources": {"limits": {"memory": 4096}}}, "must give memory a unit"),
+    ({"resources": {"limits": {"cpu": -1}}}, "spec.resources.limits.cpu must be a quantity"),
+    ({"tenants": [{"name": "search"}]}, "spec.tenants[0].keySecretRef is required"),
+    ({"tenants": [TENANT, TENANT]}, "must have different names"),
+    ({"tenants": [TENANT | {"weigth": 2}]}, "spec.tenants[0].weigth is not a field (did you mean weight?)"),
+    ({"tenants": [TENANT | {"weight": 0}]}, "spec.tenants[0].weight must be from"),
+    (
+        {"tenants": [TENANT | {"keySecretRef": {"name": "k", "key": "k", "namespace": "other"}}]},
+        "keySecretRef.namespace is not a field",
+    ),
+    ({"tenants": [TENANT | {"keySecretRef": {"name": "../k", "key": "k"}}]}, "keySecretRef.name"),
+    ({"autoscaling": {"minReplicas": 3, "maxReplicas": 2}}, "minReplicas (3) must be at most"),
+    ({"autoscaling": {"minReplicas": 0}}, "spec.autoscaling.maxReplicas is required"),
+    (
+        {"engine": {"tensorParallelSize": 2}, "resources": {"limits": {"nvidia.com/gpu": "1"}}},
+        "a rank needs its own GPU",
+    ),
+    ({"engine": {"quantization": "fp8"}}, "spec.engine.quantization must be 'int8'"),
+    *(
+        ({"model": bad}, "pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER")
+        for bad in ("https://example.com/m", "pvc://", "pvc://models/../m", "s3://")
+    ),
+    ({"model": "s3://bucket/m", "source": {"revision": "main"}}, "are for the hub"),
+    ({"source": {"s3": {"region": "eu-west-1"}}}, "source.s3 is for an s3:// model"),
+    ({"model": "s3://bucket/m", "source": {"s3": {"endpoint": "minio:9000"}}}, "must be a URL"),
+    ({"source": {"cacheClaimName": "My Cache"}}, "must be an object's name"),
+    ({"rollout": {"maxSurge": "0%"}}, "can't both be 0"),
+    *(({"rollout": {"maxSurge": bad}}, "must be a number of pods") for bad in (-1, "1", "101%")),
+    ({"pod": {"labels": {"setpoint.dev/deployment": "other"}}}, "which select pods"),
+    ({"pod": {"labels": {"a team": "x"}}}, "must have keys such as"),
+    ({"pod": {"nodeSelector": {"spot": True}}}, "spec.pod.nodeSelector.spot must be text, in quotes"),
+    ({"pod": {"env": [{"name": "SETPOINT_ADMIN_TOKEN", "value": "x"}]}}, "must not start with SETPOINT_"),
+    ({"pod": {"env": [{"name": "A", "valueFrom": {}}]}}, "must have one of secretKeyRef"),
+    ({"pod": {"tolerations": [{"efect": "NoSchedule"}]}}, "(did you mean effect?)"),
+    ({"pod": {"affinity": {"nodeAfinity": {}}}}, "(did you mean nodeAffinity?)"),
+]
+
+# Taken by both.
+RIGHT_SPECS = [
+    {"engine": {"gpuMemoryUtilization": 1}, "tuning": {"bounds": {"gpuMemoryUtilization": {"min": 0.5}}}},
+    {"engine": {"tensorParallelSize": 2, "quantization": "int8"}},
+    {"engine": {"tensorParallelSize": 2}, "resources": {"limits": {"nvidia.com/gpu": 2, "memory": 1 << 30}}},
+    {"model": "pvc://models/llama/8b", "rollout": {"maxSurge": 0, "maxUnavailable": "25%"}},
+    {
+        "model": "s3://models/llama",
+        "source": {"s3": {"credentialsSecretName": "aws", "region": "eu-west-1"}, "cacheClaimName": "cache"},
+        "tenants": [TENANT],
+        "pod": {
+            "labels": {"example.com/team": "search"},
+            "env": [{"name": "A", "value": "1"}, {"name": "B", "valueFrom": {"secretKeyRef": KEY}}],
+            "affinity": {
+                "podAntiAffinity": {
+                    "requiredDuringSchedulingIgnoredDuringExecution": [
+                        {
+                            "topologyKey": "kubernetes.io/hostname",
+                            "labelSelector": {"matchLabels": {"a": "b"}},
+                        }
+                    ]
+                }
+            },
+        },
+    },
 ]

@@ -1,7 +1,7 @@
 """Stands in for a kubelet: runs each bound Pod's own command as a process, at its own loopback address.
 
 With no namespaces to give a Pod, 0.0.0.0 in its arguments becomes its address, mount paths become
-folders of its own, and its ServiceAccount's token comes as a kubeconfig.
+folders of its own, and its ServiceAccount's token comes as a kubeconfig. Images are ignored.
 """
 
 import base64
@@ -13,13 +13,31 @@ import sys
 import threading
 import time
 import urllib.error
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
 from itertools import count
 from pathlib import Path
 
 from tests.support.processes import kill_tree, status_of
 
 NAME = "test-node"
+REFRESH_SECONDS = 2
+
+
+class MissingError(Exception):
+    pass
+
+
+def register_node(plane, name=NAME, **room):
+    room = {"cpu": "64", "memory": "256Gi", "pods": "100"} | room
+    status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
+    plane.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": status})
+    plane.call("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
+
+
+def addresses():
+    """From a subnet of its own, so that two test runs on one machine don't meet."""
+    return (f"127.{1 + os.getpid() % 90}.{host // 250}.{2 + host % 250}" for host in count())
 
 
 class Pod:
@@ -28,63 +46,82 @@ class Pod:
         self.name, namespace = manifest["metadata"]["name"], manifest["metadata"]["namespace"]
         self.api = f"/api/v1/namespaces/{namespace}"
         (self.container,) = manifest["spec"]["containers"]
+        self.to_run = [*manifest["spec"].get("initContainers", []), self.container]
         self.folder = plane.folder / "pods" / self.name
         self.folder.mkdir(parents=True)
-        self.process, self.restarts, self.last_exit, self.next_start, self.reported = None, -1, None, 0, None
+        (self.folder / "log").touch()
+        self.process, self.restarts, self.last_exit, self.next_start, self.reported = None, 0, None, 0, None
+        self.waiting, self.next_refresh, self.is_stopping = None, 0, False
 
     @property
     def log(self):
         return (self.folder / "log").read_text()
 
     def sync(self):
-        if self.process and self.process.poll() is not None:
-            self.last_exit = {
-                "exitCode": abs(self.process.returncode),
-                "reason": "Error",
-                "message": self.log[-2048:],
-            }
+        if self.process and self.process.poll() == 0 and len(self.to_run) > 1:
+            self.process, self.last_exit, self.to_run = None, None, self.to_run[1:]
+        elif self.process and self.process.poll() is not None:
+            self.last_exit = {"exitCode": abs(self.process.returncode), "message": self.log[-2048:]}
             self.process, self.next_start = None, time.monotonic() + min(30, 2 * 4**self.restarts)
-        if not self.process and time.monotonic() >= self.next_start:
-            self.start()
+            self.restarts, self.waiting = self.restarts + 1, {"reason": "CrashLoopBackOff"}
+        try:
+            if time.monotonic() >= self.next_refresh:
+                self.fill_volumes()
+            if not self.process and time.monotonic() >= self.next_start:
+                self.start(self.to_run[0])
+        except MissingError as error:
+            self.waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
         self.report()
 
-    def start(self):
-        arguments = [
-            each.replace("0.0.0.0", self.address).replace("$$", "$") for each in self.container["args"]
-        ]
-        for mount in self.container.get("volumeMounts", []):
-            folder = self.mount(
-                next(each for each in self.manifest["spec"]["volumes"] if each["name"] == mount["name"])
-            )
-            arguments = [
-                re.sub(f"(^|=){mount['mountPath']}/", rf"\g<1>{folder}/", each) for each in arguments
-            ]
-        env = {each["name"]: self.value_of(each) for each in self.container.get("env", [])}
+    def start(self, container):
+        def local(text):
+            for mount in container.get("volumeMounts", []):
+                text = re.sub(f"(^|=){mount['mountPath']}/", rf"\g<1>{self.volume(mount['name'])}/", text)
+            return text.replace("0.0.0.0", self.address).replace("$$", "$")
+
+        env = {}
+        for source in container.get("envFrom", []):
+            env |= self.entries("secret", source["secretRef"]["name"])
+        for each in container.get("env", []):
+            env[each["name"]] = local(each["value"]) if "value" in each else self.value_of(each["valueFrom"])
         # The machine's variables stand in for the image's: they say how to reach the model hub.
         env = os.environ | env | {"PATH": str(Path(sys.executable).parent)} | self.credentials()
+        command = [*container["command"], *map(local, container["args"])]
         with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(
-                [*self.container["command"], *arguments], env=env, stdout=log, stderr=log, cwd=self.folder
-            )
-        self.restarts += 1
+            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=self.folder)
 
-    def mount(self, volume):
-        folder = self.folder / volume["name"]
-        folder.mkdir(exist_ok=True)
-        if "configMap" in volume:
-            for name, text in self.plane.call("GET", f"{self.api}/configmaps/{volume['configMap']['name']}")[
-                "data"
-            ].items():
-                (folder / name).write_text(text)
+    def volume(self, name):
+        volume = next(each for each in self.manifest["spec"]["volumes"] if each["name"] == name)
+        claim = volume.get("persistentVolumeClaim", {}).get("claimName")
+        folder = self.plane.folder / "claims" / claim if claim else self.folder / name
+        folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def value_of(self, variable):
-        if "value" in variable:
-            return variable["value"]
-        ((kind, source),) = variable["valueFrom"].items()
-        plural = {"secretKeyRef": "secrets", "configMapKeyRef": "configmaps"}[kind]
-        value = self.plane.call("GET", f"{self.api}/{plural}/{source['name']}")["data"][source["key"]]
-        return base64.b64decode(value).decode() if plural == "secrets" else value
+    def fill_volumes(self):
+        for volume in self.manifest["spec"]["volumes"]:
+            entries = self.entries("secret", volume["secret"]["secretName"]) if "secret" in volume else {}
+            if "configMap" in volume:
+                entries = self.entries("configmap", volume["configMap"]["name"])
+            for name, text in entries.items():
+                draft = self.volume(volume["name"]) / "..draft"
+                draft.write_text(text)
+                draft.replace(draft.with_name(name))
+        self.next_refresh = time.monotonic() + REFRESH_SECONDS
+
+    def entries(self, kind, name):
+        try:
+            data = self.plane.get(f"{self.api}/{kind}s/{name}")["data"]
+        except urllib.error.HTTPError as error:
+            raise MissingError(f'{kind} "{name}" not found') if error.code == 404 else error from None
+        return {
+            key: base64.b64decode(text).decode() if kind == "secret" else text for key, text in data.items()
+        }
+
+    def value_of(self, value_from):
+        ((kind, source),) = value_from.items()
+        if kind == "fieldRef":
+            return self.manifest["metadata"][source["fieldPath"].removeprefix("metadata.")]
+        return self.entries(kind.removesuffix("KeyRef").lower(), source["name"])[source["key"]]
 
     def credentials(self):
         if self.manifest["spec"].get("automountServiceAccountToken") is False:
@@ -94,77 +131,63 @@ class Pod:
         return {"KUBECONFIG": str(self.plane.write_kubeconfig(self.folder / "kubeconfig", token))}
 
     def report(self):
-        probes = [
-            self.container[kind]["httpGet"]
-            for kind in ("startupProbe", "readinessProbe")
-            if kind in self.container
-        ]
-        ready = bool(self.process) and all(
-            status_of(f"http://{self.address}:{p['port']}{p['path']}") == 200 for p in probes
+        running, probe = (
+            self.to_run[0],
+            (self.container.get("readinessProbe") or self.container["startupProbe"])["httpGet"],
         )
-        state = {"running": {}} if self.process else {"waiting": {"reason": "CrashLoopBackOff"}}
-        container = {
-            "name": self.container["name"],
-            "image": self.container["image"],
-            "imageID": "",
-            "ready": ready,
-        }
+        ready = (
+            bool(self.process) and status_of(f"http://{self.address}:{probe['port']}{probe['path']}") == 200
+        )
+        state = {"running": {}} if self.process else {"waiting": self.waiting}
+        container = {"name": running["name"], "image": running["image"], "imageID": "", "ready": ready}
         container |= {
             "restartCount": self.restarts,
             "state": state,
             "lastState": {"terminated": self.last_exit},
         }
+        is_main = running is self.container
         status = {
-            "phase": "Running",
+            "phase": "Running" if is_main else "Pending",
             "podIP": self.address,
             "podIPs": [{"ip": self.address}],
-            "containerStatuses": [container],
+            "containerStatuses": [container] if is_main else None,
+            "initContainerStatuses": None if is_main else [container],
+            "conditions": [{"type": "Ready", "status": str(ready)}],
         }
-        status["conditions"] = [{"type": "Ready", "status": str(ready)}]
         if status != self.reported:
             self.plane.call("PATCH", f"{self.api}/pods/{self.name}/status", {"status": status})
             self.reported = status
 
     def terminate(self):
-        if self.process and self.process.poll() is None:
-            self.process.send_signal(signal.SIGTERM)
-        else:
+        if not self.process or self.process.poll() is not None:
             self.plane.call("DELETE", f"{self.api}/pods/{self.name}?gracePeriodSeconds=0")
+        elif not self.is_stopping:  # a second signal would tell it not to drain
+            self.is_stopping = True
+            self.process.send_signal(signal.SIGTERM)
 
 
 class Node:
     def __init__(self, plane):
         self.plane, self.pods, self.stopping = plane, {}, threading.Event()
-        # A subnet of its own, so that two test runs on one machine don't meet.
-        self.addresses = (f"127.{1 + os.getpid() % 90}.0.{host}" for host in count(2))
-        room = {"cpu": "64", "memory": "256Gi", "pods": "100"}
-        status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
-        plane.call("POST", "/api/v1/nodes", {"metadata": {"name": NAME}, "status": status})
-        plane.call("PATCH", f"/api/v1/nodes/{NAME}", {"spec": {"taints": None}})
+        self.addresses = addresses()
+        register_node(plane, **{"nvidia.com/gpu": "1"})
 
     def run(self):
         while not self.stopping.wait(0.5):
-            for manifest in self.plane.call("GET", f"/api/v1/pods?fieldSelector=spec.nodeName={NAME}")[
-                "items"
-            ]:
-                if (name := manifest["metadata"]["name"]) not in self.pods:
-                    self.pods[name] = Pod(self.plane, manifest, next(self.addresses))
-                try:
-                    self.pods[name].terminate() if "deletionTimestamp" in manifest["metadata"] else self.pods[
-                        name
-                    ].sync()
-                except urllib.error.HTTPError as error:
-                    if error.code != 404:  # it, or something that it mounts, is gone or not there yet
-                        raise
+            with suppress(OSError, HTTPException):  # the API server is away, or a Pod has just gone
+                for manifest in self.plane.get(f"/api/v1/pods?fieldSelector=spec.nodeName={NAME}")["items"]:
+                    if (name := manifest["metadata"]["name"]) not in self.pods:
+                        self.pods[name] = Pod(self.plane, manifest, next(self.addresses))
+                    with suppress(urllib.error.HTTPError):
+                        pod = self.pods[name]
+                        pod.terminate() if "deletionTimestamp" in manifest["metadata"] else pod.sync()
 
     def live(self, prefix):
         pods = [pod for name, pod in list(self.pods.items()) if name.startswith(prefix)]
         return [pod for pod in pods if pod.process and pod.process.poll() is None]
 
     def logs(self):
-        return "\n".join(
-            f"--- {name}\n{pod.log[-1500:]}" for name, pod in self.pods.items() if pod.restarts >= 0
-        )
+        return "\n".join(f"--- {name}\n{pod.log[-1500:]}" for name, pod in list(self.pods.items())[-8:])
 
 
 @contextmanager

@@ -1,11 +1,14 @@
+{{- /* With --reuse-values, a release from an older chart has none of the newer values. */ -}}
+{{- $workers := .Values.searchWorkers | default 1 | int }}
+{{- $limit := dict "limits" (dict "memory" (printf "%dMi" (add 768 (mul 256 $workers)))) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ .Release.Name }}-operator
   namespace: {{ .Release.Namespace }}
 spec:
-  # Never two at once: each would run its own trials.
-  replicas: 1
+  replicas: {{ dig "replicas" 1 .Values.AsMap }}
+  # Two versions never run at once. Serving goes on in between.
   strategy:
     type: Recreate
   selector:
@@ -20,6 +23,12 @@ spec:
     spec:
       serviceAccountName: {{ .Release.Name }}-operator
       enableServiceLinks: false
+      {{- range $name, $value := pick .Values.AsMap "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- with $value }}
+      {{ $name }}:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -35,6 +44,24 @@ spec:
             - --port=8080
             - {{ printf "--engine-image=%s" .Values.engineImage | quote }}
             - {{ printf "--gateway-image=%s" .Values.image | quote }}
+            {{- with .Values.cudaImage }}
+            - {{ printf "--cuda-image=%s" . | quote }}
+            {{- end }}
+            - --own-namespace={{ .Release.Namespace }}
+            - --lease={{ .Release.Name }}-operator
+            - --search-workers={{ $workers }}
+            {{- range .Values.namespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- range (.Values.monitoring).namespaces }}
+            - --scraper-namespace={{ . }}
+            {{- end }}
+          env:
+            - name: SETPOINT_POD_NAME
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+          ports:
+            - {name: http, containerPort: 8080}
           startupProbe:
             httpGet: {path: /health, port: 8080}
             periodSeconds: 2
@@ -43,7 +70,8 @@ spec:
             httpGet: {path: /health, port: 8080}
             timeoutSeconds: 5
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- toYaml (merge (deepCopy (.Values.resources | default dict)) $limit) | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

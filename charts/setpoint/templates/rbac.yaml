@@ -1,13 +1,4 @@
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ .Release.Name }}-operator
-  namespace: {{ .Release.Namespace }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ .Release.Name }}-operator
+{{- define "setpoint.rules" }}
 rules:
   - apiGroups: [setpoint.dev]
     resources: [llmdeployments]
@@ -15,37 +6,87 @@ rules:
   - apiGroups: [setpoint.dev]
     resources: [llmdeployments/status]
     verbs: [patch]
-  # kopf waits for the CRD to appear.
-  - apiGroups: [apiextensions.k8s.io]
-    resources: [customresourcedefinitions]
-    verbs: [list, watch]
-  # The operator only lists pods. It must hold `watch` too, to grant that to gateways.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # A deployment's children. Kubernetes deletes them with their owner.
+  # A deployment's children. Nothing is ever deleted: Kubernetes collects them with their owner.
   - apiGroups: [""]
     resources: [configmaps, secrets, services, serviceaccounts]
-    verbs: [get, create, patch]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, create, patch]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
-    verbs: [get, create, patch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ .Release.Name }}-operator
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ .Release.Name }}-operator
+    verbs: [get, list, watch, create, patch]
+{{- end }}
+{{- define "setpoint.subjects" }}
 subjects:
   - kind: ServiceAccount
     name: {{ .Release.Name }}-operator
     namespace: {{ .Release.Namespace }}
+{{- end -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .Release.Name }}-operator
+  namespace: {{ .Release.Namespace }}
+{{- range .Values.namespaces | default (list "") }}
+{{- $kind := empty . | ternary "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $.Release.Name }}-operator
+  {{- with . }}
+  namespace: {{ quote . }}
+  {{- end }}
+{{- include "setpoint.rules" $ }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $.Release.Name }}-operator
+  {{- with . }}
+  namespace: {{ quote . }}
+  {{- end }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $.Release.Name }}-operator
+{{- include "setpoint.subjects" $ }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ .Release.Name }}-lease
+  namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ .Release.Name }}-operator]
+    verbs: [get, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .Release.Name }}-lease
+  namespace: {{ .Release.Namespace }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ .Release.Name }}-lease
+{{- include "setpoint.subjects" . }}

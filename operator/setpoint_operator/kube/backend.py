@@ -1,132 +1,256 @@
 """Runs a deployment as Kubernetes objects that its resource owns, so that deleting it needs no finalizer."""
 
+import asyncio
 import logging
 import secrets
 import time
 from base64 import b64decode
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.backend import StalledError
+from setpoint_operator.kube import drift, pods
 from setpoint_operator.kube.api import Api, ApiError, path_of, path_to
-from setpoint_operator.kube.engine_objects import ENGINE, engine_objects
-from setpoint_operator.kube.gateway_objects import GATEWAY, gateway_objects, service_url
+from setpoint_operator.kube.children import Installation, Situation, children
+from setpoint_operator.kube.gateway_objects import service_url
+from setpoint_operator.kube.mirror import Mirror
 from setpoint_operator.kube.objects import (
-    COMPONENT_LABEL,
+    ADMIN,
     DEPLOYMENT_LABEL,
+    ENGINE,
+    GATEWAY,
+    TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
     Object,
     Owner,
-    admin_secret,
+    digest_of,
+    template_digest,
 )
-from setpoint_operator.kube.pods import as_member, is_leaving, template_digest
 from setpoint_operator.spec import API_VERSION, KIND, Spec
 from setpoint_operator.status import Status
+from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.controller import describe
 from setpoint_tuner.state import FinishedTrial, Result, format_timestamp
 
 logger = logging.getLogger(__name__)
 
-# How long an edited or deleted child can go unrepaired. Applying an unchanged one stores nothing.
-_REPAIR_SECONDS = 30
+_KEY_SECONDS = 10  # tenants' Secrets are read by name: watching them would mean holding everyone's
+_REFUSAL_SECONDS = 15
+_STUCK_SECONDS = 600
+_MOST_CREATING = 8
+
+
+class GoneError(Exception):
+    """The resource has been deleted."""
 
 
 @dataclass(frozen=True)
-class Images:
-    engine: str
-    gateway: str
+class Cluster:
+    """What all deployments share."""
+
+    api: Api
+    mirror: Mirror
+    installation: Installation
+    # Hundreds of new resources at once must not crowd out the status writes of those that run.
+    creating: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MOST_CREATING))
+    clock: Callable[[], float] = time.time
 
 
 class KubeBackend:
-    def __init__(self, api: Api, owner: Owner, images: Images) -> None:
-        self.path = path_of(API_VERSION, KIND, owner.namespace, owner.name)
-        self._api = api
+    def __init__(self, cluster: Cluster, owner: Owner, status: Status) -> None:
+        self._path = path_of(API_VERSION, KIND, owner.namespace, owner.name)
+        self._cluster = cluster
+        self._api = cluster.api
         self._owner = owner
-        self._images = images
+        self._status = status
         self._token = ""
-        self._applied: dict[str, Object] = {}
-        self._digests: dict[str, str | None] = {}
-        self._repaired_at = time.monotonic()
+        self._keys = TenantKeys({}, {})
+        self._keys_read: tuple[object, float] = ([], 0.0)  # for which tenants, and when
+        self._in_place: object = None  # all that the last complete `ensure` depended on
+        self._refusal: tuple[object, StalledError, float] | None = None
 
     async def ensure(self, spec: Spec, knobs: Knobs) -> None:
-        if time.monotonic() - self._repaired_at > _REPAIR_SECONDS:
-            self._applied, self._repaired_at = {}, time.monotonic()
-        self._token = self._token or await self._stored_token() or secrets.token_urlsafe(32)
-        children = [
-            admin_secret(self._owner, self._token),
-            *engine_objects(self._owner, spec, knobs, self._images.engine),
-            *gateway_objects(self._owner, self._images.gateway),
-        ]
-        stale = [child for child in children if self._applied.get(path_to(child)) != child]
+        await self._read_keys(spec)
+        self._token = self._token or await self._find_token()
+        works = any(not engine.problem for engine in self._members(ENGINE))
+        running = self._deployment(ENGINE) if works else None  # a default image that fails isn't kept
+        situation = Situation(knobs, self._token, self._keys, running, self._stuck())
+        family = self._cluster.mirror.family(self._owner)
+        inputs = spec, situation, [child for (kind, _), child in family.items() if kind != "Pod"]
+        if inputs == self._in_place:
+            return
+        if self._refusal and self._refusal[0] == inputs and self._cluster.clock() < self._refusal[2]:
+            raise self._refusal[1].with_traceback(None)
         try:
-            for child in stale:
-                await self._check_ours(child)
-            for child in stale:
-                await self._apply(child)
-        except ApiError as error:
-            if error.status in (400, 403, 422):
-                raise StalledError("ChildRefused", str(error)) from None
+            await self._put_in_place(children(self._owner, spec, situation, self._cluster.installation))
+        except StalledError as error:
+            self._refusal = inputs, error, self._cluster.clock() + _REFUSAL_SECONDS
             raise
+        self._in_place = inputs
 
     async def workloads(self) -> Workloads:
-        owner = self._owner
-        # Version 0 is served from the API server's cache.
-        listing = await self._api.get(
-            path_of("v1", "Pod", owner.namespace),
-            labelSelector=f"{DEPLOYMENT_LABEL}={owner.name}",
-            resourceVersion="0",
+        deployments = filter(None, map(self._deployment, (ENGINE, GATEWAY)))
+        gateway = self._deployment(GATEWAY)
+        return Workloads(
+            url=service_url(self._owner),
+            admin_token=self._token,
+            engines=self._members(ENGINE),
+            gateways=self._members(GATEWAY),
+            selector=",".join(f"{key}={value}" for key, value in self._owner.labels(ENGINE).items()),
+            problem=next(filter(None, map(pods.refusal_of, deployments)), None),
+            locked_out=self._keys.locked_out,
+            gateways_wanted=gateway["spec"]["replicas"] if gateway else 1,
         )
-        pods = [pod for pod in (listing or {}).get("items", []) if not is_leaving(pod)]
-
-        def members(component: str) -> list[Member]:
-            ours = (pod for pod in pods if pod["metadata"]["labels"].get(COMPONENT_LABEL) == component)
-            return [as_member(pod, self._digests.get(component)) for pod in ours]
-
-        selector = ",".join(f"{key}={value}" for key, value in owner.labels(ENGINE).items())
-        return Workloads(service_url(owner), self._token, members(ENGINE), members(GATEWAY), selector)
 
     async def save(self, status: Status) -> None:
-        await self._api.replace_status(self.path, self._owner.uid, status.as_json())
+        await self._api.replace_status(self._path, self._owner.uid, status.as_json())
+        last, self._status = self._status, status
+        stalled, before = status.condition("Stalled"), last.condition("Stalled")
+        if stalled and stalled.status == "True" and not (before and before.reason == stalled.reason):
+            await self._record(stalled.reason, stalled.message, is_warning=True)
+        if (
+            status.autoscaling
+            and last.autoscaling
+            and status.autoscaling.replicas != last.autoscaling.replicas
+        ):
+            await self._record("Scaled", f"To {status.autoscaling.replicas}. {status.autoscaling.reason}")
 
     async def announce(self, trial: FinishedTrial) -> None:
-        owner, now = self._owner, format_timestamp(time.time())
+        await self._record(
+            f"Trial{trial.result}",
+            f"{describe(trial)} Its knobs: {trial.knobs}",
+            is_warning=trial.result in (Result.CRASHED, Result.ROLLED_BACK),
+        )
+
+    async def _record(self, reason: str, message: str, *, is_warning: bool = False) -> None:
+        owner, now = self._owner, format_timestamp(self._cluster.clock())
+        logger.info("%s: %s", reason, message, extra={"resource": f"{owner.namespace}/{owner.name}"})
         event = {
-            "metadata": {"generateName": f"{owner.name}-trial-"},
+            "metadata": {"generateName": f"{owner.name}-"},
             "involvedObject": owner.reference() | {"namespace": owner.namespace},
-            "type": "Warning" if trial.result in (Result.CRASHED, Result.ROLLED_BACK) else "Normal",
-            "reason": f"Trial{trial.result}",
-            "message": f"{describe(trial)} Its knobs: {trial.knobs}",
+            "type": "Warning" if is_warning else "Normal",
+            "reason": reason,
+            "message": message,
             "source": {"component": "setpoint"},
             "firstTimestamp": now,
             "lastTimestamp": now,
         }
         try:
             await self._api.create(path_of("v1", "Event", owner.namespace), event)
-        except ApiError as error:  # status has the trial all the same
-            logger.warning("%s/%s: an Event was refused: %s", owner.namespace, owner.name, error)
+        except Exception as error:  # status has it all the same
+            logger.warning("%s/%s: an Event was lost: %r", owner.namespace, owner.name, error)
 
-    async def _apply(self, child: Object) -> None:
-        await self._api.apply(child)
-        self._applied[path_to(child)] = child
-        if child["kind"] == "Deployment":
-            self._digests[child["metadata"]["labels"][COMPONENT_LABEL]] = template_digest(
-                child["spec"]["template"]
-            )
+    async def _put_in_place(self, wanted: list[Object]) -> None:
+        stale = [
+            child
+            for child in map(drift.stamped, wanted)
+            if not (held := self._held(child["kind"], child["metadata"]["name"]))
+            or drift.has_drifted(child, held)
+        ]
+        if stale and self._deployment(ENGINE):
+            await self._apply(stale)
+        elif stale:
+            async with self._cluster.creating:
+                await self._apply(stale)
 
-    async def _stored_token(self) -> str | None:
-        secret = await self._api.get(path_to(admin_secret(self._owner, ""))) or {}
-        return b64decode(secret.get("data", {}).get(TOKEN_KEY, "")).decode() if self._owns(secret) else None
+    async def _apply(self, stale: list[Object]) -> None:
+        # Children may be missing because they are being collected, before we have heard why.
+        metadata = (await self._api.get(self._path) or {}).get("metadata", {})
+        if metadata.get("uid") != self._owner.uid or "deletionTimestamp" in metadata:
+            raise GoneError
+        existing = [await self._check_ours(child) for child in stale]
+        refusals = []
+        for child, held in zip(stale, existing, strict=True):
+            try:
+                if held and drift.was_edited(held):
+                    await self._api.merge(path_to(child), drift.claiming_edits(held))
+                self._cluster.mirror.note(child["kind"], await self._api.apply(child))
+            except ApiError as error:
+                if error.status not in (400, 403, 422):
+                    raise
+                refusals.append(str(error))  # the rest go on: one of them may revoke a key
+        if refusals:
+            raise StalledError("ChildRefused", refusals[0])
 
-    async def _check_ours(self, child: Object) -> None:
+    async def _check_ours(self, child: Object) -> Object | None:
         """A forced apply would otherwise take over a stranger's object that has the same name."""
-        existing = await self._api.get(path_to(child))
+        kind, name = child["kind"], child["metadata"]["name"]
+        existing = self._held(kind, name) or await self._api.get(path_to(child))
         if existing and not self._owns(existing):
-            name = f"{child['kind']} {child['metadata']['name']}"
             raise StalledError(
-                "NameTaken", f"{name} exists, and isn't this deployment's. Rename one of them."
+                "NameTaken", f"{kind} {name} exists, and isn't this deployment's. Rename one of them."
             )
+        return existing
 
     def _owns(self, obj: Object) -> bool:
-        # By label, not by uid, so that children are adopted after a restore from backup.
-        return bool(obj.get("metadata", {}).get("labels", {}).get(DEPLOYMENT_LABEL) == self._owner.name)
+        """The label counts too, so that children are adopted after a restore from backup."""
+        metadata = obj["metadata"]
+        return metadata.get("labels", {}).get(DEPLOYMENT_LABEL) == self._owner.name or any(
+            owner["uid"] == self._owner.uid for owner in metadata.get("ownerReferences", [])
+        )
+
+    async def _find_token(self) -> str:
+        name = self._owner.child_name(ADMIN)
+        secret = self._held("Secret", name)
+        if not secret and self._deployment(ENGINE):  # it may only have lost its label
+            secret = await self._api.get(path_of("v1", "Secret", self._owner.namespace, name))
+        if (
+            secret
+            and self._owns(secret)
+            and not drift.was_edited(secret)
+            and TOKEN_KEY in secret.get("data", {})
+        ):
+            issue = secret["metadata"].get("annotations", {}).get(TOKEN_ISSUE_ANNOTATION)
+            token = b64decode(secret["data"][TOKEN_KEY]).decode()
+        else:
+            token = secrets.token_urlsafe(32)
+            issue = digest_of(token) if self._deployment(ENGINE) else None
+        self._owner = replace(self._owner, token_issue=issue)
+        return token
+
+    async def _read_keys(self, spec: Spec) -> None:
+        (tenants, read_at), now = self._keys_read, self._cluster.clock()
+        if tenants == spec.tenants and now - read_at < _KEY_SECONDS:
+            return
+        names = sorted({tenant.key_secret_ref.name for tenant in spec.tenants})
+        # Any failure but a 404 ends the pass, so that an outage locks no one out.
+        found = await asyncio.gather(
+            *(self._api.get(path_of("v1", "Secret", self._owner.namespace, name)) for name in names)
+        )
+        entries = {
+            name: {key: b64decode(value) for key, value in secret.get("data", {}).items()}
+            for name, secret in zip(names, found, strict=True)
+            if secret
+        }
+        self._keys, self._keys_read = tenant_keys(spec.tenants, entries), (spec.tenants, now)
+
+    def _held(self, kind: str, name: str) -> Object | None:
+        return self._cluster.mirror.family(self._owner).get((kind, name))
+
+    def _deployment(self, component: str) -> Object | None:
+        return self._held("Deployment", self._owner.child_name(component))
+
+    def _pods(self, component: str) -> list[Object]:
+        family, name = self._cluster.mirror.family(self._owner), self._owner.child_name(component)
+        return [
+            pod
+            for (kind, _), pod in sorted(family.items())
+            if kind == "Pod" and pods.belongs_to(pod, name) and not pods.is_leaving(pod)
+        ]
+
+    def _members(self, component: str) -> list[Member]:
+        deployment = self._deployment(component)
+        digest = template_digest(deployment["spec"]["template"]) if deployment else None
+        return [pods.as_member(pod, digest) for pod in self._pods(component)]
+
+    def _stuck(self) -> frozenset[str]:
+        long_ago = self._cluster.clock() - _STUCK_SECONDS
+
+        def is_stuck(component: str) -> bool:
+            refused = pods.refused_since(self._deployment(component) or {})
+            failing = [pods.failing_since(pod) for pod in self._pods(component)]
+            return any(since is not None and since < long_ago for since in (refused, *failing))
+
+        return frozenset(filter(is_stuck, (ENGINE, GATEWAY)))

@@ -6,11 +6,28 @@ from typing import Any
 import yaml
 
 from setpoint_engine.core.knobs import Knob
-from setpoint_operator.spec import GROUP, KIND, NAME_PATTERN, NAME_RULE, PLURAL, VERSION, Spec
+from setpoint_operator.pod_spec import GPU
+from setpoint_operator.spec import (
+    GROUP,
+    KIND,
+    NAME_PATTERN,
+    NAME_RULE,
+    NOT_IN_S3,
+    NOT_ON_THE_HUB,
+    PLURAL,
+    TOO_FEW_GPUS,
+    VERSION,
+    Spec,
+)
 from setpoint_operator.status import Status
 
 Schema = dict[str, Any]
 
+_KEEP = {
+    "helm.sh/resource-policy": "keep",
+    "argocd.argoproj.io/sync-options": "Delete=false,Prune=false",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
 _COLUMNS = [
     ("Model", "string", ".spec.model"),
     ("Ready", "integer", ".status.readyReplicas"),
@@ -31,7 +48,7 @@ def definition() -> Schema:
         "properties": {
             "metadata": {"type": "object"},
             "spec": _structural(spec, spec["$defs"])
-            | {"description": "The model to serve, and how.", "x-kubernetes-validations": _knob_rules()},
+            | {"description": "The model to serve, and how.", "x-kubernetes-validations": _spec_rules()},
             "status": _status_schema(),
         },
         "x-kubernetes-validations": [
@@ -56,8 +73,8 @@ def definition() -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        # Deleting a CRD deletes every resource of its kind, so `helm uninstall` must leave it.
-        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": {"helm.sh/resource-policy": "keep"}},
+        # Deleting a CRD deletes every resource of its kind, so removing the operator must leave it.
+        "metadata": {"name": f"{PLURAL}.{GROUP}", "annotations": _KEEP},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced",
@@ -86,13 +103,31 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
         schema["properties"] = {
             name: _structural(each, definitions) for name, each in schema["properties"].items()
         }
-        if "default" in schema:
+        if schema.get("default") is not None:
             schema["default"] = {}  # its fields bring their own
+    if "items" in schema:
+        schema["items"] = _structural(schema["items"], definitions)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
     if values := schema.pop("additionalProperties", None):
         schema["additionalProperties"] = _structural(values, definitions)
     return {
         key: value for key, value in schema.items() if key not in ("title", "$defs") and value is not None
     }
+
+
+def _spec_rules() -> list[Schema]:
+    gpus = f"quantity(string(self.resources.limits['{GPU}']))"
+    rules = {
+        TOO_FEW_GPUS: f"!('{GPU}' in self.resources.limits) || {gpus}.isLessThan(quantity('1'))"
+        f" || {gpus}.asApproximateFloat() >= double(self.engine.tensorParallelSize)",
+        NOT_ON_THE_HUB: "!has(self.source.revision) && !has(self.source.tokenSecretRef)"
+        " || !self.model.contains('://') && !self.model.startsWith('/')",
+        NOT_IN_S3: "!has(self.source.s3) || self.model.startsWith('s3://')",
+        "autoscaling.minReplicas must be at most autoscaling.maxReplicas": "!has(self.autoscaling)"
+        " || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas",
+    }
+    return [*({"rule": rule, "message": message} for message, rule in rules.items()), *_knob_rules()]
 
 
 def _knob_rules() -> list[Schema]:
@@ -125,7 +160,9 @@ def _status_schema() -> Schema:
     for name, field in Status.model_json_schema()["properties"].items():
         kind = field.get("anyOf", [field])[0].get("type")
         shape = {"type": "array", "items": dict(open_object)} if kind == "array" else {"type": kind}
-        properties[name] = (shape if kind else open_object) | {"description": field["description"]}
+        properties[name] = (shape if kind not in (None, "object") else open_object) | {
+            "description": field["description"]
+        }
     return {
         "type": "object",
         "description": "What is running, how it measures up, and what the tuner is doing.",

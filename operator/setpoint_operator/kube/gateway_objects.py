@@ -1,19 +1,18 @@
 """The gateway's objects. It watches engine Pods itself, so serving goes on while the operator is down."""
 
-from setpoint_gateway.config import GatewayConfig, PodSelector
-from setpoint_operator.kube.engine_objects import ENGINE
-from setpoint_operator.kube.objects import PORT, Object, Owner, deployment, probe
+from setpoint_gateway.config import PodSelector
+from setpoint_operator.kube.objects import ENGINE, GATEWAY, PORT, RBAC, Object, Owner, deployment, probe
+from setpoint_operator.spec import Spec
+from setpoint_operator.tenancy import TenantKeys
+from setpoint_operator.workloads import gateway_settings
 
-GATEWAY = "gateway"
-_RBAC = "rbac.authorization.k8s.io"
 _CONFIG_FOLDER, _CONFIG_FILE = "/etc/setpoint", "gateway.json"
 
 
-def gateway_objects(owner: Owner, image: str) -> list[Object]:
+def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> list[Object]:
     name = owner.child_name(GATEWAY)
-    config = GatewayConfig(
-        pods=PodSelector(namespace=owner.namespace, labels=owner.labels(ENGINE), port=PORT)
-    )
+    engines = PodSelector(namespace=owner.namespace, labels=owner.labels(ENGINE), port=PORT)
+    config = gateway_settings(spec, keys, spec.gateway.replicas).model_copy(update={"pods": engines})
     container = {
         "image": image,
         "args": ["gateway", "--host=0.0.0.0", f"--port={PORT}", f"--config={_CONFIG_FOLDER}/{_CONFIG_FILE}"],
@@ -22,26 +21,31 @@ def gateway_objects(owner: Owner, image: str) -> list[Object]:
         "startupProbe": probe("/health", period=1, failures=120),
         # Not /ready: with no engine, clients should get a 503 that is recorded, not a refused connection.
         "readinessProbe": probe("/health", period=2, failures=3),
+        # The Service sends connections to a pod for a moment after it is told to stop.
+        "lifecycle": {"preStop": {"exec": {"command": ["sleep", "5"]}}},
     }
-    pod = {"serviceAccountName": name, "volumes": [{"name": "config", "configMap": {"name": name}}]}
+    pod = spec.pod.model_dump(include={"image_pull_secrets"}, exclude_none=True) | {
+        "serviceAccountName": name,
+        "volumes": [{"name": "config", "secret": {"secretName": name}}],
+    }
     watch_pods = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
     service = {
         "selector": owner.labels(GATEWAY),
         "ports": [{"name": "http", "port": PORT, "targetPort": "http"}],
     }
     return [
-        owner.child("v1", "ServiceAccount", GATEWAY),
-        owner.child(f"{_RBAC}/v1", "Role", GATEWAY, rules=[watch_pods]),
+        owner.child("ServiceAccount", GATEWAY),
+        owner.child("Role", GATEWAY, rules=[watch_pods]),
         owner.child(
-            f"{_RBAC}/v1",
             "RoleBinding",
             GATEWAY,
-            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
+            roleRef={"apiGroup": RBAC, "kind": "Role", "name": name},
             subjects=[{"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}],
         ),
-        owner.child("v1", "ConfigMap", GATEWAY, data={_CONFIG_FILE: config.model_dump_json()}),
-        deployment(owner, GATEWAY, 1, container, pod),
-        owner.child("v1", "Service", GATEWAY, name=owner.name, spec=service),
+        # A Secret, because a weak key can be guessed from its digest.
+        owner.secret(GATEWAY, {_CONFIG_FILE: config.model_dump_json(exclude_defaults=True)}),
+        deployment(owner, GATEWAY, spec.gateway.replicas, container, pod),
+        owner.child("Service", GATEWAY, name=owner.name, spec=service),
     ]
 
 

@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -12,10 +13,20 @@ from setpoint_operator.workloads import ADMIN_TOKEN_VARIABLE
 Object = dict[str, Any]
 
 PORT = 8000
+ENGINE, GATEWAY, ADMIN = "engine", "gateway", "admin"
 DEPLOYMENT_LABEL, COMPONENT_LABEL = f"{GROUP}/deployment", "app.kubernetes.io/component"
-TEMPLATE_ANNOTATION = f"{GROUP}/template"
+TEMPLATE_ANNOTATION, TOKEN_ISSUE_ANNOTATION = f"{GROUP}/template", f"{GROUP}/token-issue"
 TOKEN_KEY = "token"
-_USER = 65532
+USER = 65532
+RBAC = "rbac.authorization.k8s.io"
+# The kinds of child, with their API versions.
+KINDS = {
+    **dict.fromkeys(("Secret", "ConfigMap", "ServiceAccount", "Service"), "v1"),
+    **dict.fromkeys(("Role", "RoleBinding"), f"{RBAC}/v1"),
+    "Deployment": "apps/v1",
+    "PodDisruptionBudget": "policy/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
+}
 _DRAIN_SECONDS = 300
 
 
@@ -24,6 +35,8 @@ class Owner:
     name: str
     namespace: str
     uid: str
+    # Set once the admin Secret has been lost and made anew. Pods hold the old token, so this rolls them.
+    token_issue: str | None = None
 
     def child_name(self, component: str) -> str:
         return f"{self.name}-{component}"
@@ -35,20 +48,27 @@ class Owner:
     def reference(self) -> Object:
         return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
 
-    def child(
-        self, api_version: str, kind: str, component: str, *, name: str | None = None, **body: object
-    ) -> Object:
+    def child(self, kind: str, component: str, *, name: str | None = None, **body: object) -> Object:
         metadata = {
             "name": name or self.child_name(component),
             "namespace": self.namespace,
             "labels": self.labels(component) | {"app.kubernetes.io/managed-by": "setpoint"},
             "ownerReferences": [self.reference() | {"controller": True}],
         }
-        return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **body}
+        return {"apiVersion": KINDS[kind], "kind": kind, "metadata": metadata, **body}
+
+    def secret(self, component: str, entries: Mapping[str, str]) -> Object:
+        data = {key: b64encode(text.encode()).decode() for key, text in entries.items()}
+        return self.child("Secret", component, data=data)
 
 
-def admin_secret(owner: Owner, token: str) -> Object:
-    return owner.child("v1", "Secret", "admin", data={TOKEN_KEY: b64encode(token.encode()).decode()})
+def digest_of(content: object) -> str:
+    return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def template_digest(pod_or_template: Object) -> str | None:
+    digest: str | None = pod_or_template["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION)
+    return digest
 
 
 def probe(path: str, *, period: int, failures: int) -> Object:
@@ -60,18 +80,14 @@ def probe(path: str, *, period: int, failures: int) -> Object:
     }
 
 
-def deployment(owner: Owner, component: str, replicas: int, container: Object, pod: Object) -> Object:
-    """A Deployment of one `setpoint` container, at the `restricted` Pod Security level."""
-    token = {"secretKeyRef": {"name": owner.child_name("admin"), "key": TOKEN_KEY}}
-    container = container | {
-        "name": component,
+def hardened(name: str, container: Object) -> Object:
+    """A `setpoint` container, at the `restricted` Pod Security level."""
+    return container | {
+        "name": name,
         "command": ["setpoint"],
         # The kubelet would expand $(NAME) in a user's text.
         "args": [argument.replace("$", "$$") for argument in container["args"]],
-        "env": [{"name": ADMIN_TOKEN_VARIABLE, "valueFrom": token}, *container.get("env", [])],
-        "ports": [{"name": "http", "containerPort": PORT}],
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, *container.get("volumeMounts", [])],
-        "livenessProbe": probe("/health", period=10, failures=3),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -79,23 +95,59 @@ def deployment(owner: Owner, component: str, replicas: int, container: Object, p
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def deployment(
+    owner: Owner,
+    component: str,
+    replicas: int,
+    container: Object,
+    pod: Object,
+    *,
+    labels: Mapping[str, str] | None = None,
+    annotations: Mapping[str, str] | None = None,
+    surge: int | str = 1,
+    unavailable: int | str = 0,
+) -> Object:
+    token = {"secretKeyRef": {"name": owner.child_name(ADMIN), "key": TOKEN_KEY}}
+    container = hardened(component, container) | {
+        "env": [{"name": ADMIN_TOKEN_VARIABLE, "valueFrom": token}, *container.get("env", [])],
+        "ports": [{"name": "http", "containerPort": PORT}],
+        "livenessProbe": probe("/health", period=10, failures=3),
+    }
     pod = pod | {
         "containers": [container],
         "volumes": [{"name": "scratch", "emptyDir": {}}, *pod.get("volumes", [])],
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": _DRAIN_SECONDS,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": _USER,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "securityContext": pod.get("securityContext", {})
+        | {"runAsNonRoot": True, "runAsUser": USER, "seccompProfile": {"type": "RuntimeDefault"}},
     }
-    digest = sha256(json.dumps(pod, sort_keys=True).encode()).hexdigest()[:12]
-    metadata = {"labels": owner.labels(component), "annotations": {TEMPLATE_ANNOTATION: digest}}
+    labels, annotations = dict(labels or {}), dict(annotations or {})
+    if owner.token_issue:
+        annotations[TOKEN_ISSUE_ANNOTATION] = owner.token_issue
+    digest = digest_of([pod, labels, annotations] if labels or annotations else pod)
+    metadata = {
+        "labels": labels | owner.labels(component),
+        "annotations": annotations | {TEMPLATE_ANNOTATION: digest},
+    }
     spec = {
         "replicas": replicas,
         "selector": {"matchLabels": owner.labels(component)},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+        "strategy": {
+            "type": "RollingUpdate",
+            "rollingUpdate": {"maxSurge": surge, "maxUnavailable": unavailable},
+        },
         "template": {"metadata": metadata, "spec": pod},
     }
-    return owner.child("apps/v1", "Deployment", component, spec=spec)
+    return owner.child("Deployment", component, spec=spec)
+
+
+def disruption_budget(owner: Owner, component: str, *, gives_way: bool) -> Object:
+    """One pod at a time. It gives way when a replacement can't start, or it would block a drain for good."""
+    spec = {
+        "selector": {"matchLabels": owner.labels(component)},
+        "maxUnavailable": "100%" if gives_way else 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return owner.child("PodDisruptionBudget", component, spec=spec)

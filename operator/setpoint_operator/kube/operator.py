@@ -1,4 +1,4 @@
-"""The kopf operator. It runs one control loop for each LLMDeployment.
+"""The kopf operator. It waits for the Lease, then runs one control loop for each LLMDeployment.
 
 Only `on.event` is used. kopf's timers and daemons add a finalizer, which would make deleting a
 resource hang while the operator is down.
@@ -6,94 +6,156 @@ resource hang while the operator is down.
 
 import asyncio
 import logging
-from contextlib import suppress
+import signal
+import socket
+from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import aiohttp
 import kopf
-from pydantic import ValidationError
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
 
-from setpoint_operator.backend import StalledError
 from setpoint_operator.kube.api import Api, connect
-from setpoint_operator.kube.backend import Images, KubeBackend
-from setpoint_operator.kube.objects import Object, Owner
-from setpoint_operator.manifest import ManifestError, parse_spec
-from setpoint_operator.reconcile import PASS_SECONDS, Reconciler
+from setpoint_operator.kube.backend import Cluster, KubeBackend
+from setpoint_operator.kube.children import Installation
+from setpoint_operator.kube.lease import Lease
+from setpoint_operator.kube.loops import Loops
+from setpoint_operator.kube.metrics import Metrics
+from setpoint_operator.kube.mirror import Mirror
+from setpoint_operator.kube.objects import Owner
+from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.spec import GROUP, PLURAL, VERSION
 from setpoint_operator.status import Status
 
 logger = logging.getLogger(__name__)
 
+_MEASUREMENT_SECONDS = 15  # each one is a write to etcd
 
-class Loops:
-    def __init__(self, api: Api, session: aiohttp.ClientSession, images: Images) -> None:
+
+@dataclass(frozen=True)
+class Settings:
+    installation: Installation
+    namespaces: Sequence[str]  # none for all
+    lease: str | None  # its name, in the operator's namespace
+    identity: str
+    search_workers: int
+
+
+class Operator:
+    def __init__(self, api: Api, session: aiohttp.ClientSession, settings: Settings) -> None:
         self._api = api
         self._session = session
-        self._images = images
-        self._tasks: dict[Owner, asyncio.Task[None]] = {}
+        self._settings = settings
+        self._metrics = Metrics()
+        self._watching: tuple[Mirror, Loops] | None = None
 
-    async def on_event(self, body: kopf.Body, **_: Any) -> None:
-        owner = Owner(body["metadata"]["name"], body["metadata"]["namespace"], body["metadata"]["uid"])
-        if owner not in self._tasks:
-            self._tasks[owner] = asyncio.create_task(self._run(owner))
-            self._tasks[owner].add_done_callback(lambda _: self._tasks.pop(owner))
+    async def run(self) -> None:
+        settings = self._settings
+        if not (settings.lease and (namespace := settings.installation.operator_namespace)):
+            await self._lead()
+            return
+        lease = Lease(self._api, namespace, settings.lease, settings.identity)
+        await lease.acquire()
+        try:
+            await _until_one_ends(lease.keep(), self._lead())
+        finally:
+            await lease.release()
 
-    async def close(self) -> None:
-        for task in list(self._tasks.values()):
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
+    async def _lead(self) -> None:
+        namespaces: Sequence[str | None] = self._settings.namespaces or [None]
+        cluster = Cluster(self._api, Mirror(self._api, namespaces), self._settings.installation)
 
-    async def _run(self, owner: Owner) -> None:
-        """Each pass reads the resource afresh, so a missed event can't leave a loop stale or orphaned."""
-        backend, reconciler = KubeBackend(self._api, owner, self._images), None
-        while True:
-            try:
-                resource = await self._api.get(backend.path)
-                metadata = resource["metadata"] if resource else {}
-                if not resource or metadata["uid"] != owner.uid or "deletionTimestamp" in metadata:
-                    return
-                reconciler = reconciler or Reconciler(backend, self._session, _saved_status(resource))
-                try:
-                    await reconciler.reconcile(parse_spec(resource["spec"]), metadata["generation"])
-                except ManifestError as error:
-                    await reconciler.stall(StalledError("InvalidSpec", str(error)), metadata["generation"])
-            except Exception as error:  # no one deployment's trouble may end the operator
-                logger.warning(
-                    "%s/%s: this pass failed, and will be retried: %r", owner.namespace, owner.name, error
-                )
-            await asyncio.sleep(PASS_SECONDS)
+        def reconciler_for(owner: Owner, status: Status) -> Reconciler:
+            backend = KubeBackend(cluster, owner, status)
+            return Reconciler(backend, self._session, status, measurement_seconds=_MEASUREMENT_SECONDS)
 
+        loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
+        self._watching = cluster.mirror, loops
+        self._metrics.lead(loops.statuses)
 
-def _saved_status(resource: Object) -> Status:
-    try:
-        return Status.model_validate(resource.get("status", {}))
-    except ValidationError as error:
-        logger.warning(
-            "%s: its status can't be read, so tuning starts over: %s", resource["metadata"]["name"], error
-        )
-        return Status()
+        async def control() -> None:
+            await cluster.mirror.filled()
+            await loops.wait_for_definition()
+            await _until_one_ends(self._watch_resources(loops), loops.keep_auditing())
 
+        await _until_one_ends(control(), cluster.mirror.follow())
 
-async def run_operator(images: Images, *, namespaces: list[str], liveness_url: str | None) -> None:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    # Without these, a watch on a connection that has silently died waits for ever.
-    settings.watching.server_timeout, settings.watching.client_timeout = 240, 300
-    settings.scanning.disabled = bool(namespaces)
-    async with connect() as api, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        loops, registry = Loops(api, session, images), kopf.OperatorRegistry()
+    async def _watch_resources(self, loops: Loops) -> None:
+        namespaces = list(self._settings.namespaces)
+        settings, registry = kopf.OperatorSettings(), kopf.OperatorRegistry()
+        settings.posting.enabled = False
+        settings.scanning.disabled = True  # it would need to read every CRD and namespace
+        # Without these, a watch on a connection that has silently died waits for ever.
+        settings.watching.server_timeout, settings.watching.client_timeout = 240, 300
+        settings.networking.error_backoffs = repeat(2)  # however long the API server is away
         kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(loops.on_event)
         logger.info("Watching LLMDeployments in %s", ", ".join(namespaces) or "all namespaces")
+        tasks = await kopf.spawn_tasks(
+            registry=registry,
+            settings=settings,
+            standalone=True,  # or a stranger's peering object named `default` would pause us
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+        )
         try:
-            await kopf.operator(
-                registry=registry,
-                settings=settings,
-                standalone=True,  # or a stranger's peering object named `default` would pause us
-                clusterwide=not namespaces,
-                namespaces=namespaces,
-                liveness_endpoint=liveness_url,
-            )
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # kopf ends one on a signal
         finally:
-            await loops.close()
+            await loops.close()  # before the Lease is let go
+            await _cancel(tasks)
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket | None) -> AsyncIterator[None]:
+        app = web.Application()
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._render_metrics)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            if listener:
+                await web.SockSite(runner, listener).start()
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _health(self, _: web.Request) -> web.Response:
+        """A pod that waits for the Lease is healthy. One that leads, and has stopped watching, is not."""
+        problem = next(filter(None, (each.problem for each in self._watching or ())), None)
+        role = "leading" if self._watching else "waiting"
+        return web.json_response({"status": problem or "ok", "role": role}, status=503 if problem else 200)
+
+    async def _render_metrics(self, _: web.Request) -> web.Response:
+        body = await asyncio.to_thread(self._metrics.renderer())
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def run_operator(settings: Settings, listener: socket.socket | None) -> None:
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):  # until kopf starts, and takes these over
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    async with connect() as api, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        operator = Operator(api, session, settings)
+        async with operator.serving(listener):
+            await _until_one_ends(operator.run(), stop.wait())
+
+
+async def _until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await _cancel(tasks)
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Waits for them all, and raises the error of one that failed."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.wait(tasks)
+    for task in tasks:
+        with suppress(asyncio.CancelledError):
+            task.result()

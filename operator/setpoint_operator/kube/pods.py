@@ -1,41 +1,65 @@
 """Reads a Pod: where it listens, whether it is ready, and what is really wrong with it."""
 
+from datetime import datetime
+
 from setpoint_gateway.config import pod_url
-from setpoint_operator.kube.objects import PORT, TEMPLATE_ANNOTATION, Object
+from setpoint_operator.kube.objects import PORT, Object, template_digest
 from setpoint_operator.workloads import Member, explain_exit
 
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
-def is_leaving(pod: Object) -> bool:
-    return "deletionTimestamp" in pod["metadata"] or pod.get("status", {}).get("phase") in (
-        "Failed",
-        "Succeeded",
+def belongs_to(pod: Object, deployment_name: str) -> bool:
+    """Labels alone would send the admin token to any pod that copies them, or to a node's own address."""
+    owners = pod["metadata"].get("ownerReferences", [])
+    return not pod["spec"].get("hostNetwork") and any(
+        owner["kind"] == "ReplicaSet" and owner["name"].rpartition("-")[0] == deployment_name
+        for owner in owners
     )
 
 
-def template_digest(pod_or_template: Object) -> str | None:
-    digest: str | None = pod_or_template["metadata"].get("annotations", {}).get(TEMPLATE_ANNOTATION)
-    return digest
+def is_leaving(pod: Object) -> bool:
+    return "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
 def as_member(pod: Object, current_digest: str | None) -> Member:
     status = pod.get("status", {})
-    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    ready = conditions.get("Ready", {}).get("status") == "True"
+    ready = _condition(pod, "Ready").get("status") == "True"
     return Member(
         name=pod["metadata"]["name"],
         url=pod_url(status["podIP"], PORT) if status.get("podIP") else None,
         ready=ready,
         is_current=template_digest(pod) == current_digest,
-        problem=None if ready else _problem(status, conditions.get("PodScheduled", {})),
+        problem=None if ready else _problem(status, _condition(pod, "PodScheduled")),
+        lacks_room="Insufficient" in _condition(pod, "PodScheduled").get("message", ""),
     )
+
+
+def failing_since(pod: Object) -> float | None:
+    since = _condition(pod, "Ready").get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+    return datetime.fromisoformat(since).timestamp() if as_member(pod, None).problem else None
+
+
+def refusal_of(deployment: Object) -> str | None:
+    """Why its pods can't even be created: a quota, say, or an admission policy."""
+    failure = _condition(deployment, "ReplicaFailure")
+    return failure.get("message") if failure.get("status") == "True" else None
+
+
+def refused_since(deployment: Object) -> float | None:
+    since = _condition(deployment, "ReplicaFailure").get("lastTransitionTime")
+    return datetime.fromisoformat(since).timestamp() if since and refusal_of(deployment) else None
+
+
+def _condition(obj: Object, kind: str) -> Object:
+    return next((each for each in obj.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
 
 def _problem(status: Object, scheduled: Object) -> str | None:
     if scheduled.get("reason") == "Unschedulable":
         return f"it can't be scheduled: {scheduled.get('message', '')}"
-    for container in status.get("containerStatuses", []):
+    unfinished = [each for each in status.get("initContainerStatuses", []) if not each.get("ready")]
+    for container in (*unfinished, *status.get("containerStatuses", [])):
         state = container.get("state", {})
         waiting = state.get("waiting", {})
         if waiting.get("reason") not in (None, "CrashLoopBackOff", *_STARTING):

@@ -10,16 +10,20 @@ import aiohttp
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import GatewayConfig
+from setpoint_operator.backend import StalledError
 from setpoint_operator.local.child import Child
+from setpoint_operator.local.environment import Secrets, engine_environment, fetch_environment
 from setpoint_operator.local.store import Saved, Store, write_atomically
+from setpoint_operator.source import claim_of, download_name, is_in_s3
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
+from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import (
     ADMIN_TOKEN_VARIABLE,
-    KNOBS_VARIABLE,
     Workloads,
     engine_arguments,
-    knobs_variable,
+    gateway_settings,
+    live_variables,
 )
 from setpoint_tuner.controller import describe
 from setpoint_tuner.state import FinishedTrial
@@ -36,6 +40,7 @@ class LocalBackend:
         say: Callable[[str], None],
     ) -> None:
         self.saved = saved
+        self.secrets: Secrets = {}
         self._store = store
         self._session = session
         self._say = say
@@ -49,38 +54,41 @@ class LocalBackend:
         self._engines: dict[str, Child] = {}
         self._wanted: list[str] = []
         self._draining: list[Child] = []
+        self._download: Child | None = None
+        self._keys = TenantKeys({}, {})
 
     @property
     def children(self) -> list[Child]:
-        return [self._gateway, *self._engines.values(), *self._draining]
+        return [self._gateway, *self._engines.values(), *self._draining, *filter(None, [self._download])]
 
     async def ensure(self, spec: Spec, knobs: Knobs) -> None:
-        arguments = engine_arguments(spec)
-        revision = sha256(repr(arguments).encode()).hexdigest()[:6]
-        self._wanted = [f"engine-{revision}-{index}" for index in range(spec.replicas)]
-        environment = {ADMIN_TOKEN_VARIABLE: self._token, KNOBS_VARIABLE: knobs_variable(knobs)}
-        for name in self._wanted:
-            if name not in self._engines:
-                self._engines[name] = Child(
-                    name, "serve", arguments, self._folder / f"{name}.log", "127.0.0.1", None
-                )
-            self._engines[name].keep_running(environment)
-        self._retire_old_engines()
-
-        config = GatewayConfig(engines=[engine.url for engine in self._engines.values()])
-        if config != self._config:
-            write_atomically(self._config_path, config.model_dump_json())
-            self._config = config
-        self._gateway.keep_running(environment)
+        self._keys = tenant_keys(spec.tenants, self.secrets)
+        if not self._config:
+            write_atomically(self._folder / "admin-token", self._token, is_private=True)
+        try:
+            self._ensure_engines(spec, knobs)
+        finally:  # whatever is wrong with a new engine, a revoked key must stop working
+            engines = [engine.url for engine in self._engines.values()]
+            config = gateway_settings(spec, self._keys, gateways=1).model_copy(update={"engines": engines})
+            if config != self._config:
+                write_atomically(self._config_path, config.model_dump_json(), is_private=True)
+                self._config = config
+            self._gateway.keep_running({ADMIN_TOKEN_VARIABLE: self._token})
 
     async def workloads(self) -> Workloads:
-        await asyncio.gather(
-            *(child.probe(self._session) for child in (self._gateway, *self._engines.values()))
-        )
+        started = [child for child in (self._gateway, *self._engines.values()) if child.url]
+        await asyncio.gather(*(child.probe(self._session) for child in started))
         engines = [
             engine.as_member(is_current=name in self._wanted) for name, engine in self._engines.items()
         ]
-        return Workloads(self._gateway.url, self._token, engines, [self._gateway.as_member()])
+        return Workloads(
+            url=self._gateway.url,
+            admin_token=self._token,
+            engines=engines,
+            gateways=[self._gateway.as_member()],
+            problem=self._download.problem if self._download and not self._download.has_succeeded else None,
+            locked_out=self._keys.locked_out,
+        )
 
     async def save(self, status: Status) -> None:
         saved = replace(self.saved, status=status)
@@ -89,6 +97,40 @@ class LocalBackend:
 
     async def announce(self, trial: FinishedTrial) -> None:
         self._say(describe(trial))
+
+    def _ensure_engines(self, spec: Spec, knobs: Knobs) -> None:
+        if claim_of(spec.model):
+            raise StalledError("InvalidSpec", "a pvc:// model needs a cluster; here, give its folder")
+        variables = engine_environment(spec, self.secrets)
+        folder = str(self._folder / download_name(spec.model, spec.source)) if is_in_s3(spec.model) else None
+        arguments = engine_arguments(spec, folder)
+        # As on a cluster, a new reference restarts engines, and a new value behind it doesn't.
+        references = spec.pod.env, spec.source.token_secret_ref
+        revision = sha256(repr((arguments, references)).encode()).hexdigest()[:6]
+        self._wanted = [f"engine-{revision}-{index}" for index in range(spec.replicas)]
+        if not self._has_model(spec, folder):
+            return
+        environment = variables | live_variables(spec, knobs) | {ADMIN_TOKEN_VARIABLE: self._token}
+        for name in self._wanted:
+            if name not in self._engines:
+                self._engines[name] = Child(
+                    name, "serve", arguments, self._folder / f"{name}.log", "127.0.0.1", None
+                )
+            self._engines[name].keep_running(environment)
+        self._retire_old_engines()
+
+    def _has_model(self, spec: Spec, folder: str | None) -> bool:
+        """Downloads it first, as an init container would."""
+        if self._download and self._download.name != folder:
+            self._download.close()
+            self._download = None
+        if folder is None:
+            return True
+        self._download = self._download or Child(
+            folder, "fetch", ["--", spec.model, folder], self._folder / "fetch.log", None, None
+        )
+        self._download.keep_running(fetch_environment(spec, self.secrets))
+        return self._download.has_succeeded
 
     def _retire_old_engines(self) -> None:
         """An old engine serves until its replacements are ready, so a broken edit takes nothing down."""

@@ -22,8 +22,10 @@ _LONGEST_BACKOFF_SECONDS = 30
 
 class Child:
     def __init__(
-        self, name: str, command: str, arguments: Sequence[str], log: Path, host: str, port: int | None
+        self, name: str, command: str, arguments: Sequence[str], log: Path, host: str | None, port: int | None
     ) -> None:
+        """With no host it is a job: it listens nowhere, and runs until it has succeeded once."""
+        self.has_succeeded = False
         self.name = name
         self.ready = False
         self.problem: str | None = None
@@ -51,9 +53,10 @@ class Child:
 
     def keep_running(self, environment: Mapping[str, str]) -> None:
         if self._process and not self.is_alive:
+            self.has_succeeded = self._host is None and self._process.returncode == 0
             self._note_exit(self._process.returncode)
             self.close()
-        if self._process is None and time.monotonic() >= self._next_start:
+        if self._process is None and not self.has_succeeded and time.monotonic() >= self._next_start:
             self._start(environment)
 
     async def probe(self, session: aiohttp.ClientSession) -> None:
@@ -81,19 +84,13 @@ class Child:
         self._process, self.ready = None, False
 
     def _start(self, environment: Mapping[str, str]) -> None:
-        port = self._port or _free_port()
-        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
-        self.url, self._has_answered, self._failed_probes = pod_url(reachable, port), False, 0
         # -P keeps the working folder off the child's import path.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "setpoint_cli",
-            self._command,
-            f"--host={self._host}",
-            f"--port={port}",
-        ]
+        command = [sys.executable, "-P", "-m", "setpoint_cli", self._command]
+        if self._host is not None:
+            port = self._port or _free_port()
+            reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+            self.url, self._has_answered, self._failed_probes = pod_url(reachable, port), False, 0
+            command += [f"--host={self._host}", f"--port={port}"]
         with self._log.open("ab") as log:
             self._process = subprocess.Popen(
                 [*command, *self._arguments],

@@ -117,9 +117,11 @@ class Store:
         return self.folder / name / "state.json"
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, text: str, *, is_private: bool = False) -> None:
     draft = path.with_suffix(".tmp")
     with draft.open("w", encoding="utf-8") as file:
+        if is_private:
+            draft.chmod(0o600)
         file.write(text)
         file.flush()
         os.fsync(file.fileno())

@@ -12,7 +12,7 @@ import aiohttp
 from setpoint_operator.local.backend import LocalBackend
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.manifest import Manifest, ManifestError, read_manifest
-from setpoint_operator.reconcile import PASS_SECONDS, Reconciler
+from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.status import Status
 from setpoint_tuner.state import Phase
 
@@ -54,6 +54,7 @@ class Up:
     async def _loop(self, backend: LocalBackend, reconciler: Reconciler) -> None:
         while not self._stop.is_set():
             self._follow_file()
+            backend.secrets = self._manifest.secrets
             fields = self._manifest.spec.model_dump(mode="json", exclude_unset=True)
             if fields != backend.saved.spec:
                 backend.saved = replace(backend.saved, spec=fields, generation=backend.saved.generation + 1)
@@ -64,11 +65,9 @@ class Up:
                 self._say_once("disk", f"Tuning is paused, because state can't be saved: {error}")
             self._narrate(reconciler.status)
             # Once it has served, a bad edit leaves it running. Before that, there is nothing to keep.
-            if not self._has_served and (
-                failed := next((c for c in backend.children if c.refused_settings), None)
-            ):
-                raise StartError(failed.problem)
-            await self._pause(PASS_SECONDS if self._has_served else _STARTING_PASS_SECONDS)
+            if not self._has_served and (problem := _why_it_cannot_start(backend, reconciler.status)):
+                raise StartError(problem)
+            await self._pause(reconciler.interval if self._has_served else _STARTING_PASS_SECONDS)
 
     def _follow_file(self) -> None:
         if not self._path.is_file():  # a pipe, or an editor in the middle of saving
@@ -85,8 +84,14 @@ class Up:
 
     def _narrate(self, status: Status) -> None:
         ready, slo = status.condition("Ready"), status.condition("SLOMet")
+        if ready:
+            self._say_once("suspend", ready.message if ready.reason == "Suspended" else None)
         if not (ready and slo and status.tuning):
             return
+        tenants = status.condition("TenantsReady")
+        self._say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
+        if scaling := status.autoscaling:
+            self._say_once("scaling", f"Engines wanted: {scaling.replicas}. {scaling.reason}")
         self._has_served |= ready.status == "True"
         if ready.status == "True":
             self._say_once("ready", f"Ready at {status.url}/v1")
@@ -119,3 +124,10 @@ class Up:
                     await self._pause(0.05)
         for child in backend.children:
             child.close()
+
+
+def _why_it_cannot_start(backend: LocalBackend, status: Status) -> str | None:
+    if failed := next((child for child in backend.children if child.refused_settings), None):
+        return failed.problem
+    stalled = status.condition("Stalled")
+    return stalled.message if stalled and stalled.status == "True" and not status.replicas else None

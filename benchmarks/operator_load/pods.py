@@ -1,0 +1,142 @@
+"""One process that stands in for a node and all of its pods, since 400 real ones fit on no small machine.
+
+Each Pod listens at its own loopback address, and serves the records of a steady, made-up load.
+"""
+
+import asyncio
+import sys
+import time
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.memory import MemoryPlan
+from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_gateway.config import pod_url
+from setpoint_gateway.outcomes import Outcome
+from setpoint_operator.kube.api import connect, path_of
+from setpoint_operator.kube.objects import COMPONENT_LABEL, DEPLOYMENT_LABEL, ENGINE, PORT
+from tests.support.node import NAME, addresses
+
+HANGS, CRASHES = "hangs", "crashes"
+# A request a second. Each takes a prefill step and nine decodes, of 50 ms.
+PROMPT, OUTPUT, STEP_SECONDS = 100, 10, 0.05
+MOST_UNREAD = 4096
+CONFIG = SchedulerConfig(MemoryPlan(8 << 30, 1 << 30, 1 << 14, 1 << 18, 1 << 19, 16), max_model_len=4096)
+
+
+class Deployment:
+    def __init__(self, history):
+        self.began, self.engine_url = time.monotonic() - history, None
+        self.knobs, self.revision, self.since, self.lease = Knobs(), 0, self.began, None
+
+    def unread(self, cursor, each=1):
+        """The numbers of the requests that have ended since, and the next cursor."""
+        ended = int(time.monotonic() - self.began)
+        return range(max(int(cursor), ended - MOST_UNREAD // each), ended), ended
+
+    def step(self, request, index):
+        start = self.began + request + index * STEP_SECONDS
+        return StepRecord(
+            start=start,
+            seconds=STEP_SECONDS,
+            revision=self.revision if start >= self.since else self.revision - 1,
+            prefill_tokens=0 if index else PROMPT,
+            recomputed_tokens=0,
+            decodes=min(index, 1),
+            sampled=1,
+            context=PROMPT + index if index else PROMPT * PROMPT // 2,
+            blocks=7,
+            running=1,
+            waiting=0,
+            preemptions=0,
+            held_by=(),
+        )
+
+    def records(self, query):
+        for_steps, _ = self.unread(query.get("steps", 0), each=OUTPUT)
+        numbers, cursor = self.unread(query.get("requests", 0))
+        gaps, latency = (round(STEP_SECONDS * 1000),) * (OUTPUT - 1), OUTPUT * STEP_SECONDS
+        requests = [
+            RequestRecord(
+                f"{n:032}", self.began + n, PROMPT, 0, OUTPUT, STEP_SECONDS, gaps, latency, "length", 0
+            )
+            for n in numbers
+        ]
+        steps = [self.step(request, index) for request in for_steps for index in range(OUTPUT)]
+        knobs = self.knobs, self.revision, self.since, self.lease
+        return EngineReport("engine", time.monotonic(), CONFIG, *knobs, steps, cursor, requests, cursor, {})
+
+    def outcomes(self, query):
+        numbers, cursor = self.unread(query.get("cursor", 0))
+        page = {"instance": "gateway", "now": time.monotonic(), "cursor": cursor, "open": []}
+        return page | {"ready_engines": int(bool(self.engine_url)), "ended": list(map(self.outcome, numbers))}
+
+    def outcome(self, number):
+        arrival = self.began + number
+        end = arrival + OUTPUT * STEP_SECONDS
+        times = {"arrival": arrival, "dispatch": arrival, "first_token": arrival + STEP_SECONDS}
+        times |= {"last_token": end, "end": end}
+        counts = {"prompt_tokens": PROMPT, "cached_tokens": 0, "output_tokens": OUTPUT}
+        return Outcome(id=f"{number:032}", engine=self.engine_url, ending="ok", **times, **counts)
+
+    def set_knobs(self, values, lease):
+        if (knobs := self.knobs.updated(values)) != self.knobs:
+            self.knobs, self.revision, self.since = knobs, self.revision + 1, time.monotonic()
+        self.lease = lease
+        return knobs.by_name()
+
+
+class Node:
+    def __init__(self, api, history):
+        self.api, self.history = api, history
+        self.deployments, self.started, self.addresses = {}, set(), addresses()
+
+    async def run(self):
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                async for event in self.api.watch(
+                    path_of("v1", "Pod", None), fieldSelector=f"spec.nodeName={NAME}"
+                ):
+                    if event["type"] == "ADDED" and event["object"]["metadata"]["uid"] not in self.started:
+                        self.started.add(event["object"]["metadata"]["uid"])
+                        tasks.create_task(self.start(event["object"]["metadata"]))
+
+    async def start(self, metadata):
+        name, address = metadata["labels"][DEPLOYMENT_LABEL], next(self.addresses)
+        deployment = self.deployments.setdefault(name, Deployment(self.history))
+        is_engine = metadata["labels"][COMPONENT_LABEL] == ENGINE
+
+        async def handle(request):
+            if is_engine and name == HANGS:
+                await asyncio.Event().wait()
+            if request.method == "PATCH":
+                answer = deployment.set_knobs(await request.json(), request.query.get("lease"))
+            else:
+                answer = (deployment.records if is_engine else deployment.outcomes)(request.query)
+            return web.Response(body=to_json(answer), content_type="application/json")
+
+        server = web.Server(handle, handler_cancellation=True, access_log=None)
+        await asyncio.get_running_loop().create_server(server, address, PORT)
+        status = {"phase": "Running", "podIP": address, "conditions": [{"type": "Ready", "status": "True"}]}
+        if is_engine and name == CRASHES:
+            container = {"name": ENGINE, "image": "", "imageID": "", "ready": False, "restartCount": 0}
+            status |= {
+                "conditions": [],
+                "containerStatuses": [container | {"state": {"terminated": {"exitCode": 1}}}],
+            }
+        elif is_engine:
+            deployment.engine_url = pod_url(address, PORT)
+        path = path_of("v1", "Pod", metadata["namespace"], metadata["name"])
+        await self.api.merge(f"{path}/status", {"status": status})
+
+
+async def main(history):
+    async with connect() as api:
+        await Node(api, history).run()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(float(sys.argv[1])))

@@ -1,0 +1,68 @@
+"""`setpoint validate` and `setpoint render`: what a cluster would say and make, with no cluster."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from setpoint_cli.pods import CUDA_IMAGE, ENGINE_IMAGE, GATEWAY_IMAGE, CudaImage, EngineImage, GatewayImage
+from setpoint_cli.support import CommandError, explained
+
+if TYPE_CHECKING:
+    from setpoint_operator.manifest import Manifest
+
+Files = Annotated[list[Path], Argument(help="Manifests, or - for standard input.", allow_dash=True)]
+
+
+def validate(files: Files) -> None:
+    """Check each LLMDeployment as `kubectl apply` would, with no cluster.
+
+    Examples: setpoint validate chat.yaml, or kustomize build overlay | setpoint validate -
+    """
+    problems = []
+    for file in files:
+        try:
+            for manifest in _read(file):
+                print(f"{file}: {manifest.name} is valid")
+        except CommandError as error:
+            problems.append(str(error))
+    if problems:
+        raise CommandError("\nerror: ".join(problems))
+
+
+def render(
+    files: Files,
+    namespace: Annotated[
+        str, Option("--namespace", "-n", help="For a resource that names none.")
+    ] = "default",
+    engine_image: EngineImage = ENGINE_IMAGE,
+    cuda_image: CudaImage = CUDA_IMAGE,
+    gateway_image: GatewayImage = GATEWAY_IMAGE,
+) -> None:
+    """Print the Kubernetes objects that the operator would make. Secrets are printed without their data.
+
+    Example: setpoint render examples/chat.yaml
+    """
+    import json
+
+    import yaml
+
+    from setpoint_operator.kube.children import Installation, preview
+
+    installation = Installation(engine_image, cuda_image, gateway_image)
+    objects = [
+        child
+        for file in files
+        for manifest in _read(file)
+        for child in preview(manifest.name, manifest.namespace or namespace, manifest.spec, installation)
+    ]
+    # Through JSON, so that shared values aren't printed as anchors.
+    yaml.safe_dump_all(json.loads(json.dumps(objects)), sys.stdout, sort_keys=False)
+
+
+def _read(file: Path) -> list["Manifest"]:
+    from setpoint_operator.manifest import ManifestError, read_manifests
+
+    with explained(ManifestError):
+        return read_manifests(Path("/dev/stdin") if str(file) == "-" else file)

@@ -1,0 +1,192 @@
+"""One control loop for each LLMDeployment, and the check that we still hear of changes to them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pydantic import ValidationError
+
+from setpoint_operator.backend import StalledError
+from setpoint_operator.kube.api import Api, ApiError, path_of
+from setpoint_operator.kube.backend import GoneError
+from setpoint_operator.kube.metrics import Metrics
+from setpoint_operator.kube.objects import Object, Owner
+from setpoint_operator.manifest import ManifestError, parse_spec
+from setpoint_operator.reconcile import Reconciler
+from setpoint_operator.spec import API_VERSION, KIND, Spec
+from setpoint_operator.status import Status
+
+logger = logging.getLogger(__name__)
+
+_AUDIT_SECONDS = 15
+_LONGEST_UNHEARD_SECONDS = 60
+
+
+class Loop:
+    def __init__(self, owner: Owner, reconciler: Reconciler, metrics: Metrics) -> None:
+        self.owner = owner
+        self.reconciler = reconciler
+        self.generation = 0
+        self.heard = 0  # the last generation that the watch has reported
+        self._metrics = metrics
+        self._spec: Spec | str = ""  # or what is wrong with it
+        self._edited = asyncio.Event()
+        self.task = asyncio.create_task(self._run())
+
+    def follow(self, resource: Mapping[str, Any]) -> None:
+        if resource["metadata"]["generation"] > self.generation:
+            self.generation = resource["metadata"]["generation"]
+            try:
+                self._spec = parse_spec(dict(resource["spec"]))
+            except ManifestError as error:
+                self._spec = str(error)
+            self._edited.set()
+
+    async def _run(self) -> None:
+        due = None
+        with suppress(GoneError):
+            while True:
+                began = time.monotonic()
+                self._edited.clear()
+                await self._pass()
+                end, interval = time.monotonic(), self.reconciler.interval
+                self._metrics.observe_pass(end - began, late_by=None if due is None else end - due)
+                due = end + interval if self.reconciler.status.ready_replicas else None  # else no guard
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(max(interval - (end - began), interval / 10)):
+                        await self._edited.wait()
+
+    async def _pass(self) -> None:
+        try:
+            if isinstance(self._spec, Spec):
+                await self.reconciler.reconcile(self._spec, self.generation)
+            else:
+                await self.reconciler.stall(StalledError("InvalidSpec", self._spec), self.generation)
+        except GoneError:
+            raise
+        except Exception as error:  # no one deployment's trouble may end the operator
+            self._metrics.observe_failure()
+            resource = f"{self.owner.namespace}/{self.owner.name}"
+            logger.warning("This pass failed, and will be retried: %r", error, extra={"resource": resource})
+
+
+class Loops:
+    def __init__(
+        self,
+        api: Api,
+        namespaces: Sequence[str | None],
+        reconciler_for: Callable[[Owner, Status], Reconciler],
+        metrics: Metrics,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._api = api
+        self._namespaces = namespaces
+        self._reconciler_for = reconciler_for
+        self._metrics = metrics
+        self._clock = clock
+        self._loops: dict[str, Loop] = {}  # by uid
+        self._unheard: dict[
+            str, tuple[int, float]
+        ] = {}  # a generation that the watch owes us, and since when
+
+    @property
+    def problem(self) -> str | None:
+        """kopf doesn't restart a watcher that has died, and its own liveness endpoint stays green."""
+        long_ago = self._clock() - _LONGEST_UNHEARD_SECONDS
+        is_deaf = any(since < long_ago for _, since in self._unheard.values())
+        return f"watching each {KIND} has stopped" if is_deaf else None
+
+    def statuses(self) -> dict[Owner, Status]:
+        return {loop.owner: loop.reconciler.status for loop in self._loops.values()}
+
+    async def on_event(self, event: Mapping[str, Any], **_: Any) -> None:
+        metadata = event["object"]["metadata"]
+        if event["type"] == "DELETED" or "deletionTimestamp" in metadata:
+            self._end(metadata["uid"])
+        else:
+            self._follow(event["object"]).heard = metadata["generation"]
+
+    async def wait_for_definition(self) -> None:
+        """kopf looks for the CRD only once, and Helm may not have established it yet."""
+        while True:
+            try:
+                await self._list()
+            except Exception as error:
+                hint = (
+                    "; is the CRD installed?" if isinstance(error, ApiError) and error.status == 404 else ""
+                )
+                logger.warning("Listing each %s failed, and will be retried: %r%s", KIND, error, hint)
+                await asyncio.sleep(2)
+            else:
+                return
+
+    async def keep_auditing(self) -> None:
+        while True:
+            await asyncio.sleep(_AUDIT_SECONDS)
+            try:
+                await self.audit()
+            except Exception as error:  # the API server is away, which a restart wouldn't mend
+                logger.warning("Listing each %s failed, and will be retried: %r", KIND, error)
+                self._unheard.clear()
+
+    async def audit(self) -> None:
+        """Makes up for what the watch has missed. It never reports what was deleted while it was down."""
+        known = set(self._loops)
+        listed = await self._list()
+        for uid in known - listed.keys():
+            self._end(uid)
+        unheard = {}
+        for uid, metadata in listed.items():
+            loop = self._loops.get(uid)
+            if not loop or loop.generation < metadata["generation"]:
+                path = path_of(API_VERSION, KIND, metadata["namespace"], metadata["name"])
+                resource = await self._api.get(path)
+                loop = self._follow(resource) if resource else None
+            if loop and loop.heard < metadata["generation"]:
+                owed = self._unheard.get(uid)
+                unheard[uid] = (
+                    owed if owed and loop.heard < owed[0] else (metadata["generation"], self._clock())
+                )
+        self._unheard = unheard
+
+    async def close(self) -> None:
+        tasks = [loop.task for loop in self._loops.values()]
+        for uid in list(self._loops):
+            self._end(uid)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _list(self) -> dict[str, Object]:
+        return {
+            each["metadata"]["uid"]: each["metadata"]
+            for namespace in self._namespaces
+            async for page in self._api.pages(path_of(API_VERSION, KIND, namespace), metadata_only=True)
+            for each in page["items"] or []
+            if "deletionTimestamp" not in each["metadata"]
+        }
+
+    def _follow(self, resource: Mapping[str, Any]) -> Loop:
+        metadata = resource["metadata"]
+        if metadata["uid"] not in self._loops:
+            owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"])
+            reconciler = self._reconciler_for(owner, _saved_status(resource))
+            self._loops[owner.uid] = Loop(owner, reconciler, self._metrics)
+        loop = self._loops[metadata["uid"]]
+        loop.follow(resource)
+        return loop
+
+    def _end(self, uid: str) -> None:
+        if loop := self._loops.pop(uid, None):
+            loop.task.cancel()
+
+
+def _saved_status(resource: Mapping[str, Any]) -> Status:
+    try:
+        return Status.model_validate(resource.get("status", {}))
+    except ValidationError as error:
+        logger.warning(
+            "%s: its status can't be read, so tuning starts over: %s", resource["metadata"]["name"], error
+        )
+        return Status()

@@ -1,0 +1,130 @@
+"""The operator's Prometheus metrics: its own health, and each resource's status as series."""
+
+import math
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_operator.kube.objects import Owner
+from setpoint_operator.status import Status
+from setpoint_operator.units import seconds
+from setpoint_tuner.state import Result, TunerState
+
+_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30)
+_TRUTH = {"True": 1, "False": 0, "Unknown": -1}
+# Each is a gauge named setpoint_deployment_NAME, and labelled with its namespace and deployment.
+SERIES = {
+    "condition": "A condition: 1 if true, 0 if false, -1 if unknown.",
+    "replicas": "Engines that exist.",
+    "ready_replicas": "Engines that take requests.",
+    "autoscaled_replicas": "Engines that the autoscaler wants.",
+    "locked_out_tenants": "Tenants with no usable key, up to 16.",
+    "tokens_per_second": "Output tokens a second.",
+    "slo_target_seconds": "An SLO target.",
+    "slo_measured_seconds": "The measured percentile; infinite where it falls on lost requests.",
+    "knob": "A promoted knob.",
+    "trial_running": "1 during a trial.",
+    "trials_started": "Trials since the resource was created.",
+    "recent_trials": "Trials in the status's history, by result.",
+    "trial_knob": "A knob of the running trial, or else of the last.",
+    "trial_measured_gain": "How many times better the last trial measured.",
+}
+_Sample = tuple[str, dict[str, str], float | None]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()
+        registry = self._registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._statuses: Callable[[], Mapping[Owner, Status]] = dict
+        self._leader = Gauge("setpoint_operator_leader", "1 on the pod that leads.", registry=registry)
+        self._failures = Counter("setpoint_operator_failed_passes", "Passes that failed.", registry=registry)
+        self._duration = Histogram(
+            "setpoint_operator_pass_seconds", "How long a pass took.", buckets=_BUCKETS, registry=registry
+        )
+        self._lateness = Histogram(
+            "setpoint_operator_pass_lateness_seconds",
+            "How late a pass, which checks the guard, ended for a deployment that has a ready engine.",
+            buckets=_BUCKETS,
+            registry=registry,
+        )
+
+    def lead(self, statuses: Callable[[], Mapping[Owner, Status]]) -> None:
+        self._statuses = statuses
+        self._leader.set(1)
+
+    def observe_pass(self, duration: float, *, late_by: float | None) -> None:
+        self._duration.observe(duration)
+        if late_by is not None:
+            self._lateness.observe(max(0, late_by))
+
+    def observe_failure(self) -> None:
+        self._failures.inc()
+
+    def renderer(self) -> Callable[[], bytes]:
+        """Takes the statuses now. The rendering, which is slow for hundreds, can then run in a thread."""
+        deployments = _Deployments(self._statuses())
+        return lambda: generate_latest(self._registry) + generate_latest(deployments)
+
+
+class _Deployments(Collector):
+    def __init__(self, statuses: Mapping[Owner, Status]) -> None:
+        self._statuses = statuses
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            name: Metric(f"setpoint_deployment_{name}", text, "gauge") for name, text in SERIES.items()
+        }
+        for owner, status in self._statuses.items():
+            whose = {"namespace": owner.namespace, "deployment": owner.name}
+            for name, labels, value in _samples(status):
+                if value is not None:  # unknown is absent, never zero
+                    families[name].add_sample(families[name].name, whose | labels, value)
+        yield from families.values()
+
+
+def _samples(status: Status) -> Iterator[_Sample]:
+    for condition in status.conditions:
+        yield "condition", {"condition": condition.type}, _TRUTH[condition.status]
+    yield "replicas", {}, status.replicas
+    yield "ready_replicas", {}, status.ready_replicas
+    yield "autoscaled_replicas", {}, status.autoscaling.replicas if status.autoscaling else None
+    yield "locked_out_tenants", {}, len(status.locked_out_tenants or {})
+    yield "tokens_per_second", {}, status.tokens_per_second
+    for target, reading in status.slo.targets.items() if status.slo else ():
+        yield "slo_target_seconds", {"target": target}, _seconds(reading.target)
+        yield "slo_measured_seconds", {"target": target}, _seconds(reading.measured)
+    if status.tuning:
+        yield from _tuning_samples(status.tuning)
+
+
+def _tuning_samples(tuning: TunerState) -> Iterator[_Sample]:
+    last = tuning.trials[-1] if tuning.trials else None
+    tried, results = tuning.trial or last, Tally(trial.result for trial in tuning.trials)
+    for knob in Knob:
+        yield "knob", {"knob": knob}, tuning.knobs[knob]
+        yield "trial_knob", {"knob": knob}, tried.knobs[knob] if tried else None
+    for result in Result:
+        yield "recent_trials", {"result": result}, results[result]
+    yield "trial_running", {}, tuning.trial is not None
+    yield "trials_started", {}, tuning.trials_run
+    yield "trial_measured_gain", {}, last.gain if last else None
+
+
+def _seconds(shown: str | None) -> float | None:
+    if shown is None:
+        return None
+    return math.inf if shown == "lost" else seconds(shown)

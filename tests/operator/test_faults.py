@@ -1,0 +1,179 @@
+"""Watches that die, events that are missed, and time that passes, against an API server in memory."""
+
+import asyncio
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.kube.api import ApiError, path_to
+from setpoint_operator.kube.backend import Cluster, GoneError, KubeBackend
+from setpoint_operator.kube.children import Installation
+from setpoint_operator.kube.lease import Lease, LeaseLostError
+from setpoint_operator.kube.loops import Loops
+from setpoint_operator.kube.metrics import Metrics
+from setpoint_operator.kube.mirror import Mirror
+from setpoint_operator.kube.objects import ENGINE, Owner
+from setpoint_operator.manifest import parse_spec
+from setpoint_operator.status import Status
+from setpoint_tuner.state import format_timestamp
+from tests.support.manifests import TENANT, resource
+from tests.support.processes import eventually
+
+OWNER = Owner("chat", "team", "uid")
+
+
+class MemoryApi:
+    def __init__(self):
+        self.objects, self.versions, self.is_down = {}, count(1), False
+        self.watch_breaks = asyncio.Event()
+
+    def put(self, obj, path=None):
+        obj = obj | {"metadata": obj["metadata"] | {"resourceVersion": str(next(self.versions))}}
+        self.objects[path or path_to(obj)] = obj
+        return obj
+
+    async def get(self, path):
+        if self.is_down:
+            raise ApiError(503, "down")
+        return self.objects.get(path)
+
+    async def apply(self, obj):
+        return self.put(obj)
+
+    async def create(self, path, obj):
+        self.put(obj, f"{path}/{obj['metadata']['name']}")
+
+    async def merge(self, path, changes):
+        if changes["metadata"]["resourceVersion"] != self.objects[path]["metadata"]["resourceVersion"]:
+            raise ApiError(409, "conflict")
+        self.put(self.objects[path] | {"spec": self.objects[path]["spec"] | changes["spec"]}, path)
+
+    async def pages(self, path, **_):
+        items = [obj for key, obj in self.objects.items() if key.split("/")[-2] == path.split("/")[-1]]
+        yield {"metadata": {"resourceVersion": "1"}, "items": items}
+
+    async def watch(self, path, **_):
+        await self.watch_breaks.wait()
+        raise ApiError(410, "too old")
+        yield
+
+
+@pytest.fixture
+def api():
+    return MemoryApi()
+
+
+@pytest.fixture
+def clock():
+    return SimpleNamespace(now=2e9)
+
+
+def put_resource(api, generation=1):
+    metadata = {"name": "chat", "namespace": "team", "uid": "uid", "generation": generation}
+    return api.put(resource(model="m") | {"metadata": metadata})
+
+
+def pod(name, created=0, **status):
+    owners = [{"kind": "ReplicaSet", "name": "chat-engine-abc"}]
+    metadata = {"name": name, "namespace": "team", "labels": OWNER.labels(ENGINE), "ownerReferences": owners}
+    metadata["creationTimestamp"] = format_timestamp(created)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {}, "status": status}
+
+
+async def test_the_mirror_forgets_what_went_while_its_watch_was_down_and_knows_when_it_is_deaf(api, clock):
+    mirror = Mirror(api, [None], lambda: clock.now)
+    gone, _ = api.put(pod("gone")), api.put(pod("kept"))
+    following = asyncio.create_task(mirror.follow())
+    await mirror.filled()
+    assert (len(mirror.family(OWNER)), mirror.problem) == (2, None)
+    clock.now += 200
+    assert "has stopped" in mirror.problem
+    del api.objects[path_to(gone)]
+    api.watch_breaks.set()
+    await eventually(lambda: not mirror.problem, "the watches to start again")
+    assert list(mirror.family(OWNER)) == [("Pod", "kept")]
+    following.cancel()
+
+
+async def test_the_audit_makes_up_for_a_dead_watch_and_fails_liveness(api, clock):
+    generations = []
+
+    async def reconcile(spec, generation):
+        generations.append(generation)
+
+    def reconciler_for(owner, status):
+        return SimpleNamespace(reconcile=reconcile, interval=600, status=status)
+
+    loops = Loops(api, [None], reconciler_for, Metrics(), lambda: clock.now)
+    await loops.on_event({"type": None, "object": put_resource(api)})
+    edited = put_resource(api, generation=2)
+    await loops.audit()
+    await eventually(lambda: 2 in generations, "the edit to be reconciled")
+    assert loops.problem is None
+    clock.now += 100
+    await loops.audit()
+    assert "has stopped" in loops.problem
+    await loops.on_event({"type": "MODIFIED", "object": edited})
+    await loops.audit()
+    assert loops.problem is None and len(loops.statuses()) == 1
+    api.objects.clear()
+    await loops.audit()
+    assert loops.statuses() == {}
+
+
+async def test_a_lease_passes_on_only_after_its_holder_has_stopped(api):
+    first, second = (Lease(api, "setpoint", "operator", name, seconds=1) for name in ("first", "second"))
+    await first.acquire()
+    api.is_down = True
+    keeping, waiting = asyncio.create_task(first.keep()), asyncio.create_task(second.acquire())
+    with pytest.raises(LeaseLostError):
+        await keeping
+    assert not waiting.done()
+    api.is_down = False
+    await waiting
+    await first.release()
+    assert [lease["spec"]["holderIdentity"] for lease in api.objects.values()] == ["second"]
+
+
+@pytest.fixture
+def backend(api, clock):
+    put_resource(api)
+    cluster = Cluster(
+        api, Mirror(api, [None]), Installation("cpu", "cuda", "control"), clock=lambda: clock.now
+    )
+    backend = KubeBackend(cluster, OWNER, Status())
+    backend.mirror = cluster.mirror
+    return backend
+
+
+async def test_the_budget_gives_way_to_a_drain_when_a_replacement_never_starts(api, clock, backend):
+    async def allowed():
+        await backend.ensure(parse_spec({"model": "m", "replicas": 2}), Knobs())
+        return backend.mirror.family(OWNER)["PodDisruptionBudget", "chat-engine"]["spec"]["maxUnavailable"]
+
+    unschedulable = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    backend.mirror.note("Pod", api.put(pod("new", clock.now, conditions=[unschedulable])))
+    assert await allowed() == 1
+    clock.now += 601
+    assert await allowed() == "100%"
+    backend.mirror.note("Pod", api.put(pod("new")))  # placed, and loading for however long it takes
+    assert await allowed() == 1
+
+
+async def test_an_outage_locks_no_tenant_out(api, clock, backend):
+    spec = parse_spec({"model": "m", "tenants": [TENANT]})
+    api.put(OWNER.secret("keys", {"token": "key"}), "/api/v1/namespaces/team/secrets/search-key")
+    await backend.ensure(spec, Knobs())
+    api.is_down, clock.now = True, clock.now + 60
+    with pytest.raises(ApiError):
+        await backend.ensure(spec, Knobs())
+    assert (await backend.workloads()).locked_out == {}
+
+
+async def test_children_are_not_made_for_a_resource_that_is_gone(api, backend):
+    api.objects.clear()
+    with pytest.raises(GoneError):
+        await backend.ensure(parse_spec({"model": "m"}), Knobs())
+    assert api.objects == {}
