@@ -214,7 +214,8 @@ spec:
                     type: string
                   quantization:
                     type: string
-                    description: Stores weights in 8 bits, which about halves their memory. By default, off.
+                    description: On a CPU, stores weights in 8 bits, which about halves their memory. By default,
+                      off.
                     enum:
                     - int8
                   kernels:
@@ -363,7 +364,7 @@ spec:
                     minimum: 1
                     type: integer
                   targetOccupancy:
-                    default: 0.7
+                    default: 0.85
                     description: How full batches may be on average before an engine is added.
                     exclusiveMinimum: true
                     maximum: 1
@@ -429,6 +430,9 @@ spec:
                       maximum: 1000000
                       minimum: 0.001
                       type: number
+                      x-kubernetes-validations:
+                      - rule: self >= 0.001
+                        message: must be at least 0.001
                     priorityClass:
                       description: interactive goes before standard. batch fills spare room, and is outside the
                         SLO.
@@ -1252,6 +1256,8 @@ spec:
             type: object
             description: The model to serve, and how.
             x-kubernetes-validations:
+            - rule: '!has(self.engine.quantization) || !(''nvidia.com/gpu'' in self.resources.limits) || quantity(string(self.resources.limits[''nvidia.com/gpu''])).isLessThan(quantity(''1''))'
+              message: engine.quantization is for CPUs; remove it, or ask for no GPU
             - rule: '!(''nvidia.com/gpu'' in self.resources.limits) || quantity(string(self.resources.limits[''nvidia.com/gpu''])).isLessThan(quantity(''1''))
                 || quantity(string(self.resources.limits[''nvidia.com/gpu''])).asApproximateFloat() >= double(self.engine.tensorParallelSize)'
               message: 'engine.tensorParallelSize must be at most resources.limits[''nvidia.com/gpu'']: a rank needs
@@ -1371,6 +1377,12 @@ spec:
               tokensPerSecond:
                 type: number
                 description: Output tokens a second, over the last 30 s.
+              headroom:
+                type: number
+                description: 'How much more load fits within the SLO: 0.4 is 40%.'
+              costPerMillionTokens:
+                type: number
+                description: Of output, at today's load, in the currency of spec.pricePerHour.
               slo:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true

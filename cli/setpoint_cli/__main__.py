@@ -1,3 +1,4 @@
 from setpoint_cli.main import main
 
-main()
+if __name__ == "__main__":  # a search worker imports this again
+    main()

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.table import Table
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.status import Status
+from setpoint_tuner.forecast import Forecast
 from setpoint_tuner.state import FinishedTrial
 
 _TRIALS_SHOWN = 8
@@ -33,9 +34,16 @@ def _view(resource: dict[str, Any]) -> Group:
     facts.add_column(overflow="fold")
     for row in _facts(resource, status):
         facts.add_row(*row)
+    parts: list[RenderableType] = [facts]
     if status.tuning and status.tuning.trials:
-        return Group(facts, "", _trials(status.tuning.trials[-_TRIALS_SHOWN:]))
-    return Group(facts)
+        parts += ["", _trials(status.tuning.trials[-_TRIALS_SHOWN:])]
+    if status.tuning and status.tuning.patch:
+        parts += [
+            "",
+            "To apply the recommendation, merge this into the manifest:",
+            status.tuning.patch.rstrip(),
+        ]
+    return Group(*parts)
 
 
 def _facts(resource: dict[str, Any], status: Status) -> list[tuple[str, str]]:
@@ -53,13 +61,42 @@ def _facts(resource: dict[str, Any], status: Status) -> list[tuple[str, str]]:
         rows.append(("Tokens/s", f"{status.tokens_per_second:g}"))
     if status.tuning:
         rows.append(("Knobs", str(status.tuning.knobs)))
+    if status.tuning and status.tuning.forecast:
+        rows += _forecast(status.tuning.forecast, status)
+    return rows
+
+
+def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
+    errors = f"Off by {forecast.step_error:.0%} on steps"
+    if forecast.latency_error is not None:
+        errors += f", and {forecast.latency_error:.0%} on latency"
+    rows = [("Twin", f"{errors}.{'' if forecast.trusted else ' Not trusted.'}")]
+    if (headroom := status.headroom) is not None:
+        room = f"{headroom:.0%} more load fits" if headroom >= 0 else f"The load must fall by {-headroom:.0%}"
+        rows.append(("Headroom", f"{room}. A replica gives {forecast.capacity:g} tokens/s within the SLO."))
+    if (cost := status.cost_per_million_tokens) is not None:
+        at_capacity = f", and {forecast.cost_at_capacity:g} at capacity" if forecast.cost_at_capacity else ""
+        rows.append(("Cost", f"{cost:g} for a million output tokens{at_capacity}."))
     return rows
 
 
 def _trials(trials: list[FinishedTrial]) -> Table:
-    table = Table("Trial", "Seqs", "Budget", "Chunk", "Memory", "Result", "Why", box=None, pad_edge=False)
+    table = Table(
+        "Trial",
+        "Seqs",
+        "Budget",
+        "Chunk",
+        "Memory",
+        "Twin",
+        "Live",
+        "Result",
+        "Why",
+        box=None,
+        pad_edge=False,
+    )
     for trial in trials:
-        table.add_row(
-            str(trial.number), *(str(trial.knobs[knob]) for knob in Knob), trial.result, trial.reason
-        )
+        knobs = (str(trial.knobs[knob]) for knob in Knob)
+        gains = (trial.prediction.gain if trial.prediction else None, trial.gain)
+        shown = (f"{gain:.2f}x" if gain else "" for gain in gains)
+        table.add_row(str(trial.number), *knobs, *shown, trial.result, trial.reason)
     return table

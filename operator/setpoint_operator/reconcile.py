@@ -12,6 +12,7 @@ from setpoint_operator.status import Status
 from setpoint_operator.summary import Stamp, summarise, suspended, without_measurements
 from setpoint_operator.workloads import Workloads
 from setpoint_tuner import autoscaler
+from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec
 from setpoint_tuner.monitor import Monitor
@@ -31,12 +32,14 @@ class Reconciler:
         status: Status,
         clock: Callable[[], float] = time.time,
         *,
+        advisor: Advisor | None = None,
         measurement_seconds: float = 5.0,
     ) -> None:
         """A status that differs only in its measurements is saved at most once in `measurement_seconds`."""
         self.status = status
         self._backend = backend
         self._monitor = Monitor(session)
+        self._advisor = advisor
         self._clock = clock
         self._measurement_seconds = measurement_seconds
         self._saved_at = 0.0
@@ -71,11 +74,13 @@ class Reconciler:
 
         def think() -> tuple[Status, list[SetKnobs]]:
             stamp = Stamp(self.status, generation, self._clock())
-            state, actions = decide(tuner, observation, stamp.now, policy)
+            advice = self._advisor.advise(tuner, observation, policy, stamp.now) if self._advisor else None
+            state, actions = decide(tuner, observation, stamp.now, policy, advice=advice)
             scaled = None
             if scaling and spec.autoscaling:
+                capacity = state.forecast.capacity if state.forecast and state.forecast.trusted else None
                 scaled = autoscaler.scale(
-                    scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), None
+                    scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), capacity
                 )
             status = summarise(
                 stamp, _scaled(spec, scaled), workloads, observation, state, self._refusal, scaled

@@ -22,6 +22,7 @@ NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start
 TOO_FEW_GPUS = (
     f"engine.tensorParallelSize must be at most resources.limits['{GPU}']: a rank needs its own GPU"
 )
+INT8_ON_A_GPU = "engine.quantization is for CPUs; remove it, or ask for no GPU"
 NOT_ON_THE_HUB = "source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id"
 NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
 
@@ -64,7 +65,7 @@ class EngineSpec(Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision of weights and KV cache. auto is the checkpoint's."""
     quantization: Literal["int8"] | None = None
-    """Stores weights in 8 bits, which about halves their memory. By default, off."""
+    """On a CPU, stores weights in 8 bits, which about halves their memory. By default, off."""
     kernels: Literal["auto", "reference", "cpu", "triton"] = "auto"
     """Which kernels to run. auto is the fastest that the device has."""
     tensor_parallel_size: int = Field(1, ge=1, le=64, strict=True)
@@ -159,6 +160,8 @@ class Spec(Section):
     def _check_model_and_hardware(self) -> Self:
         if 0 < self.resources.gpus < self.engine.tensor_parallel_size:
             raise ValueError(TOO_FEW_GPUS)
+        if self.resources.gpus and self.engine.quantization:
+            raise ValueError(INT8_ON_A_GPU)
         is_on_hub = "://" not in self.model and not self.model.startswith("/")
         if (self.source.revision or self.source.token_secret_ref) and not is_on_hub:
             raise ValueError(NOT_ON_THE_HUB)
@@ -200,6 +203,7 @@ class Spec(Section):
             highest={knob: bounds[knob]["max"] for knob in Knob if bounds[knob]["max"]},
             capacity=Capacity(self.engine.capacity.max_num_seqs, self.engine.capacity.max_num_batched_tokens),
             subject=self._subject(),
+            hourly_price=self.price_per_hour,
         )
 
     def _subject(self) -> str:

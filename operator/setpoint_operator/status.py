@@ -44,6 +44,10 @@ class Status(Stored):
     selector: str | None = Field(None, description="Selects the engine pods, for the scale subresource.")
     url: str | None = Field(None, description="Where clients send requests.")
     tokens_per_second: float | None = Field(None, description="Output tokens a second, over the last 30 s.")
+    headroom: float | None = Field(None, description="How much more load fits within the SLO: 0.4 is 40%.")
+    cost_per_million_tokens: float | None = Field(
+        None, description="Of output, at today's load, in the currency of spec.pricePerHour."
+    )
     slo: SloStatus | None = Field(None, description="Measured percentiles, beside their targets.")
     tuning: TunerState | None = Field(None, description="The promoted knobs, and recent trials.")
     autoscaling: ScalingState | None = Field(None, description="How many engines are wanted, and why.")

@@ -6,10 +6,11 @@ from setpoint_operator.spec import Spec
 from setpoint_operator.status import Condition, SloStatus, Status, TargetStatus, Truth
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.autoscaler import ScalingState
-from setpoint_tuner.controller import pause
+from setpoint_tuner.controller import describe, pause
+from setpoint_tuner.forecast import Figures
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
-from setpoint_tuner.state import Phase, TunerState
+from setpoint_tuner.state import FinishedTrial, Phase, TunerState
 
 _LONGEST_MESSAGE = 1000
 _MOST_TENANTS_NAMED = 16
@@ -51,8 +52,11 @@ class Stamp:
             self.condition("Tuning", False, reason, "Nothing is being tuned."),
         ]
         tuning = self.last.tuning and pause(self.last.tuning, "Nothing is being tuned.", self.now)
-        changes = {"conditions": conditions, "tuning": tuning, "slo": None, "tokens_per_second": None}
-        return self.last.model_copy(update=changes | {"observed_generation": self.generation})
+        unknown = dict.fromkeys(
+            ("slo", "tokens_per_second", "headroom", "cost_per_million_tokens", "locked_out_tenants")
+        )
+        changes = {"conditions": conditions, "tuning": tuning, "observed_generation": self.generation}
+        return self.last.model_copy(update=changes | unknown)
 
 
 def summarise(
@@ -67,6 +71,7 @@ def summarise(
     """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
     slo = _slo_status(observation, spec.slo.as_slo(), stamp.now)
     rate = observation.tokens_per_second(stamp.now)
+    forecast = tuner.forecast
     is_tuning = tuner.phase in (Phase.OBSERVING, Phase.TRIAL)
     return Status(
         observed_generation=stamp.generation,
@@ -81,6 +86,8 @@ def summarise(
         selector=workloads.selector,
         url=workloads.url,
         tokens_per_second=None if rate is None else round(rate, 1),
+        headroom=forecast.headroom if forecast and forecast.trusted else None,
+        cost_per_million_tokens=forecast.cost_per_million_tokens if forecast else None,
         slo=slo,
         tuning=tuner,
         autoscaling=scaling,
@@ -95,6 +102,23 @@ def suspended(stamp: Stamp, workloads: Workloads) -> Status:
     message = f"spec.suspend is set. Engines that are ready: {ready}."
     status = stamp.halted("Ready" if serves else None, "Suspended", message)
     return status.model_copy(update={"replicas": len(workloads.engines), "ready_replicas": ready})
+
+
+def account_of(trial: FinishedTrial) -> str:
+    """For an Event: the verdict, the knobs, and the twin's prediction beside the measurement."""
+    sentences = [describe(trial), f"Its knobs: {trial.knobs}."]
+    if prediction := trial.prediction:
+        sentences.append(
+            f"Predicted: {prediction.gain:.2f} times the capacity, {_figures(prediction.at_this_load)}."
+        )
+    if trial.measured:
+        sentences.append(f"Measured: {_figures(trial.measured)}.")
+    return " ".join(sentences)
+
+
+def _figures(figures: Figures) -> str:
+    times = (f"{target} {format_seconds(seconds)}" for target, seconds in figures.seconds.items())
+    return ", ".join([f"{figures.tokens_per_second:g} tokens/s", *times])
 
 
 def without_measurements(status: Status) -> object:

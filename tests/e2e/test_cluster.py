@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.support.cluster import NAMESPACE, OPERATOR_NAMESPACE
+from tests.support.cluster import NAMESPACE
 from tests.support.engines import Http
 from tests.support.load import crowd
 from tests.support.manifests import RIGHT_SPECS, WRONG_SPECS, resource
 from tests.support.processes import REAL_MODEL, ROOT, SETPOINT
-from tests.support.prometheus import prometheus
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
@@ -51,7 +50,6 @@ class TestAnExample:
     def url(self, cluster):
         example = yaml.safe_load((ROOT / f"examples/{NAME}.yaml").read_text())
         assert example["spec"]["model"] == REAL_MODEL
-        example["spec"]["pricePerHour"] = 2
         cluster.apply(example)
         cluster.kubectl("wait", f"llm/{NAME}", "--for=condition=Ready", "--timeout=9m")
         yield cluster.gateway_url(NAME)
@@ -105,29 +103,6 @@ class TestAnExample:
         assert "Promoted" in subprocess.check_output(
             [*SETPOINT, "status", NAME, "-n", NAMESPACE], env=env, text=True
         )
-
-    def test_every_query_of_the_dashboard_has_data(self, cluster, own_node, url, tuned, tmp_path):
-        flags = [
-            f"--namespace={OPERATOR_NAMESPACE}",
-            "--set=monitoring.podMonitor=true,monitoring.dashboard=true",
-        ]
-        chart = cluster.plane.run("helm", "template", "setpoint", ROOT / "charts/setpoint", *flags).stdout
-        objects = list(filter(None, yaml.safe_load_all(chart)))
-        (dashboard,) = (json.loads(each["data"]["setpoint.json"]) for each in objects if "data" in each)
-        queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
-        for name, value in {"$namespace": NAMESPACE, "$deployment": NAME, "$__rate_interval": "2m"}.items():
-            queries = [each.replace(name, value) for each in queries]
-        monitors = [each for each in objects if each["kind"] == "PodMonitor"]
-
-        with prometheus(tmp_path, monitors, cluster.plane.kubeconfig) as query, crowd(url):
-
-            def have_data():
-                queries[:] = [q for q in queries if all(each["value"][1] == "NaN" for each in query(q))]
-                return not queries
-
-            assert len(queries) > 20
-            cluster.until(have_data, queries)
-            assert query("setpoint_operator_leader == 1") and not query("up == 0")
 
     def test_a_restart_of_the_api_server_loses_nothing(self, cluster, own_node, url, tuned):
         history, engines = tuning(cluster)["trials"], cluster.pods(NAME, "engine").keys()

@@ -4,12 +4,16 @@ import json
 import re
 
 import pytest
+import yaml
 
 from tests.support import s3
 from tests.support.cluster import CRD, NAMESPACE, OPERATOR_NAMESPACE
 from tests.support.engines import Http
 from tests.support.load import crowd
 from tests.support.manifests import resource, secret, tenant
+from tests.support.node import GPU
+from tests.support.processes import ROOT
+from tests.support.prometheus import prometheus
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
@@ -64,6 +68,31 @@ def writes(cluster):
     pattern = r'apiserver_request_total.*(verb="APPLY"|resource="llmdeployments".*verb="PATCH")'
     ours = [sample for sample in samples if re.match(pattern, sample)]
     return sum(float(sample.rpartition(" ")[2]) for sample in ours)
+
+
+def test_every_query_of_the_dashboard_has_data(cluster, own_node, chat, tmp_path):
+    http = chat(slo={"latency": "30s"}, pricePerHour=2)
+    flags = [
+        f"--namespace={OPERATOR_NAMESPACE}",
+        "--set=monitoring.podMonitor=true,monitoring.dashboard=true",
+    ]
+    chart = cluster.plane.run("helm", "template", "setpoint", ROOT / "charts/setpoint", *flags).stdout
+    objects = list(filter(None, yaml.safe_load_all(chart)))
+    (dashboard,) = (json.loads(each["data"]["setpoint.json"]) for each in objects if "data" in each)
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
+    for name, value in {"$namespace": NAMESPACE, "$deployment": "chat", "$__rate_interval": "2m"}.items():
+        queries = [each.replace(name, value) for each in queries]
+    monitors = [each for each in objects if each["kind"] == "PodMonitor"]
+
+    with prometheus(tmp_path, monitors, cluster.plane.kubeconfig) as query, crowd(http.url, rate=8):
+
+        def have_data():
+            queries[:] = [q for q in queries if all(each["value"][1] == "NaN" for each in query(q))]
+            return not queries
+
+        assert len(queries) > 20
+        cluster.until(have_data, queries)
+        assert query("setpoint_operator_leader == 1")
 
 
 def test_a_scale_down_and_a_rollout_under_load_lose_no_request(cluster, chat):
@@ -255,7 +284,7 @@ def test_a_model_from_s3_is_cached_and_a_surge_with_no_gpu_is_named(cluster, own
             "s3": {"endpoint": bucket.endpoint, "credentialsSecretName": "aws"},
             "cacheClaimName": "cache",
         }
-        spec = {"model": s3.URL, "source": source, "resources": {"limits": {"nvidia.com/gpu": 1}}}
+        spec = {"model": s3.URL, "source": source, "resources": {"limits": {GPU: 1}}}
         cluster.apply(resource("gpu", **spec))
         cluster.condition("gpu", "Ready")
         downloads, spec = list(bucket.downloads), spec | {"engine": {"maxModelLen": 256}}

@@ -17,7 +17,17 @@ def status(folder, *flags):
 
 
 def children(up):
-    return psutil.Process(up.process.pid).children()
+    """Its gateway and engines. A search worker may be there too."""
+    return [
+        child for child in psutil.Process(up.process.pid).children() if "setpoint_cli" in command_of(child)
+    ]
+
+
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
 
 
 def are_gone(processes):
@@ -42,9 +52,11 @@ def test_it_serves_tunes_stops_and_resumes(small_model, tmp_path):
         shown = json.loads(status(tmp_path, "--json"))["status"]
         assert (shown["url"], shown["readyReplicas"], shown["conditions"][0]["status"]) == (up.url, 1, "True")
         assert shown["tuning"]["knobs"]["maxNumSeqs"] > 1 and shown["tokensPerSecond"] > 0
+        processes = psutil.Process(up.process.pid).children()
         up.process.send_signal(signal.SIGINT)
         assert up.process.wait(60) == 0
-        assert are_gone(processes) and "Traceback" not in up.log
+        wait_for(lambda: are_gone(processes), "its children to exit")
+        assert "Traceback" not in up.log
 
     assert "`setpoint up` isn't running" in (view := status(tmp_path)) and "Promoted" in view
     promoted = store.load("chat").status.tuning.knobs

@@ -117,10 +117,10 @@ async def test_the_audit_makes_up_for_a_dead_watch_and_fails_liveness(api, clock
     assert "has stopped" in loops.problem
     await loops.on_event({"type": "MODIFIED", "object": edited})
     await loops.audit()
-    assert loops.problem is None and len(loops.statuses()) == 1
+    assert loops.problem is None and len(loops.deployments()) == 1
     api.objects.clear()
     await loops.audit()
-    assert loops.statuses() == {}
+    assert loops.deployments() == []
 
 
 async def test_a_lease_passes_on_only_after_its_holder_has_stopped(api):

@@ -54,7 +54,7 @@ def test_gpus_get_the_cuda_image_shared_memory_and_their_placement():
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     assert (container["image"], deployment["spec"]["replicas"]) == ("cuda", 2)
-    assert {"--tensor-parallel-size=2", "--revision=main"} <= set(container["args"])
+    assert {"--device=cuda", "--tensor-parallel-size=2", "--revision=main"} <= set(container["args"])
     assert {mount["mountPath"] for mount in container["volumeMounts"]} == {"/scratch", "/cache", "/dev/shm"}
     assert {"HF_TOKEN", "HF_HOME"} <= {variable["name"] for variable in container["env"]}
     assert pod["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]

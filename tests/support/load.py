@@ -11,11 +11,11 @@ POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "
 
 
 @contextmanager
-def crowd(url, clients=24):
+def crowd(url, clients=24, rate=None):
     traffic, done = Traffic(url, (8, 16), (20, 40), vocabulary=range(3, 250)), threading.Event()
 
     async def flow():
-        async with traffic.flowing(clients=clients):
+        async with traffic.flowing(clients=clients, rate=rate):
             await asyncio.to_thread(done.wait)
 
     thread = threading.Thread(target=asyncio.run, args=(flow(),))

@@ -77,6 +77,7 @@ WRONG_SPECS = [
         {"engine": {"tensorParallelSize": 2}, "resources": {"limits": {"nvidia.com/gpu": "1"}}},
         "a rank needs its own GPU",
     ),
+    ({"engine": {"quantization": "int8"}, "resources": {"limits": {"nvidia.com/gpu": 1}}}, "is for CPUs"),
     ({"engine": {"quantization": "fp8"}}, "spec.engine.quantization must be 'int8'"),
     *(
         ({"model": bad}, "pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER")

@@ -22,6 +22,7 @@ from tests.support.processes import kill_tree, status_of
 
 NAME = "test-node"
 REFRESH_SECONDS = 2
+GPU = "example.com/gpu"  # scheduled as NVIDIA's are, but its engine stays on the CPU
 
 
 class MissingError(Exception):
@@ -170,7 +171,7 @@ class Node:
     def __init__(self, plane):
         self.plane, self.pods, self.stopping = plane, {}, threading.Event()
         self.addresses = addresses()
-        register_node(plane, **{"nvidia.com/gpu": "1"})
+        register_node(plane, **{GPU: "1"})
 
     def run(self):
         while not self.stopping.wait(0.5):

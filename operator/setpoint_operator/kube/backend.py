@@ -29,9 +29,9 @@ from setpoint_operator.kube.objects import (
 )
 from setpoint_operator.spec import API_VERSION, KIND, Spec
 from setpoint_operator.status import Status
+from setpoint_operator.summary import account_of
 from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import Member, Workloads
-from setpoint_tuner.controller import describe
 from setpoint_tuner.state import FinishedTrial, Result, format_timestamp
 
 logger = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class KubeBackend:
     async def announce(self, trial: FinishedTrial) -> None:
         await self._record(
             f"Trial{trial.result}",
-            f"{describe(trial)} Its knobs: {trial.knobs}",
+            account_of(trial),
             is_warning=trial.result in (Result.CRASHED, Result.ROLLED_BACK),
         )
 

@@ -7,8 +7,10 @@ import yaml
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.pod_spec import GPU
+from setpoint_operator.rules import cel
 from setpoint_operator.spec import (
     GROUP,
+    INT8_ON_A_GPU,
     KIND,
     NAME_PATTERN,
     NAME_RULE,
@@ -99,6 +101,8 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
         schema = definitions[reference.rpartition("/")[2]] | schema
     if "exclusiveMinimum" in schema:
         schema |= {"minimum": schema["exclusiveMinimum"], "exclusiveMinimum": True}
+    if schema.get("minimum", 0) % 1:  # for a whole number, the API server would round the limit down
+        schema |= cel((f"self >= {schema['minimum']}", f"must be at least {schema['minimum']}"))
     if "properties" in schema:
         schema["properties"] = {
             name: _structural(each, definitions) for name, each in schema["properties"].items()
@@ -118,9 +122,10 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
 
 def _spec_rules() -> list[Schema]:
     gpus = f"quantity(string(self.resources.limits['{GPU}']))"
+    has_none = f"!('{GPU}' in self.resources.limits) || {gpus}.isLessThan(quantity('1'))"
     rules = {
-        TOO_FEW_GPUS: f"!('{GPU}' in self.resources.limits) || {gpus}.isLessThan(quantity('1'))"
-        f" || {gpus}.asApproximateFloat() >= double(self.engine.tensorParallelSize)",
+        INT8_ON_A_GPU: f"!has(self.engine.quantization) || {has_none}",
+        TOO_FEW_GPUS: f"{has_none} || {gpus}.asApproximateFloat() >= double(self.engine.tensorParallelSize)",
         NOT_ON_THE_HUB: "!has(self.source.revision) && !has(self.source.tokenSecretRef)"
         " || !self.model.contains('://') && !self.model.startsWith('/')",
         NOT_IN_S3: "!has(self.source.s3) || self.model.startsWith('s3://')",

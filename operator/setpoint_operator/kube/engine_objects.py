@@ -48,7 +48,8 @@ def engine_objects(
     data = {_KEYS[name]: value for name, value in live_variables(spec, knobs).items()}
     return [
         owner.child("ConfigMap", _KNOBS, data=data),
-        (running and _as_it_runs(owner, spec, running)) or _deployment(owner, spec, image, can_close=True),
+        (running and _as_it_runs(owner, spec, running))
+        or _deployment(owner, spec, image, is_first_release=False),
     ]
 
 
@@ -57,25 +58,36 @@ def _as_it_runs(owner: Owner, spec: Spec, running: Object) -> Object | None:
     template = running["spec"]["template"]
     image = running["metadata"].get("annotations", {}).get(_DEFAULT_IMAGE)
     # Engines from 0.1.0 can't be closed to all but the gateway, which matters only once there are tenants.
-    for can_close in (True,) if spec.tenants else (True, False):
+    for is_first_release in (False,) if spec.tenants else (False, True):
         kept = _deployment(
-            owner, spec, image or template["spec"]["containers"][0]["image"], can_close=can_close
+            owner,
+            spec,
+            image or template["spec"]["containers"][0]["image"],
+            is_first_release=is_first_release,
         )
         if template_digest(kept["spec"]["template"]) == template_digest(template):
             return kept
     return None
 
 
-def _deployment(owner: Owner, spec: Spec, default_image: str, *, can_close: bool) -> Object:
+def _deployment(owner: Owner, spec: Spec, default_image: str, *, is_first_release: bool) -> Object:
     image, (volumes, mounts) = spec.pod.image or default_image, _storage(spec)
     live = [
         {"name": name, "valueFrom": {"configMapKeyRef": {"name": owner.child_name(_KNOBS), "key": key}}}
         for name, key in _KEYS.items()
-        if can_close or name != GATEWAY_ONLY_VARIABLE
+        if not (is_first_release and name == GATEWAY_ONLY_VARIABLE)
     ]
+    # An image without CUDA should fail, and not serve from the CPU while it holds GPUs.
+    device = ["--device=cuda"] if spec.resources.gpus and not is_first_release else []
     container = {
         "image": image,
-        "args": ["serve", "--host=0.0.0.0", f"--port={PORT}", *engine_arguments(spec, _folder(spec))],
+        "args": [
+            "serve",
+            "--host=0.0.0.0",
+            f"--port={PORT}",
+            *device,
+            *engine_arguments(spec, _folder(spec)),
+        ],
         "env": [*live, *_environment(spec)],
         "resources": spec.resources.model_dump(exclude_defaults=True),
         "volumeMounts": mounts,

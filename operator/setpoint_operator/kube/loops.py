@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from setpoint_operator.backend import StalledError
 from setpoint_operator.kube.api import Api, ApiError, path_of
 from setpoint_operator.kube.backend import GoneError
-from setpoint_operator.kube.metrics import Metrics
+from setpoint_operator.kube.metrics import Deployment, Metrics
 from setpoint_operator.kube.objects import Object, Owner
 from setpoint_operator.manifest import ManifestError, parse_spec
 from setpoint_operator.reconcile import Reconciler
@@ -35,6 +35,10 @@ class Loop:
         self._spec: Spec | str = ""  # or what is wrong with it
         self._edited = asyncio.Event()
         self.task = asyncio.create_task(self._run())
+
+    @property
+    def price(self) -> float | None:
+        return self._spec.price_per_hour if isinstance(self._spec, Spec) else None
 
     def follow(self, resource: Mapping[str, Any]) -> None:
         if resource["metadata"]["generation"] > self.generation:
@@ -99,8 +103,8 @@ class Loops:
         is_deaf = any(since < long_ago for _, since in self._unheard.values())
         return f"watching each {KIND} has stopped" if is_deaf else None
 
-    def statuses(self) -> dict[Owner, Status]:
-        return {loop.owner: loop.reconciler.status for loop in self._loops.values()}
+    def deployments(self) -> list[Deployment]:
+        return [Deployment(loop.owner, loop.reconciler.status, loop.price) for loop in self._loops.values()]
 
     async def on_event(self, event: Mapping[str, Any], **_: Any) -> None:
         metadata = event["object"]["metadata"]

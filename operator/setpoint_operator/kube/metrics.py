@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter as Tally
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -25,7 +26,7 @@ from setpoint_tuner.state import Result, TunerState
 _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30)
 _TRUTH = {"True": 1, "False": 0, "Unknown": -1}
 # Each is a gauge named setpoint_deployment_NAME, and labelled with its namespace and deployment.
-SERIES = {
+_SERIES = {
     "condition": "A condition: 1 if true, 0 if false, -1 if unknown.",
     "replicas": "Engines that exist.",
     "ready_replicas": "Engines that take requests.",
@@ -39,9 +40,22 @@ SERIES = {
     "trials_started": "Trials since the resource was created.",
     "recent_trials": "Trials in the status's history, by result.",
     "trial_knob": "A knob of the running trial, or else of the last.",
-    "trial_measured_gain": "How many times better the last trial measured.",
+    "trial_predicted_gain": "How many times the capacity the twin predicted for that trial.",
+    "trial_measured_gain": "How many times better that trial measured.",
+    "twin_error_ratio": "How far the twin is from live steps, and from live latency.",
+    "twin_trusted": "1 while the twin's predictions are acted on.",
+    "capacity_tokens_per_second": "What one replica gives within the SLO, as the twin predicts.",
+    "headroom_ratio": "How much more load fits within the SLO, as the twin predicts.",
+    "price_per_hour": "What one replica costs.",
+    "cost_per_million_tokens": "Of output, at today's load and at capacity.",
 }
 _Sample = tuple[str, dict[str, str], float | None]
+
+
+class Deployment(NamedTuple):
+    owner: Owner
+    status: Status
+    price: float | None
 
 
 class Metrics:
@@ -49,7 +63,7 @@ class Metrics:
         disable_created_metrics()
         registry = self._registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self._statuses: Callable[[], Mapping[Owner, Status]] = dict
+        self._deployments: Callable[[], Sequence[Deployment]] = list
         self._leader = Gauge("setpoint_operator_leader", "1 on the pod that leads.", registry=registry)
         self._failures = Counter("setpoint_operator_failed_passes", "Passes that failed.", registry=registry)
         self._duration = Histogram(
@@ -62,8 +76,8 @@ class Metrics:
             registry=registry,
         )
 
-    def lead(self, statuses: Callable[[], Mapping[Owner, Status]]) -> None:
-        self._statuses = statuses
+    def lead(self, deployments: Callable[[], Sequence[Deployment]]) -> None:
+        self._deployments = deployments
         self._leader.set(1)
 
     def observe_pass(self, duration: float, *, late_by: float | None) -> None:
@@ -76,27 +90,27 @@ class Metrics:
 
     def renderer(self) -> Callable[[], bytes]:
         """Takes the statuses now. The rendering, which is slow for hundreds, can then run in a thread."""
-        deployments = _Deployments(self._statuses())
+        deployments = _Deployments(self._deployments())
         return lambda: generate_latest(self._registry) + generate_latest(deployments)
 
 
 class _Deployments(Collector):
-    def __init__(self, statuses: Mapping[Owner, Status]) -> None:
-        self._statuses = statuses
+    def __init__(self, deployments: Sequence[Deployment]) -> None:
+        self._deployments = deployments
 
     def collect(self) -> Iterator[Metric]:
         families = {
-            name: Metric(f"setpoint_deployment_{name}", text, "gauge") for name, text in SERIES.items()
+            name: Metric(f"setpoint_deployment_{name}", text, "gauge") for name, text in _SERIES.items()
         }
-        for owner, status in self._statuses.items():
+        for owner, status, price in self._deployments:
             whose = {"namespace": owner.namespace, "deployment": owner.name}
-            for name, labels, value in _samples(status):
+            for name, labels, value in _samples(status, price):
                 if value is not None:  # unknown is absent, never zero
                     families[name].add_sample(families[name].name, whose | labels, value)
         yield from families.values()
 
 
-def _samples(status: Status) -> Iterator[_Sample]:
+def _samples(status: Status, price: float | None) -> Iterator[_Sample]:
     for condition in status.conditions:
         yield "condition", {"condition": condition.type}, _TRUTH[condition.status]
     yield "replicas", {}, status.replicas
@@ -104,6 +118,7 @@ def _samples(status: Status) -> Iterator[_Sample]:
     yield "autoscaled_replicas", {}, status.autoscaling.replicas if status.autoscaling else None
     yield "locked_out_tenants", {}, len(status.locked_out_tenants or {})
     yield "tokens_per_second", {}, status.tokens_per_second
+    yield "price_per_hour", {}, price
     for target, reading in status.slo.targets.items() if status.slo else ():
         yield "slo_target_seconds", {"target": target}, _seconds(reading.target)
         yield "slo_measured_seconds", {"target": target}, _seconds(reading.measured)
@@ -121,7 +136,16 @@ def _tuning_samples(tuning: TunerState) -> Iterator[_Sample]:
         yield "recent_trials", {"result": result}, results[result]
     yield "trial_running", {}, tuning.trial is not None
     yield "trials_started", {}, tuning.trials_run
-    yield "trial_measured_gain", {}, last.gain if last else None
+    yield "trial_predicted_gain", {}, tried.prediction.gain if tried and tried.prediction else None
+    yield "trial_measured_gain", {}, last.gain if last and tried is last else None
+    if forecast := tuning.forecast:
+        yield "twin_error_ratio", {"of": "steps"}, forecast.step_error
+        yield "twin_error_ratio", {"of": "latency"}, forecast.latency_error
+        yield "headroom_ratio", {}, forecast.headroom
+        yield "twin_trusted", {}, forecast.trusted
+        yield "capacity_tokens_per_second", {}, forecast.capacity
+        yield "cost_per_million_tokens", {"at": "load"}, forecast.cost_per_million_tokens
+        yield "cost_per_million_tokens", {"at": "capacity"}, forecast.cost_at_capacity
 
 
 def _seconds(shown: str | None) -> float | None:

@@ -9,7 +9,7 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
@@ -30,6 +30,8 @@ from setpoint_operator.kube.objects import Owner
 from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.spec import GROUP, PLURAL, VERSION
 from setpoint_operator.status import Status
+from setpoint_tuner.advisor import Advisor
+from setpoint_tuner.pool import SearchPool
 
 logger = logging.getLogger(__name__)
 
@@ -69,20 +71,29 @@ class Operator:
         namespaces: Sequence[str | None] = self._settings.namespaces or [None]
         cluster = Cluster(self._api, Mirror(self._api, namespaces), self._settings.installation)
 
+        pool = SearchPool(self._settings.search_workers)
+
         def reconciler_for(owner: Owner, status: Status) -> Reconciler:
             backend = KubeBackend(cluster, owner, status)
-            return Reconciler(backend, self._session, status, measurement_seconds=_MEASUREMENT_SECONDS)
+            return Reconciler(
+                backend,
+                self._session,
+                status,
+                advisor=Advisor(pool),
+                measurement_seconds=_MEASUREMENT_SECONDS,
+            )
 
         loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
         self._watching = cluster.mirror, loops
-        self._metrics.lead(loops.statuses)
+        self._metrics.lead(loops.deployments)
 
         async def control() -> None:
             await cluster.mirror.filled()
             await loops.wait_for_definition()
             await _until_one_ends(self._watch_resources(loops), loops.keep_auditing())
 
-        await _until_one_ends(control(), cluster.mirror.follow())
+        with closing(pool):
+            await _until_one_ends(control(), cluster.mirror.follow())
 
     async def _watch_resources(self, loops: Loops) -> None:
         namespaces = list(self._settings.namespaces)

@@ -14,6 +14,8 @@ from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.manifest import Manifest, ManifestError, read_manifest
 from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.status import Status
+from setpoint_tuner.advisor import Advisor
+from setpoint_tuner.pool import SearchPool
 from setpoint_tuner.state import Phase
 
 _STARTING_PASS_SECONDS = 0.5
@@ -44,9 +46,13 @@ class Up:
             self._say(f"Starting {self._manifest.spec.model}. State and logs are in {store.folder / name}.")
             async with aiohttp.ClientSession() as session:
                 backend = LocalBackend(store, saved, session, host, port, self._say)
+                pool = SearchPool()
                 try:
-                    await self._loop(backend, Reconciler(backend, session, saved.status))
+                    await self._loop(
+                        backend, Reconciler(backend, session, saved.status, advisor=Advisor(pool))
+                    )
                 finally:
+                    pool.close()
                     await self._shut_down(backend)
                     with suppress(OSError):  # `setpoint status` can tell from the lock that we have stopped
                         store.save(backend.saved.stopped())
@@ -103,6 +109,11 @@ class Up:
             self._say(f"SLO {slo.reason.lower()}. {slo.message}")
         if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
             self._say_once("tuning", status.tuning.message)
+        self._say_once(
+            "patch",
+            status.tuning.patch
+            and f"To apply that, merge this into {self._path}:\n{status.tuning.patch.rstrip()}",
+        )
 
     def _say_once(self, topic: str, line: str | None) -> None:
         if line and self._said.get(topic) != line:
