@@ -124,11 +124,15 @@ def test_tenants_and_scaling_to_zero_with_a_model_from_s3(tiny_model, tmp_path):
             Http(up.url).call("POST", "/v1/completions", {"prompt": "Hi", "max_tokens": 2}, token=key).status
         )
 
+    def is_asleep():
+        return (
+            store.load("chat").status.condition("Ready").reason == "ScaledToZero" and len(children(up)) == 1
+        )
+
     with s3.bucket(tiny_model) as bucket:
         write("first-key")
         with running("up", manifest, "--state-dir", tmp_path) as up:
-            wait_for(lambda: "Ready at" in up.log and len(children(up)) == 1, lambda: up.log, seconds=180)
-            assert store.load("chat").status.condition("Ready").reason == "ScaledToZero"
+            wait_for(lambda: "Ready at" in up.log and is_asleep(), lambda: up.log, seconds=180)
             assert (ask(None), ask("first-key")) == (401, 200)
             assert "evals: Secret evals-key is missing" in " ".join(status(tmp_path).split())
             write("second-key")
