@@ -84,7 +84,11 @@ def in_trace_time(observation, origin):
 
     now = time.time()
     replicas = [
-        replace(each, steps=[step(one) for one in each.steps if one.start > now - 90 / SCALE])
+        replace(
+            each,
+            knobs_since=moment(each.knobs_since),
+            steps=[step(one) for one in each.steps if one.start > now - 90 / SCALE],
+        )
         for each in observation.replicas
     ]
     outcomes = observation.outcomes and [

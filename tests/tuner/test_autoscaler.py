@@ -64,6 +64,12 @@ def test_shedding_scales_up_at_once_and_in_proportion():
     assert fleet.run(15, 20, shed_every=2) == 4
 
 
+def test_a_backlog_from_before_the_last_change_still_counts():
+    fleet = Fleet(1)
+    backlog = [Outcome(fleet.now - 60)] * 20
+    assert fleet.run(15, 10, edit=lambda seen: replace(seen, outcomes=[*seen.outcomes, *backlog])) == 3
+
+
 def test_replicas_that_are_still_loading_are_not_asked_for_twice():
     fleet = Fleet(4)
     assert fleet.run(600, 20, shed_every=3, loading=2) == 4

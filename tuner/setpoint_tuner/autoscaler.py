@@ -108,12 +108,13 @@ def _follow_load(
 ) -> ScalingState:
     since = max(now - _STRAIN_SECONDS, state.serving_since)
     load = _measure(observation.replicas, outcomes, since, now)
-    arrivals = [each for each in outcomes if each.is_judged and each.arrival >= since]
+    arrivals = [each for each in outcomes if each.is_judged and (each.arrival >= since or _is_queued(each))]
     # Knobs on trial may be poor ones, so they say nothing of how many replicas the lasting ones need.
     knobs = next((replica.knobs for replica in observation.replicas if not replica.lease), None)
 
     if strain := _strain(arrivals, load, state.serving, now, policy.slo):
-        if knobs and state.replicas == state.serving < policy.max_replicas:
+        is_steady = all(not each.lease and each.knobs_since < since for each in observation.replicas)
+        if knobs and is_steady and state.replicas == state.serving < policy.max_replicas:
             state = state.model_copy(update={"limit": _as_limit(load, state.serving, knobs, now)})
         served = sum(each.dispatch is not None and not each.was_lost for each in arrivals)
         overload = min(len(arrivals) / max(1, served), 3)
@@ -217,6 +218,10 @@ def _need_by_limit(limit: Limit | None, load: _Load, knobs: Knobs, now: float) -
     # Which of the two kinds of token was too much isn't known.
     output = load.tokens_per_second / limit.tokens_per_second
     return (output + load.prompt_tokens_per_second / limit.prompt_tokens_per_second) / 2
+
+
+def _is_queued(outcome: Outcome) -> bool:
+    return outcome.dispatch is None and outcome.end is None
 
 
 def _is_demand(outcome: Outcome, since: float) -> bool:
