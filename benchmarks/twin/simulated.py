@@ -23,7 +23,7 @@ from setpoint_tuner.slo import Verdict, judge
 from setpoint_tuner.state import Phase, Result
 from tests.support.plant import Plant
 
-LIVE_TRIALS, LOAD, FULL_WINDOW, LONGEST_SECONDS = 5, 0.75, 600, 4 * 3600
+LIVE_TRIALS, LOAD, FEWEST_REQUESTS, LONGEST_SECONDS = 5, 0.75, 1400, 4 * 3600
 
 
 @dataclass
@@ -76,9 +76,7 @@ def tune(name, traces, knobs, capacity, seed, verbose=False):
     plant.slowness, began = Reality.drift(seed), plant.now
 
     def is_over(state):
-        is_settled = (
-            state.phase is Phase.SETTLED and state.forecast and state.forecast.requests >= FULL_WINDOW
-        )
+        is_settled = state.phase is Phase.SETTLED and len(plant.ended) >= FEWEST_REQUESTS
         return is_settled or len(state.trials) >= LIVE_TRIALS
 
     state = plant.run(LONGEST_SECONDS, until=is_over)
@@ -102,10 +100,12 @@ def surveys(args, pool):
     jobs = {
         name: pool.submit(survey, name, args.traces, args.seeds) for name in args.only if name not in known
     }
-    known |= {name: vars(job.result()) for name, job in jobs.items()}
-    if args.cache:
-        args.cache.write_bytes(pickle.dumps(known))
-    return {name: Survey(**known[name]) for name in args.only}
+    for name in args.only:
+        if name in jobs:
+            known[name] = vars(jobs[name].result())
+            if args.cache:
+                args.cache.write_bytes(pickle.dumps(known))
+        yield name, Survey(**known[name])
 
 
 def report_survey(name, found, traces):
@@ -144,6 +144,7 @@ def main():
     parser.add_argument("--cases", nargs="*", choices=["gain", "idle"], default=["gain", "idle"])
     parser.add_argument("--only", nargs="+", default=[each.name for each in SCENARIOS], help="scenarios")
     parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--idle-seeds", type=int, default=4, help="for each scenario, and all different")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--cache", type=Path, help="keeps the dense search and the baselines between runs")
@@ -154,20 +155,21 @@ def main():
     passed, idle, seeds = True, [], range(args.first_seed, args.first_seed + args.seeds)
     with ProcessPoolExecutor(args.jobs) as pool:
 
-        def runs(name, knobs, capacity):
+        def runs(name, knobs, capacity, seeds):
             jobs = [
                 pool.submit(tune, name, args.traces, knobs, capacity, seed, args.verbose) for seed in seeds
             ]
             return [job.result() for job in jobs]
 
-        for name, found in surveys(args, pool).items():
+        for name, found in surveys(args, pool):
             report_survey(name, found, args.traces)
             if "gain" in args.cases:
                 passed &= report_gain(
-                    found, runs(name, truth_of(name, args.traces)[0].policy.start, found.start)
+                    found, runs(name, truth_of(name, args.traces)[0].policy.start, found.start, seeds)
                 )
             if "idle" in args.cases:
-                idle += runs(name, found.best_knobs, found.best)
+                fresh = range(len(idle), len(idle) + args.idle_seeds)
+                idle += runs(name, found.best_knobs, found.best, fresh)
             sys.stdout.flush()
     if idle:
         promoting, met = sum(run.promotions > 0 for run in idle), sum(run.met for run in idle)

@@ -7,7 +7,7 @@ import threading
 
 import typer
 
-from setpoint_cli import manifests, pods, serve, status, up
+from setpoint_cli import bench, export, manifests, plan, pods, profile, report, serve, status, up
 from setpoint_cli.support import CommandError
 
 app = typer.Typer(
@@ -20,14 +20,23 @@ app = typer.Typer(
 for command in (
     up.up,
     status.status,
+    report.report,
     serve.serve,
+    plan.plan,
+    profile.profile,
+    bench.bench,
+    export.export,
     manifests.validate,
     manifests.render,
     pods.operator,
     pods.gateway,
     pods.fetch,
 ):
-    app.command(context_settings={"allow_extra_args": command is serve.serve})(command)
+    passes_flags_on = command is profile.profile
+    takes_more = passes_flags_on or command is serve.serve
+    app.command(context_settings={"allow_extra_args": takes_more, "ignore_unknown_options": passes_flags_on})(
+        command
+    )
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ CRAMPED = Policy(
 @pytest.fixture(autouse=True)
 def short_searches(monkeypatch):
     monkeypatch.setattr(questions, "_SETTINGS", 16)
-    monkeypatch.setattr(questions, "_FEWEST_REPLAYED", 120)
+    monkeypatch.setattr(questions, "FEWEST_REPLAYED", 120)
 
 
 def is_settled(state):

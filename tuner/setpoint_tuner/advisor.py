@@ -25,9 +25,9 @@ from setpoint_tuner.workload import Workload
 
 logger = logging.getLogger(__name__)
 
-_WINDOW_REQUESTS = 600
+_WINDOW_REQUESTS = 1200
 _REQUESTS_WHILE_MET = 120  # with nothing wrong there is no hurry, and a small window would mislead
-_WINDOW_GROWTH = 3
+_WINDOW_GROWTH = 4
 _LOOK_SECONDS, _FORECAST_SECONDS, _RETRY_SECONDS = 6, 60, 300
 _TRUSTED_ERROR = 0.3
 _SPEED_CHANGE = 1.3

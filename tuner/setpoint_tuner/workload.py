@@ -41,6 +41,12 @@ class Workload:
         """The output that it asks for."""
         return self.output_tokens / self.period
 
+    def at_rate(self, requests_per_second: float) -> "Workload":
+        stretch = len(self.requests) / self.period / requests_per_second
+        return Workload(
+            [replace(each, arrival=each.arrival * stretch) for each in self.requests], self.clients
+        )
+
     def reshuffled(self, seed: int, *, at_least: int = 0) -> "Workload":
         """The same rhythm and the same requests, paired anew, and repeated until there are enough."""
         rng, requests = random.Random(seed), list[Arrival]()

@@ -51,7 +51,7 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        return self.gap == 1 and self.output_length > 0
+        return self.computed + 1 == len(self.tokens) > self.prompt_length
 
     @property
     def most_kv_tokens(self) -> int:

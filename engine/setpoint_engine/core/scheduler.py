@@ -137,6 +137,8 @@ class Scheduler:
         # A step that had to preempt for memory has none to admit into.
         admits = self.config.admission is not Admission.STATIC and Knob.MEMORY not in plan.held_by
         prefills = [request for request in self._stepping if not request.is_decoding]
+        if room and not prefills and not self._waiting:
+            return
         candidates = chain(prefills, self._admit(plan) if admits else ())
 
         grants: dict[Request, int] = {}

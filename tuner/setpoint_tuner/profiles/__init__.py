@@ -25,6 +25,7 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     hardware: str
     measured: bool  # on this project's engine. Results from any other profile are marked as simulated.
     source: str = ""
+    on_cpu: bool = False  # then a manifest's memory limit is what the memory knob is a share of
     largest_step: int  # in tokens, as `most_decodes` is in requests. Beyond these, the model extrapolates.
     most_decodes: int
     cost: CostModel

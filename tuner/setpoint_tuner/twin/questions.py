@@ -21,8 +21,8 @@ from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.workload import Workload
 
 _SETTINGS = 60
-_FEWEST_REPLAYED = 300  # a p95 of fewer is mostly chance
-_REACH = 8  # times the largest step seen
+FEWEST_REPLAYED = 300  # a p95 of fewer is mostly chance
+REACH = 8  # times the largest step seen
 _LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.25
 _MOST_GAIN = 100.0
 _MOST_GIVEN_UP = 0.25
@@ -62,20 +62,12 @@ class Question:
 
     @cached_property
     def replayer(self) -> Replayer:
-        is_short = len(self.workload.requests) < _FEWEST_REPLAYED
+        is_short = len(self.workload.requests) < FEWEST_REPLAYED
         return self.reshuffled(0) if is_short else Replayer(self.config, self.cost, self.workload)
 
     def reshuffled(self, index: int) -> Replayer:
-        workload = self.workload.reshuffled(self.seed + index, at_least=_FEWEST_REPLAYED)
+        workload = self.workload.reshuffled(self.seed + index, at_least=FEWEST_REPLAYED)
         return Replayer(self.config, self.cost, workload)
-
-    def with_margin(self, slo: Slo) -> Slo:
-        """Gaps fall off a cliff as steps grow, so a candidate must stay back from it by the twin's error."""
-        share = 1 - min(max(self.error, _LEAST_MARGIN), _MOST_MARGIN)
-        targets = {
-            name: limit * (share if name is Target.INTER_TOKEN else 1) for name, limit in slo.targets.items()
-        }
-        return Slo(slo.percentile, targets)
 
 
 def assess(question: Question, near: float) -> Assessment:
@@ -92,7 +84,7 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
     slo = without(policy.slo, hopeless)
     to_beat = capacity(replayer, knobs, slo) if hopeless else present.capacity
 
-    best = search(problem, question.with_margin(slo), to_beat, settings=_SETTINGS, seed=question.seed)
+    best = search(problem, with_margin(slo, question.error), to_beat, settings=_SETTINGS, seed=question.seed)
     findings = Findings(present, best.capacity, hopeless)
     is_ahead = best.capacity > SMALLEST_GAIN * to_beat
     if (
@@ -138,6 +130,15 @@ def explain(
     return Explanation(knobs=knobs, effects=effects, curve=curve, start_curve=start_curve)
 
 
+def with_margin(slo: Slo, error: float) -> Slo:
+    """Gaps fall off a cliff as steps grow, so a candidate must stay back from it by the twin's error."""
+    share = 1 - min(max(error, _LEAST_MARGIN), _MOST_MARGIN)
+    targets = {
+        name: limit * (share if name is Target.INTER_TOKEN else 1) for name, limit in slo.targets.items()
+    }
+    return Slo(slo.percentile, targets)
+
+
 def without(slo: Slo, targets: Sequence[Target]) -> Slo:
     return Slo(slo.percentile, {name: limit for name, limit in slo.targets.items() if name not in targets})
 
@@ -148,11 +149,9 @@ def as_figures(replay: Replay) -> Figures:
 
 def _ceilings(knobs: Knobs, timings: Sequence[Timing]) -> Mapping[Knob, float]:
     decodes = max(knobs.max_num_seqs / 2, 2, *(each.shape.decodes for each in timings))
-    tokens = max(
-        knobs.max_num_batched_tokens / 2,
-        *(each.shape.prefill_tokens + each.shape.decodes for each in timings),
-    )
-    return {Knob.SEQUENCES: _REACH * decodes, Knob.BUDGET: _REACH * tokens, Knob.CHUNK: _REACH * tokens}
+    sizes = (each.shape.prefill_tokens + each.shape.decodes for each in timings)
+    tokens = max(knobs.max_num_batched_tokens / 2, 2, *sizes)
+    return {Knob.SEQUENCES: REACH * decodes, Knob.BUDGET: REACH * tokens, Knob.CHUNK: REACH * tokens}
 
 
 def _gain_elsewhere(

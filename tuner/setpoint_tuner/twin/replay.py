@@ -7,22 +7,24 @@ neither an empty start nor an emptying end flatters a setting.
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.config import Admission, SchedulerConfig
 from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.cost import Clock
-from setpoint_tuner.twin.replica import SimulatedEngine, Tally, coarsened, name_blocks
+from setpoint_tuner.twin.replica import SimulatedEngine, boundless, coarsened, name_blocks
+from setpoint_tuner.twin.tally import Tally
 from setpoint_tuner.workload import Workload
 
 _BACKLOG_TOLERATED = 0.03  # of a lap's requests
 _FEW_PREEMPTIONS, _FINE_BLOCKS = 0.03, 32  # each for a request
+_ROOMY = 0.85  # of the pool
 _CHECK_EVERY = 16
-_GAP_BIN = 0.004  # in the logarithm
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class Replay:
         return self.keeps_up and self.strain(slo) <= 1
 
 
+class _OutgrownError(Exception):
+    """A run that took memory to be no limit has found that it is."""
+
+
 class Replayer:
     def __init__(self, config: SchedulerConfig, clock: Clock, workload: Workload) -> None:
         self.clock = clock
@@ -54,6 +60,9 @@ class Replayer:
         self._coarse, self._fine = coarsened(config, workload), coarsened(config, workload, _FINE_BLOCKS)
         uses = Counter(name for each in workload.requests for name in each.prefix)
         self._common = {name for name, count in uses.items() if count >= 3 + len(workload.requests) // 50}
+        self._config = config
+        self._is_plain = not uses and config.admission is Admission.MAX_UTILIZATION
+        self._longest = max(each.prompt_tokens + each.output_tokens for each in workload.requests)
         self._filling_steps = np.percentile([each.output_tokens for each in workload.requests], 95)
         self._block_names: dict[int, list[list[bytes]]] = {}
 
@@ -69,29 +78,44 @@ class Replayer:
         """At `load` output tokens a second, or with so many `clients`. By default, as the workload came."""
         clients = clients or (None if load else self.workload.clients)
         stretch = self.workload.tokens_per_second / load if load else 1.0
+
+        def run(config: SchedulerConfig, most_tokens: float = math.inf) -> Replay:
+            engine = SimulatedEngine(config, knobs, self.clock)
+            return self._run(engine, slo, stretch, clients, give_up, most_tokens)
+
+        # In ever smaller blocks, which are slower to simulate, for as long as memory may decide the result.
+        memory = self._config.memory
+        roomy = _ROOMY * memory.blocks(knobs) * memory.block_size
         try:
-            replay = self._run(
-                SimulatedEngine(self._coarse, knobs, self.clock), slo, stretch, clients, give_up
-            )
+            if self._is_plain and roomy > self._longest:
+                with suppress(_OutgrownError):
+                    return run(boundless(self._config), roomy)
+            replay = run(self._coarse)
             # Large blocks leave slack that spares requests from preemption, so they flatter a full pool.
             is_pool_full = replay.preemptions > _FEW_PREEMPTIONS * len(self.workload.requests)
             if is_pool_full and self._fine != self._coarse and (not give_up or replay.meets(slo)):
-                return self._run(
-                    SimulatedEngine(self._fine, knobs, self.clock), slo, stretch, clients, give_up
-                )
+                return run(self._fine)
             return replay
         except (SettingError, RequestError):  # the knobs leave too little memory
             return Replay(0.0, {}, keeps_up=False, progress=0.0)
 
     def _run(
-        self, engine: SimulatedEngine, slo: Slo, stretch: float, clients: int | None, give_up: bool
+        self,
+        engine: SimulatedEngine,
+        slo: Slo,
+        stretch: float,
+        clients: int | None,
+        give_up: bool,
+        most_tokens: float,
     ) -> Replay:
         workload, size = self.workload, len(self.workload.requests)
-        block_size = engine.scheduler.config.memory.block_size
+        config = engine.scheduler.config
         misses, sent = _Misses(workload, slo, self.clock.noise), 0
         lap_start: tuple[int, float, int] | None = None  # requests sent, the time, and requests open
         while True:
             arrival = self._run_to_arrival(engine, sent, stretch, clients)
+            if engine.tally.peak_tokens > most_tokens:
+                raise _OutgrownError
             if lap_start and sent == lap_start[0] + size:
                 break
             has_filled = engine.scheduler.steps_done >= self._filling_steps
@@ -106,23 +130,19 @@ class Replayer:
                     )
                     progress = sent / (size + (lap_start[0] if lap_start else sent))
                     return Replay(delivered, {}, keeps_up=False, progress=progress)
-            engine.add(workload.requests[sent % size], arrival, self._names(sent, block_size))
+            names = self._names(sent, config.memory.block_size) if config.prefix_caching else None
+            engine.add(workload.requests[sent % size], arrival, names)
             sent += 1
 
         tally, backlog = engine.tally, max(0, len(engine.arrivals) - lap_start[2])
-        seconds = {
-            Target.LATENCY: _percentile(tally.latencies, slo.percentile),
-            Target.FIRST_TOKEN: _percentile(tally.first_tokens, slo.percentile),
-            Target.INTER_TOKEN: _gap_percentile(tally.gaps, slo.percentile, self.clock.noise),
-        }
         keeps_up = bool(clients) or backlog <= 2 + _BACKLOG_TOLERATED * size
         served = 1 if keeps_up else 1 - backlog / size
         return Replay(
             served * workload.output_tokens / max(1e-9, arrival - lap_start[1]),
-            seconds,
+            tally.percentiles(slo.percentile, self.clock.noise),
             keeps_up,
             preemptions=tally.preemptions,
-            peak_tokens=tally.peak_blocks * block_size,
+            peak_tokens=tally.peak_tokens,
         )
 
     def _run_to_arrival(
@@ -170,21 +190,3 @@ class _Misses:
         self._long_gaps += sum([count for seconds, count in tally.gaps[gaps:] if seconds > gap])
         worst = max(self._late_starts, self._late_ends, self._long_gaps / self._gaps_per_request)
         return worst > self._share * max(self._requests, len(tally.first_tokens)) + 1
-
-
-def _percentile(values: list[float], percentile: float) -> float:
-    return float(np.percentile(values, percentile, method="inverted_cdf")) if values else math.inf
-
-
-def _gap_percentile(gaps: list[tuple[float, int]], percentile: float, noise: float) -> float:
-    """Steps of one shape vary, so the histogram is blurred by that much."""
-    if not gaps:
-        return 0.0
-    seconds, counts = np.array(gaps).T
-    bins = np.rint(np.log(seconds) / _GAP_BIN).astype(int)
-    deviation = max(min(noise, 1) / _GAP_BIN, 0.1)
-    reach = math.ceil(3.5 * deviation)
-    blur = np.exp(-0.5 * (np.arange(-reach, reach + 1) / deviation) ** 2)
-    cumulative = np.convolve(np.bincount(bins - bins.min(), counts), blur).cumsum()
-    index = np.searchsorted(cumulative, cumulative[-1] * percentile / 100)
-    return math.exp((bins.min() - reach + index) * _GAP_BIN - noise**2 / 2)

@@ -1,27 +1,18 @@
 """One engine on a virtual clock."""
 
 import math
-from dataclasses import dataclass, field, replace
+import sys
+from dataclasses import replace
 from itertools import count
 
 from setpoint_engine.core.coasting import CoastingScheduler
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request
 from setpoint_tuner.twin.cost import Clock
+from setpoint_tuner.twin.tally import Tally
 from setpoint_tuner.workload import Arrival, Workload
-
-
-@dataclass
-class Tally:
-    """What clients saw, in seconds."""
-
-    first_tokens: list[float] = field(default_factory=list)
-    latencies: list[float] = field(default_factory=list)
-    gaps: list[tuple[float, int]] = field(default_factory=list)  # a length, and how many gaps had it
-    preemptions: int = 0
-    cached_tokens: int = 0
-    peak_blocks: int = 0
 
 
 class SimulatedEngine:
@@ -72,11 +63,14 @@ class SimulatedEngine:
         if decodes:
             tally.gaps.append((seconds, steps * decodes))
         tally.preemptions += plan.preemptions
+        if plan.admitted:
+            prompts = [self.unanswered.get(chunk.request_id) for chunk in plan.chunks]
+            held = plan.decode_context + sum([each.prompt_length for each in prompts if each])
+            tally.peak_tokens = max(tally.peak_tokens, held)
         for request_id in sampling:
             if request := self.unanswered.pop(request_id, None):
                 tally.first_tokens.append(self.now - self.arrivals[request_id])
                 tally.cached_tokens += request.cached_tokens or 0
-                tally.peak_blocks = max(tally.peak_blocks, scheduler.kv.pool.used)
         for request in scheduler.run(plan, steps):
             tally.latencies.append(self.now - self.arrivals.pop(request.id))
 
@@ -88,6 +82,12 @@ def name_blocks(what: Arrival, unique: int, block_size: int) -> list[bytes]:
     blocks = (what.prompt_tokens + what.output_tokens) // block_size
     names = [b"%d/%d" % (span, index) for index, span in enumerate(spans)]
     return names + [b"%d:%d" % (unique, index) for index in range(shared, blocks)]
+
+
+def boundless(config: SchedulerConfig) -> SchedulerConfig:
+    """One block for each request, and no end to them. It is the quickest, while memory is no limit."""
+    memory = MemoryPlan(sys.maxsize, 0, 0, 0, 1, block_size=config.max_model_len)
+    return replace(config, memory=memory, prefix_caching=False)
 
 
 def coarsened(config: SchedulerConfig, workload: Workload, blocks_per_request: int = 8) -> SchedulerConfig:

@@ -1,0 +1,45 @@
+"""What the benchmarks that hold the twin against the real engine share."""
+
+import asyncio
+import math
+
+from setpoint_tuner.bench.client import Client
+from setpoint_tuner.bench.run import open_session, send_all, summarise
+from setpoint_tuner.records import read_report
+from setpoint_tuner.slo import Target
+from setpoint_tuner.twin.replica import SimulatedEngine
+from tests.support.processes import ADMIN_TOKEN
+
+
+def run_real(url, workload, knobs=None):
+    """From a client's side. Also gives the engine's report on the steps that it took."""
+
+    async def run():
+        async with open_session(ADMIN_TOKEN, patience=900) as session:
+            if knobs:
+                (await session.patch(f"{url}/admin/knobs", json=knobs.by_name())).raise_for_status()
+            client = await Client(session, url).adapted()
+            cursor = (await read_report(session, url, 1 << 40)).step_cursor
+            return summarise(await send_all(client, workload)), await read_report(session, url, cursor)
+
+    summary, report = asyncio.run(run())
+    assert not summary.failed, summary.first_failure
+    return summary, report
+
+
+def run_twin(profile, workload, knobs):
+    """The same requests at the same times, once, from an empty engine. Gives tokens/s and each p95."""
+    engine = SimulatedEngine(profile.config, knobs, profile.cost)
+    for what in workload.requests:
+        while len(engine.arrivals) >= (workload.clients or math.inf):
+            engine.advance()
+        if not workload.clients:
+            engine.run_until(what.arrival)
+        engine.add(what, engine.now if workload.clients else what.arrival)
+    while engine.arrivals:
+        engine.advance()
+    return workload.output_tokens / engine.now, engine.tally.percentiles(95, profile.cost.noise)
+
+
+def p95s(summary):
+    return {target: summary.percentiles[target]["p95"] for target in Target}

@@ -1,0 +1,121 @@
+"""`setpoint plan`."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from setpoint_cli.progress import progress_bar
+from setpoint_cli.support import CommandError, explained
+from setpoint_cli.traffic_options import TimeUnit
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.knobs import Knob
+
+if TYPE_CHECKING:
+    from setpoint_engine.core.config import SchedulerConfig
+    from setpoint_operator.spec import Spec
+    from setpoint_tuner.planning import Plan, Setting
+    from setpoint_tuner.profiles import Profile
+
+
+def plan(
+    file: Annotated[
+        Path, Argument(help="An LLMDeployment manifest, for the SLO, the starting knobs and the bounds.")
+    ],
+    trace: Annotated[Path, Option(help="CSV or JSON Lines, with a time and two lengths for each request.")],
+    profile: Annotated[
+        str, Option(help="A file from `setpoint profile`, llama2-70b-8xh100 or llama2-70b-8xa100.")
+    ],
+    price: Annotated[
+        float | None, Option(min=0, help="Of one replica for an hour, if the manifest has none.")
+    ] = None,
+    settings: Annotated[int, Option(min=10, max=5000, help="How many settings to search.")] = 100,
+    time_unit: TimeUnit = None,
+    as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Find knobs, replicas and cost for a trace, before deploying.
+
+    Example: setpoint plan examples/chat.yaml --trace requests.csv --profile llama2-70b-8xh100 --price 32
+    """
+    from setpoint_operator.manifest import ManifestError, read_manifest
+    from setpoint_tuner.planning import Planner
+    from setpoint_tuner.profiles import ProfileError, load_profile
+    from setpoint_tuner.traces import TraceError, read_trace
+
+    if not math.isfinite(price or 0):
+        raise CommandError("--price must be a number")
+    with explained(ManifestError, ProfileError, TraceError, SettingError):
+        spec, costs = read_manifest(file).spec, load_profile(profile)
+        policy = spec.policy() if price is None else replace(spec.policy(), hourly_price=price)
+        requests = read_trace(trace, time_unit)
+        with progress_bar("Searching the twin", settings) as advance:
+            found = Planner(costs, _as_deployed(costs, spec), policy).plan(requests, settings, advance)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        _show(found, policy.slo.percentile)
+
+
+def _as_deployed(profile: "Profile", spec: "Spec") -> "SchedulerConfig":
+    """The profile's engine, with what the manifest would change in it."""
+    from setpoint_operator.units import amount
+
+    config, limit = profile.config, spec.resources.limits.get("memory")
+    memory = (
+        replace(config.memory, total_bytes=int(amount(limit))) if limit and profile.on_cpu else config.memory
+    )
+    return replace(
+        config,
+        memory=memory,
+        max_model_len=spec.engine.max_model_len or config.max_model_len,
+        capacity=spec.policy().capacity,
+        admission=spec.engine.admission,
+        swap=replace(config.swap, mode=spec.engine.preemption_mode),
+    )
+
+
+def _show(found: "Plan", percentile: float) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    from setpoint_tuner.advice import as_patch
+
+    console = Console(markup=False, emoji=False, highlight=False)
+    basis = "Simulated, on a profile that was not measured on this engine" if found.simulated else "Predicted"
+    skipped = ", ".join(f"{count:,} {why}" for why, count in found.skipped_because.items())
+    console.print(f"{basis}: {found.profile}.")
+    console.print(
+        f"{found.requests:,} requests; {found.skipped:,} skipped{f' ({skipped})' if skipped else ''}."
+    )
+    console.print(f"The busiest five minutes ask for {found.peak_tokens_per_second:,g} output tokens/s.\n")
+    table = Table("", "start", "best", box=None, pad_edge=False)
+    start, best = _column(found.start, percentile), _column(found.best, percentile)
+    for label in best | start:
+        table.add_row(label, start.get(label, "-"), best.get(label, "-"))
+    console.print(table, "")
+    for target in found.out_of_reach:
+        console.print(f"No setting can meet {target}, even for a lone request. The figures leave it out.")
+    if not found.best.replicas:
+        console.print("No setting meets all the targets together, even at a light load. Relax one of them.")
+    for note in found.notes:
+        console.print(note)
+    if found.best.replicas:
+        console.print("\nTo start from these, merge into the manifest:")
+        console.print(f"{as_patch(found.best.knobs)}  replicas: {found.best.replicas}")
+
+
+def _column(setting: "Setting", percentile: float) -> dict[str, str]:
+    from setpoint_tuner.slo import format_seconds
+
+    figures = {knob.value: setting.knobs[knob] for knob in Knob} | {
+        "Tokens/s a replica, at the SLO": setting.tokens_per_second,
+        "Replicas": setting.replicas,
+        "Cost an hour": setting.cost_per_hour,
+        "Cost of a million tokens": setting.cost_per_million_tokens,
+    }
+    waits = {
+        f"p{percentile:g} {target} there": format_seconds(value) for target, value in setting.seconds.items()
+    }
+    return {label: f"{value:,g}" for label, value in figures.items() if value is not None} | waits

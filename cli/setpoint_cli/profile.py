@@ -1,0 +1,82 @@
+"""`setpoint profile`."""
+
+import asyncio
+import platform
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from setpoint_cli.progress import progress_bar
+from setpoint_cli.support import CommandError, explained, require_engine
+from setpoint_cli.traffic_options import check_writable
+
+if TYPE_CHECKING:
+    from setpoint_tuner.profiles import Profile
+
+
+def profile(
+    context: Context,
+    model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The profile to write.")],
+    seconds: Annotated[
+        int, Option(min=1, max=3600, help="How long to measure, once the model has loaded.")
+    ] = 60,
+) -> None:
+    """Measure what a model's steps cost on this machine, for `setpoint plan`.
+
+    Leave the machine otherwise idle. Other flags, such as --dtype, go to `setpoint serve`.
+
+    Example: setpoint profile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.json
+    """
+    require_engine()
+    check_writable(output)
+    from setpoint_tuner.bench.client import BenchError
+    from setpoint_tuner.profiles import save_profile
+    from setpoint_tuner.records import RecordsError
+
+    with tempfile.TemporaryDirectory() as folder, explained(BenchError, RecordsError, OSError):
+        measured, error = asyncio.run(_measure(model, context.args, seconds, Path(folder) / "engine.log"))
+        save_profile(measured, output)
+    print(
+        f"Wrote {output}: {measured.hardware}. It fits steps of up to {measured.largest_step} tokens and "
+        f"{measured.most_decodes} sequences to within {error:.1%}."
+    )
+
+
+async def _measure(model: str, flags: list[str], seconds: int, log: Path) -> tuple["Profile", float]:
+    from setpoint_operator.local.child import Child
+    from setpoint_operator.workloads import ADMIN_TOKEN_VARIABLE
+    from setpoint_tuner.bench.client import Client
+    from setpoint_tuner.bench.run import open_session
+    from setpoint_tuner.profiles.measuring import measure_profile
+
+    token = secrets.token_urlsafe()
+    engine = Child("engine", "serve", [*flags, "--", model], log, "127.0.0.1", None)
+    try:
+        async with open_session(token, patience=3600) as session:
+            with progress_bar("Loading and measuring", seconds) as advance:
+                while not engine.ready:
+                    engine.keep_running({ADMIN_TOKEN_VARIABLE: token, "SETPOINT_API_KEY": token})
+                    if engine.problem:
+                        raise CommandError(engine.problem)
+                    await asyncio.sleep(0.2)
+                    await engine.probe(session)
+                client, hardware = (
+                    await Client(session, engine.url).adapted(),
+                    _hardware(log),
+                )
+                measured, error = await measure_profile(client, model, hardware, seconds, advance)
+                return measured.model_copy(update={"on_cpu": " on the CPU." in hardware}), error
+    finally:
+        engine.close()
+
+
+def _hardware(log: Path) -> str:
+    cpus = Path("/proc/cpuinfo")
+    cpu = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    engine = re.search(r"Loaded .* in (\w+ on .*)\.", log.read_text(errors="replace"))
+    return f"{cpu[1] if cpu else platform.machine()}{f', {engine[1]}' if engine else ''}"

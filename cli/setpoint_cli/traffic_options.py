@@ -1,0 +1,33 @@
+"""What the commands that read traces, call servers or write files have in common."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
+
+from typer import Option
+
+from setpoint_cli.support import CommandError
+
+TimeUnit = Annotated[
+    Literal["s", "ms", "us", "ns"] | None, Option(help="Of a trace's times, where they are plain numbers.")
+]
+
+
+def base_url(text: str) -> str:
+    """With or without /v1 and its routes."""
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise CommandError(f"{text[:200]!r} is not a URL such as http://127.0.0.1:8000")
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+def check_writable(path: Path) -> None:
+    """Before long work, not after it."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise CommandError(f"-o {path} can't be written: give a file in a folder that exists")

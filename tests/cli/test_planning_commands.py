@@ -1,0 +1,146 @@
+"""profile, export, plan, bench and report, as a user runs them."""
+
+import json
+import re
+import subprocess
+
+import pytest
+from aiohttp import web
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_operator.local.store import Saved, Store
+from setpoint_operator.status import Status
+from setpoint_tuner.bench.client import Client
+from setpoint_tuner.bench.run import send_all, summarise
+from setpoint_tuner.mixes import MIXES
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import load_profile
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.state import Phase
+from setpoint_tuner.traces import read_trace
+from setpoint_tuner.twin import questions
+from setpoint_tuner.workload import Arrival, Workload
+from tests.support.engines import serving
+from tests.support.gateways import fake_server
+from tests.support.manifests import write_manifest
+from tests.support.plant import Plant
+from tests.support.processes import ADMIN_TOKEN, SETPOINT, free_port
+
+
+def setpoint(*arguments, code=0):
+    result = subprocess.run([*SETPOINT, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
+    return result.stdout + result.stderr * bool(code)
+
+
+def write_trace(path, workload, extra=""):
+    rows = (f"{each.arrival},{each.prompt_tokens},{each.output_tokens}\n" for each in workload.requests)
+    path.write_text("Timestamp,Request tokens,Response tokens\n" + "".join(rows) + extra)
+    return path
+
+
+def test_a_plan_gives_knobs_replicas_and_cost_within_the_bounds(tmp_path):
+    fields = {"engine": {"maxNumSeqs": 4}, "tuning": {"bounds": {"maxNumSeqs": {"max": 48}}}}
+    manifest = write_manifest(tmp_path / "m.yaml", model="m", slo={"timeToFirstToken": "2s"}, **fields)
+    trace = write_trace(tmp_path / "t.csv", MIXES["chat"].draw(300, rate=30), "1,999999,5\n2,0,5\n")
+    command = (
+        "plan",
+        manifest,
+        "--trace",
+        trace,
+        "--profile",
+        "llama2-70b-8xh100",
+        "--settings=14",
+        "--price=36",
+    )
+    plan = json.loads(setpoint(*command, "--json"))
+    start, best = plan["start"], plan["best"]
+    assert (plan["requests"], plan["skipped"], plan["simulated"], start["knobs"]["maxNumSeqs"]) == (
+        300,
+        2,
+        True,
+        4,
+    )
+    assert best["knobs"]["maxNumSeqs"] <= 48 and best["tokensPerSecond"] > 3 * start["tokensPerSecond"] > 0
+    assert 0 <= best["replicas"] - plan["peakTokensPerSecond"] / best["tokensPerSecond"] < 1
+    assert best["costPerMillionTokens"] == pytest.approx(10_000 / best["tokensPerSecond"], rel=0.01)
+    text = setpoint(*command)
+    assert text.startswith("Simulated") and f"  replicas: {best['replicas']}" in text
+
+
+def test_traffic_is_sent_exported_and_planned_for_on_a_measured_profile(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SETPOINT_ADMIN_TOKEN", ADMIN_TOKEN)
+    sent, exported, profile = (
+        Workload([Arrival(i / 50, 20 + i, 3 + i) for i in range(12)]),
+        tmp_path / "e",
+        tmp_path / "p",
+    )
+    with serving(tiny_model) as engine:
+        summary = json.loads(
+            setpoint("bench", f"{engine.url}/v1", "--trace", write_trace(tmp_path / "t", sent), "--json")
+        )
+        assert (summary["requests"], summary["failed"], summary["outputTokens"]) == (
+            12,
+            0,
+            sent.output_tokens,
+        )
+        setpoint("export", engine.url, "-o", exported)
+        assert "3 requests in" in setpoint(
+            "bench", engine.url, "--concurrency=2", "--requests=3", "--prompts=chat"
+        )
+    lengths = sorted((each.prompt_tokens, each.output_tokens) for each in read_trace(exported).requests)
+    assert lengths[1:] == [
+        (each.prompt_tokens, each.output_tokens) for each in sent.requests
+    ]  # after the warm-up
+
+    setpoint("profile", tiny_model, "-o", profile, "--seconds=1", "--max-model-len=512")
+    measured = load_profile(profile)
+    assert (measured.measured, measured.on_cpu, measured.config.max_model_len) == (True, True, 512)
+    manifest = write_manifest(tmp_path / "m.yaml", model=tiny_model, slo={"interTokenLatency": "0.001ms"})
+    plan = json.loads(
+        setpoint("plan", manifest, "--trace", exported, "--profile", profile, "--settings=10", "--json")
+    )
+    assert (plan["simulated"], plan["outOfReach"]) == (False, ["interTokenLatency"])
+
+
+async def test_bench_counts_every_kind_of_failure_and_turns_to_text(session):
+    async def handle(request):
+        body = await request.json()
+        if not isinstance(body["prompt"], str):
+            return web.json_response({"error": {"message": "text only"}}, status=400)
+        if body["max_tokens"] == 3:
+            return web.Response(status=503)
+        ending = {4: "", 5: 'data: {"error": {"message": "boom"}}\n\n'}.get(
+            body["max_tokens"], "data: [DONE]\n\n"
+        )
+        return web.Response(text='data: {"choices": [{"text": "x"}]}\n\n' + ending)
+
+    async with fake_server(handle) as url:
+        client = await Client(session, url, "m").adapted()
+        summary = summarise(
+            await send_all(client, Workload([Arrival(0, 5, n) for n in (1, 1, 1, 1, 3, 4, 5)], 2))
+        )
+    assert summary.failures == {"HTTP 503": 1, "the stream was cut short": 1, "stream error": 1}
+    latency = summary.percentiles[Target.LATENCY]
+    assert (client.style, summary.output_tokens, latency["p95"]) == ("text", 4, None) and latency["p50"] > 0
+
+
+def test_wrong_input_gets_one_line(tmp_path):
+    assert "didn't answer a first request" in setpoint("bench", f"127.0.0.1:{free_port()}", code=2)
+    assert "--rate must be a number above 0" in setpoint("bench", "127.0.0.1:1", "--rate=nan", code=2)
+    assert "can't be written" in setpoint("profile", "m", "-o", tmp_path / "no/p.json", code=2)
+    assert "is not a folder" in setpoint("profile", "/no/model", "-o", tmp_path / "p.json", code=2)
+
+
+def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(questions, "_SETTINGS", 12)
+    monkeypatch.setattr(questions, "FEWEST_REPLAYED", 120)
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2}), rate=1.2, twin=True)
+    state = plant.run(900, until=lambda state: state.phase is Phase.SETTLED)
+    spec = {"model": "<script>x</script>", "slo": {"latency": "6s"}, "engine": {"maxNumSeqs": 2}}
+    (tmp_path / "chat").mkdir()
+    Store(tmp_path).save(Saved("chat", 1, spec, Status(tuning=state)))
+    setpoint("report", "--state-dir", tmp_path, "-o", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;script&gt;x" in page and not re.search(r"<script|src=|href=|url\(", page)
+    assert page.count("<svg") == 6 and "SLO 6s" in page and "Capacity lost" in page and "Promoted" in page

@@ -1,0 +1,1 @@
+"""Sends a workload to any OpenAI-compatible server, and measures from outside."""

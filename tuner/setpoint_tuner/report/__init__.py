@@ -1,0 +1,107 @@
+"""One self-contained page on what the tuner has tried and found. It has no scripts, and loads nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_tuner.forecast import Figures
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.report import charts
+from setpoint_tuner.report.charts import Axis, Chart, Point, Series, lay_out
+from setpoint_tuner.slo import Target, format_seconds
+from setpoint_tuner.state import FinishedTrial, Result, TunerState
+from setpoint_tuner.stored import format_timestamp
+
+_TIME = Axis("UTC", lambda time: format_timestamp(time)[11:19], "time")
+
+
+def render_report(name: str, model: str, policy: Policy, state: TunerState) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp}
+    explanation = state.forecast.explanation if state.forecast else None
+    trade_offs = (_trade_off(target, policy, state) for target in policy.slo.targets or [Target.LATENCY])
+    return environment.get_template("page.html").render(
+        name=name,
+        model=model,
+        slo=policy.slo,
+        start=policy.start,
+        state=state,
+        forecast=state.forecast,
+        knob_names=list(Knob),
+        frame=charts,
+        trade_offs=list(filter(None, trade_offs)),
+        histories=[_history(knob, state) for knob in Knob] if state.trials else [],
+        explanation=explanation,
+        effects=sorted(explanation.effects.items(), key=lambda effect: -effect[1]) if explanation else [],
+        agreement=_agreement(policy, state),
+    )
+
+
+def _trials(state: TunerState, points_of: Callable[[FinishedTrial], list[Point]]) -> Iterator[Series]:
+    for name, style, promoted in (("Promoted trial", "good", True), ("Other trial", "bad", False)):
+        chosen = (trial for trial in state.trials if (trial.result is Result.PROMOTED) == promoted)
+        yield Series(name, style, [point for trial in chosen for point in points_of(trial)], "dots")
+
+
+def _trade_off(target: Target, policy: Policy, state: TunerState) -> Chart | None:
+    def points(figures: Sequence[Figures | None], label: str) -> list[Point]:
+        known = (each for each in figures if each and target in each.seconds)
+        return [Point(each.tokens_per_second, each.seconds[target], label) for each in known]
+
+    series = list(_trials(state, lambda trial: points([trial.measured], f"Trial {trial.number}")))
+    if explanation := state.forecast and state.forecast.explanation:
+        series[:0] = [
+            Series("Starting knobs", "faint", points(explanation.start_curve, "Starting knobs")),
+            Series("Best knobs", "main", points(explanation.curve, "Best knobs")),
+        ]
+    limit = policy.slo.targets.get(target)
+    up = Axis(f"p{policy.slo.percentile:g}", format_seconds, "log")
+    rules = [(limit, f"SLO {format_seconds(limit)}")] if limit else []
+    return lay_out(target, Axis("Output tokens/s on one replica"), up, series, rules)
+
+
+def _history(knob: Knob, state: TunerState) -> Chart | None:
+    def in_force() -> Iterator[Point]:
+        for trial in state.trials:
+            yield from (Point(time, trial.against[knob]) for time in (trial.started, trial.ended))
+            if trial.result is Result.PROMOTED:
+                yield Point(trial.ended, trial.knobs[knob])
+        last = state.trials[-1].ended
+        yield Point(max(last + 1, state.forecast.time if state.forecast else last), state.knobs[knob])
+
+    tried = _trials(state, lambda trial: [Point(trial.started, trial.knobs[knob], f"Trial {trial.number}")])
+    series = [Series("In force", "main", list(in_force()), "line"), *tried]
+    return lay_out(knob, _TIME, Axis("", kind="linear" if knob is Knob.MEMORY else "log"), series)
+
+
+def _agreement(policy: Policy, state: TunerState) -> Chart | None:
+    def of_trial(trial: FinishedTrial) -> list[Point]:
+        predicted = trial.prediction.at_this_load.seconds if trial.prediction else {}
+        measured = trial.measured.seconds if trial.measured else {}
+        both = (target for target in measured if target in predicted)
+        return [
+            Point(measured[target], predicted[target], f"Trial {trial.number}: {target}") for target in both
+        ]
+
+    checks = state.forecast.checks if state.forecast else []
+    windows = [Point(each.measured, each.predicted, each.target) for each in checks if each.predicted]
+    series = [Series("Live window", "main", windows, "dots"), *_trials(state, of_trial)]
+    values = [value for each in series for point in each.points for value in (point.x, point.y)]
+    diagonal = [Point(end, end) for end in (min(values) / 1.2, max(values) * 1.2)] if values else []
+    across, up = (
+        Axis(f"{kind} p{policy.slo.percentile:g}", format_seconds, "log")
+        for kind in ("Measured", "Predicted")
+    )
+    return lay_out(
+        "Predicted against measured",
+        across,
+        up,
+        [Series("Exact agreement", "faint", diagonal, "line"), *series],
+    )
