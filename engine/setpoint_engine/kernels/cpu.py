@@ -28,13 +28,13 @@ class CpuDecoder:
         self._shape = shape
         self._library = library
         self._referenced: list[Tensor | Packed] = []  # native code holds their addresses
-        self._embedding = pack(weights.embedding, self._format)
-        head = self._embedding if weights.head is None else pack(weights.head, self._format)
+        self._embedding = self._linear(pack(weights.embedding, self._format))
+        head = self._embedding if weights.head is None else self._linear(pack(weights.head, self._format))
         self._model = Model(
             layers=(Layer * shape.num_layers)(*map(self._layer, weights.layers)),
             final_norm=self._floats(weights.final_norm),
             rotations=self._floats(weights.rotations),
-            head=self._linear(head),
+            head=head,
             dtype=DTYPE_CODES[weights.embedding.dtype],
             num_layers=shape.num_layers,
             hidden_size=shape.hidden_size,
@@ -53,7 +53,7 @@ class CpuDecoder:
         return int(self._model.layers_run)
 
     def forward(self, batch: FlatBatch, cache: Tensor) -> Tensor:
-        hidden = self._ranks.embed(self._embedding.rows, self._shape.vocab_size, batch.token_ids)
+        hidden = self._ranks.embed(self._embed, self._shape.vocab_size, batch.token_ids)
         workspace = torch.empty(len(hidden), self._shape.activations_per_token, dtype=torch.float32)
         step = Step(
             hidden=hidden.data_ptr(),
@@ -89,6 +89,14 @@ class CpuDecoder:
         logits = torch.empty(len(hidden), self._shape.vocab_size, dtype=torch.float32)
         self._library.logits(self._pool, self._model, scratch.data_ptr(), len(hidden), logits.data_ptr())
         return logits
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        ids = token_ids.numpy()
+        if ids.min() < 0 or ids.max() >= self._shape.vocab_size:  # native code would read what isn't its own
+            raise IndexError("a token id is outside the vocabulary")
+        hidden = torch.empty(len(ids), self._shape.hidden_size, dtype=torch.float32)
+        self._library.embed(self._model, self._embedding, token_ids.data_ptr(), len(ids), hidden.data_ptr())
+        return hidden
 
     def _layer(self, weights: LayerWeights) -> Layer:
         return Layer(

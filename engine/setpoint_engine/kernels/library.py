@@ -63,6 +63,9 @@ class Library:
         self.int8_group: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_int8_group", native))()
         self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
         self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
+        self.embed = ctypes.CFUNCTYPE(None, POINTER(Model), POINTER(Linear), c_void_p, c_int64, c_void_p)(
+            ("setpoint_embed", native)
+        )
         self.forward = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), POINTER(Step))(
             ("setpoint_forward", native)
         )

@@ -1,10 +1,12 @@
 """Lays weight matrices out once, at load, in the order that native/linear.hpp and int8.hpp read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from setpoint_engine.kernels.arena import Arena
 
 # Rounding works in float32, a few panels at a time, so that loading never holds a wide copy of a matrix.
 _PANELS_AT_ONCE = 64
@@ -14,26 +16,15 @@ _PANELS_AT_ONCE = 64
 class Format:
     lanes: int
     int8_group: int | None = None  # how many inputs share a scale; None keeps the weights as they are
+    arena: Arena = field(default_factory=Arena)
 
 
 @dataclass(frozen=True)
 class Packed:
-    # [panel, half, lane, input]: a view whose storage runs input by input within each panel.
-    # In int8 it runs pair by pair, and the last axis is split as [pair, 2].
-    panels: Tensor
-    scales: Tensor | None  # [panel, half, lane, group], likewise a view
+    panels: Tensor  # [panel, input, half, lane], where an int8 "input" is a pair of them
+    scales: Tensor | None  # [panel, group, half, lane]
     inputs: int
     outputs: int
-
-    def rows(self, indices: Tensor) -> Tensor:
-        """Rows of the original matrix, in float32, so that a tied embedding needs no second copy."""
-        lanes = self.panels.shape[2]
-        at = (indices // (2 * lanes), indices // lanes % 2, indices % lanes)
-        rows = self.panels[at].float()
-        if self.scales is not None:
-            scales = self.scales[at]
-            rows = (rows.reshape(*scales.shape, -1) * scales[:, :, None]).flatten(1)[:, : self.inputs]
-        return rows.contiguous()
 
 
 def pack(weight: Tensor, form: Format) -> Packed:
@@ -59,17 +50,12 @@ def _padded(weight: Tensor, multiple: int) -> Tensor:
 
 
 def _lay_out(panels: Tensor, outputs: int, form: Format) -> Packed:
-    inputs = panels.shape[-1]
+    """Takes [panel, half, lane, input]."""
+    inputs, scales = panels.shape[-1], None
     if form.int8_group:
         parts = [round_to_int8(part, form.int8_group) for part in panels.split(_PANELS_AT_ONCE)]
         values, scales = map(torch.cat, zip(*parts, strict=True))
-        pairs = values.flatten(-2).view(torch.int16)
-        laid_out = _by_input(pairs).unsqueeze(-1).view(torch.int8)
-        return Packed(laid_out, _by_input(scales), inputs, outputs)
-    if panels.dtype == torch.bfloat16:
-        return Packed(panels.permute(0, 3, 2, 1).contiguous().permute(0, 3, 2, 1), None, inputs, outputs)
-    return Packed(_by_input(panels), None, inputs, outputs)
-
-
-def _by_input(panels: Tensor) -> Tensor:
-    return panels.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+        panels, scales = values.flatten(-2).view(torch.int16), form.arena.copy(scales.permute(0, 3, 1, 2))
+    # bfloat16 interleaves its halves: see load_panel_row.
+    order = (0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2)
+    return Packed(form.arena.copy(panels.permute(order)), scales, inputs, outputs)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from setpoint_engine.kernels.cpu import CpuDecoder
-from setpoint_engine.kernels.interface import DecoderShape
+from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.library import KernelsUnavailableError, Library, load_library, runnable_variants
 from setpoint_engine.kernels.packing import round_to_int8
 from setpoint_engine.kernels.reference import ReferenceDecoder
@@ -102,6 +102,15 @@ def test_int8_passes_on_a_value_that_is_not_finite(library):
     hidden[0, 1], hidden[1] = math.inf, 0
     logits = CpuDecoder(shape, weights, library, 1, int8=True).logits(hidden)
     assert logits[0].isnan().all() and not logits[1].any() and logits[2].isfinite().all()
+
+
+@pytest.mark.parametrize("token", [-1, 1000])
+def test_a_token_outside_the_vocabulary_never_reaches_native_code(token):
+    shape, weights, _ = random_model(random.Random(0), torch.float32)
+    with pytest.raises(IndexError):
+        CpuDecoder(shape, weights, load_library(), 1).forward(
+            FlatBatch.of([Span([token], 0, [0])]), torch.empty(0)
+        )
 
 
 def test_a_missing_library_says_what_it_needs():

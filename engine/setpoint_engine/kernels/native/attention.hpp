@@ -38,20 +38,22 @@ template <class T> struct KeyCursor {
 template <int Rows, class T>
 __attribute__((noinline)) void score_keys(const PagedHead<T>& head, const float* queries, int64_t begin,
                                           int64_t end, float* scores, int64_t stride) {
-  for (KeyCursor<T> cursor{head, begin / head.block_size}; cursor.position() < end;) {
+  int64_t spare = begin / head.block_size, last_block = (end - 1) / head.block_size;
+  for (KeyCursor<T> cursor{head, spare}; cursor.position() < end;) {
     int64_t left_at = cursor.position();
     const T* left = cursor.keys();
-    const T* values = head.values(cursor.block);
     cursor.advance();
     int64_t right_at = cursor.position();
     const T* right = right_at < end ? cursor.keys() : left;
     cursor.advance();
-    const T* next = cursor.position() < end ? cursor.keys() : values;
+    // What to fetch meanwhile: the keys two turns on, or past the last of them the first values.
+    KeyCursor<T> later = cursor;
+    later.advance(), later.advance();
+    const T* next = later.position() < end ? later.keys() : head.values(std::min(spare++, last_block));
 
     Vec sums[Rows][2] = {};
     for (int64_t dim = 0, at = 0; dim < head.head_dim; ++dim, at += head.block_size) {
       __builtin_prefetch(next + at);
-      __builtin_prefetch(values + at, 0, 2);
       Vec a = load(left + at), b = load(right + at);
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Vec query = splat(queries[dim * Rows + row]);
@@ -83,14 +85,21 @@ INLINE float weigh_scores(const QueryRow& row, int64_t begin, int64_t end, float
   return sum_lanes(total);
 }
 
-// Only slots that were written are read, so stale values in a reused block can't leak in.
+// Adds two vectors of the values in [begin, end), times their weights, to `mixed`. Only slots that were
+// written are read, so stale values in a reused block can't leak in. Meanwhile it fetches its share of the
+// blocks that lie `ahead`, up to `last_block`.
 template <int Rows, class T>
 __attribute__((noinline)) void mix_values(const PagedHead<T>& head, int64_t dim, int64_t begin, int64_t end,
-                                          const float* weights, int64_t stride, Vec (*result)[2]) {
-  Vec sums[Rows][2] = {};
+                                          int64_t ahead, int64_t last_block, const float* weights, int64_t stride,
+                                          float* mixed) {
+  Vec sums[Rows][2];
+  UNROLLED for (int row = 0; row < Rows; ++row)
+    sums[row][0] = load(mixed + 2 * row * kLanes), sums[row][1] = load(mixed + (2 * row + 1) * kLanes);
   for (int64_t block = begin / head.block_size, at = begin; at < end; ++block) {
     const T* values = head.values(block) + (at - block * head.block_size) * head.head_dim + dim;
+    const T* later = head.values(std::min(block + ahead, last_block)) + dim * head.block_size;
     for (int64_t stop = std::min(end, (block + 1) * head.block_size); at < stop; ++at, values += head.head_dim) {
+      __builtin_prefetch(later), later += 2 * kLanes;
       Vec a = load(values), b = load(values + kLanes);
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Vec weight = splat(weights[row * stride + at]);
@@ -99,15 +108,17 @@ __attribute__((noinline)) void mix_values(const PagedHead<T>& head, int64_t dim,
       }
     }
   }
-  UNROLLED for (int row = 0; row < Rows; ++row) result[row][0] = sums[row][0], result[row][1] = sums[row][1];
+  UNROLLED for (int row = 0; row < Rows; ++row)
+    store(mixed + 2 * row * kLanes, sums[row][0]), store(mixed + (2 * row + 1) * kLanes, sums[row][1]);
 }
 
 template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRow* rows) {
   int64_t begin = rows[0].begin, end = rows[Rows - 1].end;
   int64_t stride = (ceil_div(end, kLanes) + 2) * kLanes;
+  int64_t width = ceil_div(head.head_dim, 2 * kLanes) * 2 * kLanes;
   thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), Rows * (stride + head.head_dim)));
-  float *scores = scratch.data(), *queries = scores + Rows * stride;
+  scratch.resize(std::max<size_t>(scratch.size(), Rows * (stride + 2 * width)));
+  float *scores = scratch.data(), *queries = scores + Rows * stride, *mixed = queries + Rows * width;
 
   float scale = 1 / std::sqrt(float(head.head_dim)), totals[Rows];
   for (int row = 0; row < Rows; ++row)
@@ -115,11 +126,17 @@ template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRo
   score_keys<Rows>(head, queries, begin, end, scores, stride);
   for (int row = 0; row < Rows; ++row) totals[row] = weigh_scores(rows[row], begin, end, scores + row * stride);
 
-  for (int64_t dim = 0; dim < head.head_dim; dim += 2 * kLanes) {
-    Vec sums[Rows][2];
-    mix_values<Rows>(head, dim, begin, end, scores, stride, sums);
+  // A decode waits on memory, so it takes its values a short stretch at a time while the next arrives.
+  // A full tile is a prefill's, whose values the tile before it has just read.
+  int64_t blocks = ceil_div(Rows < kTileRows ? 64 : 256, head.block_size), stretch = blocks * head.block_size;
+  int64_t last_block = (end - 1) / head.block_size;
+  std::fill_n(mixed, Rows * width, 0.0f);
+  for (int64_t at = begin / head.block_size * head.block_size; at < end; at += stretch)
+    for (int64_t dim = 0; dim < head.head_dim; dim += 2 * kLanes)
+      mix_values<Rows>(head, dim, std::max(at, begin), std::min(at + stretch, end), blocks, last_block, scores, stride,
+                       mixed + dim * Rows);
+  for (int64_t dim = 0; dim < head.head_dim; dim += 2 * kLanes)
     for (int row = 0; row < Rows; ++row)
       for (int64_t half = 0, at = dim; half < 2; ++half, at += kLanes)
-        store(rows[row].out + at, sums[row][half] / totals[row], head.head_dim - at);
-  }
+        store(rows[row].out + at, load(mixed + dim * Rows + (2 * row + half) * kLanes) / totals[row], head.head_dim - at);
 }

@@ -168,6 +168,14 @@ int64_t setpoint_int8_group() { return kGroup; }
 ThreadPool* setpoint_open_pool(int64_t threads) { return new ThreadPool(threads); }
 void setpoint_close_pool(ThreadPool* pool) { delete pool; }
 
+// Reads rows of a packed matrix, so that an embedding that is tied to the head needs no second copy.
+void setpoint_embed(const Model* model, const Linear* embedding, const int64_t* ids, int64_t rows, float* out) {
+  with_dtype(*model, [&](auto stored) {
+    auto unpack_row = embedding->scales ? Int8Product::unpack_row : FloatProduct<decltype(stored)>::unpack_row;
+    for (int64_t row = 0; row < rows; ++row) unpack_row(*embedding, ids[row], out + row * embedding->inputs);
+  });
+}
+
 void setpoint_forward(ThreadPool* pool, Model* model, const Step* step) {
   ThreadPool::Awake awake(*pool);
   with_dtype(*model, [&](auto stored) { Forward<decltype(stored)>(*pool, *model, *step).run(); });

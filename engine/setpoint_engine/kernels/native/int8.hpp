@@ -51,6 +51,15 @@ class Int8Product {
 
   int64_t steps() const { return width_ / 2; }
 
+  static void unpack_row(const Linear& weight, int64_t row, float* out) {
+    int64_t groups = ceil_div(weight.inputs, kGroup), panel = row / (2 * kLanes), lane = row % (2 * kLanes);
+    const int8_t* weights = static_cast<const int8_t*>(weight.panels) + panel * groups * kGroup * 2 * kLanes;
+    for (int64_t k = 0; k < weight.inputs; ++k) {
+      uint32_t scale = uint32_t(weight.scales[(panel * groups + k / kGroup) * 2 * kLanes + lane].bits) << 16;
+      out[k] = weights[k / 2 * kStepBytes + 2 * lane + k % 2] * read_as<float>(&scale);
+    }
+  }
+
   template <int Rows>
   __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
     const int8_t* weights = static_cast<const int8_t*>(weight_.panels) + panel * steps() * kStepBytes;

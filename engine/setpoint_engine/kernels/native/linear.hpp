@@ -51,6 +51,15 @@ template <class T> struct FloatProduct {
 
   int64_t steps() const { return weight.inputs; }
 
+  static void unpack_row(const Linear& weight, int64_t row, float* out) {
+    const T* weights = static_cast<const T*>(weight.panels) + row / (2 * kLanes) * weight.inputs * 2 * kLanes;
+    for (int64_t k = 0; k < weight.inputs; ++k, weights += 2 * kLanes) {
+      Vec halves[2];
+      load_panel_row(weights, halves[0], halves[1]);
+      out[k] = halves[row / kLanes % 2][row % kLanes];
+    }
+  }
+
   template <int Rows>
   __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
     const int64_t inputs = weight.inputs;
