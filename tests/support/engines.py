@@ -105,14 +105,15 @@ class Http:
 @dataclass
 class Served(Http):
     engine: Engine
+    thread: threading.Thread
 
 
 @contextmanager
 def serving(model, **settings):
     engine = make_engine(model, **settings)
     server, listener = Server(engine), socket.create_server(("127.0.0.1", 0))
-    served = Served(f"http://127.0.0.1:{listener.getsockname()[1]}", engine)
     thread = threading.Thread(target=server.run, args=([listener],))
+    served = Served(f"http://127.0.0.1:{listener.getsockname()[1]}", engine, thread)
     thread.start()
     try:
         wait_for(lambda: server.started, "the server to start")

@@ -1,9 +1,14 @@
 """In float32, the real model's greedy tokens equal Transformers', however the requests are scheduled."""
 
+import math
+import statistics
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 import transformers
 
+from benchmarks.perplexity import losses
 from setpoint_engine.core.config import Preemption
 from tests.support.engines import generate, make_engine
 from tests.support.processes import REAL_MODEL
@@ -79,3 +84,9 @@ def test_greedy_tokens_equal_transformers(expected, schedule):
     outputs, steps = generate(engine, requests)
     assert outputs == list(expected.values())
     assert ran_as_named(steps)
+
+
+def test_int8_keeps_perplexity_within_one_percent():
+    text = "\n".join(topics.values())
+    wide, narrow = (losses(REAL_MODEL, text, 2, quantization, length=256) for quantization in (None, "int8"))
+    assert 0 < abs(math.expm1(statistics.fmean(narrow) - statistics.fmean(wide))) < 0.01
