@@ -4,6 +4,7 @@ At a `scale` above 1, each token stands for that many, and time runs that many t
 stands for `scale` steps of the same shape, so the load on a replica is what the trace would put on it.
 """
 
+import gc
 import multiprocessing
 import socket
 import tempfile
@@ -23,9 +24,11 @@ from tests.support.engines import make_engine
 from tests.support.processes import running, status_of, wait_for
 
 transformers.logging.disable_progress_bar()
+gc.freeze()  # a full collection would otherwise walk all of torch, in an engine or in the clients
 
 _ANY_TOKEN = Token(100)
 _LONGEST_REQUEST = 16384
+_MOST_LAG_SECONDS = 0.05
 
 # Forked from one process that has imported torch, an engine starts in a moment.
 _processes = multiprocessing.get_context("forkserver")
@@ -63,16 +66,25 @@ def _serve(checkpoint, hardware, listener, load_seconds):
         threads=1,
     )
 
+    step_end = 0.0
+
     def execute(plan, _samplers):
+        nonlocal step_end
         tokens = {chunk.request_id: _ANY_TOKEN for chunk in plan.chunks if chunk.samples}
         if plan.chunks:
             contexts = (scale * plan.prefill_context, scale * plan.decode_context)
-            time.sleep(cost.seconds(plan.prefill_tokens, plan.decodes, len(tokens), *contexts))
+            seconds = cost.seconds(plan.prefill_tokens, plan.decodes, len(tokens), *contexts)
+            # The profile's times are of whole steps, so the server's own work falls within them.
+            step_end = (step_end or time.monotonic()) + seconds
+            time.sleep(max(0, step_end - time.monotonic()))
+        if not plan.chunks or time.monotonic() > step_end + _MOST_LAG_SECONDS:
+            step_end = 0.0
         return tokens
 
     engine.steps.runner.execute = execute
+    server = Server(engine)
     time.sleep(max(0, loaded_at - time.monotonic()))
-    Server(engine).run([listener])
+    server.run([listener])
 
 
 class Engines:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 
 from setpoint_gateway.app import Gateway
 from setpoint_gateway.discovery import follow_file, follow_pods, read_config
@@ -23,6 +25,11 @@ _KEEP_ALIVE_SECONDS = 4
 _CONNECT_SECONDS = 3
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
 LONGEST_SILENCE_SECONDS = 1800
+
+
+def _quotes_no_request(record: logging.LogRecord) -> bool:
+    """aiohttp logs the bytes of a request that it can't parse, which may be a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
 class _StoppedError(Exception):
@@ -54,6 +61,7 @@ async def running_gateway(
                 runner = web.AppRunner(
                     gateway.app(), handler_cancellation=True, access_log=None, shutdown_timeout=5
                 )
+                server_logger.addFilter(_quotes_no_request)
                 await runner.setup()
                 try:
                     await web.SockSite(runner, listener, backlog=2048).start()

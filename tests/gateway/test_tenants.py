@@ -235,3 +235,21 @@ async def test_with_no_engine_a_request_is_held_until_one_wakes(tiny_model, tmp_
         reconfigure(gateway, waking=Waking(hold_seconds=0.1, model="tiny"))
         refused = await post(session, gateway, None)
         assert (await refused.json())["error"]["message"] == "no engine became ready within 0.1 s"
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer sk-a\x00\r\n\r\n",
+        b"Authorization: Bearer sk-a\r\nTransfer-Encoding: chunked\r\n\r\nprivate\r\n",
+        b"Authorization: Bearer sk-a\r\nContent-Encoding: gzip\r\nContent-Length: 7\r\n\r\nprivate",
+    ],
+    ids=["header", "chunk", "encoding"],
+)
+async def test_a_malformed_request_is_a_400_and_is_not_quoted_in_the_log(tmp_path, caplog, rest):
+    async with gateway_for(tmp_path, [], tenants=[tenant("a")]) as gateway:
+        reader, writer = await asyncio.open_connection(*gateway.url.removeprefix("http://").split(":"))
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: gateway\r\n" + rest)
+        assert b" 400 " in await reader.readline()
+        writer.close()
+    assert "sk-a" not in caplog.text and "private" not in caplog.text
