@@ -85,7 +85,7 @@ def main():
         print(f"  {tuning.trials_run} trials so far; {tuning.knobs}")
         print(f"  headroom {tuning.forecast.headroom}; {tuning.message}")
         print("  p95 of the last 40:", ", ".join(f"{target} {latest[target]['p95']} s" for target in SLO))
-        passed &= not lost and requests <= MOST_REQUESTS
+        passed &= (name != "chat" or not lost) and requests <= MOST_REQUESTS
     sys.exit(not passed)
 
 

@@ -54,6 +54,8 @@ def decide(
         state = _consider_trial(state, observation, now, policy, propose, advice)
     else:
         state = _watch_trial(state, state.trial, observation, now, policy, advice)
+    if state.phase in (Phase.SETTLED, Phase.BACKING_OFF) and not state.settled_at:
+        state = _update(state, settled_at=now)
     return state, _actions(state, observation)
 
 
@@ -73,7 +75,15 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
     state = _finish_trial(state, Conclusion(Result.VOIDED, "the spec changed"), now)
     forecast = state.forecast if state.subject == seen["subject"] else None
     return _update(
-        state, knobs=knobs, failures=0, rest=None, recommendation=None, patch=None, forecast=forecast, **seen
+        state,
+        knobs=knobs,
+        failures=0,
+        rest=None,
+        recommendation=None,
+        patch=None,
+        forecast=forecast,
+        settled_at=None,
+        **seen,
     )
 
 

@@ -128,6 +128,7 @@ class TunerState(Stored):
     trials_run: int = 0
     failures: int = 0  # trials in a row with no promotion
     rest: Rest | None = None
+    settled_at: Timestamp | None = None  # when it first had nothing left to try, since the spec last changed
     # The spec as last seen, to tell what the user has edited since.
     spec_knobs: dict[Knob, int | float] = {}
     subject: str = ""
