@@ -92,16 +92,19 @@ class Deployment:
 class Node:
     def __init__(self, api, history):
         self.api, self.history = api, history
-        self.deployments, self.started, self.addresses = {}, set(), addresses()
+        self.deployments, self.addresses = {}, addresses()
 
     async def run(self):
+        path, ours = path_of("v1", "Pod", None), {"fieldSelector": f"spec.nodeName={NAME}"}
         async with asyncio.TaskGroup() as tasks:
+            listing = await self.api.get(path, **ours)
+            version = listing["metadata"]["resourceVersion"]
+            for pod in listing["items"]:
+                tasks.create_task(self.start(pod["metadata"]))
             while True:
-                async for event in self.api.watch(
-                    path_of("v1", "Pod", None), fieldSelector=f"spec.nodeName={NAME}"
-                ):
-                    if event["type"] == "ADDED" and event["object"]["metadata"]["uid"] not in self.started:
-                        self.started.add(event["object"]["metadata"]["uid"])
+                async for event in self.api.watch(path, resourceVersion=version, **ours):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] == "ADDED":
                         tasks.create_task(self.start(event["object"]["metadata"]))
 
     async def start(self, metadata):
