@@ -5,6 +5,7 @@ Two more resources are broken: one's engine crashes, and one's accepts connectio
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.operator_load.pods import CRASHES, HANGS
+from benchmarks.operator_load.pods import AGEING_SECONDS, CRASHES, HANGS
 from setpoint_operator.reconcile import PASS_SECONDS
 from tests.support.control_plane import control_plane
 from tests.support.manifests import resource
@@ -80,9 +81,8 @@ def measure(count, options):
         plane = stack.enter_context(control_plane(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
         register_node(plane, cpu="1000", memory="1Ti", pods="1000")
         pods = [sys.executable, "-m", "benchmarks.operator_load.pods", str(options.history)]
-        stack.callback(
-            kill_tree, subprocess.Popen(pods, env=os.environ | {"KUBECONFIG": str(plane.kubeconfig)})
-        )
+        node = subprocess.Popen(pods, env=os.environ | {"KUBECONFIG": str(plane.kubeconfig)})
+        stack.callback(kill_tree, node)
         operator = start_operator(stack, plane)
         process = psutil.Process(operator.process.pid)
 
@@ -101,8 +101,11 @@ def measure(count, options):
         plane.kubectl("create", "-f", "-", stdin=documents)
         wait_for(lambda: having("Ready") == count, lambda: operator.log[-2000:], seconds=300, every=1)
         seconds, ready_cpu = time.monotonic() - began, cpu_seconds(process)
+        node.send_signal(signal.SIGUSR1)
+        time.sleep(AGEING_SECONDS + 2 * PASS_SECONDS)
+        aged_cpu = cpu_seconds(process)
         time.sleep(options.seconds)
-        cores, buckets = (cpu_seconds(process) - ready_cpu) / options.seconds, lateness(operator.url)
+        cores, buckets = (cpu_seconds(process) - aged_cpu) / options.seconds, lateness(operator.url)
         passes = max(buckets.values())
         return Run(
             seconds_to_ready=seconds,
@@ -122,9 +125,9 @@ def measure(count, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--resources", type=int, default=200)
-    parser.add_argument("--seconds", type=float, default=30, help="how long to watch once all are ready")
+    parser.add_argument("--seconds", type=float, default=20, help="how long to watch once all are ready")
     parser.add_argument(
-        "--history", type=float, default=900, help="seconds of records that each pod starts with"
+        "--history", type=float, default=3600, help="seconds of past records that pods are given"
     )
     options = parser.parse_args()
     count = options.resources

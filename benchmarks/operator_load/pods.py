@@ -1,9 +1,11 @@
 """One process that stands in for a node and all of its pods, since 400 real ones fit on no small machine.
 
 Each Pod listens at its own loopback address, and serves the records of a steady, made-up load.
+SIGUSR1 gives each a history, which fills the operator's memory as hours of running would.
 """
 
 import asyncio
+import signal
 import sys
 import time
 
@@ -23,19 +25,25 @@ from tests.support.node import NAME, addresses
 HANGS, CRASHES = "hangs", "crashes"
 # A request a second. Each takes a prefill step and nine decodes, of 50 ms.
 PROMPT, OUTPUT, STEP_SECONDS = 100, 10, 0.05
-MOST_UNREAD = 4096
+MOST_REQUESTS, SECONDS_OF_STEPS = 4096, 100  # the operator keeps no more of either
+AGEING_SECONDS = 40
 CONFIG = SchedulerConfig(MemoryPlan(8 << 30, 1 << 30, 1 << 14, 1 << 18, 1 << 19, 16), max_model_len=4096)
 
 
 class Deployment:
-    def __init__(self, history):
-        self.began, self.engine_url = time.monotonic() - history, None
+    def __init__(self):
+        self.began, self.engine_url = time.monotonic(), None
         self.knobs, self.revision, self.since, self.lease = Knobs(), 0, self.began, None
 
-    def unread(self, cursor, each=1):
+    def age(self, seconds):
+        """As if it had served for this much longer. Its new start also voids the reader's cursors."""
+        self.began -= seconds
+        self.since -= seconds
+
+    def unread(self, cursor, most=MOST_REQUESTS):
         """The numbers of the requests that have ended since, and the next cursor."""
         ended = int(time.monotonic() - self.began)
-        return range(max(int(cursor), ended - MOST_UNREAD // each), ended), ended
+        return range(max(int(cursor), ended - most), ended), ended
 
     def step(self, request, index):
         start = self.began + request + index * STEP_SECONDS
@@ -56,7 +64,7 @@ class Deployment:
         )
 
     def records(self, query):
-        for_steps, _ = self.unread(query.get("steps", 0), each=OUTPUT)
+        for_steps, _ = self.unread(query.get("steps", 0), most=SECONDS_OF_STEPS)
         numbers, cursor = self.unread(query.get("requests", 0))
         gaps, latency = (round(STEP_SECONDS * 1000),) * (OUTPUT - 1), OUTPUT * STEP_SECONDS
         requests = [
@@ -67,11 +75,13 @@ class Deployment:
         ]
         steps = [self.step(request, index) for request in for_steps for index in range(OUTPUT)]
         knobs = self.knobs, self.revision, self.since, self.lease
-        return EngineReport("engine", time.monotonic(), CONFIG, *knobs, steps, cursor, requests, cursor, {})
+        return EngineReport(
+            str(self.began), time.monotonic(), CONFIG, *knobs, steps, cursor, requests, cursor, {}
+        )
 
     def outcomes(self, query):
         numbers, cursor = self.unread(query.get("cursor", 0))
-        page = {"instance": "gateway", "now": time.monotonic(), "cursor": cursor, "open": []}
+        page = {"instance": str(self.began), "now": time.monotonic(), "cursor": cursor, "open": []}
         return page | {"ready_engines": int(bool(self.engine_url)), "ended": list(map(self.outcome, numbers))}
 
     def outcome(self, number):
@@ -97,6 +107,9 @@ class Node:
     async def run(self):
         path, ours = path_of("v1", "Pod", None), {"fieldSelector": f"spec.nodeName={NAME}"}
         async with asyncio.TaskGroup() as tasks:
+            asyncio.get_running_loop().add_signal_handler(
+                signal.SIGUSR1, lambda: tasks.create_task(self.age())
+            )
             listing = await self.api.get(path, **ours)
             version = listing["metadata"]["resourceVersion"]
             for pod in listing["items"]:
@@ -107,9 +120,14 @@ class Node:
                     if event["type"] == "ADDED":
                         tasks.create_task(self.start(event["object"]["metadata"]))
 
+    async def age(self):
+        for deployment in list(self.deployments.values()):
+            deployment.age(self.history)
+            await asyncio.sleep(AGEING_SECONDS / len(self.deployments))
+
     async def start(self, metadata):
         name, address = metadata["labels"][DEPLOYMENT_LABEL], next(self.addresses)
-        deployment = self.deployments.setdefault(name, Deployment(self.history))
+        deployment = self.deployments.setdefault(name, Deployment())
         is_engine = metadata["labels"][COMPONENT_LABEL] == ENGINE
 
         async def handle(request):

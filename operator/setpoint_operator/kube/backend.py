@@ -177,7 +177,7 @@ class KubeBackend:
     async def _check_ours(self, child: Object) -> Object | None:
         """A forced apply would otherwise take over a stranger's object that has the same name."""
         kind, name = child["kind"], child["metadata"]["name"]
-        existing = self._held(kind, name) or await self._api.get(path_to(child))
+        existing = await self._api.get(path_to(child))
         if existing and not self._owns(existing):
             raise StalledError(
                 "NameTaken", f"{kind} {name} exists, and isn't this deployment's. Rename one of them."

@@ -31,6 +31,12 @@ def was_edited(child: Object) -> bool:
     return any(map(_is_an_edit, child["metadata"].get("managedFields", [])))
 
 
+def with_edits_only(child: Object) -> Object:
+    """For keeping in memory: the rest of managedFields is half of a child's size."""
+    edits = list(filter(_is_an_edit, child["metadata"].get("managedFields", [])))
+    return child | {"metadata": child["metadata"] | {"managedFields": edits}}
+
+
 def claiming_edits(child: Object) -> Object:
     """A patch that makes others' edits ours. Applying removes only fields that we own."""
     entries = child["metadata"]["managedFields"]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 from setpoint_operator.kube.api import WATCH_SECONDS, Api, ApiError, path_of
+from setpoint_operator.kube.drift import with_edits_only
 from setpoint_operator.kube.objects import DEPLOYMENT_LABEL, KINDS, Object, Owner
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,9 @@ class Mirror:
         if held is None or _version(held) < _version(obj):
             self._forget(key)
             self._owners[key] = owner
-            self._families[owner][kind, metadata["name"]] = _slim_pod(obj) if kind == "Pod" else obj
+            self._families[owner][kind, metadata["name"]] = (
+                _slim_pod(obj) if kind == "Pod" else with_edits_only(obj)
+            )
 
     async def filled(self) -> None:
         for listed in self._listed.values():
