@@ -68,6 +68,7 @@ class Run:
     def write_manifest(self, *, mode, target=None):
         slo = {self.case.target: f"{target * 1000:.0f}ms"} if target else {}
         spec = {"model": REAL_MODEL, "slo": slo, "engine": dict(self.case.knobs), "tuning": {"mode": mode}}
+        spec["gateway"] = {"shedding": "Never"}  # or the poor knobs' slowest requests would go unmeasured
         resource = {
             "apiVersion": "setpoint.dev/v1alpha1",
             "kind": "LLMDeployment",

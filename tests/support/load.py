@@ -12,7 +12,7 @@ POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "
 
 @contextmanager
 def crowd(url, clients=24, rate=None):
-    traffic, done = Traffic(url, (8, 16), (20, 40), vocabulary=range(3, 250)), threading.Event()
+    traffic, done = Traffic(url, (8, 16), (20, 40)), threading.Event()
 
     async def flow():
         async with traffic.flowing(clients=clients, rate=rate):

@@ -61,6 +61,9 @@ SAVED_FORMS = {
     "utf-16": csv().encode("utf-16"),
     "gzip": gzip.compress(csv().encode()),
     "title-and-blanks": "sep=,\nRequests, caf\xe9\n\n" + csv().replace("\n", "\n,,\n\n"),
+    "fenced": f"```csv\n{csv()}# the end\nTotal,9,9\n```",
+    "units-row": csv(HEADER + "\n(ms),tokens,tokens", lambda t: str(1000 * t)),
+    "trailing-commas": lines(records()).replace("}", ",}"),
     "joined": csv(rows=ROWS[2:]) + "\ufeff" + csv(rows=ROWS[:2]),
     "day-first": dated("%d/%m/%Y %H:%M:%S.%f"),
     "month-first": dated("%m/%d/%y %I:%M:%S.%f %p"),
@@ -87,7 +90,7 @@ def test_how_it_was_saved_changes_nothing(read, form):
 
 
 def test_rows_that_cannot_be_served_are_counted_by_cause(read):
-    trace = read(csv() + "5,0,3\n6,,3\n7,1.5,3\n8,12,-1\nTotal,99,99\n9,3").within(10_000)
+    trace = read(csv() + "5,0,3\n6,,3\n7,1.5,3\n8,12,-1\n#REF!,99,99\n9,3").within(10_000)
     assert len(trace.requests) == 3
     assert trace.describe_skipped() == (
         "1 longer than 10,000 tokens, 2 with a length outside 1 to 16,777,216, "

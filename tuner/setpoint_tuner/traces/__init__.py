@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import median_low
 
-from setpoint_tuner.traces.columns import find_columns
+from setpoint_tuner.traces.columns import find_columns, unit_named
 from setpoint_tuner.traces.errors import TraceError
 from setpoint_tuner.traces.table import Table, read_table
 from setpoint_tuner.traces.values import read_counts, read_times
@@ -49,6 +49,10 @@ def read_trace(path: Path, time_unit: str | None = None) -> Trace:
 
 def _from_table(table: Table, time_unit: str | None) -> Trace:
     columns = find_columns(table.header)
+    if table.separator and table.rows and not re.search("[0-9]", "".join(units := table.rows[0][1])):
+        table = replace(table, rows=table.rows[1:])  # a row of units, under the header
+        named = unit_named("".join(units[columns.time : columns.time + 1]))
+        columns = replace(columns, time_unit=named or columns.time_unit)
 
     def cells(index: int | None) -> list[str]:
         return [row[index] if index is not None and index < len(row) else "" for _, row in table.rows]
@@ -70,7 +74,9 @@ def _from_table(table: Table, time_unit: str | None) -> Trace:
         elif not (0 < prompt <= _MOST_TOKENS and 0 < output <= _MOST_TOKENS):
             skipped[f"with a length outside 1 to {_MOST_TOKENS:,}"] += 1
         else:
-            prefix = tuple(names.setdefault(name, len(names)) for name in re.findall(r"\w+", spans))
+            prefix = tuple(
+                names.setdefault(name, len(names)) for name in re.findall(r"(?<![\w.])-?\w+", spans)
+            )
             hit = int(min(max(0, cached or 0), prompt - 1))
             requests.append(Arrival(time, int(prompt), int(output), prefix, cached_tokens=hit))
 

@@ -76,6 +76,10 @@ def find_columns(header: Sequence[str]) -> Columns:
     return Columns(time, prompt, output, find("prefix"), find("cached"), date, unit)
 
 
+def unit_named(text: str) -> str | None:
+    return _split_unit(f"time {text}")[1]
+
+
 def _matches(header: Sequence[str], role: str) -> list[int]:
     plain = [_split_unit(name)[0] for name in header]
     tiers = ([index for index, name in enumerate(plain) if re.fullmatch(tier, name)] for tier in _NAMES[role])

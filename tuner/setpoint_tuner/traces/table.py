@@ -94,9 +94,7 @@ def _from_csv(text: str) -> Table:
         header, rows = _cells(next(reader)), []
         for row in islice(reader, 2 * MOST_ROWS):
             cells = _cells(row)
-            if (
-                any(cells) and cells != header and not cells[0].startswith("#")
-            ):  # joined files repeat a header
+            if any(cells) and cells != header and not _is_remark(cells):  # joined files repeat a header
                 if any(cells[len(header) :]):
                     raise TraceError(
                         f"line {skipped + reader.line_num} has more cells than the header; "
@@ -110,6 +108,11 @@ def _from_csv(text: str) -> Table:
     except csv.Error as error:
         raise TraceError(f"it isn't valid CSV; look for a quote that is never closed ({error})") from None
     return Table(header, rows, separator)
+
+
+def _is_remark(cells: list[str]) -> bool:
+    """A comment, a Markdown fence, or a spreadsheet's row of totals. #REF! and its like are damaged cells."""
+    return bool(re.match(r"(?i)#(?![a-z/0]+[!?]$|n/a$)|```|(grand )?(totals?|sum|average|mean):?$", cells[0]))
 
 
 def _cells(row: list[str]) -> list[str]:
@@ -144,11 +147,18 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
                 continue
             if not is_whole:
                 raise TraceError(f"the JSON object that starts on line {line} is damaged") from None
-            value, position = {}, line_end
+            value, position = _without_trailing_commas(decoder, piece), line_end
         if isinstance(value, dict) and isinstance(value.get("requests"), list):
             value = value["requests"]
         yield from ((line, each) for each in (value if isinstance(value, list) else [value]))
         line += text.count("\n", opening.start(), position)
+
+
+def _without_trailing_commas(decoder: json.JSONDecoder, line: str) -> Any:
+    try:
+        return decoder.raw_decode(re.sub(r",\s*(?=[]}])", "", line))[0]
+    except (ValueError, RecursionError):
+        return {}  # to be counted as skipped
 
 
 def _flattened(record: Any) -> Iterator[tuple[str, str]]:
