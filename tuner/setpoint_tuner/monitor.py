@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # One process that never answers delays a pass by this much, and no more.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _STEPS_KEPT, _OUTCOMES_KEPT = 8192, 4096
+_OUTCOME_SECONDS_KEPT = 180
 
 
 class _GatewayOutcome(BaseModel, allow_inf_nan=False):
@@ -89,6 +90,12 @@ class Monitor:
         outcomes = [*self._ended, *still_open] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
+
+    def forget_all_but(self, outcomes: int) -> None:
+        """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
+        long_ago = time.time() - _OUTCOME_SECONDS_KEPT
+        while len(self._ended) > outcomes and (self._ended[0].end or 0) < long_ago:
+            self._ended.popleft()
 
     async def set_knobs(self, action: SetKnobs, token: str) -> str | None:
         """Returns the engine's reason if it refuses them."""
