@@ -5,6 +5,7 @@ import gc
 import sys
 import time
 import traceback
+from functools import partial
 
 import torch
 import triton
@@ -24,13 +25,14 @@ def main():
     if not toy and not torch.cuda.is_available():
         parser.error("no CUDA GPU was found; without one, run: TRITON_INTERPRET=1 make gpu-check ARGS=--toy")
     torch.set_num_threads(1)  # as the engine does
-    device, scale = (ToyDevice(), TOY) if toy else (Gpu(0), FULL)
-    print(f"{device.name}; torch {torch.__version__}; Triton {triton.__version__}")
+    open_device, scale = (ToyDevice, TOY) if toy else (partial(Gpu, 0), FULL)
+    print(f"{open_device().name}; torch {torch.__version__}; Triton {triton.__version__}")
     if toy:
         print("These speeds are the interpreter's on toy shapes. They mean nothing, and fail nothing.")
 
     start, failed = time.monotonic(), False
     for part in (*checks.ALL, *speeds.ALL):
+        device = open_device()  # anew, because torch can't reuse a pool whose graphs are all gone
         try:
             text, met = part(device, scale)
         except Exception:

@@ -1,7 +1,11 @@
 """Measures a model on a GPU, and divides that GPU's memory."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import torch
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -36,6 +40,17 @@ class DeviceMemoryPlan(MemoryPlan):
             )
 
 
+@contextmanager
+def fitting_on_the_device() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise SettingError(
+            "the model doesn't fit in the GPU's free memory: raise --tensor-parallel-size, "
+            "use a 16-bit --dtype, or lower --capacity-num-seqs"
+        ) from None
+
+
 def plan_device_memory(
     shards: Shards,
     *,
@@ -57,7 +72,7 @@ def plan_device_memory(
         samplers = {index: Sampler(_COSTLY_SAMPLING, [0]) for index in range(sequences)}
         runner.execute(StepPlan(chunks=chunks), samplers)
         if runner.ran_out_of_memory:
-            raise SettingError("the model leaves the GPU no room for a step: raise --tensor-parallel-size")
+            raise torch.OutOfMemoryError("there is no room for a step")
         return math.ceil(_FRAGMENTATION * max(usage.peak for usage in shards.ask(Shard.usage)))
 
     probe_tokens = probe_tokens or PROBE_TOKENS

@@ -16,11 +16,12 @@ from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.model.architecture import Architecture
 from setpoint_engine.model.chat_template import ChatTemplate
 from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.device_sizing import fitting_on_the_device
 from setpoint_engine.model.families import read_architecture
 from setpoint_engine.model.generation_config import GenerationConfig, read_generation_config
 from setpoint_engine.model.grammar import GrammarCompiler
 from setpoint_engine.model.placement import Machine, Placement, place
-from setpoint_engine.model.shard import Shard, fitting_on_the_device
+from setpoint_engine.model.shard import Shard
 from setpoint_engine.model.shards import Shards, start_shards
 from setpoint_engine.model.tokenizer import Tokenizer
 from setpoint_engine.model.weights import read_weights, shard_shape

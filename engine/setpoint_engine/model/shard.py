@@ -1,7 +1,6 @@
 """One rank's part of the model, with its KV cache. Every rank is given the same calls, in the same order."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,17 +15,6 @@ from setpoint_engine.model.slabs import SLAB_BYTES, SlabPool
 from setpoint_engine.model.storage import BlockStorage
 
 Pairs = Sequence[tuple[int, int]]
-
-
-@contextmanager
-def fitting_on_the_device() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise SettingError(
-            "the model doesn't fit in the GPU's free memory: raise --tensor-parallel-size, "
-            "use a 16-bit --dtype, or lower --capacity-num-seqs"
-        ) from None
 
 
 @dataclass
@@ -51,8 +39,7 @@ class Shard:
             self._slabs = SlabPool(
                 self.shape.block_shape(block_size), self.dtype, self.device, self.slab_bytes
             )
-            with fitting_on_the_device():
-                self.decoder.capture(self._slabs.tensor, sequences)
+            self.decoder.capture(self._slabs.tensor, sequences)
 
     def open_pools(self, block_size: int, most_blocks: int, swap_blocks: int) -> None:
         block_shape = self.shape.block_shape(block_size)

@@ -13,7 +13,7 @@ from setpoint_engine.core.knobs import Capacity, Knobs
 from setpoint_engine.core.memory import MIB, MemoryPlan
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.model.batch_sampling import HostSampling
-from setpoint_engine.model.device_sizing import DeviceMemoryPlan, plan_device_memory
+from setpoint_engine.model.device_sizing import DeviceMemoryPlan, fitting_on_the_device, plan_device_memory
 from setpoint_engine.model.host import resident_bytes, return_freed_memory
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.runner import Runner
@@ -54,6 +54,7 @@ def measure_swap_cost(model: LoadedModel, block_size: int) -> float:
     return float((copying / len(blocks)) / (computing / tokens))
 
 
+@fitting_on_the_device()
 def plan_memory(
     model: LoadedModel,
     *,

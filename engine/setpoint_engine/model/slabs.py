@@ -80,7 +80,10 @@ class SlabPool:
             self._number_of = np.append(self._number_of, np.full(missing + len(self._number_of), _NOWHERE))
         if len(new := np.unique(ids[self._number_of[ids] == _NOWHERE])):
             while len(self._free) < len(new):  # requests from before a cut may still grow past it
-                self._add_slab(self.slab_blocks)
+                try:
+                    self._add_slab(self.slab_blocks)
+                except torch.OutOfMemoryError:
+                    self._add_slab(len(new) - len(self._free))
             self._number_of[new] = [self._free.pop() for _ in new]
         return np.asarray(self._number_of[ids])
 

@@ -126,3 +126,14 @@ def test_a_pool_that_could_not_grow_is_scheduled_as_it_is_and_reported(one_layer
     engine.steps.set_knobs(engine.knobs.current, 1)
     _, steps = generate(engine, [{"prompt": [3], "max_tokens": 1}])
     assert engine.steps.scheduler.kv.pool.limit == 3 and steps[0].out_of_memory
+
+
+def test_a_model_that_leaves_no_room_is_refused_with_what_to_do(one_layer, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Device, "capture", full)
+    with pytest.raises(
+        SettingError, match="doesn't fit in the GPU's free memory: raise --tensor-parallel-size"
+    ):
+        interpreted(one_layer)

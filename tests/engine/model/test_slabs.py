@@ -52,3 +52,15 @@ def test_growth_that_the_device_has_no_room_for_stops_short_and_leaves_some(pool
 
     monkeypatch.setattr(pool, "_add_slab", until_full)
     assert pool.resize(1000) == pool.capacity == 2 * SLAB
+
+
+def test_a_block_past_the_pools_size_takes_what_room_there_is(pool, monkeypatch):
+    add_slab = pool._add_slab
+
+    def only_small(blocks):
+        if blocks == SLAB:
+            raise torch.OutOfMemoryError
+        add_slab(blocks)
+
+    monkeypatch.setattr(pool, "_add_slab", only_small)
+    assert len(set(addresses(pool, [4, 9]))) == pool.capacity == 2
