@@ -475,6 +475,15 @@ spec:
                     maximum: 64
                     minimum: 1
                     type: integer
+                  shedding:
+                    enum:
+                    - Auto
+                    - Always
+                    - Never
+                    type: string
+                    default: Auto
+                    description: Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the
+                      tuner settle first.
                 type: object
                 default: {}
                 description: The gateway in front of the engines.

@@ -65,6 +65,8 @@ class Reconciler:
     async def _run(self, spec: Spec, generation: int) -> None:
         policy = spec.policy()
         tuner = follow_spec(self.status.tuning, policy, self._clock())
+        gateway = spec.gateway.resolved(policy, tuner, has_tenants=bool(spec.tenants))
+        spec = spec.model_copy(update={"gateway": gateway})
         scaling = None
         if spec.autoscaling:
             scaling = self.status.autoscaling or autoscaler.start(spec.first_replicas, self._clock())

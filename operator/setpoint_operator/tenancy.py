@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from setpoint_engine.core.knobs import Knob
 from setpoint_gateway.config import (
     TENANT_NAME_PATTERN,
     GatewayConfig,
@@ -19,7 +21,9 @@ from setpoint_gateway.config import (
 from setpoint_operator.section import Count, Section, Share
 from setpoint_operator.units import Duration, seconds
 from setpoint_tuner.autoscaler import ScalingPolicy
+from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.state import TunerState
 
 MOST_TENANTS = 256
 _MOST_KEYS, _LONGEST_KEY = 16, 4096
@@ -101,9 +105,25 @@ class AutoscalingSpec(Section):
         )
 
 
+class Shedding(StrEnum):
+    AUTO = "Auto"
+    ALWAYS = "Always"
+    NEVER = "Never"
+
+
 class GatewaySpec(Section):
     replicas: int = Field(1, ge=1, le=64, strict=True)
     """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
+    shedding: Shedding = Shedding.AUTO
+    """Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the tuner settle first."""
+
+    def resolved(self, policy: Policy, tuner: TunerState, *, has_tenants: bool) -> Self:
+        """Until the tuner has settled, a queue is what it is about to fix, so requests do better to wait."""
+        least, most = policy.bounds(Knob.SEQUENCES)
+        may_add_room = policy.mode is Mode.APPLY and least < most and not tuner.settled_at
+        if self.shedding is Shedding.AUTO and may_add_room and not has_tenants:
+            return self.model_copy(update={"shedding": Shedding.NEVER})
+        return self
 
 
 @dataclass(frozen=True)
@@ -153,8 +173,10 @@ def gateway_config(
     keys: TenantKeys,
     autoscaling: AutoscalingSpec | None,
     replicas: int,
+    shedding: Shedding,
 ) -> GatewayConfig:
     """All but where the engines are, which the back end adds."""
+    targets = {} if shedding is Shedding.NEVER else slo.targets
     waking = None
     if autoscaling and not autoscaling.min_replicas:
         waking = Waking(hold_seconds=seconds(autoscaling.wake_timeout), model=model)
@@ -167,7 +189,7 @@ def gateway_config(
             for tenant in tenants
         ],
         targets=Targets(
-            time_to_first_token=slo.targets.get(Target.FIRST_TOKEN), latency=slo.targets.get(Target.LATENCY)
+            time_to_first_token=targets.get(Target.FIRST_TOKEN), latency=targets.get(Target.LATENCY)
         ),
         waking=waking,
         replicas=replicas,

@@ -75,6 +75,7 @@ def gateway_settings(spec: Spec, keys: TenantKeys, gateways: int) -> GatewayConf
         keys=keys,
         autoscaling=spec.autoscaling,
         replicas=gateways,
+        shedding=spec.gateway.shedding,
     )
 
 

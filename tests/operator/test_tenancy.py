@@ -2,7 +2,10 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from setpoint_gateway.config import GatewayConfig, key_digest
-from setpoint_operator.tenancy import AutoscalingSpec, Tenants, gateway_config, tenant_keys
+from setpoint_operator.manifest import parse_spec
+from setpoint_operator.tenancy import AutoscalingSpec, Shedding, Tenants, gateway_config, tenant_keys
+from setpoint_operator.workloads import gateway_settings
+from setpoint_tuner.controller import follow_spec
 from setpoint_tuner.slo import Slo, Target
 
 
@@ -21,6 +24,7 @@ def test_the_config_has_quotas_and_targets_and_keys_only_as_digests():
         keys=tenant_keys(specs, {"search": {"token": b"sk-secret"}}),
         autoscaling=AutoscalingSpec(minReplicas=0, maxReplicas=2),
         replicas=2,
+        shedding=Shedding.AUTO,
     )
     (tenant,) = config.tenants
     assert (tenant.weight, tenant.tokens_per_minute, tenant.priority_class) == (2, 600, "batch")
@@ -50,6 +54,26 @@ def test_a_bad_secret_locks_out_its_tenant_alone():
     assert {name: len(digests) for name, digests in keys.digests.items() if digests} == {"good": 2}
     assert keys.locked_out.keys() == {"absent", *secrets} - {"good"}
     assert keys.locked_out["absent"] == "Secret absent is missing"
+
+
+@pytest.mark.parametrize(
+    ("fields", "settled_at", "sheds"),
+    [
+        ({}, None, False),
+        ({}, 1.0, True),
+        ({"tuning": {"mode": "Disabled"}}, None, True),
+        ({"tuning": {"bounds": {"maxNumSeqs": {"min": 4, "max": 4}}}}, None, True),
+        ({"tenants": [{"name": "a", "keySecretRef": {"name": "a", "key": "k"}}]}, None, True),
+        ({"gateway": {"shedding": "Always"}}, None, True),
+        ({"gateway": {"shedding": "Never"}}, 1.0, False),
+    ],
+)
+def test_requests_wait_for_a_tuner_that_may_yet_make_room(fields, settled_at, sheds):
+    spec = parse_spec({"model": "m", "slo": {"latency": "1s"}} | fields)
+    tuner = follow_spec(None, spec.policy(), 0).model_copy(update={"settled_at": settled_at})
+    gateway = spec.gateway.resolved(spec.policy(), tuner, has_tenants=bool(spec.tenants))
+    config = gateway_settings(spec.model_copy(update={"gateway": gateway}), tenant_keys([], {}), 1)
+    assert config.targets.latency == (1 if sheds else None)
 
 
 def test_contradictions_are_refused():
