@@ -20,6 +20,7 @@ from setpoint_tuner.observation import Observation
 
 PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
+_OUTCOMES_IN_ALL, _FEWEST_OUTCOMES = 60_000, 300
 
 
 class Reconciler:
@@ -34,14 +35,19 @@ class Reconciler:
         *,
         advisor: Advisor | None = None,
         measurement_seconds: float = 5.0,
+        deployments: Callable[[], int] = lambda: 1,
     ) -> None:
-        """A status that differs only in its measurements is saved at most once in `measurement_seconds`."""
+        """A status that differs only in its measurements is saved at most once in `measurement_seconds`.
+
+        `deployments` counts those in this process, which share its memory for past requests.
+        """
         self.status = status
         self._backend = backend
         self._monitor = Monitor(session)
         self._advisor = advisor
         self._clock = clock
         self._measurement_seconds = measurement_seconds
+        self._deployments = deployments
         self._saved_at = 0.0
         self._refusal: str | None = None
 
@@ -73,6 +79,8 @@ class Reconciler:
         await self._backend.ensure(_scaled(spec, scaling), tuner.knobs)
         workloads = await self._backend.workloads()
         observation = await self._observe(workloads)
+        share = _OUTCOMES_IN_ALL // max(1, self._deployments())
+        self._monitor.forget_all_but(max(share, _FEWEST_OUTCOMES, 2 * policy.slo.requests_needed))
 
         def think() -> tuple[Status, list[SetKnobs]]:
             stamp = Stamp(self.status, generation, self._clock())

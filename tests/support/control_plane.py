@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from tests.support.processes import ROOT, free_port, kill_tree, wait_for
 
 TOOLS = ROOT / ".tools/control-plane/bin"
+_GO = os.environ | {"GOGC": "300"}  # more memory, for less of the CPU that it shares with what is tested
 
 
 class Tools:
@@ -50,7 +51,7 @@ class ControlPlane(Tools):
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         command = self._commands.setdefault(program, [TOOLS / program, *arguments])
         with (self.folder / f"{program}.log").open("a") as log:
-            self.processes[program] = subprocess.Popen(command, stdout=log, stderr=log)
+            self.processes[program] = subprocess.Popen(command, stdout=log, stderr=log, env=_GO)
 
     def restart_api_server(self):
         kill_tree(self.processes["kube-apiserver"])

@@ -103,6 +103,9 @@ class Loops:
         is_deaf = any(since < long_ago for _, since in self._unheard.values())
         return f"watching each {KIND} has stopped" if is_deaf else None
 
+    def count(self) -> int:
+        return len(self._loops)
+
     def deployments(self) -> list[Deployment]:
         return [Deployment(loop.owner, loop.reconciler.status, loop.price) for loop in self._loops.values()]
 

@@ -5,6 +5,7 @@ resource hang while the operator is down.
 """
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -81,9 +82,10 @@ class Operator:
                 status,
                 advisor=Advisor(pool),
                 measurement_seconds=_MEASUREMENT_SECONDS,
+                deployments=loops.count,
             )
 
-        loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
+        loops: Loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
         self._watching = cluster.mirror, loops
         self._metrics.lead(loops.deployments)
 
@@ -145,6 +147,7 @@ class Operator:
 
 
 async def run_operator(settings: Settings, listener: socket.socket | None) -> None:
+    gc.freeze()  # a full collection would otherwise walk every import while guards wait
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):  # until kopf starts, and takes these over
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
