@@ -4,6 +4,7 @@ Every step reads all the weights once. In ordinary pages that is a miss in the T
 """
 
 import contextlib
+import math
 import mmap
 
 import torch
@@ -17,13 +18,12 @@ class Arena:
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A contiguous copy."""
-        size = tensor.nbytes
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             memory = mmap.mmap(-1, size + _CHUNK_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):  # advice that this system doesn't know
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._free = torch.frombuffer(memory, dtype=torch.uint8)
         room, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
-        return room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return room.view(dtype).view(shape)

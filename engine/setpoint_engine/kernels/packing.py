@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from setpoint_engine.kernels.arena import Arena
 
 # Rounding works in float32, a few panels at a time, so that loading never holds a wide copy of a matrix.
-_PANELS_AT_ONCE = 64
+_PANELS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,19 @@ def _padded(weight: Tensor, multiple: int) -> Tensor:
 
 def _lay_out(panels: Tensor, outputs: int, form: Format) -> Packed:
     """Takes [panel, half, lane, input]."""
-    inputs, scales = panels.shape[-1], None
-    if form.int8_group:
-        parts = [round_to_int8(part, form.int8_group) for part in panels.split(_PANELS_AT_ONCE)]
-        values, scales = map(torch.cat, zip(*parts, strict=True))
-        panels, scales = values.flatten(-2).view(torch.int16), form.arena.copy(scales.permute(0, 3, 1, 2))
-    # bfloat16 interleaves its halves: see load_panel_row.
-    order = (0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    return Packed(form.arena.copy(panels.permute(order)), scales, inputs, outputs)
+    count, _, lanes, inputs = panels.shape
+    if not form.int8_group:
+        # bfloat16 interleaves its halves: see load_panel_row.
+        ordered = panels.permute((0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2))
+        return Packed(
+            form.arena.empty(*ordered.shape, dtype=panels.dtype).copy_(ordered), None, inputs, outputs
+        )
+    groups = -(-inputs // form.int8_group)
+    pairs = form.arena.empty(count, groups * form.int8_group // 2, 2, lanes, dtype=torch.int16)
+    scales = form.arena.empty(count, groups, 2, lanes, dtype=torch.bfloat16)
+    for first in range(0, count, _PANELS_AT_ONCE):
+        part = slice(first, first + _PANELS_AT_ONCE)
+        values, part_scales = round_to_int8(panels[part], form.int8_group)
+        pairs[part] = values.flatten(-2).view(torch.int16).permute(0, 3, 1, 2)
+        scales[part] = part_scales.permute(0, 3, 1, 2)
+    return Packed(pairs, scales, inputs, outputs)

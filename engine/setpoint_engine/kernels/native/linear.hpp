@@ -66,7 +66,7 @@ template <class T> struct FloatProduct {
     const T* weights = static_cast<const T*>(weight.panels) + panel * inputs * 2 * kLanes;
     const float* x = activations + first * inputs;
     Vec sums[Rows][2] = {};
-    for (int64_t k = 0; k < inputs; ++k, weights += 2 * kLanes) {
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < inputs; ++k, weights += 2 * kLanes) {
       ahead.next();
       Vec left, right;
       load_panel_row(weights, left, right);
@@ -97,7 +97,7 @@ INLINE void finish_row(const Linear& weight, Epilogue epilogue, int64_t panel, c
 template <class Product>
 void multiply_panel(const Product& product, const Linear& weight, Epilogue epilogue, int64_t panel, int64_t start,
                     int64_t rows, float* out) {
-  constexpr int64_t kPrefetchBytes = 1024;
+  constexpr int64_t kPrefetchBytes = 2048;
   int64_t panel_bytes = product.steps() * Product::kStepBytes;
   // Tiles of even height: 7 rows run faster as 4 + 3 than as 6 + 1.
   int64_t tiles = ceil_div(rows, kTileRows);
