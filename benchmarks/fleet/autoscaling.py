@@ -24,26 +24,31 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.traces import read_trace
 from tests.support.processes import ADMIN_TOKEN
 
-HARDWARE = simulated.Hardware("llama2-70b-8xa100", max_num_seqs=32, scale=16)
-SCALE = HARDWARE.scale
 # All in the trace's time.
 FIRST_TOKEN, LATENCY = 5, 45
 LOAD_SECONDS, PASS_SECONDS, RUN_UP_SECONDS, FLAP_SECONDS = 30, 8, 120, 120
 POLICY = ScalingPolicy(0, 12, slo=Slo(95, {Target.FIRST_TOKEN: FIRST_TOKEN, Target.LATENCY: LATENCY}))
-TARGETS = Targets(time_to_first_token=FIRST_TOKEN / SCALE, latency=LATENCY / SCALE)
 
 
-def schedule(requests):
+def hardware_at(speed):
+    return simulated.Hardware("llama2-70b-8xa100", max_num_seqs=32, scale=speed)
+
+
+def targets_at(speed):
+    return Targets(time_to_first_token=FIRST_TOKEN / speed, latency=LATENCY / speed)
+
+
+def schedule(requests, speed):
     for each in requests:
-        prompt = random.choices(TOKEN_IDS, k=math.ceil(each.prompt_tokens / SCALE))
-        yield (each.arrival - requests[0].arrival) / SCALE, prompt, math.ceil(each.output_tokens / SCALE)
+        prompt = random.choices(TOKEN_IDS, k=math.ceil(each.prompt_tokens / speed))
+        yield (each.arrival - requests[0].arrival) / speed, prompt, math.ceil(each.output_tokens / speed)
 
 
-def percentiles(answers):
-    return SCALE * p95(each.first_token for each in answers), SCALE * p95(each.latency for each in answers)
+def percentiles(answers, speed):
+    return speed * p95(each.first_token for each in answers), speed * p95(each.latency for each in answers)
 
 
-def replicas_for_peak(requests, fewest):
+def replicas_for_peak(requests, fewest, speed):
     def between(begin, end):
         return [each for each in requests if begin <= each.arrival < end]
 
@@ -54,28 +59,31 @@ def replicas_for_peak(requests, fewest):
     run_up, busiest = between(peak - RUN_UP_SECONDS, peak), between(peak, peak + 60)
     for replicas in range(fewest, POLICY.max_replicas):
         with (
-            simulated.engines(HARDWARE, replicas) as engines,
-            simulated.gateway(engines.serving, targets=TARGETS) as gateway,
+            simulated.engines(hardware_at(speed), replicas) as engines,
+            simulated.gateway(engines.serving, targets=targets_at(speed)) as gateway,
         ):
-            answers = asyncio.run(replay(schedule(run_up + busiest), [gateway.url]))
-        first_token, latency = percentiles(answers[len(run_up) :])
-        print(f"At the peak, {replicas} replicas give p95s of {first_token:.1f} s and {latency:.1f} s")
+            answers = asyncio.run(replay(schedule(run_up + busiest, speed), [gateway.url]))
+        first_token, latency = percentiles(answers[len(run_up) :], speed)
+        print(
+            f"At the peak, {replicas} replicas give p95s of {first_token:.1f} s and {latency:.1f} s",
+            flush=True,
+        )
         if first_token <= FIRST_TOKEN and latency <= LATENCY:
             return replicas
     sys.exit("no fleet meets the SLO at the peak")
 
 
-def in_trace_time(observation, origin):
+def in_trace_time(observation, origin, speed):
     def moment(value):
-        return value and origin + (value - origin) * SCALE
+        return value and origin + (value - origin) * speed
 
     def step(each):
         return replace(
             each,
             start=moment(each.start),
-            seconds=each.seconds * SCALE,
-            sampled=each.sampled * SCALE,
-            prefill_tokens=each.prefill_tokens * SCALE,
+            seconds=each.seconds * speed,
+            sampled=each.sampled * speed,
+            prefill_tokens=each.prefill_tokens * speed,
         )
 
     def outcome(each):
@@ -87,17 +95,17 @@ def in_trace_time(observation, origin):
         replace(
             each,
             knobs_since=moment(each.knobs_since),
-            steps=[step(one) for one in each.steps if one.start > now - 90 / SCALE],
+            steps=[step(one) for one in each.steps if one.start > now - 90 / speed],
         )
         for each in observation.replicas
     ]
     outcomes = observation.outcomes and [
-        outcome(each) for each in observation.outcomes if (each.end or now) > now - 90 / SCALE
+        outcome(each) for each in observation.outcomes if (each.end or now) > now - 90 / speed
     ]
     return replace(observation, replicas=replicas, outcomes=outcomes), moment(now)
 
 
-async def autoscale(engines, gateway, traffic):
+async def autoscale(engines, gateway, traffic, speed):
     """The answers, each change as (time, replicas), and the replica-seconds."""
     origin = last = time.time()
     state, changes, replica_seconds = start(0, origin), [(0, 0)], 0
@@ -105,16 +113,16 @@ async def autoscale(engines, gateway, traffic):
     async with new_session() as session:
         monitor = Monitor(session)
         while not answers.done():
-            await asyncio.sleep(PASS_SECONDS / SCALE)
+            await asyncio.sleep(PASS_SECONDS / speed)
             seen = await monitor.observe({url: url for url in engines.serving}, [gateway.url], ADMIN_TOKEN)
-            observation, now = in_trace_time(seen, origin)
+            observation, now = in_trace_time(seen, origin, speed)
             replica_seconds, last = replica_seconds + engines.alive * (now - last), now
             state = scale(state, observation, now, POLICY)
             if state.replicas != len(engines.serving):
                 changes.append((now - origin, state.replicas))
                 print(f"{now - origin:5.0f} s: {state.replicas} replicas. {state.reason}", flush=True)
                 while len(engines.serving) < state.replicas:
-                    await asyncio.to_thread(engines.add, LOAD_SECONDS / SCALE)
+                    await asyncio.to_thread(engines.add, LOAD_SECONDS / speed)
                 while len(engines.serving) > state.replicas:
                     engines.drain_newest()
                 gateway.list_engines(engines.serving)
@@ -133,18 +141,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="AzureLLMInferenceTrace_conv.csv")
     parser.add_argument("--minutes", type=float, default=60, help="of the trace, from its start")
+    parser.add_argument(
+        "--speed", type=int, default=8, help="divides lengths and times; higher needs more CPU"
+    )
     args = parser.parse_args()
+    speed = args.speed
     requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
-    card = Scorecard(HARDWARE, f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
+    card = Scorecard(hardware_at(speed), f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
 
-    settings = {"targets": TARGETS, "waking": Waking(hold_seconds=600 / SCALE, model="tiny")}
-    with simulated.engines(HARDWARE, 0) as engines, simulated.gateway([], **settings) as gateway:
-        traffic = replay(schedule(requests), [gateway.url])
-        answers, changes, replica_seconds = asyncio.run(autoscale(engines, gateway, traffic))
+    settings = {"targets": targets_at(speed), "waking": Waking(hold_seconds=600 / speed, model="tiny")}
+    with simulated.engines(hardware_at(speed), 0) as engines, simulated.gateway([], **settings) as gateway:
+        traffic = replay(schedule(requests, speed), [gateway.url])
+        answers, changes, replica_seconds = asyncio.run(autoscale(engines, gateway, traffic, speed))
     mean = replica_seconds / requests[-1].arrival
-    peak = replicas_for_peak(requests, max(1, int(mean)))
+    peak = replicas_for_peak(requests, max(1, int(mean)), speed)
 
-    first_token, latency = percentiles(answers)
+    first_token, latency = percentiles(answers, speed)
     card.check(f"p95 first token is {first_token:.1f} s", f"{FIRST_TOKEN} s", first_token <= FIRST_TOKEN)
     card.check(f"p95 latency is {latency:.1f} s", f"{LATENCY} s", latency <= LATENCY)
     print(

@@ -68,7 +68,7 @@ def summarise(name, answers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation trace")
-    parser.add_argument("--minutes", type=float, default=20, help="of the trace, from its start")
+    parser.add_argument("--minutes", type=float, default=12, help="of the trace, from its start")
     args = parser.parse_args()
     requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
     card = Scorecard(
