@@ -44,30 +44,32 @@ def test_what_render_prints_is_accepted_at_the_restricted_level(cluster, tmp_pat
     cluster.kubectl("create", "--dry-run=server", "--warnings-as-errors", "-f", tmp_path / "objects.yaml")
 
 
+@pytest.fixture(scope="class")
+def url(cluster):
+    example = yaml.safe_load((ROOT / f"examples/{NAME}.yaml").read_text())
+    assert example["spec"]["model"] == REAL_MODEL
+    cluster.apply(example)
+    cluster.kubectl("wait", f"llm/{NAME}", "--for=condition=Ready", "--timeout=9m")
+    yield cluster.gateway_url(NAME)
+    cluster.kubectl("delete", "llm", NAME, "--timeout=10s")
+    children = ("get", CHILD_KINDS, "-l", f"setpoint.dev/deployment={NAME}")
+    cluster.until(lambda: not cluster.kubectl(*children).stdout, "its children to go")
+
+
+@pytest.fixture(scope="class")
+def tuned(cluster, url):
+    """The operator is killed in the middle of a trial, and its successor must carry on from status."""
+    with crowd(url) as traffic:
+        cluster.until(lambda: tuning(cluster).get("trial"), "a trial")
+        cluster.kill_operator()
+        cluster.until(
+            lambda: any(t["result"] == "Promoted" for t in tuning(cluster)["trials"]), "a promotion"
+        )
+    return traffic
+
+
 @pytest.mark.real_model
 class TestAnExample:
-    @pytest.fixture(scope="class")
-    def url(self, cluster):
-        example = yaml.safe_load((ROOT / f"examples/{NAME}.yaml").read_text())
-        assert example["spec"]["model"] == REAL_MODEL
-        cluster.apply(example)
-        cluster.kubectl("wait", f"llm/{NAME}", "--for=condition=Ready", "--timeout=9m")
-        yield cluster.gateway_url(NAME)
-        cluster.kubectl("delete", "llm", NAME, "--timeout=10s")
-        children = ("get", CHILD_KINDS, "-l", f"setpoint.dev/deployment={NAME}")
-        cluster.until(lambda: not cluster.kubectl(*children).stdout, "its children to go")
-
-    @pytest.fixture(scope="class")
-    def tuned(self, cluster, url):
-        """The operator is killed in the middle of a trial, and its successor must carry on from status."""
-        with crowd(url) as traffic:
-            cluster.until(lambda: tuning(cluster).get("trial"), "a trial")
-            cluster.kill_operator()
-            cluster.until(
-                lambda: any(t["result"] == "Promoted" for t in tuning(cluster)["trials"]), "a promotion"
-            )
-        return traffic
-
     def test_it_answers(self, cluster, url):
         question = [{"role": "user", "content": "What is the capital of France?"}]
         answer = Http(url).openai.chat.completions.create(
@@ -106,7 +108,7 @@ class TestAnExample:
 
     def test_a_restart_of_the_api_server_loses_nothing(self, cluster, own_node, url, tuned):
         history, engines = tuning(cluster)["trials"], cluster.pods(NAME, "engine").keys()
-        with crowd(url) as traffic:
+        with crowd(url, clients=2) as traffic:
             cluster.plane.restart_api_server()
             cluster.kubectl("delete", "service", NAME)
             cluster.kubectl("patch", "llm", NAME, "--type=merge", "-p", '{"spec": {"pricePerHour": 3}}')

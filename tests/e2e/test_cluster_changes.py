@@ -17,6 +17,7 @@ from tests.support.prometheus import prometheus
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
+DOOMED = f"{NAMESPACE}-doomed"
 CHILD_KINDS = "deploy,services,configmaps,secrets,sa,roles,rolebindings,pdb,networkpolicies"
 
 
@@ -193,8 +194,11 @@ def test_the_chart_is_upgraded_and_uninstalled_around_a_running_engine(cluster, 
         "-p",
         json.dumps([{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns"}]),
     )
+    cluster.kubectl("create", "namespace", DOOMED)
     cluster.helm(
-        "upgrade", "--force-conflicts", f"--set=engineImage=newer,replicas=2,namespaces={{{NAMESPACE}}}"
+        "upgrade",
+        "--force-conflicts",
+        f"--set=engineImage=newer,replicas=2,namespaces={{{NAMESPACE},{DOOMED}}}",
     )
     cluster.until(lambda: cluster.leader() in cluster.operators(), "a new leader")
     assert "TUNING" in cluster.kubectl("get", "llm").stdout
@@ -211,6 +215,7 @@ def test_the_chart_is_upgraded_and_uninstalled_around_a_running_engine(cluster, 
     first = cluster.until(lambda: len(roles()) == 2 and roles(), "one operator to lead, and one to wait")
     cluster.until(lambda: passes(first["leading"]) >= 3, "some passes")
     assert passes(first["waiting"]) == 0 and engines(cluster) == old
+    cluster.kubectl("delete", "namespace", DOOMED, "--timeout=2m")  # with its Role; the others must go on
     count = writes(cluster)
     cluster.kubectl("delete", "pod", first["leading"], "-n", OPERATOR_NAMESPACE)
     cluster.until(lambda: cluster.leader() not in (None, first["leading"]), "the Lease to pass on")
@@ -228,9 +233,9 @@ def test_the_chart_is_upgraded_and_uninstalled_around_a_running_engine(cluster, 
     try:
         cluster.until(lambda: not cluster.operators(), "the operator to go")
         assert ask(http) == 200 and engines(cluster) == old and cluster.resource("chat")
-        cluster.kubectl("create", "namespace", "setpoint-test-doomed")
-        cluster.apply(resource("doomed", model="m"), namespace="setpoint-test-doomed")
-        cluster.kubectl("delete", "namespace", "setpoint-test-doomed", "--timeout=2m")
+        cluster.kubectl("create", "namespace", DOOMED)
+        cluster.apply(resource("doomed", model="m"), namespace=DOOMED)
+        cluster.kubectl("delete", "namespace", DOOMED, "--timeout=2m")
         assert "finalizers" not in cluster.resource("chat")["metadata"]
     finally:
         cluster.helm("install")

@@ -51,6 +51,8 @@ class MemoryApi:
         self.put(self.objects[path] | {"spec": self.objects[path]["spec"] | changes["spec"]}, path)
 
     async def pages(self, path, **_):
+        if "/namespaces/deleted/" in path:
+            raise ApiError(403, "forbidden")
         items = [obj for key, obj in self.objects.items() if key.split("/")[-2] == path.split("/")[-1]]
         yield {"metadata": {"resourceVersion": "1"}, "items": items}
 
@@ -94,6 +96,17 @@ async def test_the_mirror_forgets_what_went_while_its_watch_was_down_and_knows_w
     api.watch_breaks.set()
     await eventually(lambda: not mirror.problem, "the watches to start again")
     assert list(mirror.family(OWNER)) == [("Pod", "kept")]
+    following.cancel()
+
+
+async def test_a_listed_namespace_that_is_gone_holds_up_no_other(api):
+    namespaces = ["deleted", "team"]
+    mirror, loops = Mirror(api, namespaces), Loops(api, namespaces, None, Metrics())
+    following = asyncio.create_task(mirror.follow())
+    await mirror.filled()
+    await loops.wait_for_definition()
+    await loops.audit()
+    assert list(map(mirror.has_read, namespaces)) == [False, True]
     following.cancel()
 
 

@@ -24,6 +24,11 @@ class ApiError(Exception):
         self.status = status
 
 
+def is_out_of_reach(error: Exception, namespace: str | None) -> bool:
+    """A listed namespace that is deleted takes our Role with it. That must not stop work in the others."""
+    return namespace is not None and isinstance(error, ApiError) and error.status == 403
+
+
 class NoClusterError(Exception):
     pass
 

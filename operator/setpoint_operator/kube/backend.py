@@ -72,6 +72,8 @@ class KubeBackend:
         self._refusal: tuple[object, StalledError, float] | None = None
 
     async def ensure(self, spec: Spec, knobs: Knobs) -> None:
+        if not self._cluster.mirror.has_read(self._owner.namespace):  # every child would seem to be missing
+            raise PermissionError("the operator can't list its children in this namespace")
         await self._read_keys(spec)
         self._token = self._token or await self._find_token()
         works = any(not engine.problem for engine in self._members(ENGINE))

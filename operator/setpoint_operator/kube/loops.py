@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from setpoint_operator.backend import StalledError
-from setpoint_operator.kube.api import Api, ApiError, path_of
+from setpoint_operator.kube.api import Api, ApiError, is_out_of_reach, path_of
 from setpoint_operator.kube.backend import GoneError
 from setpoint_operator.kube.metrics import Deployment, Metrics
 from setpoint_operator.kube.objects import Object, Owner
@@ -98,7 +98,7 @@ class Loops:
 
     @property
     def problem(self) -> str | None:
-        """kopf doesn't restart a watcher that has died, and its own liveness endpoint stays green."""
+        """kopf's own liveness endpoint stays green when its watch has stopped."""
         long_ago = self._clock() - _LONGEST_UNHEARD_SECONDS
         is_deaf = any(since < long_ago for _, since in self._unheard.values())
         return f"watching each {KIND} has stopped" if is_deaf else None
@@ -120,7 +120,8 @@ class Loops:
         """kopf looks for the CRD only once, and Helm may not have established it yet."""
         while True:
             try:
-                await self._list()
+                for namespace in self._namespaces:
+                    await self._list(namespace)
             except Exception as error:
                 hint = (
                     "; is the CRD installed?" if isinstance(error, ApiError) and error.status == 404 else ""
@@ -141,10 +142,13 @@ class Loops:
 
     async def audit(self) -> None:
         """Makes up for what the watch has missed. It never reports what was deleted while it was down."""
-        known = set(self._loops)
-        listed = await self._list()
-        for uid in known - listed.keys():
-            self._end(uid)
+        listed: dict[str, Object] = {}
+        for namespace in self._namespaces:
+            known = {uid for uid, loop in self._loops.items() if namespace in (None, loop.owner.namespace)}
+            if (found := await self._list(namespace)) is not None:
+                listed |= found
+                for uid in known - found.keys():
+                    self._end(uid)
         unheard = {}
         for uid, metadata in listed.items():
             loop = self._loops.get(uid)
@@ -165,14 +169,20 @@ class Loops:
             self._end(uid)
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _list(self) -> dict[str, Object]:
-        return {
-            each["metadata"]["uid"]: each["metadata"]
-            for namespace in self._namespaces
-            async for page in self._api.pages(path_of(API_VERSION, KIND, namespace), metadata_only=True)
-            for each in page["items"] or []
-            if "deletionTimestamp" not in each["metadata"]
-        }
+    async def _list(self, namespace: str | None) -> dict[str, Object] | None:
+        """Each resource's metadata, by uid. None for a namespace that is out of reach."""
+        pages = self._api.pages(path_of(API_VERSION, KIND, namespace), metadata_only=True)
+        try:
+            return {
+                each["metadata"]["uid"]: each["metadata"]
+                async for page in pages
+                for each in page["items"] or []
+                if "deletionTimestamp" not in each["metadata"]
+            }
+        except ApiError as error:
+            if is_out_of_reach(error, namespace):
+                return None
+            raise
 
     def _follow(self, resource: Mapping[str, Any]) -> Loop:
         metadata = resource["metadata"]

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from setpoint_operator.kube.api import WATCH_SECONDS, Api, ApiError, path_of
+from setpoint_operator.kube.api import WATCH_SECONDS, Api, ApiError, is_out_of_reach, path_of
 from setpoint_operator.kube.drift import with_edits_only
 from setpoint_operator.kube.objects import DEPLOYMENT_LABEL, KINDS, Object, Owner
 
@@ -23,7 +23,8 @@ class Mirror:
         self._api = api
         self._clock = clock
         self._heard = {(kind, namespace): clock() for kind in (*KINDS, "Pod") for namespace in namespaces}
-        self._listed = {watch: asyncio.Event() for watch in self._heard}
+        self._tried = {watch: asyncio.Event() for watch in self._heard}
+        self._never_read: set[tuple[str, str | None]] = set()
         self._owners: dict[_Key, tuple[str, str]] = {}
         self._families: defaultdict[tuple[str, str], dict[tuple[str, str], Object]] = defaultdict(dict)
 
@@ -50,24 +51,35 @@ class Mirror:
             )
 
     async def filled(self) -> None:
-        for listed in self._listed.values():
-            await listed.wait()
+        for tried in self._tried.values():
+            await tried.wait()
+
+    def has_read(self, namespace: str) -> bool:
+        return not any(unread == namespace for _, unread in self._never_read)
 
     async def follow(self) -> None:
         await asyncio.gather(*(self._follow(kind, namespace) for kind, namespace in self._heard))
 
     async def _follow(self, kind: str, namespace: str | None) -> None:
         path = path_of(KINDS.get(kind, "v1"), kind, namespace)
+        complaint = None
         while True:
             try:
                 version = await self._list(path, kind, namespace)
-                self._listed[kind, namespace].set()
+                self._never_read.discard((kind, namespace))
+                self._tried[kind, namespace].set()
                 while True:
                     self._heard[kind, namespace] = self._clock()
-                    version = await self._watch(path, kind, version)
+                    version, complaint = await self._watch(path, kind, version), None
             except Exception as error:  # whatever broke it, a fresh list mends it
-                if not (isinstance(error, ApiError) and error.status == 410):
+                if not (isinstance(error, ApiError) and error.status == 410) and repr(error) != complaint:
                     logger.warning("Watching %s failed, and will be retried: %r", path, error)
+                complaint = repr(error)
+                if is_out_of_reach(error, namespace):
+                    self._heard[kind, namespace] = self._clock()  # a restart wouldn't mend it
+                    if not self._tried[kind, namespace].is_set():
+                        self._never_read.add((kind, namespace))
+                        self._tried[kind, namespace].set()
             await asyncio.sleep(2)
 
     async def _list(self, path: str, kind: str, namespace: str | None) -> str:

@@ -1,0 +1,67 @@
+"""What the twin predicted and what was measured, wherever a person looks for it."""
+
+import json
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from setpoint_cli.status_view import show
+from setpoint_operator.kube.metrics import Deployment, Metrics
+from setpoint_operator.kube.objects import Owner
+from setpoint_operator.status import Status
+from setpoint_operator.summary import account_of
+from tests.support.processes import ROOT
+
+FIGURES = {"tokensPerSecond": 120, "seconds": {"latency": 1.5}}
+
+
+@pytest.fixture
+def resource():
+    resource = json.loads((ROOT / "tests/fixtures/state-v1.json").read_text())["resource"]
+    status, tuning = resource["status"], resource["status"]["tuning"]
+    status |= {"headroom": 0.4, "costPerMillionTokens": 5.5}
+    forecast = {
+        "time": 0,
+        "requests": 200,
+        "trusted": True,
+        "stepError": 0.04,
+        "offered": 100,
+        "capacity": 140,
+    }
+    tuning["forecast"] = forecast | {"headroom": 0.4, "costPerMillionTokens": 5.5}
+    tuning["patch"] = "spec:\n  engine:\n    maxNumSeqs: 48\n"
+    tuning["trials"][-1] |= {
+        "gain": 1.25,
+        "prediction": {"gain": 1.3, "capacity": 140, "atThisLoad": FIGURES},
+        "measured": FIGURES | {"tokensPerSecond": 118},
+    }
+    return resource
+
+
+def test_in_the_terminal(resource, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    show([resource], is_live=False)
+    text = capsys.readouterr().out
+    parts = ["Off by 4%", "40% more load fits", "5.5 for a million", "1.30x", "1.25x", "    maxNumSeqs: 48"]
+    assert [part for part in parts if part not in text] == []
+
+
+def test_in_an_event(resource):
+    message = account_of(Status.model_validate(resource["status"]).tuning.trials[-1])
+    assert "Predicted: 1.30 times the capacity, 120 tokens/s, latency 1.5s. Measured: 118 tokens/s" in message
+
+
+def test_in_metrics_where_the_unknown_is_absent(resource):
+    metrics = Metrics()
+    metrics.lead(
+        lambda: [Deployment(Owner("chat", "team", "uid"), Status.model_validate(resource["status"]), 2)]
+    )
+    values = {
+        (sample.name.removeprefix("setpoint_deployment_"), *sorted(sample.labels.values())): sample.value
+        for family in text_string_to_metric_families(metrics.renderer()().decode())
+        for sample in family.samples
+    }
+    names = ["trial_predicted_gain", "trial_measured_gain", "headroom_ratio", "price_per_hour"]
+    assert [values[name, "chat", "team"] for name in names] == [1.3, 1.25, 0.4, 2]
+    assert values["twin_error_ratio", "chat", "steps", "team"] == 0.04
+    assert ("twin_error_ratio", "chat", "latency", "team") not in values
