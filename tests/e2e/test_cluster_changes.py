@@ -63,10 +63,10 @@ def children(cluster):
     return {(each["kind"], each["metadata"]["name"]): each for each in json.loads(listing)["items"]}
 
 
-def writes(cluster):
+def applies(cluster):
     """As the API server counts them, so that even one that changes nothing shows."""
     samples = cluster.kubectl("get", "--raw", "/metrics").stdout.splitlines()
-    pattern = r'apiserver_request_total.*(verb="APPLY"|resource="llmdeployments".*verb="PATCH")'
+    pattern = r'apiserver_request_total.*verb="APPLY"'
     ours = [sample for sample in samples if re.match(pattern, sample)]
     return sum(float(sample.rpartition(" ")[2]) for sample in ours)
 
@@ -216,13 +216,13 @@ def test_the_chart_is_upgraded_and_uninstalled_around_a_running_engine(cluster, 
     cluster.until(lambda: passes(first["leading"]) >= 3, "some passes")
     assert passes(first["waiting"]) == 0 and engines(cluster) == old
     cluster.kubectl("delete", "namespace", DOOMED, "--timeout=2m")  # with its Role; the others must go on
-    count = writes(cluster)
+    count = applies(cluster)
     cluster.kubectl("delete", "pod", first["leading"], "-n", OPERATOR_NAMESPACE)
     cluster.until(lambda: cluster.leader() not in (None, first["leading"]), "the Lease to pass on")
     cluster.condition("chat", "Ready")
     cluster.until(lambda: passes(cluster.leader()) >= 3, "some passes")
     if cluster.node:  # others write to a real cluster
-        assert writes(cluster) - count <= 2  # the falling throughput, from each operator; never a child
+        assert applies(cluster) == count > 0
     account = f"--as=system:serviceaccount:{OPERATOR_NAMESPACE}:setpoint-operator"
     assert (
         cluster.kubectl("auth", "can-i", "get", "secrets", "-n", "default", account, check=False).stdout
