@@ -127,7 +127,7 @@ def main():
     parser.add_argument("--resources", type=int, default=200)
     parser.add_argument("--seconds", type=float, default=20, help="how long to watch once all are ready")
     parser.add_argument(
-        "--history", type=float, default=3600, help="seconds of past records that pods are given"
+        "--history", type=float, default=600, help="seconds of past records that pods are given"
     )
     options = parser.parse_args()
     count = options.resources

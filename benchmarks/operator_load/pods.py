@@ -1,7 +1,7 @@
 """One process that stands in for a node and all of its pods, since 400 real ones fit on no small machine.
 
 Each Pod listens at its own loopback address, and serves the records of a steady, made-up load.
-SIGUSR1 gives each a history, which fills the operator's memory as hours of running would.
+SIGUSR1 gives each a history, longer than an operator with 200 deployments keeps.
 """
 
 import asyncio

@@ -94,6 +94,8 @@ class Monitor:
     def forget_all_but(self, outcomes: int) -> None:
         """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
         long_ago = time.time() - _OUTCOME_SECONDS_KEPT
+        if len(self._ended) > outcomes:  # each gateway's history arrives whole, after the one before
+            self._ended = deque(sorted(self._ended, key=lambda each: each.end or 0), _OUTCOMES_KEPT)
         while len(self._ended) > outcomes and (self._ended[0].end or 0) < long_ago:
             self._ended.popleft()
 
