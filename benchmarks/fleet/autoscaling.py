@@ -1,7 +1,7 @@
-"""The autoscaler over the Azure conversation trace, from zero replicas, against provisioning for the peak.
+"""The autoscaler over the Azure conversation trace, against provisioning for the peak; and waking from zero.
 
-The peak's fleet is the smallest that meets the SLO in the trace's busiest minute. The autoscaler pays for
-replicas while they load and while they drain, and is given no capacity figure.
+The peak's fleet is the smallest that meets the SLO in the trace's busiest minute. The autoscaler starts from
+that fleet, pays for replicas while they load and while they drain, and is given no capacity figure.
 """
 
 import argparse
@@ -69,6 +69,8 @@ def replicas_for_peak(requests, fewest, speed):
             flush=True,
         )
         if first_token <= FIRST_TOKEN and latency <= LATENCY:
+            if replicas == fewest > 1:
+                return replicas_for_peak(requests, fewest - 1, speed)  # fewer still may do
             return replicas
     sys.exit("no fleet meets the SLO at the peak")
 
@@ -108,7 +110,7 @@ def in_trace_time(observation, origin, speed):
 async def autoscale(engines, gateway, traffic, speed):
     """The answers, each change as (time, replicas), and the replica-seconds."""
     origin = last = time.time()
-    state, changes, replica_seconds = start(0, origin), [(0, 0)], 0
+    state, changes, replica_seconds = start(len(engines.serving), origin), [(0, len(engines.serving))], 0
     answers = asyncio.create_task(traffic)
     async with new_session() as session:
         monitor = Monitor(session)
@@ -129,6 +131,16 @@ async def autoscale(engines, gateway, traffic, speed):
     return await answers, changes, replica_seconds
 
 
+def run_autoscaled(requests, replicas, speed):
+    settings = {"targets": targets_at(speed), "waking": Waking(hold_seconds=600 / speed, model="tiny")}
+    with (
+        simulated.engines(hardware_at(speed), replicas) as engines,
+        simulated.gateway(engines.serving, **settings) as gateway,
+    ):
+        traffic = replay(schedule(requests, speed), [gateway.url])
+        return asyncio.run(autoscale(engines, gateway, traffic, speed))
+
+
 def count_flaps(changes):
     """Changes that the next one undid soon after."""
     moves = [(when, after - before) for (_, before), (when, after) in pairwise(changes)]
@@ -144,17 +156,17 @@ def main():
     parser.add_argument(
         "--speed", type=int, default=8, help="divides lengths and times; higher needs more CPU"
     )
+    parser.add_argument("--fewest", type=int, default=4, help="replicas to try first for the peak")
     args = parser.parse_args()
     speed = args.speed
     requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
     card = Scorecard(hardware_at(speed), f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
 
-    settings = {"targets": targets_at(speed), "waking": Waking(hold_seconds=600 / speed, model="tiny")}
-    with simulated.engines(hardware_at(speed), 0) as engines, simulated.gateway([], **settings) as gateway:
-        traffic = replay(schedule(requests, speed), [gateway.url])
-        answers, changes, replica_seconds = asyncio.run(autoscale(engines, gateway, traffic, speed))
+    (woken,), *_ = run_autoscaled(requests[:1], 0, speed)
+    card.check(f"from zero, the first request got a {woken.status}", "a whole answer", woken.is_whole)
+    peak = replicas_for_peak(requests, args.fewest, speed)
+    answers, changes, replica_seconds = run_autoscaled(requests, peak, speed)
     mean = replica_seconds / requests[-1].arrival
-    peak = replicas_for_peak(requests, max(1, int(mean)), speed)
 
     first_token, latency = percentiles(answers, speed)
     card.check(f"p95 first token is {first_token:.1f} s", f"{FIRST_TOKEN} s", first_token <= FIRST_TOKEN)
@@ -168,11 +180,9 @@ def main():
     card.check(
         f"{len(changes) - 1} changes, {flaps} undone within {FLAP_SECONDS} s", "none undone", not flaps
     )
-    card.check(
-        f"from zero, the first request got a {answers[0].status}", "a whole answer", answers[0].is_whole
-    )
     cut = sum(not each.is_whole and each.status != 503 for each in answers)
-    card.check(f"{cut} streams were cut, as {len(engines.draining) - 1} replicas drained", "none", not cut)
+    drained = sum(max(0, before - after) for (_, before), (_, after) in pairwise(changes))
+    card.check(f"{cut} streams were cut, as {drained} replicas drained", "none, of some", drained and not cut)
     card.exit()
 
 

@@ -18,8 +18,8 @@ _STRAIN_SECONDS, _SHORTEST_STRAIN_SECONDS = 30, 10
 _LOAD_SECONDS = 60
 _MANY_STEPS = 1000
 _CAPACITY_USE = 0.85  # of the twin's figure, which leaves room for bursts
-# Fewer replicas must have this much to spare, so that going down is never a reason to go up again.
-_DOWN_MARGIN = 0.85
+# Fewer replicas must have room to spare, because their fuller steps are also slower ones.
+_DOWN_MARGIN = 0.8
 _LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.25, 1.0  # of the tightest target, and without one
 _FEWEST_WAITERS = 3
 _CROWD = 2  # with fewer requests running than this, another replica would speed none of them up
