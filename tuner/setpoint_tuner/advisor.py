@@ -83,7 +83,8 @@ class Advisor:
         if self._search and self._search.subject != subject and not state.trial:
             self._search, self._looked_at = None, -math.inf
         if not self._job and now - self._looked_at >= _LOOK_SECONDS:
-            self._looked_at = now
+            # Once there are findings, only new traffic can call for more, and that comes slowly.
+            self._looked_at = now + (_LOOK_SECONDS if self._search and not state.trial else 0)
             self._ask(subject, state, observation, policy, now)
         findings = self._search.findings if self._search else None
         is_searching = not findings and not self._is_collecting
@@ -149,8 +150,9 @@ class Advisor:
         if not (last := self._forecast):
             return True
         is_repriced = last.cost_per_million_tokens != cost_of_a_million(policy.hourly_price, last.offered)
-        is_old = now - last.time >= _FORECAST_SECONDS and any(each.arrival > last.time for each in outcomes)
-        return is_old or is_repriced
+        age, news = now - last.time, sum(each.arrival > last.time for each in outcomes)
+        is_old = age >= _FORECAST_SECONDS and (news >= last.requests / 5 or (news and age >= _RETRY_SECONDS))
+        return bool(is_old or is_repriced)
 
     def _start_search(self, search: _Search, state: TunerState, observation: Observation, now: float) -> None:
         publish = self._publisher(search.question, observation, now)

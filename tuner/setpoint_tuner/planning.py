@@ -22,6 +22,7 @@ from setpoint_tuner.workload import Workload
 
 _SEARCHED, _MEASURED = 1000, 3000  # requests
 _PEAK_SECONDS = 300
+_PROFILE_ERROR = 0.05
 
 
 class Setting(Stored):
@@ -65,8 +66,12 @@ class Planner:
         hopeless = out_of_reach(problem, self.policy.slo)
         slo = without(self.policy.slo, hopeless)
         to_beat = capacity(replayer, start, slo)
+        careful, second = (
+            with_margin(slo, _PROFILE_ERROR),
+            Replayer(self.config, profile.cost, replayer.workload.reshuffled(1)),
+        )
         found = search(
-            problem, with_margin(slo, 0), to_beat, settings=settings, seed=0, on_setting=on_setting
+            problem, careful, to_beat, settings=settings, seed=0, second_window=second, on_setting=on_setting
         )
 
         # On more of the trace than was searched, since a winner is partly lucky in its window.

@@ -4,6 +4,9 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, pairwise
+
+_RUN = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,11 +51,18 @@ class Workload:
         )
 
     def reshuffled(self, seed: int, *, at_least: int = 0) -> "Workload":
-        """The same rhythm and the same requests, paired anew, and repeated until there are enough."""
-        rng, requests = random.Random(seed), list[Arrival]()
-        for lap in range(max(1, -(-at_least // len(self.requests)))):
-            shuffled = zip(self.requests, rng.sample(self.requests, len(self.requests)), strict=True)
-            requests += [replace(what, arrival=when.arrival + lap * self.period) for when, what in shuffled]
+        """Traffic that could as well have come: the same requests, and short runs of the same pauses,
+        in a new order. It is repeated until there are enough."""
+        rng, count = random.Random(seed), len(self.requests)
+        pauses = [later.arrival - earlier.arrival for earlier, later in pairwise(self.requests)]
+        pauses.append(self.period / count)
+        runs = [pauses[first : first + _RUN] for first in range(0, count, _RUN)]
+        now, requests = 0.0, list[Arrival]()
+        for _ in range(max(1, -(-at_least // count))):
+            rhythm = chain.from_iterable(rng.sample(runs, len(runs)))
+            for what, pause in zip(rng.sample(self.requests, count), rhythm, strict=True):
+                requests.append(replace(what, arrival=now))
+                now += pause
         return Workload(requests, self.clients)
 
     def excerpt(self, size: int, pieces: int = 4) -> "Workload":

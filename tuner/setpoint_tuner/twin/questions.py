@@ -20,13 +20,14 @@ from setpoint_tuner.twin.replay import Replay, Replayer
 from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.workload import Workload
 
-_SETTINGS = 60
+_SETTINGS = 50
 FEWEST_REPLAYED = 300  # a p95 of fewer is mostly chance
 REACH = 8  # times the largest step seen
-_LEAST_MARGIN, _MOST_MARGIN = 0.03, 0.25
-_MOST_GAIN = 100.0
+_SLACK, _MOST_MARGIN = 0.02, 0.25
+_LAPS_TO_CONFIRM = 3
+_WORTH_CONFIRMING, _PLAIN_GAIN, _MOST_GAIN = 1.02, 1.25, 100.0
 _MOST_GIVEN_UP = 0.25
-_CURVE = (0.3, 0.6, 0.8, 0.9, 1.0, 1.1)  # of capacity
+_CURVE = (0.3, 0.65, 0.85, 1.0, 1.1)  # of capacity
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,8 @@ class Question:
         is_short = len(self.workload.requests) < FEWEST_REPLAYED
         return self.reshuffled(0) if is_short else Replayer(self.config, self.cost, self.workload)
 
-    def reshuffled(self, index: int) -> Replayer:
-        workload = self.workload.reshuffled(self.seed + index, at_least=FEWEST_REPLAYED)
+    def reshuffled(self, index: int, laps: int = 1) -> Replayer:
+        workload = self.workload.reshuffled(self.seed + index, at_least=laps * FEWEST_REPLAYED)
         return Replayer(self.config, self.cost, workload)
 
 
@@ -84,13 +85,14 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
     slo = without(policy.slo, hopeless)
     to_beat = capacity(replayer, knobs, slo) if hopeless else present.capacity
 
-    best = search(problem, with_margin(slo, question.error), to_beat, settings=_SETTINGS, seed=question.seed)
+    careful = with_margin(slo, question.error, is_closed_loop=bool(replayer.workload.clients))
+    second = question.reshuffled(1, _LAPS_TO_CONFIRM)
+    best = search(problem, careful, to_beat, settings=_SETTINGS, seed=question.seed, second_window=second)
     findings = Findings(present, best.capacity, hopeless)
-    is_ahead = best.capacity > SMALLEST_GAIN * to_beat
-    if (
-        is_ahead
-        and (gain := _gain_elsewhere(question, best.knobs, slo, (to_beat, best.capacity), 1)) >= SMALLEST_GAIN
-    ):
+    gain = _ratio(best.capacity, to_beat)
+    if gain > _WORTH_CONFIRMING:
+        gain = _combined([gain, _gain_on(second, knobs, best.knobs, slo, (to_beat, best.capacity))])
+    if gain >= SMALLEST_GAIN:
         then = replayer.replay(best.knobs, slo)
         if _does_harm(present.now, then, slo):
             findings = replace(findings, withheld=best.knobs)
@@ -111,9 +113,11 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
 def review(question: Question, tried: Knobs, prediction: Prediction) -> float:
     """A trial's gain in capacity, now that the cost model has seen its steps, on newer traffic."""
     near = (prediction.capacity / prediction.gain, prediction.capacity)
-    return _gain_elsewhere(
-        question, tried, without(question.policy.slo, prediction.leaves_out or ()), near, 2
-    )
+    slo = without(question.policy.slo, prediction.leaves_out or ())
+    gains = [_gain_on(question.reshuffled(1, _LAPS_TO_CONFIRM), question.knobs, tried, slo, near)]
+    if gains[0] < _PLAIN_GAIN:
+        gains.append(_gain_on(question.replayer, question.knobs, tried, slo, near))
+    return _combined(gains)
 
 
 def explain(
@@ -130,13 +134,17 @@ def explain(
     return Explanation(knobs=knobs, effects=effects, curve=curve, start_curve=start_curve)
 
 
-def with_margin(slo: Slo, error: float) -> Slo:
-    """Gaps fall off a cliff as steps grow, so a candidate must stay back from it by the twin's error."""
-    share = 1 - min(max(error, _LEAST_MARGIN), _MOST_MARGIN)
-    targets = {
-        name: limit * (share if name is Target.INTER_TOKEN else 1) for name, limit in slo.targets.items()
-    }
-    return Slo(slo.percentile, targets)
+def with_margin(slo: Slo, error: float, *, is_closed_loop: bool = False) -> Slo:
+    """Gaps fall off a cliff as steps grow, so a candidate must stay back from it by the twin's error.
+
+    A closed loop runs at its capacity all the time, so it needs that margin on every target.
+    """
+    if is_closed_loop:
+        margins = dict.fromkeys(slo.targets, error + _SLACK)
+    else:
+        margins = {Target.INTER_TOKEN: max(error - _SLACK, _SLACK / 2)}
+    shares = {name: 1 - min(margins.get(name, 0), _MOST_MARGIN) for name in slo.targets}
+    return Slo(slo.percentile, {name: limit * shares[name] for name, limit in slo.targets.items()})
 
 
 def without(slo: Slo, targets: Sequence[Target]) -> Slo:
@@ -154,18 +162,13 @@ def _ceilings(knobs: Knobs, timings: Sequence[Timing]) -> Mapping[Knob, float]:
     return {Knob.SEQUENCES: REACH * decodes, Knob.BUDGET: REACH * tokens, Knob.CHUNK: REACH * tokens}
 
 
-def _gain_elsewhere(
-    question: Question, knobs: Knobs, slo: Slo, near: tuple[float, float], times: int
-) -> float:
-    """A search's winner is partly lucky in its window, so it meets the present knobs again on others."""
-    gains = []
-    for index in range(times):
-        replayer = question.reshuffled(1 + index)
-        before = capacity(replayer, question.knobs, slo, near=near[0])
-        gains.append(_ratio(capacity(replayer, knobs, slo, near=near[1]), before))
-        if not 1 < gains[-1] < 1.5:  # plain enough
-            return gains[-1]
-    return round(statistics.geometric_mean(gains), 3)
+def _gain_on(replayer: Replayer, old: Knobs, new: Knobs, slo: Slo, near: tuple[float, float]) -> float:
+    return _ratio(capacity(replayer, new, slo, near=near[1]), capacity(replayer, old, slo, near=near[0]))
+
+
+def _combined(gains: Sequence[float]) -> float:
+    """A loss on any window rules a gain out."""
+    return min(gains) if min(gains) < 1 else round(statistics.geometric_mean(gains), 3)
 
 
 def _ratio(after: float, before: float) -> float:

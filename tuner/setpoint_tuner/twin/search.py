@@ -22,6 +22,7 @@ _RUNGS = 8
 _OPTUNA_SHARE = 0.6
 _POLISH_RATIOS = (1.6, 1.25, 1.1, 1.04)
 _TIE = 0.99
+_FINALISTS, _CLOSE = 5, 0.7
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,10 @@ class _Race:
         self.scores: dict[Knobs, float] = {}
         self._problem, self._slo, self._on_setting = problem, slo, on_setting
 
-    def score(self, knobs: Knobs) -> float:
+    def score(self, knobs: Knobs, near: float = 0) -> float:
         """Its capacity if it takes the lead, and otherwise an estimate from how soon it fell behind."""
         if knobs not in self.scores:
-            self.scores[knobs] = self._run(knobs) if self._problem.allows(knobs) else 0.0
+            self.scores[knobs] = self._run(knobs, near) if self._problem.allows(knobs) else 0.0
             if self.scores[knobs] > self.leader.capacity * PRECISION**0.5:
                 self.leader = Found(knobs, self.scores[knobs])
             self._on_setting()
@@ -81,10 +82,10 @@ class _Race:
             return closed_loop_worth(replayer.replay(knobs, self._slo), self._slo) >= bar
         return replayer.replay(knobs, self._slo, load=bar, give_up=True).meets(self._slo)
 
-    def _run(self, knobs: Knobs) -> float:
+    def _run(self, knobs: Knobs, near: float) -> float:
         replayer, slo, best = self._problem.replayer, self._slo, self.leader.capacity
         if replayer.workload.clients or not best:
-            return capacity(replayer, knobs, slo)
+            return capacity(replayer, knobs, slo, near=near)
         replay = replayer.replay(knobs, slo, load=best * PRECISION, give_up=True)
         if replay.meets(slo):
             return capacity(replayer, knobs, slo, near=best * PRECISION, holds_there=True)
@@ -101,6 +102,7 @@ def search(
     *,
     settings: int,
     seed: int,
+    second_window: Replayer | None = None,
     on_setting: Callable[[], None] = lambda: None,
 ) -> Found:
     """The best of so many settings. `present` is the capacity to beat; if none does, the present knobs."""
@@ -111,7 +113,29 @@ def search(
             break
         race.score(knobs)
     _explore(problem, race, settings, seed + 1)
-    return race.leader if race.leader.knobs == problem.present else _break_ties(problem, race, slo)
+    if race.leader.knobs == problem.present:
+        return race.leader
+    if second_window is None:
+        return _break_ties(problem, race, slo)
+
+    # A leader is partly lucky in its window, so the best few race again on another.
+    again = replace(problem, replayer=second_window)
+    final = _Race(again, slo, Found(problem.present, 0), lambda: None)
+    for knobs in _best_few(race):
+        final.score(knobs, near=race.leader.capacity)
+    knobs = _break_ties(again, final, slo).knobs
+    return Found(knobs, capacity(problem.replayer, knobs, slo, near=race.leader.capacity))
+
+
+def _best_few(race: _Race) -> list[Knobs]:
+    """The leader, and the best of those with another budget than any before them."""
+    few = [race.leader.knobs]
+    for knobs in sorted(race.scores, key=race.scores.__getitem__, reverse=True):
+        ratios = (knobs.max_num_batched_tokens / each.max_num_batched_tokens for each in few)
+        is_close = race.scores[knobs] > _CLOSE * race.leader.capacity
+        if is_close and len(few) < _FINALISTS and all(abs(math.log(ratio)) > 0.06 for ratio in ratios):
+            few.append(knobs)
+    return few
 
 
 def out_of_reach(problem: Problem, slo: Slo) -> list[Target]:
