@@ -20,6 +20,7 @@ from setpoint_tuner.observation import Observation
 
 PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
+_QUIET_PASSES_A_SECOND, _LONGEST_PASS_SECONDS = 30, 6.0
 _OUTCOMES_IN_ALL, _FEWEST_OUTCOMES = 60_000, 300
 
 
@@ -39,7 +40,7 @@ class Reconciler:
     ) -> None:
         """A status that differs only in its measurements is saved at most once in `measurement_seconds`.
 
-        `deployments` counts those in this process, which share its memory for past requests.
+        `deployments` counts those in this process, which share its time, and its memory for past requests.
         """
         self.status = status
         self._backend = backend
@@ -54,8 +55,13 @@ class Reconciler:
     @property
     def interval(self) -> float:
         """The seconds from one pass to the next."""
-        scaling = self.status.autoscaling
-        return _ASLEEP_PASS_SECONDS if scaling and not scaling.replicas else PASS_SECONDS
+        if scaling := self.status.autoscaling:
+            return PASS_SECONDS if scaling.replicas else _ASLEEP_PASS_SECONDS
+        ready, tuning = self.status.condition("Ready"), self.status.tuning
+        if not (ready and ready.status == "True") or (tuning and tuning.trial):
+            return PASS_SECONDS
+        # With nothing to guard or to scale, it gives way when the operator has many.
+        return min(max(PASS_SECONDS, self._deployments() / _QUIET_PASSES_A_SECOND), _LONGEST_PASS_SECONDS)
 
     async def reconcile(self, spec: Spec, generation: int) -> None:
         """One pass."""

@@ -93,3 +93,11 @@ async def test_knobs_that_the_engine_refuses_stall_until_they_are_fixed(reconcil
         for _ in range(2):
             status = await reconcile(engine={"gpuMemoryUtilization": share})
         assert true_conditions(status) == [expected]
+
+
+async def test_among_many_only_a_quiet_deployment_is_checked_less_often(backend, session):
+    reconciler, intervals = Reconciler(backend, session, Status(), deployments=lambda: 200), []
+    for fields in ({"replicas": 2}, {}, {"autoscaling": {"maxReplicas": 2}}):
+        await reconciler.reconcile(parse_spec({"model": "m"} | fields), 1)
+        intervals.append(reconciler.interval)
+    assert intervals == [2, 6, 2]
