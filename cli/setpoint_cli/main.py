@@ -1,9 +1,11 @@
 """The command's entry point. Each command imports what it needs only when it runs."""
 
+import atexit
 import os
 import signal
 import sys
 import threading
+import traceback
 
 import typer
 
@@ -43,10 +45,31 @@ def main() -> None:
     if os.environ.pop("SETPOINT_SUPERVISED", None):
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
     try:
+        _run()
+    except BaseException as ending:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            _exit_without_teardown(ending)
+        raise
+
+
+def _run() -> None:
+    try:
         app(prog_name="setpoint")
     except CommandError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def _exit_without_teardown(ending: BaseException) -> None:
+    """For an engine with several ranks: NCCL's teardown waits for ever on graphs that hold its calls."""
+    code = 1
+    if isinstance(ending, SystemExit) and isinstance(ending.code, int):
+        code = ending.code
+    else:
+        traceback.print_exception(ending)
+    atexit._run_exitfuncs()  # stops the other ranks, and flushes the log
+    os._exit(code)
 
 
 def _stop_with_supervisor() -> None:

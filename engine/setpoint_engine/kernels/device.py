@@ -44,6 +44,10 @@ class Device:
     def pin(self, owner: object, memory: Tensor) -> None:
         """Page-locks host memory for as long as `owner` lives."""
 
+    def reserve(self, size: int) -> Tensor:
+        """Takes this many bytes in one piece. Once it is dropped, later tensors are cut from it."""
+        return torch.empty(size, dtype=torch.uint8, device=self.target)
+
     def release_unused(self) -> None:
         """Hands freed tensors' memory back to the driver."""
 

@@ -45,7 +45,7 @@ class Runner:
 
     def resize(self, blocks: int) -> int:
         """Returns how many there is room for: fewer, if another process has taken the memory since."""
-        granted = min(self.shards.ask(Shard.resize, blocks))
+        granted = min(self.shards.ask(Shard.resize, blocks, sum(self._workspace_bytes)))
         self._short_of_blocks = granted < blocks
         if self._short_of_blocks:
             logger.warning("The device has room for only %d of %d KV blocks.", granted, blocks)

@@ -1,6 +1,7 @@
 """One rank's part of the model, with its KV cache. Every rank is given the same calls, in the same order."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,7 @@ class Shard:
         self._batch: FlatBatch
         self._hidden = torch.empty(0)
         self._slabs: SlabPool | None = None
+        self._reserved_bytes = 0
 
     def capture(self, block_size: int, sequences: int) -> None:
         """For kernels that run as graphs. Their pool is made once, here, because graphs hold its address."""
@@ -50,8 +52,19 @@ class Shard:
         except MemoryError as error:
             raise SettingError(f"{error}: lower --swap-space") from None
 
-    def resize(self, blocks: int) -> int:
-        return self._slabs.resize(blocks) if self._slabs else blocks
+    def resize(self, blocks: int, workspace_bytes: int) -> int:
+        """On a device that is too full for all these blocks, a step's workspace comes first."""
+        if not self._slabs:
+            return blocks
+        self._reserved_bytes = 0
+        self.device.release_unused()
+        held = []
+        with suppress(torch.OutOfMemoryError):
+            held.append(self.device.reserve(workspace_bytes))
+        granted = self._slabs.resize(blocks)
+        held.clear()
+        self.device.release_unused()
+        return granted
 
     def move_blocks(self, swap_out: Pairs, give_back: list[int], swap_in: Pairs) -> None:
         """The copies and the step share one stream, so none has to be waited for."""
@@ -67,8 +80,9 @@ class Shard:
         try:
             self._batch = self._slabs.locate(batch) if self._slabs else batch
             if self.ranks.size > 1:
-                torch.empty(workspace_bytes, dtype=torch.uint8, device=self.device.target)
+                self._reserve(workspace_bytes)
         except torch.OutOfMemoryError:
+            self._reserved_bytes = 0
             return False
         return True
 
@@ -86,3 +100,10 @@ class Shard:
     def usage(self) -> Usage:
         self._hidden = torch.empty(0)
         return self.device.usage()
+
+    def _reserve(self, workspace_bytes: int) -> None:
+        if workspace_bytes > self._reserved_bytes:
+            # Or torch would keep each smaller reservation beside the new one, until the device was full.
+            self.device.release_unused()
+            self._reserved_bytes = workspace_bytes
+        self.device.reserve(self._reserved_bytes)

@@ -10,6 +10,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -24,6 +25,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+_POLL_SECONDS = 0.2
 
 
 class RankError(Exception):
@@ -81,6 +83,24 @@ class Shards:
                 return f"rank {follower.rank} has exited with code {code}"
         return None
 
+    def while_starting(self, work: Callable[[], T]) -> T:
+        """Gives `work` up if a rank exits. NCCL wouldn't notice, and nothing checks health yet."""
+        if not self.followers:
+            return work()
+        outcome: Future[T] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, name="starting", daemon=True).start()
+        while not wait([outcome], _POLL_SECONDS).done:
+            if problem := self.problem:
+                raise SettingError(f"{problem} while starting; it may have run out of memory")
+        return outcome.result()
+
     def run(self, call: Callable[Concatenate[Shard, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """On every rank. Returns rank 0's result."""
         for follower in self.followers:
@@ -106,7 +126,7 @@ def start_shards(load: Callable[[Ranks], Shard], size: int) -> Shards:
         if followers:
             meeting_place = tempfile.TemporaryDirectory(prefix="setpoint-ranks-")
             weakref.finalize(shards, meeting_place.cleanup)
-            shards.ask(_join, f"{meeting_place.name}/store")
+            shards.while_starting(lambda: shards.ask(_join, f"{meeting_place.name}/store"))
     except BaseException as error:
         for follower in followers:
             follower.stop()

@@ -1,6 +1,7 @@
 """Puts an engine together from its settings, and the FastAPI app around it."""
 
 import logging
+from functools import partial
 
 from fastapi import FastAPI
 
@@ -40,7 +41,8 @@ def build_engine(settings: EngineSettings) -> Engine:
         ranks=settings.tensor_parallel_size,
         quantization=settings.quantization,
     )
-    memory, swap = plan_memory(
+    measure = partial(
+        plan_memory,
         model,
         limit=min(filter(None, (settings.memory_limit, host.memory_bytes)), default=None),
         block_size=settings.block_size,
@@ -49,6 +51,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         swap_bytes=settings.swap_bytes,
         most_sequences=settings.capacity.max_num_seqs,
     )
+    memory, swap = model.shards.while_starting(measure)
     if not settings.chunked_prefill and settings.knobs.get(Knob.BUDGET) is None:
         if model.max_model_len > (most := settings.capacity.max_num_batched_tokens):
             raise SettingError(f"without chunked prefill, set --max-model-len to at most {most}")

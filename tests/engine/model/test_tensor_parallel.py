@@ -1,10 +1,21 @@
+import sys
+import threading
+import weakref
+from types import SimpleNamespace
+
 import psutil
 import pytest
 import torch
 
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.kernels.device import Device
+from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.ranks import Ranks
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.families import read_architecture
+from setpoint_engine.model.runner import Runner
+from setpoint_engine.model.shard import Shard
+from setpoint_engine.model.shards import Shards
 from setpoint_engine.model.weights import read_weights
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import Http, serving
@@ -17,6 +28,13 @@ REQUEST = {
     "logprobs": 0,
     "echo": True,
 }
+# Stands in for NCCL, which never returns from the interpreter's teardown.
+FAILING_AT_TEARDOWN = """
+import os, sys
+from setpoint_cli.main import main
+sys.trap = type("Trap", (), {"__del__": lambda _, leave=os._exit: leave(9)})()
+main()
+"""
 
 
 def answers(server):
@@ -44,7 +62,9 @@ def test_two_ranks_answer_as_one_does_until_one_dies(tmp_path, kernels, override
         expected = answers(alone)
     # So few blocks that one of the two is swapped out and back.
     pool = "--block-size 1 --num-gpu-blocks-override 8 --preemption-mode swap --max-model-len 8"
-    with running("serve", model, "--tensor-parallel-size", 2, "--kernels", kernels, *pool.split()) as engine:
+    flags = ["--tensor-parallel-size", 2, "--kernels", kernels, *pool.split()]
+    command = [sys.executable, "-c", FAILING_AT_TEARDOWN]
+    with running("serve", model, *flags, command=command, env={"TMPDIR": str(tmp_path)}) as engine:
         http = Http(engine.url)
         for ours, theirs in zip(answers(http), expected, strict=True):
             assert ours["tokens"] == theirs["tokens"]
@@ -66,6 +86,66 @@ def test_two_ranks_answer_as_one_does_until_one_dies(tmp_path, kernels, override
             return
         wait_for(lambda: status_of(f"{engine.url}/health") == 503, "health to fail")
         wait_for(lambda: "rank 1 has exited" in http.call("GET", "/health").text, "the rank to be named")
+        assert list(tmp_path.glob("setpoint-ranks-*"))
+        engine.process.terminate()
+        assert engine.process.wait(60) == 0
+        assert not list(tmp_path.glob("setpoint-ranks-*"))
+
+
+def test_a_rank_that_dies_while_starting_is_not_waited_for():
+    process, collective = SimpleNamespace(poll=lambda: None), threading.Event()
+    shards = Shards(None, (SimpleNamespace(rank=1, process=process, stop=collective.set),))
+    assert shards.while_starting(lambda: 7) == 7
+    with pytest.raises(ZeroDivisionError):
+        shards.while_starting(lambda: 1 / 0)
+    process.poll = lambda: -9
+    with pytest.raises(SettingError, match="rank 1 has exited with code -9 while starting"):
+        shards.while_starting(collective.wait)
+
+
+class CachingDevice(Device):
+    """Like torch on a GPU, it keeps what was dropped, and reuses a piece only if that is large enough."""
+
+    def __init__(self):
+        self.pieces, self.in_use = [], weakref.WeakValueDictionary()
+
+    def reserve(self, size):
+        if size > max(self.pieces, default=0):
+            self.pieces.append(size)
+        self.in_use[size] = tensor = super().reserve(size)
+        return tensor
+
+    def release_unused(self):
+        self.pieces = list(self.in_use)
+
+
+def one_of_two_ranks(device):
+    decoder = SimpleNamespace(capture=lambda *_: None)
+    shard = Shard(decoder, DecoderShape(1, 1, 1, 1, 1, 1, 2, 0), torch.float32, device, Ranks(0, 2), 1)
+    shard.capture(1, 1)
+    shard.open_pools(1, 0, 0)
+    return shard
+
+
+def test_checking_for_room_holds_one_workspace_however_steps_grow():
+    shard = one_of_two_ranks(device := CachingDevice())
+    for size in (1000, 1010, 1005, 1020, 1001):
+        assert shard.prepare(FlatBatch.of([Span([0], 0, [0])]), size)
+    assert device.pieces == [1020]
+
+
+def test_a_pool_that_fills_the_device_leaves_a_step_its_workspace(monkeypatch):
+    shard = one_of_two_ranks(device := CachingDevice())
+    add_slab, room = shard.cache._add_slab, 1000  # in blocks of one byte
+
+    def until_full(blocks):
+        if shard.cache.capacity + blocks + sum(device.in_use) > room:
+            raise torch.OutOfMemoryError
+        add_slab(blocks)
+
+    monkeypatch.setattr(shard.cache, "_add_slab", until_full)
+    assert 500 < Runner(Shards(shard), 1, (399, 1)).resize(room + 1) <= room - 400
+    assert not device.pieces
 
 
 def test_each_rank_holds_only_its_share(tiny_model):
