@@ -9,12 +9,15 @@ import torch
 
 from setpoint_engine.core.errors import SettingError
 
+_LOWEST_CAPABILITY = (8, 0)
+
 
 @dataclass(frozen=True)
 class Machine:
     gpus: int
     has_triton: bool
     interprets: bool  # TRITON_INTERPRET is set
+    capabilities: tuple[tuple[int, int], ...] = ()  # each GPU's compute capability
 
     @classmethod
     def detect(cls, kernels: str) -> Self:
@@ -22,7 +25,8 @@ class Machine:
         has_triton = find_spec("triton") is not None
         # Importing Triton takes time and memory that the CPU kernels have no use for.
         matters = has_triton and (gpus > 0 or kernels == "triton")
-        return cls(gpus, has_triton, matters and import_module("triton").knobs.runtime.interpret)
+        interprets = matters and import_module("triton").knobs.runtime.interpret
+        return cls(gpus, has_triton, interprets, tuple(map(torch.cuda.get_device_capability, range(gpus))))
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Placement:
 
 
 def place(machine: Machine, *, device: str, kernels: str, ranks: int, quantization: str | None) -> Placement:
-    obstacle = _what_rules_out_gpus(machine, kernels)
+    obstacle = _what_rules_out_gpus(machine, kernels, ranks)
     if device == "cuda" and obstacle:
         raise SettingError(f"--device cuda can't be used: {obstacle}")
     on_gpu = device != "cpu" and not obstacle
@@ -48,12 +52,15 @@ def place(machine: Machine, *, device: str, kernels: str, ranks: int, quantizati
     return Placement(on_gpu, "triton" if on_gpu else "cpu" if quantization else kernels, ranks, quantization)
 
 
-def _what_rules_out_gpus(machine: Machine, kernels: str) -> str | None:
+def _what_rules_out_gpus(machine: Machine, kernels: str, ranks: int) -> str | None:
     if not machine.gpus:
         build = "" if torch.version.cuda else ", and this build of torch has no CUDA"
         return f"no CUDA GPU was found{build}"
     if kernels not in ("auto", "triton"):
         return f"--kernels {kernels} runs only on the CPU"
+    for index, (major, minor) in enumerate(machine.capabilities[:ranks]):
+        if (major, minor) < _LOWEST_CAPABILITY:
+            return f"GPU {index} has compute capability {major}.{minor}, and the kernels need 8.0 or later"
     if not machine.has_triton:
         return "Triton is not installed"
     return "TRITON_INTERPRET is set" if machine.interprets else None

@@ -7,6 +7,7 @@ LAPTOP = Machine(gpus=0, has_triton=True, interprets=False)
 INTERPRETING = Machine(gpus=2, has_triton=True, interprets=True)
 SERVER = Machine(gpus=2, has_triton=True, interprets=False)
 NO_TRITON = Machine(gpus=2, has_triton=False, interprets=False)
+MIXED = Machine(gpus=2, has_triton=True, interprets=False, capabilities=((8, 0), (7, 5)))
 DEFAULTS = {"device": "auto", "kernels": "auto", "ranks": 1, "quantization": None}
 
 
@@ -20,6 +21,8 @@ DEFAULTS = {"device": "auto", "kernels": "auto", "ranks": 1, "quantization": Non
         (SERVER, {"device": "cpu"}, False, "auto"),
         (SERVER, {"kernels": "reference"}, False, "reference"),
         (NO_TRITON, {}, False, "auto"),
+        (MIXED, {}, True, "triton"),
+        (MIXED, {"ranks": 2}, False, "auto"),
         (INTERPRETING, {"kernels": "triton"}, False, "triton"),
     ],
 )
@@ -36,6 +39,7 @@ def test_it_takes_the_best_that_is_there(machine, asked, on_gpu, kernels):
         (NO_TRITON, {"kernels": "triton"}, "Triton is not installed$"),
         (SERVER, {"device": "cuda", "kernels": "cpu"}, "--kernels cpu runs only on the CPU"),
         (SERVER, {"device": "cpu", "kernels": "triton"}, "--device is cpu"),
+        (MIXED, {"device": "cuda", "ranks": 2}, "GPU 1 has compute capability 7.5, and the kernels need 8.0"),
         (SERVER, {"ranks": 4}, "needs 4 GPUs, but there are 2"),
         (SERVER, {"quantization": "int8"}, "runs only on the CPU kernels"),
     ],
