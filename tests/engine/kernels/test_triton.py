@@ -132,10 +132,14 @@ def test_every_kernel_compiles_within_shared_memory(architecture, shared_kib, tm
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib << 10
 
 
-def test_the_gpu_check_runs_whole_at_toy_size_on_only_what_it_may_need():
+def test_the_gpu_check_runs_whole_at_toy_size_on_only_what_it_may_need(tmp_path):
+    for stray in ("tests", "benchmarks"):  # which some wheels install
+        (tmp_path / stray).mkdir()
+        (tmp_path / stray / "__init__.py").touch()
     barred = ["pydantic", "safetensors", "tokenizers", "psutil", "fastapi", "huggingface_hub", "llguidance"]
     script = (
         f"import sys; sys.modules.update(dict.fromkeys({[*barred, 'transformers', 'jinja2']}));"
+        f"sys.path.append({str(tmp_path)!r});"
         "from benchmarks.gpu.__main__ import main; main()"
     )
     check = subprocess.run([sys.executable, "-c", script, "--toy"], cwd=ROOT, capture_output=True, text=True)

@@ -1,0 +1,1 @@
+"""A regular package, so that an installed one of the same name can't take its place."""
