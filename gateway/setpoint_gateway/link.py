@@ -11,6 +11,7 @@ from aiohttp import web
 from setpoint_gateway.ticket import Ticket
 
 USAGE_HEADER, USAGE_COMMENT = "X-Setpoint-Usage", b": usage "
+NOT_READY = b'"code":"not_ready"'  # in a 503 that is about the engine, not about the one request
 _CLIENT_HEADERS = ("Content-Type", "Accept", "Authorization")
 _USAGE_SECONDS = 3
 

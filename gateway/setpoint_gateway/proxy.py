@@ -10,7 +10,7 @@ from setpoint_gateway.client import send
 from setpoint_gateway.dispatcher import Dispatcher
 from setpoint_gateway.errors import RefusalError, error_body, error_response
 from setpoint_gateway.fleet import Backend
-from setpoint_gateway.link import USAGE_COMMENT, USAGE_HEADER, Link, Usage
+from setpoint_gateway.link import NOT_READY, USAGE_COMMENT, USAGE_HEADER, Link, Usage
 from setpoint_gateway.outcomes import Ending
 from setpoint_gateway.ticket import Ticket
 
@@ -64,7 +64,7 @@ class Exchange:
         ticket = self._ticket
         try:
             async with backend.serving() as ticket.deadline:
-                response = await self._forward(backend)
+                return await self._forward(backend)
         except (aiohttp.ClientError, TimeoutError) as error:
             if ticket.recall:
                 raise ticket.recall from None
@@ -76,9 +76,6 @@ class Exchange:
             return error_response(502, "the engine failed before it answered")
         finally:
             ticket.deadline = None
-        if response.status == 503 and backend.load:
-            backend.ready = False  # it has begun to drain
-        return response
 
     def _has_left(self, error: Exception) -> bool:
         """A dropped connection proves less than a refused one, but is enough where requests can be held."""
@@ -94,7 +91,10 @@ class Exchange:
                 return await self._relay_events(reply, backend, web.StreamResponse(headers=headers))
             self._count(usage)
             if reply.status != 200 or (reply.content_length or 0) <= _BUFFERED_BYTES:
-                return web.Response(status=reply.status, body=await reply.read(), headers=headers)
+                body = await reply.read()
+                if reply.status == 503 and NOT_READY in body:
+                    backend.ready = False
+                return web.Response(status=reply.status, body=body, headers=headers)
             response = web.StreamResponse(headers=headers)
             response.content_length = reply.content_length
             async for data in reply.content.iter_any():

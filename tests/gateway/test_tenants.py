@@ -203,6 +203,29 @@ async def test_a_wait_past_the_slo_is_shed_from_the_engine_too_and_costs_nothing
             assert await metric(session, gateway, "tenant_tokens_total", tenant="", kind="prompt") == 6
 
 
+async def test_a_503_for_one_request_leaves_the_engine_to_others_unless_it_drains(
+    tiny_model, tmp_path, session, monkeypatch
+):
+    with serving(tiny_model, seqs=4, max_waiting=1) as engine:
+        gate = Gate(engine.engine)
+        async with gateway_for(tmp_path, [engine.url], tenants=[tenant("a")]) as gateway:
+            running = asyncio.create_task(status_of(session, gateway, "a"))
+            await eventually(lambda: engine.load()[0] == 1, "one to run")
+            stopped = asyncio.Event()
+
+            async def probe_no_more(_):
+                stopped.set()
+                await asyncio.Event().wait()
+
+            monkeypatch.setattr(gateway.fleet, "_pause", probe_no_more)
+            await stopped.wait()
+            assert await status_of(session, gateway, "a", n=5) == 503 and gateway.fleet.ready
+            engine.engine.draining = True
+            assert await status_of(session, gateway, "a") == 503 and not gateway.fleet.ready
+            gate.open()
+            assert await running == 200
+
+
 async def test_two_gateways_leave_room_for_each_others_requests(tiny_model, tmp_path_factory, session):
     with serving(tiny_model, seqs=2) as engine:
         gate = Gate(engine.engine)

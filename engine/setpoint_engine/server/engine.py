@@ -118,7 +118,8 @@ class Engine:
 
     def check_ready(self) -> None:
         if self.problem or self.draining:
-            raise ApiError(503, f"the engine takes no requests: {self.problem or 'it is shutting down'}")
+            cause = self.problem or "it is shutting down"
+            raise ApiError(503, f"the engine takes no requests: {cause}", code="not_ready")
 
     def check_room(self, choices: int) -> None:
         self.check_ready()
