@@ -90,11 +90,11 @@ class Gateway:
         self._settle(ticket, await self._link.usage_of(ticket.tried[-1].url, ticket.outcome.id))
 
     def _settle(self, ticket: Ticket, usage: Usage | None, *, is_limited: bool = False) -> None:
-        outcome = ticket.outcome
+        outcome, has_output = ticket.outcome, ticket.output_tokens > 0
         if usage:
             outcome.prompt_tokens, outcome.cached_tokens, outcome.output_tokens = usage
-        elif outcome.ending == "ok" or outcome.first_token:  # by our own count
-            usage = Usage(ticket.prompt_tokens, 0, ticket.output_tokens)
+        elif outcome.ending == "ok" or outcome.first_token or (outcome.ending == "abandoned" and has_output):
+            usage = Usage(ticket.prompt_tokens, 0, ticket.output_tokens)  # by our own count
         else:
             usage = Usage(0, 0, 0)
         ticket.charge(usage.prompt_tokens + usage.output_tokens)

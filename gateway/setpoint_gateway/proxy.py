@@ -73,6 +73,7 @@ class Exchange:
                 backend.ready = False  # until a probe finds otherwise
             if self._started is not None:
                 return await self._break_off(self._started)
+            self.usage = None  # an attempt that gave the client nothing is free
             return error_response(502, "the engine failed before it answered")
         finally:
             ticket.deadline = None

@@ -155,6 +155,16 @@ async def test_a_stream_that_is_cut_ends_in_an_error_event(tmp_path, session):
         assert await endings(gateway) == ["failed"]
 
 
+async def test_a_stream_that_fails_before_its_answer_is_not_charged(tmp_path, session):
+    async with (
+        fake_server(streaming(b": usage 9,0,0\n\n" + FAILURE)) as engine,
+        gateway_for(tmp_path, [engine]) as gateway,
+    ):
+        assert (await post(session, gateway)).status == 502
+        metrics = await (await session.get(f"{gateway.url}/metrics")).text()
+        assert 'tenant_tokens_total{kind="prompt",tenant=""} 0.0' in metrics
+
+
 async def test_with_no_ready_engine_it_sheds(tmp_path, session):
     async with (
         fake_server(never, ready=refuse) as loading,

@@ -106,6 +106,23 @@ async def test_an_abandoned_request_is_charged_for_what_was_done(tiny_model, tmp
             gate.open()
 
 
+async def test_if_the_engine_cannot_say_what_a_hang_up_used_its_last_report_counts(
+    tiny_model, tmp_path, session, monkeypatch
+):
+    with serving(tiny_model) as engine:
+        monkeypatch.setattr(engine.engine, "usage_of", lambda _: None)
+        gate = Gate(engine.engine)
+        gate.allow(7)
+        async with gateway_for(tmp_path, [engine.url], tenants=[tenant("a")]) as gateway:
+            request = asyncio.create_task(status_of(session, gateway, "a", max_tokens=3000))
+            tickets = gateway.fleet.ready[0].tickets.values()
+            await eventually(lambda: any(each.output_tokens == 7 for each in tickets), "a report of seven")
+            request.cancel()
+            await ended(gateway)
+            assert await metric(session, gateway, "tenant_tokens_total", tenant="a", kind="output") == 7
+            gate.open()
+
+
 async def test_over_quota_is_a_429_with_openais_headers_until_the_quota_is_raised(
     tiny_model, tmp_path, session
 ):
