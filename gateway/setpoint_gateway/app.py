@@ -36,7 +36,7 @@ class Gateway:
         self._metrics = Metrics(self._tenants, fleet, self.dispatcher, self.outcomes)
 
     def configure(self, config: GatewayConfig) -> None:
-        self._tenants.configure(config)
+        self._tenants.configure(config, time.monotonic())
         self._metrics.add_tenants()
         self.dispatcher.shedder.configure(config)
         self.fleet.closes_engines = bool(config.tenants)

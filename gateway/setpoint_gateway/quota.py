@@ -9,6 +9,13 @@ class Quota:
         self._spent = 0.0
         self._as_of = 0.0
 
+    def set_limit(self, per_minute: float | None, now: float) -> None:
+        """A debt stays, but use that was within the old limit never becomes one."""
+        spent = self._spent_at(now)
+        debt = max(0, spent - self._most)
+        self.per_minute = per_minute
+        self._spent, self._as_of = min(spent, self._most + debt) if per_minute else 0, now
+
     def spend(self, amount: float, now: float) -> None:
         """A negative amount is a refund."""
         self._spent = max(0, self._spent_at(now) + amount) if self.per_minute else 0

@@ -26,10 +26,10 @@ class Tenant:
         self._typical_output = 256.0
         self._tokens_per_guess = 1.0
 
-    def configure(self, config: TenantConfig, gateways: int) -> None:
+    def configure(self, config: TenantConfig, gateways: int, now: float) -> None:
         self.weight, self.priority_class = config.weight, config.priority_class
-        self.tokens.per_minute = config.tokens_per_minute and config.tokens_per_minute / gateways
-        self._requests.per_minute = config.requests_per_minute and config.requests_per_minute / gateways
+        self.tokens.set_limit(config.tokens_per_minute and config.tokens_per_minute / gateways, now)
+        self._requests.set_limit(config.requests_per_minute and config.requests_per_minute / gateways, now)
         most = config.max_concurrent_requests
         self._most_open = math.ceil(most / gateways) if most else math.inf
 
@@ -83,13 +83,13 @@ class Tenants:
     def all(self) -> list[Tenant]:
         return list(self._by_name.values()) or [self._anyone]
 
-    def configure(self, config: GatewayConfig) -> None:
+    def configure(self, config: GatewayConfig, now: float) -> None:
         self._by_name = {
             each.name: self._by_name.get(each.name) or Tenant(each.name) for each in config.tenants
         }
         self._by_digest = {}
         for each in config.tenants:
-            self._by_name[each.name].configure(each, config.replicas)
+            self._by_name[each.name].configure(each, config.replicas, now)
             self._by_digest |= dict.fromkeys(each.key_digests, self._by_name[each.name])
 
     def identify(self, authorization: str) -> Tenant | None:

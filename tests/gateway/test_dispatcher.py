@@ -68,7 +68,7 @@ async def rig(monkeypatch):
 
 def someone(name, **fields):
     who = Tenant(name)
-    who.configure(tenant(name, **fields), 1)
+    who.configure(tenant(name, **fields), 1, now=0)
     return who
 
 
