@@ -12,6 +12,7 @@ BLOCK_TOKENS = 32
 _BYTES_PER_TOKEN = 4
 _MOST_BLOCKS = 4096
 _MOST_SEQUENCES = 1024
+_COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,17 +34,18 @@ def read_demand(body: bytes, tenant: str) -> Demand:
         prompts = [each.encode() if isinstance(each, str) else array("I", each).tobytes() for each in given]
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
         return Demand()
+    asked = _count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens"))
     return Demand(
         sequences=min(len(prompts) * (_count(fields.get("n")) or 1), _MOST_SEQUENCES),
         prompt_tokens=sum(map(len, prompts)) // _BYTES_PER_TOKEN,
         is_text=isinstance(given[0], str),
-        max_tokens=_count(fields.get("max_completion_tokens")) or _count(fields.get("max_tokens")),
+        max_tokens=asked or (None if fields.get("messages") else _COMPLETION_TOKENS),
         blocks=_hash_blocks(prompts[0], hash((tenant, str(fields.get("cache_salt") or "")))),
     )
 
 
 def _prompts(fields: Any) -> list[Any]:
-    if "messages" in fields:
+    if fields.get("messages"):
         return ["".join(f"{each['role']}\n{_text(each.get('content'))}\n" for each in fields["messages"])]
     prompt = fields["prompt"]
     is_many = isinstance(prompt, list) and isinstance(prompt[0], str | list)

@@ -63,7 +63,10 @@ class Tenant:
 
     def learn(self, demand: Demand, prompt_tokens: int, output_tokens: int) -> None:
         """From a whole answer, to guess better at the next."""
-        self._typical_output += _LEARNING_RATE * (output_tokens / demand.sequences - self._typical_output)
+        length = output_tokens / demand.sequences
+        # One that max_tokens cut short doesn't show that answers are short.
+        if length > self._typical_output or length < (demand.max_tokens or math.inf):
+            self._typical_output += _LEARNING_RATE * (length - self._typical_output)
         if demand.is_text and demand.blocks:  # a shorter one is mostly its chat template
             ratio = prompt_tokens / demand.prompt_tokens
             self._tokens_per_guess += _LEARNING_RATE * (ratio - self._tokens_per_guess)

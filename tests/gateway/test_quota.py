@@ -1,5 +1,6 @@
 import pytest
 
+from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.quota import Quota
 from setpoint_gateway.tenants import Tenant
@@ -36,3 +37,11 @@ def test_each_gateway_allows_its_part_of_a_quota(gateways, admitted):
     with pytest.raises(RefusalError, match="requests a minute") as refusal, who.visit(0):
         pass
     assert refusal.value.response().headers["Retry-After"] == str(10 * gateways)
+
+
+@pytest.mark.parametrize(("max_tokens", "reserved"), [(1, 256), (100, 1)])
+def test_only_answers_that_end_by_themselves_lower_what_is_reserved(max_tokens, reserved):
+    who = Tenant("a")
+    for _ in range(50):
+        who.learn(Demand(max_tokens=max_tokens), prompt_tokens=5, output_tokens=1)
+    assert who.expected_output(Demand(max_tokens=4000)) == reserved

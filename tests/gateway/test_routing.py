@@ -54,6 +54,12 @@ def test_the_index_forgets_what_the_cache_has_no_room_for_from_the_end():
     assert (index.match(old.blocks), index.match(new.blocks)) == (64, 64)
 
 
+def test_a_null_field_hides_no_demand():
+    body = {"prompt": ["x" * 400] * 8, "n": 4}
+    assert demand(**body, messages=None) == demand(**body)
+    assert (demand(**body).sequences, demand(**body).prompt_tokens) == (32, 800)
+
+
 @pytest.mark.parametrize(
     "body",
     [
