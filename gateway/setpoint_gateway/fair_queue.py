@@ -12,6 +12,7 @@ from setpoint_gateway.tenants import Tenant
 from setpoint_gateway.ticket import Ticket
 
 _RANKS = {priority_class: rank for rank, priority_class in enumerate(PriorityClass)}
+_MOST_CREDIT_TOKENS = 8192
 _DEPARTURES_KEPT, _DEPARTURE_SECONDS = 64, 30
 
 
@@ -79,6 +80,8 @@ class FairQueue:
         self._count(lane, ticket, 1)
 
     def serve(self, lane: Lane, ticket: Ticket, now: float) -> None:
+        # A wild guess that moved the clock is refunded later, which must not buy the lane as many turns.
+        lane.served = max(lane.served, self._clocks[lane.rank] - _MOST_CREDIT_TOKENS / lane.tenant.weight)
         least = min(each.served for each in self._busy if each.rank == lane.rank)
         self._clocks[lane.rank] = max(self._clocks[lane.rank], least)
         self.remove(lane, ticket)

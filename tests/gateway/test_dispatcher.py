@@ -101,6 +101,16 @@ async def test_idling_earns_no_credit(rig):
     assert Counter(rig.finish_oldest().tenant.name for _ in range(60))["late"] == pytest.approx(30, abs=3)
 
 
+async def test_the_refund_for_an_oversized_prompt_starves_no_one(rig):
+    early = someone("early")
+    (oversized,) = await rig.send(early, tokens=1_000_000)
+    await rig.send(early, 300, tokens=1000)
+    assert rig.finish_oldest() is oversized
+    oversized.charge(0)
+    await rig.send(someone("late"), 100, tokens=1000)
+    assert Counter(rig.finish_oldest().tenant.name for _ in range(100))["late"] > 40
+
+
 async def test_the_engine_is_fed_past_whatever_the_knobs_are_now(rig):
     await rig.send(Tenant(""), 100, tokens=2)
     assert len(rig.engine.tickets) == 3
