@@ -1,6 +1,7 @@
 """Reads from a client and writes to it, within limits of size and time."""
 
 import asyncio
+from contextlib import nullcontext
 
 from aiohttp import web
 
@@ -9,6 +10,7 @@ from setpoint_gateway.errors import RefusalError
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 30
 STALL_SECONDS = 30  # how long a client may take nothing of an answer that is waiting for it
+_SHORT_WRITE_BYTES = 16 << 10  # well under the 64 KiB at which asyncio pauses a writer
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -32,8 +34,12 @@ async def read_body(request: web.Request) -> bytes:
 
 async def send(request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool) -> bool:
     """Waits while the client is behind, which in turn holds back the engine. False if the client is gone."""
+    # A timer for each token is costly, and a short write to a client that keeps up never waits.
+    may_wait = len(data) > _SHORT_WRITE_BYTES or (
+        request.transport and request.transport.get_write_buffer_size()
+    )
     try:
-        async with asyncio.timeout(STALL_SECONDS):
+        async with asyncio.timeout(STALL_SECONDS) if may_wait else nullcontext():
             await response.prepare(request)
             await (response.write_eof if is_last else response.write)(data)
     except (ConnectionError, TimeoutError):
