@@ -62,7 +62,9 @@ class Layers:
         self._make, self._count, self._generator = make, count, generator
 
     def __iter__(self):
-        self._generator.manual_seed(self._generator.initial_seed() | 1 << 40)
+        # The CPU's generator reads only 32 bits of a seed. Layers that repeated the embedding's values would
+        # make attention so sharp that rounding to 16 bits alone exceeded the tolerances.
+        self._generator.manual_seed(self._generator.initial_seed() | 1 << 31)
         return map(self._make, range(self._count))
 
 

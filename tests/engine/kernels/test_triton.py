@@ -95,6 +95,12 @@ def test_offsets_hold_at_the_far_end_of_80_gb():
     assert torch.equal(end, near.flatten()) and not first.any()
 
 
+def test_random_layers_are_unrelated_to_the_embedding():
+    weights = RandomModel(DecoderShape(64, 32, 16, 1, 2, 1, 16, 1e-5), torch.float32, 1).weights()
+    (layer,) = weights.layers
+    assert torch.isin(layer.qkv, weights.embedding).float().mean() < 0.01
+
+
 def test_the_ladder_reaches_capacity_and_pads_little():
     assert [ladder(most) for most in (1, 3, 40)] == [[1], [1, 2, 3], [1, 2, 4, 8, 16, 24, 32, 40]]
     sizes = ladder(1024)
