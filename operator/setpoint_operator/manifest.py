@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from setpoint_operator.rules import LABEL_KEY, LABEL_VALUE
 from setpoint_operator.spec import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
 
 MAX_MANIFEST_BYTES = 1 << 20
@@ -25,6 +27,9 @@ _METADATA = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
     *("deletionTimestamp", "deletionGracePeriodSeconds"),
 )
+_NAMESPACE = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+_TAG = "tag:yaml.org,2002:"
+_EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}")
 Parsed = TypeVar("Parsed")
 
 
@@ -41,10 +46,10 @@ class Manifest:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where PyYAML would silently keep the last."""
+    """Reads values as kubectl does. Refuses a key given twice, where PyYAML would silently keep the last."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()  # as written, before `<<` adds keys
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
@@ -52,7 +57,24 @@ class _Loader(yaml.SafeLoader):
                         problem=f"{key.value} is given twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        if kind is yaml.ScalarNode and implicit[0]:
+            if _EXPONENT.fullmatch(value):
+                return f"{_TAG}float"
+            if ":" in value or tag in (f"{_TAG}timestamp", f"{_TAG}value"):  # 1:30, a date, and =
+                return f"{_TAG}str"
+        return tag
+
+    def construct_number(self, node: yaml.ScalarNode) -> float:
+        """On its way to a cluster as JSON, 2.0 becomes 2."""
+        number = self.construct_yaml_float(node)
+        return int(number) if number.is_integer() and abs(number) < 2**63 else number
+
+
+_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -60,7 +82,8 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_manifests(path: Path) -> list[Manifest]:
-    return _read(path, parse_manifests)
+    """For a cluster, which refuses a little that `setpoint up` takes."""
+    return _read(path, partial(parse_manifests, for_cluster=True))
 
 
 def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
@@ -82,7 +105,7 @@ def parse_manifest(content: bytes) -> Manifest:
     return manifests[0]
 
 
-def parse_manifests(content: bytes) -> list[Manifest]:
+def parse_manifests(content: bytes, *, for_cluster: bool = False) -> list[Manifest]:
     """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
     documents = [each for document in _documents(content) for each in _objects_in(document)]
     ours = [document for document in documents if document.get("kind") == KIND]
@@ -91,7 +114,44 @@ def parse_manifests(content: bytes) -> list[Manifest]:
             f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
         )
         raise ManifestError(f"no document has `kind: {KIND}`{found}")
-    return [_manifest(document, documents, is_alone=len(ours) == 1) for document in ours]
+    manifests = [_manifest(document, documents, is_alone=len(ours) == 1) for document in ours]
+    if for_cluster:
+        for document in documents:
+            if problem := next(_refusals_of_a_cluster(document), None):
+                name = f"{_metadata(document).get('name')!s:.64}: " if len(documents) > 1 else ""
+                raise ManifestError(name + problem)
+    return manifests
+
+
+def _refusals_of_a_cluster(document: dict[Any, Any]) -> Iterator[str]:
+    """For a document whose spec is valid."""
+    if document.get("kind") != KIND:
+        if document.get("apiVersion") == API_VERSION:
+            yield f"kind must be {KIND}, not {document.get('kind')!r:.40}"
+        return
+    yield from _refusals_of_metadata(_metadata(document))
+    for section, quantities in (document["spec"].get("resources") or {}).items():
+        for name, value in (quantities or {}).items():
+            if isinstance(value, float):  # a CRD's field can be a whole number or text, but not also this
+                yield f'spec.resources.{section}.{name} must be in quotes for a cluster: "{value}"'
+
+
+def _refusals_of_metadata(metadata: dict[Any, Any]) -> Iterator[str]:
+    if metadata.get("namespace") and not re.fullmatch(_NAMESPACE, metadata["namespace"]):
+        yield "metadata.namespace must be at most 63 lower-case letters, digits and dashes"
+    for section, value_pattern in (("labels", f"({LABEL_VALUE})?"), ("annotations", "(?s).*")):
+        entries = metadata.get(section) or {}
+        if not isinstance(entries, dict):
+            yield f"metadata.{section} must be a mapping"
+            continue
+        for key, value in entries.items():
+            where, text = f"metadata.{section}.{key!s:.64}", "" if value is None else value
+            if not re.fullmatch(LABEL_KEY, str(key) if section == "labels" else str(key).lower()):
+                yield f"{where} must be a key such as team or example.com/team"
+            elif not isinstance(text, str):
+                yield f"{where} must be text, in quotes"
+            elif not re.fullmatch(value_pattern, text):
+                yield f"{where} must be at most 63 letters, digits, -, _ and ."
 
 
 def _objects_in(document: object) -> list[dict[Any, Any]]:

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field
 
 _LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
-_LABEL_VALUE = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-LABEL_KEY = f"({SUBDOMAIN}/)?{_LABEL_VALUE}"
+LABEL_VALUE = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+LABEL_KEY = f"({SUBDOMAIN}/)?{LABEL_VALUE}"
 
 
 def cel(*rules: tuple[str, str]) -> dict[str, Any]:
@@ -41,8 +41,8 @@ ObjectName = Annotated[
 ]
 LabelValue = Annotated[
     str,
-    shaped(f"({_LABEL_VALUE})?", longest=63),
-    matching(f"({_LABEL_VALUE})?", "must be a label's value: at most 63 letters, digits, -, _ and ."),
+    shaped(f"({LABEL_VALUE})?", longest=63),
+    matching(f"({LABEL_VALUE})?", "must be a label's value: at most 63 letters, digits, -, _ and ."),
 ]
 LabelKey = Annotated[
     str,

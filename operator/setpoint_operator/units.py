@@ -21,7 +21,7 @@ def seconds(duration: str) -> float:
 def amount(quantity: str | float) -> float:
     match = re.fullmatch(_QUANTITY, str(quantity))
     if not match or len(str(quantity)) > _LONGEST:
-        raise ValueError("must be a quantity such as 4Gi or 512Mi of memory, or 2 or 0.5 CPUs")
+        raise ValueError("must be a quantity such as 4Gi or 512Mi of memory, or 2 or 500m CPUs")
     return float(match[1]) * _SCALES.get(match[2], 1)
 
 

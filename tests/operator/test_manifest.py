@@ -79,6 +79,44 @@ def test_of_several_deployments_the_wrong_one_is_named():
         parse_manifests(yaml.safe_dump_all(documents).encode())
 
 
+HEAD = "apiVersion: setpoint.dev/v1alpha1\nkind: LLMDeployment\nmetadata: {name: chat}\nspec:\n  model: m\n"
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("source: {revision: 2024-06-01}", {"source": {"revision": "2024-06-01"}}),
+        ("servedModelName: 3:8", {"servedModelName": "3:8"}),
+        ("pricePerHour: 5e-1", {"pricePerHour": 0.5}),
+        ("replicas: 2.0", {"replicas": 2}),
+        (
+            "tuning: {bounds: {chunkSize: &a {<<: {max: 8}, max: 9}}}\nstatus: {<<: *a}",
+            {"tuning": {"bounds": {"chunkSize": {"max": 9}}}},
+        ),
+    ],
+)
+def test_values_are_read_as_kubectl_reads_them(written, meant):
+    assert parse_manifest(f"{HEAD}  {written}".encode()).spec == parse_spec({"model": "m"} | meant)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (HEAD + "  resources: {limits: {cpu: 0.5}}", 'limits.cpu must be in quotes for a cluster: "0.5"'),
+        (HEAD.replace("chat", "chat, labels: {version: 2}"), "labels.version must be text"),
+        (HEAD.replace("chat", "chat, labels: {model: org/name}"), "labels.model must be at most 63"),
+        (HEAD.replace("chat", "chat, annotations: {my note: x}"), "must be a key such as"),
+        (HEAD.replace("chat", "chat, namespace: Team_A"), "metadata.namespace must be"),
+        (f"{HEAD}---\n{HEAD.replace('LLMD', 'LlmD')}", "kind must be LLMDeployment, not 'LlmDeployment'"),
+    ],
+    ids=range(6),
+)
+def test_what_only_a_cluster_refuses_still_runs_on_one_machine(text, message):
+    assert parse_manifest(text.encode()).name == "chat"
+    with pytest.raises(ManifestError, match=message):
+        parse_manifests(text.encode(), for_cluster=True)
+
+
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
 
 
