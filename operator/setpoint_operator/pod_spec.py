@@ -213,6 +213,12 @@ class RolloutSpec(Section):
     max_unavailable: PodCount = 0
     """Pods that may be missing while engines are replaced."""
 
+    def needs_spare_room(self, replicas: int) -> bool:
+        """Whether a new pod must start before any old one stops. Kubernetes rounds a percentage down."""
+        most = self.max_unavailable
+        may_stop = most if isinstance(most, int) else replicas * int(most.removesuffix("%")) // 100
+        return not may_stop and self.max_surge not in (0, "0%")
+
     @model_validator(mode="after")
     def _can_move(self) -> Self:
         if {self.max_surge, self.max_unavailable} <= {0, "0%"}:

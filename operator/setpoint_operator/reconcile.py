@@ -9,7 +9,7 @@ import aiohttp
 from setpoint_operator.backend import Backend, StalledError
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
-from setpoint_operator.summary import Stamp, summarise, suspended, without_measurements
+from setpoint_operator.summary import Stamp, counted, summarise, suspended, without_measurements
 from setpoint_operator.workloads import Workloads
 from setpoint_tuner import autoscaler
 from setpoint_tuner.advisor import Advisor
@@ -105,21 +105,24 @@ class Reconciler:
 
         status, actions = await asyncio.to_thread(think)  # a search would hold up every other deployment
         await self._save(status)  # first, so that no trial runs unrecorded
-        await self._set_knobs(actions, workloads.admin_token)
+        await self._set_knobs(actions, workloads)
         if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:
             await self._backend.ensure(_scaled(spec, status.autoscaling), tuner.knobs)
 
-    async def _set_knobs(self, actions: list[SetKnobs], token: str) -> None:
+    async def _set_knobs(self, actions: list[SetKnobs], workloads: Workloads) -> None:
+        token = workloads.admin_token
         refusals = await asyncio.gather(*(self._monitor.set_knobs(each, token) for each in actions))
-        # A refused trial is voided by the tuner. Refused lasting knobs need a person.
+        # A refused trial is voided by the tuner. Refused lasting knobs need a person, unless the engine is
+        # being replaced: the edit that set them may also have raised its capacity or memory.
+        current = {engine.url for engine in workloads.engines if engine.is_current}
+        answers = zip(refusals, actions, strict=True)
         self._refusal = next(
-            (why for why, each in zip(refusals, actions, strict=True) if why and not each.lease), None
+            (why for why, each in answers if why and not each.lease and each.url in current), None
         )
 
     async def stall(self, error: StalledError, generation: int) -> None:
-        await self._save(
-            Stamp(self.status, generation, self._clock()).halted("Stalled", error.reason, str(error))
-        )
+        status = Stamp(self.status, generation, self._clock()).halted("Stalled", error.reason, str(error))
+        await self._save(counted(status, await self._backend.workloads()))
 
     async def _observe(self, workloads: Workloads) -> Observation:
         engines = {engine.name: engine.url for engine in workloads.engines}

@@ -100,7 +100,11 @@ def suspended(stamp: Stamp, workloads: Workloads) -> Status:
     ready = sum(engine.ready for engine in workloads.engines)
     serves = ready and any(gateway.ready for gateway in workloads.gateways)
     message = f"spec.suspend is set. Engines that are ready: {ready}."
-    status = stamp.halted("Ready" if serves else None, "Suspended", message)
+    return counted(stamp.halted("Ready" if serves else None, "Suspended", message), workloads)
+
+
+def counted(status: Status, workloads: Workloads) -> Status:
+    ready = sum(engine.ready for engine in workloads.engines)
     return status.model_copy(update={"replicas": len(workloads.engines), "ready_replicas": ready})
 
 
@@ -124,7 +128,10 @@ def _figures(figures: Figures) -> str:
 def without_measurements(status: Status) -> object:
     """What must be saved at once. Figures that move on every pass can wait."""
     conditions = [(c.type, c.status, c.reason, c.type != "SLOMet" and c.message) for c in status.conditions]
-    return conditions, status.model_dump(exclude={"conditions", "slo", "tokens_per_second"})
+    can_wait = {"conditions", "slo", "tokens_per_second"}
+    if (reconciling := status.condition("Reconciling")) and reconciling.status == "True":
+        can_wait.add("replicas")  # a pod that merely exists is no news
+    return conditions, status.model_dump(exclude=can_wait)
 
 
 def _health(
@@ -157,7 +164,7 @@ def _health(
 def _failure(member: Member, spec: Spec, workloads: Workloads) -> tuple[str, str]:
     cause = f"{member.name}: {member.problem}"
     is_rolling = member in workloads.engines and any(not each.is_current for each in workloads.engines)
-    if member.lacks_room and is_rolling and spec.rollout.max_unavailable in (0, "0%"):
+    if member.lacks_room and is_rolling and spec.rollout.needs_spare_room(spec.replicas):
         remedy = "Free some, or set spec.rollout.maxSurge: 0 and spec.rollout.maxUnavailable: 1."
         return "NoRoomToSurge", f"A new engine has no room beside the old ones. {remedy} {cause}"
     return "WorkloadFailing", cause

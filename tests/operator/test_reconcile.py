@@ -1,9 +1,11 @@
 """One pass at a time, with a real engine and gateway behind a back end that the test controls."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
+from setpoint_operator.backend import StalledError
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.status import Status
@@ -78,6 +80,28 @@ async def test_status_follows_scaling_and_failure(backend, reconcile):
     assert true_conditions(await reconcile()) == [("Ready", "Serving")]
 
 
+async def test_a_surge_with_no_room_is_named_when_no_old_engine_may_stop(backend, reconcile):
+    surge = Member("new", None, False, problem="no GPU", lacks_room=True)
+    backend.engines = [replace(backend.engines[0], is_current=False), surge]
+    for unavailable, reason in ((0, "NoRoomToSurge"), ("25%", "NoRoomToSurge"), (1, "WorkloadFailing")):
+        status = await reconcile(rollout={"maxUnavailable": unavailable})
+        assert true_conditions(status) == [("Stalled", reason)]
+
+
+async def test_engines_are_still_counted_while_a_child_is_refused(backend, reconcile):
+    assert (await reconcile()).ready_replicas == 1
+    backend.ensure, backend.engines = AsyncMock(side_effect=StalledError("ChildRefused", "no")), []
+    status = await reconcile()
+    assert (true_conditions(status), status.ready_replicas) == ([("Stalled", "ChildRefused")], 0)
+
+
+async def test_a_pod_that_is_only_starting_waits_for_the_next_write(backend, session):
+    reconciler = Reconciler(backend, session, Status(), measurement_seconds=600)
+    for backend.engines in ([], [Member("new", None, False)], [Member("new", None, False, problem="OOM")]):
+        await reconciler.reconcile(parse_spec({"model": "m"}), 1)
+    assert [true_conditions(status)[0][0] for status in backend.saved] == ["Reconciling", "Stalled"]
+
+
 async def test_knobs_change_only_once_they_are_saved(backend, reconcile):
     backend.disk_is_full = True
     with pytest.raises(OSError, match="no space"):
@@ -93,6 +117,13 @@ async def test_knobs_that_the_engine_refuses_stall_until_they_are_fixed(reconcil
         for _ in range(2):
             status = await reconcile(engine={"gpuMemoryUtilization": share})
         assert true_conditions(status) == [expected]
+
+
+async def test_knobs_that_only_an_outgoing_engine_refuses_are_no_stall(backend, reconcile):
+    backend.engines = [replace(backend.engines[0], is_current=False), Member("new", None, False)]
+    for _ in range(2):
+        status = await reconcile(engine={"maxNumSeqs": 2000, "capacity": {"maxNumSeqs": 2000}})
+    assert true_conditions(status) == [("Reconciling", "Progressing")]
 
 
 async def test_among_many_only_a_quiet_deployment_is_checked_less_often(backend, session):
