@@ -3,10 +3,12 @@
 import asyncio
 from itertools import count
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.backend import StalledError
 from setpoint_operator.kube.api import ApiError, path_to
 from setpoint_operator.kube.backend import Cluster, GoneError, KubeBackend
 from setpoint_operator.kube.children import Installation
@@ -41,6 +43,11 @@ class MemoryApi:
 
     async def apply(self, obj):
         return self.put(obj)
+
+    async def apply_new(self, obj):
+        if path_to(obj) in self.objects:
+            raise ApiError(409, "conflict")
+        return await self.apply(obj)
 
     async def create(self, path, obj):
         self.put(obj, f"{path}/{obj['metadata']['name']}")
@@ -183,6 +190,26 @@ async def test_an_outage_locks_no_tenant_out(api, clock, backend):
     with pytest.raises(ApiError):
         await backend.ensure(spec, Knobs())
     assert (await backend.workloads()).locked_out == {}
+
+
+async def test_new_children_are_made_without_being_looked_for(api, backend):
+    api.get = AsyncMock(wraps=api.get)
+    await backend.ensure(parse_spec({"model": "m"}), Knobs())
+    assert (api.get.await_count, len(backend.mirror.family(OWNER))) == (1, 11)
+
+
+async def test_nothing_is_made_beside_a_strangers_service(api, backend):
+    api.put({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "chat", "namespace": "team"}})
+    before = dict(api.objects)
+    with pytest.raises(StalledError, match="Service chat exists"):
+        await backend.ensure(parse_spec({"model": "m"}), Knobs())
+    assert api.objects == before
+
+
+async def test_an_admission_webhook_that_is_down_is_named(api, backend):
+    api.apply = AsyncMock(side_effect=ApiError(500, 'Internal error occurred: failed calling webhook "x"'))
+    with pytest.raises(StalledError, match="failed calling webhook"):
+        await backend.ensure(parse_spec({"model": "m"}), Knobs())
 
 
 async def test_children_are_not_made_for_a_resource_that_is_gone(api, backend):

@@ -1,9 +1,11 @@
 import json
+from copy import deepcopy
 
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.kube.children import Installation, preview
+from setpoint_operator.kube.drift import has_drifted, stamped
 from setpoint_operator.kube.engine_objects import engine_objects
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.kube.pods import as_member
@@ -90,6 +92,14 @@ def test_only_what_needs_a_new_process_changes_the_pod_template():
         assert template(**fields)["metadata"]["annotations"] != template()["metadata"]["annotations"]
 
 
+def test_a_pod_label_may_be_added_by_hand_but_not_changed():
+    wanted = stamped(engines({"model": "m", "pod": {"labels": {"team": "a"}}}, "image"))
+    for edit, is_drift in (({"added": "b"}, False), ({"team": "b"}, True)):
+        actual = deepcopy(wanted)
+        actual["spec"]["template"]["metadata"]["labels"] |= edit
+        assert has_drifted(wanted, actual) is is_drift
+
+
 def test_a_models_name_stays_text():
     arguments = template(model="--api-key=$(SETPOINT_ADMIN_TOKEN)")["spec"]["containers"][0]["args"]
     assert arguments[-2:] == ["--", "--api-key=$$(SETPOINT_ADMIN_TOKEN)"]
@@ -140,4 +150,17 @@ def crashed(**ended):
     ],
 )
 def test_a_pods_real_problem_is_named(status, problem):
-    assert as_member({"metadata": {"name": "pod"}, "status": status}, None).problem == problem
+    assert as_member({"metadata": {"name": "pod"}, "status": status}, None, 0).problem == problem
+
+
+@pytest.mark.parametrize("statuses", ["containerStatuses", "initContainerStatuses"])
+def test_a_pod_that_never_starts_is_a_problem_but_a_long_download_or_load_is_not(statuses):
+    def problem(state, minutes):
+        conditions = [{"type": "Initialized", "lastTransitionTime": "1970-01-01T00:00:00Z"}]
+        waiting = [{"state": {"waiting": {"reason": "PodInitializing"}}}]
+        status = {"conditions": conditions, "containerStatuses": waiting} | {statuses: [{"state": state}]}
+        return as_member({"metadata": {"name": "pod"}, "status": status}, None, 60 * minutes).problem
+
+    creating = {"waiting": {"reason": "ContainerCreating"}}
+    assert (problem(creating, 19), problem({"running": {}}, 50)) == (None, None)
+    assert "A volume may not mount" in problem(creating, 21)

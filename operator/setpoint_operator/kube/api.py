@@ -82,6 +82,10 @@ class Api:
         query = {"fieldManager": MANAGER, "force": "true"}
         return await self._call("PATCH", path_to(obj), query, obj, "application/apply-patch+yaml")
 
+    async def apply_new(self, obj: Object) -> Object:
+        """Refused if the name is in use: no object has this version, and a new one is given its own."""
+        return await self.apply(obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}})
+
     async def create(self, path: str, obj: Object) -> None:
         await self._call("POST", path, {}, obj)
 

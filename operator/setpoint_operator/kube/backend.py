@@ -6,6 +6,7 @@ import secrets
 import time
 from base64 import b64decode
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from setpoint_engine.core.knobs import Knobs
@@ -162,29 +163,31 @@ class KubeBackend:
         metadata = (await self._api.get(self._path) or {}).get("metadata", {})
         if metadata.get("uid") != self._owner.uid or "deletionTimestamp" in metadata:
             raise GoneError
-        existing = [await self._check_ours(child) for child in stale]
         refusals = []
-        for child, held in zip(stale, existing, strict=True):
+        for child in stale:
             try:
-                if held and drift.was_edited(held):
-                    await self._api.merge(path_to(child), drift.claiming_edits(held))
-                self._cluster.mirror.note(child["kind"], await self._api.apply(child))
+                self._cluster.mirror.note(child["kind"], await self._write(child))
             except ApiError as error:
-                if error.status not in (400, 403, 422):
+                if error.status not in (400, 403, 422) and "failed calling webhook" not in str(error):
                     raise
                 refusals.append(str(error))  # the rest go on: one of them may revoke a key
         if refusals:
             raise StalledError("ChildRefused", refusals[0])
 
-    async def _check_ours(self, child: Object) -> Object | None:
-        """A forced apply would otherwise take over a stranger's object that has the same name."""
+    async def _write(self, child: Object) -> Object:
+        """A forced apply alone would take over a stranger's object that has the same name."""
         kind, name = child["kind"], child["metadata"]["name"]
+        if not self._held(kind, name):
+            with suppress(ApiError):  # only then is it worth a look at what is there
+                return await self._api.apply_new(child)
         existing = await self._api.get(path_to(child))
         if existing and not self._owns(existing):
             raise StalledError(
                 "NameTaken", f"{kind} {name} exists, and isn't this deployment's. Rename one of them."
             )
-        return existing
+        if existing and drift.was_edited(existing):
+            await self._api.merge(path_to(child), drift.claiming_edits(existing))
+        return await self._api.apply(child)
 
     def _owns(self, obj: Object) -> bool:
         """The label counts too, so that children are adopted after a restore from backup."""
@@ -245,14 +248,15 @@ class KubeBackend:
     def _members(self, component: str) -> list[Member]:
         deployment = self._deployment(component)
         digest = template_digest(deployment["spec"]["template"]) if deployment else None
-        return [pods.as_member(pod, digest) for pod in self._pods(component)]
+        return [pods.as_member(pod, digest, self._cluster.clock()) for pod in self._pods(component)]
 
     def _stuck(self) -> frozenset[str]:
-        long_ago = self._cluster.clock() - _STUCK_SECONDS
+        now = self._cluster.clock()
+        long_ago = now - _STUCK_SECONDS
 
         def is_stuck(component: str) -> bool:
             refused = pods.refused_since(self._deployment(component) or {})
-            failing = [pods.failing_since(pod) for pod in self._pods(component)]
+            failing = [pods.failing_since(pod, now) for pod in self._pods(component)]
             return any(since is not None and since < long_ago for since in (refused, *failing))
 
         return frozenset(filter(is_stuck, (ENGINE, GATEWAY)))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.kube.engine_objects import engine_objects
-from setpoint_operator.kube.gateway_objects import gateway_objects
+from setpoint_operator.kube.gateway_objects import gateway_objects, service
 from setpoint_operator.kube.objects import (
     ADMIN,
     ENGINE,
@@ -52,6 +52,7 @@ def children(owner: Owner, spec: Spec, now: Situation, installation: Installatio
     image = installation.cuda_image if spec.resources.gpus else installation.engine_image
     guarded = (ENGINE, GATEWAY) if spec.gateway.replicas > 1 else (ENGINE,)
     return [
+        service(owner),  # its name is the likeliest to be taken, and then nothing else is made
         secret,
         _network_policy(owner, installation),
         *engine_objects(owner, spec, now.knobs, image, now.running),

@@ -20,7 +20,8 @@ def stamped(child: Object) -> Object:
 def has_drifted(wanted: Object, actual: Object) -> bool:
     ours, theirs = wanted["metadata"], actual["metadata"]
     return (
-        any(not ours[each].items() <= theirs.get(each, {}).items() for each in ("labels", "annotations"))
+        _is_relabelled(wanted, actual)
+        or _is_relabelled(*(each.get("spec", {}).get("template", {}) for each in (wanted, actual)))
         or any(reference not in theirs.get("ownerReferences", []) for reference in ours["ownerReferences"])
         or was_edited(actual)
         or any(_lacks(actual.get(name), wanted[name]) for name in wanted.keys() - {"apiVersion", "kind"})
@@ -52,6 +53,14 @@ def claiming_edits(child: Object) -> Object:
             "managedFields": [ours | {"apiVersion": claimed[0]["apiVersion"]}, *kept],
         }
     }
+
+
+def _is_relabelled(wanted: Object, actual: Object) -> bool:
+    """Others may add labels and annotations, but not change ours."""
+    ours, theirs = wanted.get("metadata", {}), actual.get("metadata", {})
+    return any(
+        not ours.get(each, {}).items() <= theirs.get(each, {}).items() for each in ("labels", "annotations")
+    )
 
 
 def _is_ours(entry: Object) -> bool:

@@ -29,10 +29,6 @@ def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> l
         "volumes": [{"name": "config", "secret": {"secretName": name}}],
     }
     watch_pods = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
-    service = {
-        "selector": owner.labels(GATEWAY),
-        "ports": [{"name": "http", "port": PORT, "targetPort": "http"}],
-    }
     return [
         owner.child("ServiceAccount", GATEWAY),
         owner.child("Role", GATEWAY, rules=[watch_pods]),
@@ -45,8 +41,15 @@ def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> l
         # A Secret, because a weak key can be guessed from its digest.
         owner.secret(GATEWAY, {_CONFIG_FILE: config.model_dump_json(exclude_defaults=True)}),
         deployment(owner, GATEWAY, spec.gateway.replicas, container, pod),
-        owner.child("Service", GATEWAY, name=owner.name, spec=service),
     ]
+
+
+def service(owner: Owner) -> Object:
+    spec = {
+        "selector": owner.labels(GATEWAY),
+        "ports": [{"name": "http", "port": PORT, "targetPort": "http"}],
+    }
+    return owner.child("Service", GATEWAY, name=owner.name, spec=spec)
 
 
 def service_url(owner: Owner) -> str:

@@ -7,6 +7,7 @@ from setpoint_operator.kube.objects import PORT, Object, template_digest
 from setpoint_operator.workloads import Member, explain_exit
 
 _STARTING = ("ContainerCreating", "PodInitializing")
+_LONGEST_CREATION_MINUTES = 20  # a CUDA image is gigabytes
 
 
 def belongs_to(pod: Object, deployment_name: str) -> bool:
@@ -22,7 +23,7 @@ def is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
-def as_member(pod: Object, current_digest: str | None) -> Member:
+def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
     status = pod.get("status", {})
     ready = _condition(pod, "Ready").get("status") == "True"
     return Member(
@@ -30,14 +31,14 @@ def as_member(pod: Object, current_digest: str | None) -> Member:
         url=pod_url(status["podIP"], PORT) if status.get("podIP") else None,
         ready=ready,
         is_current=template_digest(pod) == current_digest,
-        problem=None if ready else _problem(status, _condition(pod, "PodScheduled")),
+        problem=None if ready else _problem(pod, now),
         lacks_room="Insufficient" in _condition(pod, "PodScheduled").get("message", ""),
     )
 
 
-def failing_since(pod: Object) -> float | None:
+def failing_since(pod: Object, now: float) -> float | None:
     since = _condition(pod, "Ready").get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
-    return datetime.fromisoformat(since).timestamp() if as_member(pod, None).problem else None
+    return datetime.fromisoformat(since).timestamp() if as_member(pod, None, now).problem else None
 
 
 def refusal_of(deployment: Object) -> str | None:
@@ -55,7 +56,8 @@ def _condition(obj: Object, kind: str) -> Object:
     return next((each for each in obj.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
 
-def _problem(status: Object, scheduled: Object) -> str | None:
+def _problem(pod: Object, now: float) -> str | None:
+    status, scheduled = pod.get("status", {}), _condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable":
         return f"it can't be scheduled: {scheduled.get('message', '')}"
     unfinished = [each for each in status.get("initContainerStatuses", []) if not each.get("ready")]
@@ -66,6 +68,15 @@ def _problem(status: Object, scheduled: Object) -> str | None:
             return f"{waiting['reason']}: {waiting.get('message', '')}"
         if ended := state.get("terminated") or container.get("lastState", {}).get("terminated"):
             return _why_it_ended(ended)
+    # A volume that can't be mounted shows only in Events, and the kubelet tries for ever.
+    first: Object = next(iter((*unfinished, *status.get("containerStatuses", []))), {})
+    since = _condition(pod, "Initialized").get("lastTransitionTime")
+    waited = now - datetime.fromisoformat(since).timestamp() if since else 0
+    if "waiting" in first.get("state", {}) and waited > 60 * _LONGEST_CREATION_MINUTES:
+        return (
+            f"it hasn't started in {_LONGEST_CREATION_MINUTES} minutes. A volume may not mount, such as a"
+            " ReadWriteOnce claim that another node holds; `kubectl describe pod` has the cause"
+        )
     return None
 
 
