@@ -12,7 +12,7 @@ demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
 test: .venv/.dev $(CONTROL_PLANE)  ## ARGS go to pytest.
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

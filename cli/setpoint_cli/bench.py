@@ -71,6 +71,8 @@ def bench(
     async def run() -> "Summary":
         async with open_session(api_key, timeout) as session:
             client = await Client(session, url, model, prompts).adapted()
+            if not client.fixes_length:
+                print("The server refuses ignore_eos, so answers may end early.", file=sys.stderr)
             with progress_bar("Requests", len(traffic.requests)) as advance:
                 return summarise(await send_all(client, traffic, advance))
 

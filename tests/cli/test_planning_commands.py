@@ -125,6 +125,19 @@ async def test_bench_counts_every_kind_of_failure_and_turns_to_text(session):
     assert (client.style, summary.output_tokens, latency["p95"]) == ("text", 4, None) and latency["p50"] > 0
 
 
+async def test_bench_takes_no_opening_or_closing_chunk_for_a_token(session):
+    async def handle(request):
+        if "chat" not in request.path or "ignore_eos" in await request.json():
+            return web.Response(status=400)
+        deltas = [{"role": "assistant", "content": ""}, {"reasoning_content": "hm"}, {"content": "x"}]
+        choices = [*({"delta": delta} for delta in deltas), {"delta": {}, "finish_reason": "stop"}]
+        return web.Response(text="".join(f"data: {json.dumps({'choices': [each]})}\n\n" for each in choices))
+
+    async with fake_server(handle) as url:
+        (sample,) = await send_all(await Client(session, url, "m").adapted(), Workload([Arrival(0, 5, 9)]))
+    assert (sample.error, sample.output_tokens, len(sample.stamps)) == (None, 2, 2)
+
+
 def test_wrong_input_gets_one_line(tmp_path):
     assert "didn't answer a first request" in setpoint("bench", f"127.0.0.1:{free_port()}", code=2)
     assert "--rate must be a number above 0" in setpoint("bench", "127.0.0.1:1", "--rate=nan", code=2)

@@ -9,7 +9,7 @@ from setpoint_tuner.controller import SetKnobs, decide
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict
-from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result
+from setpoint_tuner.state import MOST_TRIALS_KEPT, Goal, Phase, Result
 from tests.support.plant import NAME, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
@@ -253,3 +253,17 @@ def test_a_step_that_runs_out_of_memory_makes_its_knobs_infeasible():
     plant.runs_out_at = lambda knobs: knobs != POOR.start
     (trial,) = plant.run(100, until=lambda state: state.trials).trials
     assert (trial.result, trial.reason) == (Result.CRASHED, "a step ran out of memory")
+
+
+def test_the_end_of_a_burst_earns_a_trial_no_promotion():
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 2})), rate=2.6, seed=1)
+    assert plant.run(300, until=lambda state: state.trial).trial.goal is Goal.SHORTER_WAITS
+    plant.rate = 0.4
+    assert Result.PROMOTED not in results(plant.run(700, until=lambda state: state.trials))
+
+
+def test_an_engine_that_refuses_every_trial_is_not_asked_for_ever():
+    plant = Plant(POOR, clients=16)
+    plant.engines[0].set_knobs = lambda action: None
+    state = plant.run(200)
+    assert state.trials_run <= 6 and "the engine refused its knobs" in state.message

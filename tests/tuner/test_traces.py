@@ -68,6 +68,10 @@ SAVED_FORMS = {
     "day-first": dated("%d/%m/%Y %H:%M:%S.%f"),
     "month-first": dated("%m/%d/%y %I:%M:%S.%f %p"),
     "month-name": dated("%b %d, %Y %H:%M:%S.%f"),
+    "no-date": dated("%H:%M:%S.%f"),
+    "compact": dated("%Y%m%d%H%M%S.%f"),
+    "mooncakes-names-in-seconds": csv("timestamp,input_length,output_length"),
+    "other-names": csv("request_start_time,in_tokens,output_tokens_count"),
     "zoned": dated("%Y-%m-%dT%H:%M:%S.%f+02:00"),
     "date-apart": csv(
         "Date,Time,prompt_tokens,output_tokens", lambda t: f"{START + timedelta(seconds=t):%F,%T.%f}"

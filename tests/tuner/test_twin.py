@@ -137,3 +137,29 @@ def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():
     endless = pool.submit(time.sleep, 10**6)
     pool.close()
     assert endless.done()
+
+
+@pytest.mark.parametrize(
+    "lull", [(0, 1, 86400), (200, 201, 86400), (0, 150, 50)], ids=["stray", "night", "slow"]
+)
+def test_a_lull_does_not_lower_capacity(lull):
+    (first, last, pause), steady, slo = lull, MIXES["chat"].draw(600), Slo(95, {Target.FIRST_TOKEN: 1})
+    delays = (pause * (min(max(index, first), last) - first) for index in range(600))
+    broken = Workload(
+        [replace(each, arrival=each.arrival + d) for each, d in zip(steady.requests, delays, strict=True)]
+    )
+    one, other = (
+        capacity(Replayer(H100.config, H100.cost, each.without_lulls()), Knobs(), slo)
+        for each in (steady, broken)
+    )
+    assert steady.without_lulls() is steady and other == pytest.approx(one, rel=0.15)
+
+
+def test_a_pool_that_just_holds_the_longest_request_serves_it():
+    workload = SyntheticMix(between(3138, 3138), between(20, 20)).draw(20)
+    assert capacity(Replayer(config_of(198), COST, workload), Knobs(gpu_memory_utilization=1), NO_SLO) > 0
+
+
+def test_each_choice_of_a_request_is_load():
+    outcomes = [Outcome(t, t + 0.1, "ok", prompt_tokens=9, output_tokens=10, choices=4) for t in range(50)]
+    assert live_workload(outcomes, 1, since=0, most=600).tokens_per_second == pytest.approx(40, rel=0.05)

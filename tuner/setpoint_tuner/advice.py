@@ -14,7 +14,7 @@ _CLEAR_HEADROOM = 0.15
 @dataclass(frozen=True)
 class Review:
     trial: int
-    gain: float
+    gain: float | None  # None if the trial's steps are no longer at hand
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Advice:
     review: Review | None = None
     is_searching: bool = False
     is_collecting: bool = False  # too few requests have ended for a search
+    misses: int = 0  # of its candidates for this traffic, how many in a row were not promoted
 
 
 def expects_to_meet(findings: Findings, forecast: Forecast, slo: Slo) -> bool:

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 from setpoint_engine.core.knobs import Knobs
@@ -17,7 +18,7 @@ from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.pool import Pool
 from setpoint_tuner.pool import SearchPool as SearchPool
 from setpoint_tuner.slo import Slo, Target, Verdict, judge, read, recent
-from setpoint_tuner.state import ActiveTrial, TunerState
+from setpoint_tuner.state import ActiveTrial, Result, TunerState
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.questions import Assessment, Findings, Question, assess, find, review
 from setpoint_tuner.twin.window import Mix, live_workload, since_last_shift
@@ -88,7 +89,17 @@ class Advisor:
             self._ask(subject, state, observation, policy, now)
         findings = self._search.findings if self._search else None
         is_searching = not findings and not self._is_collecting
-        return Advice(self._forecast, findings, self._review, is_searching, self._is_collecting)
+        since = max(self._lessons_since, state.spec_changed_at or 0)
+        latest = (
+            each for each in reversed(state.trials) if each.ended > since and each.result is not Result.VOIDED
+        )
+        misses = len(list(takewhile(lambda each: each.result is not Result.PROMOTED, latest)))
+        return Advice(self._forecast, findings, self._review, is_searching, self._is_collecting, misses)
+
+    @property
+    def _lessons_since(self) -> float:
+        """What failed on other traffic, or on other hardware, says nothing of this."""
+        return max(self._traffic_since, self._calibration.since)
 
     def _collect(self, now: float) -> None:
         if self._job and self._job[0].done():
@@ -122,7 +133,7 @@ class Advisor:
         elif policy.mode is not Mode.DISABLED and self._needs_search(workload):
             is_met = judge(recent(outcomes, policy.slo, now), policy.slo, now).verdict is not Verdict.MISSED
             self._search = None
-            self._is_collecting = is_met and len(workload.requests) < _REQUESTS_WHILE_MET
+            self._is_collecting = is_met and replicas * len(workload.requests) < _REQUESTS_WHILE_MET
             if not self._is_collecting:
                 self._start_search(_Search(subject, question()), state, observation, now)
         elif self._needs_forecast(outcomes, policy, now):
@@ -164,9 +175,7 @@ class Advisor:
                 if self._forecast and findings.explanation:
                     self._forecast = self._forecast.model_copy(update={"explanation": findings.explanation})
 
-        # What failed on other traffic, or other hardware, says nothing of this.
-        since = max(self._traffic_since, self._calibration.since)
-        lessons = [each for each in lessons_of(state, now) if each.started >= since]
+        lessons = [each for each in lessons_of(state, now) if each.started >= self._lessons_since]
         self._search = search
         self._job = (self._pool.submit(find, search.question, self._calibration.timings, lessons), take)
 
@@ -183,7 +192,9 @@ class Advisor:
         self._job = (self._pool.submit(assess, question, near or 0), take)
 
     def _start_review(self, question: Question, trial: ActiveTrial) -> None:
-        penalty = self._calibration.unexplained_slowness(question.cost)
+        if (penalty := self._calibration.unexplained_slowness(question.cost)) is None:
+            self._review = Review(trial.number, None)
+            return
 
         def take(gain: float) -> None:
             self._review = Review(trial.number, round(gain / penalty, 3))

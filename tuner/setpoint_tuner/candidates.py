@@ -17,7 +17,8 @@ _SAME_RATIO = 1.1
 
 
 def lessons_of(state: TunerState, now: float) -> list[FinishedTrial]:
-    recent = (trial for trial in state.trials if trial.ended > now - _LESSONS_LAST_SECONDS)
+    since = max(now - _LESSONS_LAST_SECONDS, state.spec_changed_at or 0)
+    recent = (trial for trial in state.trials if trial.ended > since)
     return [trial for trial in recent if trial.result is not Result.VOIDED]
 
 

@@ -18,6 +18,7 @@ FIRST_REST_SECONDS = 120
 _RECOVERY_SECONDS = 90
 _PLAIN_GAIN = 1.25  # in tokens a second at today's load: so much shows directly, while a queue stands
 _CLEARING = 0.9
+_MOST_MISSES = 6
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def choose(
     if advice and advice.is_searching:
         return NoTrial(Phase.OBSERVING, "Searching the twin.")
     if advice and advice.findings and advice.forecast and advice.forecast.trusted:
-        return chooser.by_twin(advice.findings, advice.forecast)
+        return chooser.by_twin(advice.findings, advice.forecast, advice.misses)
     return chooser.by_live_results(is_twin_coming=bool(advice and advice.is_collecting))
 
 
@@ -64,11 +65,15 @@ class _Chooser:
     policy: Policy
     propose: CandidateSource
 
-    def by_twin(self, findings: Findings, forecast: Forecast) -> Choice | NoTrial:
+    def by_twin(self, findings: Findings, forecast: Forecast, misses: int) -> Choice | NoTrial:
         slo = self.policy.slo
+        verdict = judge(recent(self.outcomes, slo, self.now), slo, self.now).verdict
+        if misses >= _MOST_MISSES and verdict is not Verdict.MISSED:
+            return NoTrial(
+                Phase.SETTLED, f"Live traffic has turned down {misses} of the twin's candidates in a row."
+            )
         if findings.candidate and findings.prediction:
             return self._try(findings.candidate, findings.prediction, findings.present.now.tokens_per_second)
-        verdict = judge(recent(self.outcomes, slo, self.now), slo, self.now).verdict
         if verdict is Verdict.MISSED and expects_to_meet(findings, forecast, slo):
             return self.by_live_results(is_twin_coming=True)  # it is wrong, or a backlog is still clearing
         need = verdict is not Verdict.MET and shortfall(findings, forecast, slo, self.fleet_size)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from hashlib import sha256
+from itertools import takewhile
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.advice import Advice, as_patch
@@ -73,6 +74,7 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
         edited = [knob for knob in Knob if state.spec_knobs.get(knob) != policy.given.get(knob)]
         knobs = policy.fit(state.knobs, {knob: knobs[knob] for knob in edited})
     state = _finish_trial(state, Conclusion(Result.VOIDED, "the spec changed"), now)
+    is_new_problem = (state.subject, state.rules) != (seen["subject"], rules)
     forecast = state.forecast if state.subject == seen["subject"] else None
     return _update(
         state,
@@ -83,6 +85,7 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
         patch=None,
         forecast=forecast,
         settled_at=None,
+        spec_changed_at=now if is_new_problem else state.spec_changed_at,
         **seen,
     )
 
@@ -166,15 +169,17 @@ def _finish_trial(state: TunerState, conclusion: Conclusion, now: float) -> Tune
         return _update(state, knobs=trial.knobs, failures=0, rest=None)
 
     if conclusion.result is Result.VOIDED:
+        # They aren't failures, but whatever voids one after another would go on doing so.
+        in_a_row = len(list(takewhile(lambda each: each.result is Result.VOIDED, reversed(history))))
+        is_due = in_a_row % _FAILURES_BEFORE_REST == 0 or in_a_row == MOST_TRIALS_KEPT
+    else:
+        state = _update(state, failures=state.failures + 1)
+        in_a_row, is_due = state.failures, state.failures % _FAILURES_BEFORE_REST == 0
+    if not is_due:
         return state
-
-    failures = state.failures + 1
-    rests, since_rest = divmod(failures, _FAILURES_BEFORE_REST)
-    if since_rest:
-        return _update(state, failures=failures)
-    seconds = min(_LONGEST_REST_SECONDS, FIRST_REST_SECONDS * 2 ** (rests - 1))
-    reason = f"{failures} trials in a row were not promoted; in the last, {conclusion.reason}."
-    return _update(state, failures=failures, rest=Rest(until=now + seconds, goal=trial.goal, reason=reason))
+    seconds = min(_LONGEST_REST_SECONDS, FIRST_REST_SECONDS * 2 ** (in_a_row // _FAILURES_BEFORE_REST - 1))
+    reason = f"{in_a_row} trials in a row were not promoted; in the last, {conclusion.reason}."
+    return _update(state, rest=Rest(until=now + seconds, goal=trial.goal, reason=reason))
 
 
 def _actions(state: TunerState, observation: Observation) -> list[SetKnobs]:

@@ -5,7 +5,7 @@ import logging
 import time
 from array import array
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -22,7 +22,9 @@ logger = logging.getLogger(__name__)
 # One process that never answers delays a pass by this much, and no more.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
 _STEPS_KEPT, _OUTCOMES_KEPT = 8192, 4096
+_REPLICAS_AT_FULL_SIZE = 4  # outcomes are kept for each replica, up to so many
 _OUTCOME_SECONDS_KEPT = 180
+_MOST_CHOICES = 128
 
 
 class _GatewayOutcome(BaseModel, allow_inf_nan=False):
@@ -67,7 +69,7 @@ class Monitor:
         self._sources: dict[str, _Source] = {}
         self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
         # By trace id, until the gateway reports the request's end.
-        self._records: dict[str, RequestRecord] = {}
+        self._records: dict[str, list[RequestRecord]] = {}
         self._first_tokens: dict[str, float] = {}
 
     async def observe(
@@ -80,13 +82,15 @@ class Monitor:
         pages = await asyncio.gather(*(self._read_gateway(url, token) for url in gateways))
         replicas = await asyncio.gather(*(self._read_engine(name, url, token) for name, url in urls.items()))
 
+        if (size := _OUTCOMES_KEPT * min(max(1, len(engines)), _REPLICAS_AT_FULL_SIZE)) != self._ended.maxlen:
+            self._ended = deque(self._ended, size)
         still_open = []
         for page, skew in filter(None, pages):
             self._ended.extend(
-                _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, None))
+                _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
                 for each in page.ended
             )
-            still_open += [_join(each, skew, self._first_tokens.get(each.id), None) for each in page.open]
+            still_open += [_join(each, skew, self._first_tokens.get(each.id), ()) for each in page.open]
         outcomes = [*self._ended, *still_open] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
@@ -95,7 +99,7 @@ class Monitor:
         """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
         long_ago = time.time() - _OUTCOME_SECONDS_KEPT
         if len(self._ended) > outcomes:  # each gateway's history arrives whole, after the one before
-            self._ended = deque(sorted(self._ended, key=lambda each: each.end or 0), _OUTCOMES_KEPT)
+            self._ended = deque(sorted(self._ended, key=lambda each: each.end or 0), self._ended.maxlen)
         while len(self._ended) > outcomes and (self._ended[0].end or 0) < long_ago:
             self._ended.popleft()
 
@@ -134,7 +138,8 @@ class Monitor:
         forget_old_steps(source.steps, now)
         self._first_tokens |= report.first_tokens
         for record in report.requests:
-            self._records.setdefault(record.trace_id, record)
+            if len(choices := self._records.setdefault(record.trace_id, [])) < _MOST_CHOICES:
+                choices.append(record)
             if record.first_token is not None:
                 self._first_tokens.setdefault(record.trace_id, record.first_token)
         for by_trace_id in (self._records, self._first_tokens):
@@ -178,7 +183,7 @@ def _bearer(token: str) -> dict[str, str]:
 
 
 def _join(
-    seen: _GatewayOutcome, skew: float, engine_wait: float | None, record: RequestRecord | None
+    seen: _GatewayOutcome, skew: float, engine_wait: float | None, records: Sequence[RequestRecord]
 ) -> Outcome:
     """The gateway's view on our clock. The engine adds lengths, gaps and an unstreamed first token."""
 
@@ -198,12 +203,13 @@ def _join(
         dispatch=ours(seen.dispatch),
         counted=seen.counted,
     )
-    if record is None:
+    if not records:
         return outcome
     return replace(
         outcome,
-        gaps_ms=array("f", record.gaps_ms),  # a tenth of a tuple's memory, and NumPy reads it in place
-        prompt_tokens=record.prompt_tokens,
-        output_tokens=record.output_tokens,
-        cached_tokens=record.cached_tokens,
+        gaps_ms=array("f", records[0].gaps_ms),  # a tenth of a tuple's memory, and NumPy reads it in place
+        prompt_tokens=sum(each.prompt_tokens for each in records) // len(records),
+        output_tokens=sum(each.output_tokens for each in records) // len(records),
+        cached_tokens=sum(each.cached_tokens for each in records) // len(records),
+        choices=len(records),
     )

@@ -28,10 +28,11 @@ class Outcome:
     gaps_ms: Sequence[float] = ()
     dispatch: float | None = None  # when it left the gateway's queue
     counted: bool = True  # False for batch work, and for what a tenant sent beyond its share
-    # From its engine's record, so 0 until it has ended there.
+    # From its engine's records, so 0 until it has ended there. With several choices, these are their means.
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    choices: int = 1
 
     @property
     def is_judged(self) -> bool:

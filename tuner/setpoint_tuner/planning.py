@@ -21,7 +21,7 @@ from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.workload import Workload
 
 _SEARCHED, _MEASURED = 1000, 3000  # requests
-_PEAK_SECONDS = 300
+_PEAK_SECONDS, _SHORTEST_PEAK_SECONDS = 300, 10
 _PROFILE_ERROR = 0.05
 
 
@@ -58,7 +58,8 @@ class Planner:
         self.config.check(start)
         trace = trace.within(self.config.longest_request(start))
         whole = Workload(trace.requests)
-        replayer = self._replayer(whole, _SEARCHED)
+        busy = whole.without_lulls()
+        replayer = self._replayer(busy, _SEARCHED)
         ceilings = dict.fromkeys((Knob.BUDGET, Knob.CHUNK), REACH * float(profile.largest_step))
         ceilings[Knob.SEQUENCES] = REACH * profile.most_decodes
         problem = Problem(replayer, self.config, self.policy, start, ceilings)
@@ -75,7 +76,7 @@ class Planner:
         )
 
         # On more of the trace than was searched, since a winner is partly lucky in its window.
-        replayer, peak = self._replayer(whole, _MEASURED), _peak(whole)
+        replayer, peak = self._replayer(busy, _MEASURED), _peak(whole)
         first = self._measure(replayer, start, slo, to_beat, peak)
         best = (
             first if found.knobs == start else self._measure(replayer, found.knobs, slo, found.capacity, peak)
@@ -123,6 +124,8 @@ class Planner:
             cautions.append(
                 f"With under {FEWEST_REPLAYED} requests, the trace says little about a percentile."
             )
+        if whole.period < _PEAK_SECONDS:
+            cautions.append(f"The trace covers {whole.period:.3g} s, and its rate is taken to go on.")
         if not self.policy.slo.targets:
             cautions.append(
                 "spec.slo sets no target, so the figures are the most that a replica keeps up with."
@@ -133,7 +136,7 @@ class Planner:
 def _peak(workload: Workload) -> float:
     """Output tokens a second, asked for in the busiest five minutes."""
     if workload.period <= _PEAK_SECONDS:
-        return workload.tokens_per_second
+        return workload.output_tokens / max(workload.period, _SHORTEST_PEAK_SECONDS)
     times = np.array([each.arrival for each in workload.requests])
     totals = np.cumsum([0, *(each.output_tokens for each in workload.requests)])
     return float((totals[np.searchsorted(times, times + _PEAK_SECONDS)] - totals[:-1]).max() / _PEAK_SECONDS)

@@ -83,9 +83,10 @@ class ActiveTrial(Stored):
 
     @property
     def knobs_in_force(self) -> Knobs:
-        """A control window keeps the trial's memory, so that the pool is resized only once."""
+        """A control window keeps a trial's smaller pool, so that it is resized only once."""
         if self.showing and self.showing.in_control:
-            return replace(self.baseline.knobs, gpu_memory_utilization=self.knobs.gpu_memory_utilization)
+            share = min(self.knobs.gpu_memory_utilization, self.baseline.knobs.gpu_memory_utilization)
+            return replace(self.baseline.knobs, gpu_memory_utilization=share)
         return self.knobs
 
     @property
@@ -133,3 +134,4 @@ class TunerState(Stored):
     spec_knobs: dict[Knob, int | float] = {}
     subject: str = ""
     rules: str = ""
+    spec_changed_at: Timestamp | None = None  # earlier trials teach nothing

@@ -21,7 +21,7 @@ LEASE_SECONDS = 30
 _LONGEST_SECONDS, _LONGEST_SECONDS_FOR_CAPACITY = 600, 3600
 _SILENCE_SECONDS = 10
 # Standard errors. High, because the evidence is looked at again on every pass.
-_SURE = 3.0
+_SURE, _SURE_AT_ONE_LOOK = 3.0, 2.0
 _UNDECIDED_BUSY_SECONDS = 45
 _GAIN_BEYOND_DRIFT = 1.5
 
@@ -54,16 +54,16 @@ def conclude(
     peers = [
         each for each in observation.replicas if each is not replica and each.knobs == trial.baseline.knobs
     ]
-    news: Conclusion | Showing | None
+    news: Conclusion | Showing | None = None
     if trial.showing is None:
         news = _first_window(trial, evidence, slo, now, has_peers=bool(peers))
     elif trial.showing.in_review:
         news = _review(trial, advice)
-    else:
-        if peers and not trial.showing.in_control:
-            busiest = max(peers, key=lambda each: len(each.steps_at_knobs))
-            evidence = Evidence(trial, busiest, observation.outcomes, slo, now)
+    elif trial.showing.in_control:
         news = _control(trial, trial.showing, evidence)
+    elif peers:
+        busiest = max(peers, key=lambda each: len(each.steps_at_knobs))
+        news = _control(trial, trial.showing, Evidence(trial, busiest, observation.outcomes, slo, now))
     longest = _LONGEST_SECONDS_FOR_CAPACITY if trial.goal is Goal.CAPACITY else _LONGEST_SECONDS
     if news is None and now - trial.started > longest:
         return Conclusion(Result.VOIDED, "too little traffic came to decide it")
@@ -81,7 +81,7 @@ def _disturbance(
         is_dead = trial.silent_since is not None and now - trial.silent_since > _SILENCE_SECONDS
         return Conclusion(Result.CRASHED, "the engine stopped answering") if is_dead else None
     if replica.lease != trial.lease or replica.knobs != trial.knobs_in_force:
-        return Conclusion(Result.VOIDED, "its lease ended")
+        return Conclusion(Result.VOIDED, "its lease ended, or the engine refused its knobs")
     if observation.outcomes is None:
         return Conclusion(Result.VOIDED, "the gateway stopped answering, so harm could go unseen")
     return None
@@ -110,7 +110,8 @@ def _first_window(
 
     # Going back would cost users more than it could show, and a pool shouldn't be resized back and forth.
     grows_pool = trial.knobs.gpu_memory_utilization > trial.baseline.knobs.gpu_memory_utilization
-    needs_control = has_peers or not (gain >= _GAIN_BEYOND_DRIFT or grows_pool)
+    follows_load = trial.goal is Goal.SHORTER_WAITS  # the end of a burst would shorten them by any amount
+    needs_control = has_peers or follows_load or not (gain >= _GAIN_BEYOND_DRIFT or grows_pool)
     if not needs_control and trial.goal is not Goal.CAPACITY:
         return Conclusion(Result.PROMOTED, change, gain)
     return Showing(
@@ -130,7 +131,9 @@ def _control(trial: ActiveTrial, showing: Showing, control: Evidence) -> Conclus
     # Against whichever did better, the window before the trial or the control.
     best = min(trial.baseline.measure, measure, key=lambda each: _gain(trial.goal, each, showing.measure))
     gain, change = _gain(trial.goal, best, showing.measure), _describe(trial.goal, best, showing.measure)
-    if gain >= max(SMALLEST_GAIN, math.exp(math.hypot(best.error, showing.measure.error))):
+    if gain >= max(
+        SMALLEST_GAIN, math.exp(_SURE_AT_ONE_LOOK * math.hypot(best.error, showing.measure.error))
+    ):
         return Conclusion(Result.PROMOTED, change, gain)
     return Conclusion(Result.NO_GAIN, f"against a control, {change}", gain)
 
@@ -140,7 +143,8 @@ def _review(trial: ActiveTrial, advice: Advice | None) -> Conclusion | None:
         return Conclusion(Result.VOIDED, "the twin stopped answering")
     if not (advice.review and advice.review.trial == trial.number):
         return None
-    gain = advice.review.gain
+    if (gain := advice.review.gain) is None:
+        return Conclusion(Result.VOIDED, "the operator restarted, and its steps were lost")
     result = Result.PROMOTED if gain >= SMALLEST_GAIN else Result.NO_GAIN
     return Conclusion(result, f"its steps show {gain:.3g} times the capacity", gain)
 

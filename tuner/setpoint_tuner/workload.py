@@ -1,12 +1,14 @@
 """Traffic as times and lengths, whether it comes from a trace, a live window or a synthetic mix."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, pairwise
+from itertools import accumulate, chain, cycle, islice, pairwise
+from statistics import fmean
 
-_RUN = 10
+_RUN, _STRETCH = 10, 100  # in requests
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,32 @@ class Workload:
                 requests.append(replace(what, arrival=now))
                 now += pause
         return Workload(requests, self.clients)
+
+    def without_lulls(self) -> "Workload":
+        """Stretches far quieter than the busy ones take a busy one's rhythm.
+
+        Capacity is a mean rate, so a night or a stray timestamp would otherwise count against it.
+        """
+        size = min(_STRETCH, (len(self.requests) - 1) // 4)
+        if size < 2:
+            return self
+        pauses = [later.arrival - earlier.arrival for earlier, later in pairwise(self.requests)]
+        count = len(pauses) // size
+        stretches = [
+            pauses[len(pauses) * index // count : len(pauses) * (index + 1) // count]
+            for index in range(count)
+        ]
+        busy = sorted(map(fmean, stretches))[count // 4]
+        slowest = busy * (1 + 10 / math.sqrt(size))  # beyond chance, even for bursty traffic
+        if not busy or all(fmean(each) <= slowest for each in stretches):
+            return self
+        spare = cycle(chain.from_iterable(each for each in stretches if fmean(each) <= slowest))
+        kept = (each if fmean(each) <= slowest else list(islice(spare, len(each))) for each in stretches)
+        times = accumulate(chain.from_iterable(kept), initial=0.0)
+        return Workload(
+            [replace(each, arrival=time) for each, time in zip(self.requests, times, strict=True)],
+            self.clients,
+        )
 
     def excerpt(self, size: int, pieces: int = 4) -> "Workload":
         """A few unbroken runs from across the whole, end to end, so that bursts and prefixes survive."""

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, Literal
 
 import aiohttp
@@ -13,6 +13,7 @@ import aiohttp
 from setpoint_tuner.workload import Arrival
 
 Style = Literal["tokens", "text", "chat"]
+_STYLES: tuple[Style, ...] = ("tokens", "text", "chat")
 _IDS = range(10, 250)  # in every vocabulary
 # Each is one token in the common tokenizers.
 _WORDS = ("time", "year", "day", "way", "world", "life", "hand", "part", "place", "case", "work", "point")
@@ -45,22 +46,25 @@ class Client:
     url: str  # without /v1
     model: str | None = None
     style: Style = "tokens"
+    fixes_length: bool = True  # by fields that not every server takes
     # Prompts differ from run to run, or the second would be served from the prefix cache.
     salt: float = field(default_factory=random.random)
 
     async def adapted(self) -> "Client":
-        """Learns the model's name, warms the server up, and turns to text if it takes no token ids."""
-        client = replace(self, model=self.model or await self._first_model())
-        for style in (self.style, "text") if self.style == "tokens" else (self.style,):
-            client = replace(client, style=style)
+        """Learns the model's name, warms the server up, and finds the most exact request that it takes."""
+        named, errors = replace(self, model=self.model or await self._first_model()), list[str]()
+        for fixes_length, style in product((True, False), _STYLES[_STYLES.index(self.style) :]):
+            client = replace(named, style=style, fixes_length=fixes_length)
             error = (await client.send(Arrival(0, 8, 2), Sample(time.monotonic()))).error
-            if error is None:
+            # After these it is there, and such failures are to be counted.
+            if error is None or error.startswith(("HTTP 429", "HTTP 502", "HTTP 503")):
                 return client
-            if not error.startswith(("HTTP 400", "HTTP 422")):
+            errors.append(error)
+            if not error.startswith(("HTTP 400", "HTTP 404", "HTTP 405", "HTTP 422", "HTTP 500")):
                 break
-        if str(error).startswith(("HTTP 429", "HTTP 5")):  # it is there, and such failures are to be counted
-            return client
-        raise BenchError(f"{self.url} didn't answer a first request: {error}")
+        if errors[0].startswith(("HTTP 5", "the stream was cut", "stream error")):
+            return named
+        raise BenchError(f"{self.url} didn't answer a first request: {errors[0]}")
 
     async def send(self, what: Arrival, sample: Sample) -> Sample:
         route = "chat/completions" if self.style == "chat" else "completions"
@@ -97,9 +101,9 @@ class Client:
             if self.style == "chat"
             else {"prompt": prompt}
         )
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        fixed = {"max_tokens": what.output_tokens, "ignore_eos": True, "temperature": 0}
-        return ({"model": self.model} if self.model else {}) | asked | streaming | fixed
+        basic = {"stream": True, "max_tokens": what.output_tokens, "temperature": 0}
+        extra = {"ignore_eos": True, "stream_options": {"include_usage": True}} if self.fixes_length else {}
+        return ({"model": self.model} if self.model else {}) | asked | basic | extra
 
     async def _first_model(self) -> str | None:
         try:
@@ -111,7 +115,7 @@ class Client:
 
 async def _read_stream(reply: aiohttp.ClientResponse, sample: Sample) -> str | None:
     """Returns what went wrong."""
-    is_whole, counted = False, None
+    is_whole, counted, blanks = False, None, list[int]()
     async for line in reply.content:
         if not line.startswith(b"data:"):
             continue
@@ -124,10 +128,15 @@ async def _read_stream(reply: aiohttp.ClientResponse, sample: Sample) -> str | N
         counted = (event.get("usage") or {}).get("completion_tokens", counted)
         for choice in event.get("choices") or ():
             is_whole |= bool(choice.get("finish_reason"))
-            delta = choice.get("delta")
-            is_bare_role = delta is not None and not delta.get("content") and "content" not in delta
-            if not is_bare_role:
-                sample.stamps.append(time.monotonic())
+            delta = choice.get("delta") or {}
+            has_content = choice.get("text") or any(value for name, value in delta.items() if name != "role")
+            if not has_content and (delta.get("role") or choice.get("finish_reason")):
+                blanks.append(len(sample.stamps))
+            sample.stamps.append(time.monotonic())
+    # Servers open and close with chunks that hold no token. But a token may have no text, so usage decides.
+    surplus = len(sample.stamps) - max(1, int(counted or 0))
+    for index in reversed(blanks[: max(0, surplus)]):
+        del sample.stamps[index]
     sample.output_tokens = int(counted or len(sample.stamps))
     return None if is_whole and sample.stamps else "the stream was cut short"
 

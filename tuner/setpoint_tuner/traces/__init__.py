@@ -61,7 +61,11 @@ def _from_table(table: Table, time_unit: str | None) -> Trace:
     if columns.date is not None and all(re.match(r"[0-9]{1,2}:|$", each) for each in moments):
         moments = [f"{day} {time}" for day, time in zip(cells(columns.date), moments, strict=True)]
     times, assumed = read_times(
-        moments, unit=time_unit, named_unit=columns.time_unit, separator=table.separator
+        moments,
+        unit=time_unit,
+        named_unit=columns.time_unit,
+        separator=table.separator,
+        is_mooncake=columns.is_mooncake,
     )
     counts = (read_counts(cells(index)) for index in (columns.prompt, columns.output, columns.cached))
 

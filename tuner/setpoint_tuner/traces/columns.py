@@ -10,20 +10,20 @@ SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 _SPELLED_UNITS = {"sec": "s", "secs": "s", "seconds": "s", "millis": "ms", "milliseconds": "ms"}
 _SPELLED_UNITS |= {"micros": "us", "microseconds": "us", "nanos": "ns", "nanoseconds": "ns"}
 
-_SIZE = "(tokens?|toks|tokencount|tokenlength|length|len|size)"
+_SIZE = "((tokens?|toks)(count|length|len|num)?|length|len|size)"
 # For each, the surer names come first. A header is matched in lower case, without its punctuation.
 _NAMES = {
     "time": (
         "(request|arrival)?timestamp|arrival(time)?|arrivedat",
-        "(request|start|send|date)?time|ts|(created|started|received|sent)(at)?",
+        "(request|req)?(start|send|date|unix|epoch|event)?time(stamp)?|ts|epoch|(created|started|received|sent)(at)?",
         "date|offset|start|t",
     ),
     "prompt": (
-        f"(usage|num|n)?(context|input|prompt|request|prefill|query){_SIZE}|tokensin",
+        f"(usage|num|n)?(context|input|in|prompt|request|prefill|query){_SIZE}|tokensin",
         "isl|input|prompt",
     ),
     "output": (
-        f"(usage|num|n)?(generated|gen|output|completion|response|decode|answer){_SIZE}|tokensout",
+        f"(usage|num|n)?(generated|gen|output|out|completion|response|decode|answer){_SIZE}|tokensout",
         "osl|output|completion",
     ),
     "prefix": ("hashids",),
@@ -47,6 +47,7 @@ class Columns:
     cached: int | None
     date: int | None  # where the day has a column of its own
     time_unit: str | None  # if the header tells
+    is_mooncake: bool  # that format counts in milliseconds, and doesn't say so
 
 
 def count_needed(header: Sequence[str]) -> int:
@@ -69,11 +70,10 @@ def find_columns(header: Sequence[str]) -> Columns:
 
     time, prompt, output = map(need, _EXAMPLES)
     plain = [_split_unit(name)[0] for name in header]
-    # Mooncake's format counts in milliseconds, and doesn't say so.
     is_mooncake = (plain[time], plain[prompt], plain[output]) == ("timestamp", "inputlength", "outputlength")
-    unit = _split_unit(header[time])[1] or ("ms" if is_mooncake else None)
+    unit = _split_unit(header[time])[1]
     date = plain.index("date") if "date" in plain and plain[time] != "date" else None
-    return Columns(time, prompt, output, find("prefix"), find("cached"), date, unit)
+    return Columns(time, prompt, output, find("prefix"), find("cached"), date, unit, is_mooncake)
 
 
 def unit_named(text: str) -> str | None:

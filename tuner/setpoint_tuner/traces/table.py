@@ -92,14 +92,12 @@ def _from_csv(text: str) -> Table:
         lines.seek(0)
         reader = csv.reader(islice(lines, skipped, None), delimiter=separator, skipinitialspace=True)
         header, rows = _cells(next(reader)), []
+        overlong: list[int] = []  # the first and the last such line
         for row in islice(reader, 2 * MOST_ROWS):
             cells = _cells(row)
             if any(cells) and cells != header and not _is_remark(cells):  # joined files repeat a header
                 if any(cells[len(header) :]):
-                    raise TraceError(
-                        f"line {skipped + reader.line_num} has more cells than the header; "
-                        f"put quotes around values that hold {separator!r}"
-                    )
+                    cells, overlong = [], [*overlong[:1], skipped + reader.line_num]
                 if separator.join(row).count("\n") > 1 and any(cell.count(separator) > 50 for cell in row):
                     raise TraceError(
                         f"a quote that is never closed runs on to line {skipped + reader.line_num}"
@@ -107,6 +105,11 @@ def _from_csv(text: str) -> Table:
                 rows.append((skipped + reader.line_num, cells))
     except csv.Error as error:
         raise TraceError(f"it isn't valid CSV; look for a quote that is never closed ({error})") from None
+    if sum(not cells for _, cells in rows) > len(rows) / 10:  # more than a damaged line here and there
+        raise TraceError(
+            f"line {overlong[0]} has more cells than the header; "
+            f"put quotes around values that hold {separator!r}"
+        )
     return Table(header, rows, separator)
 
 
@@ -163,7 +166,7 @@ def _without_trailing_commas(decoder: json.JSONDecoder, line: str) -> Any:
 
 def _flattened(record: Any) -> Iterator[tuple[str, str]]:
     for key, value in record.items() if isinstance(record, dict) else ():
-        if key.lower() == "usage":
+        if key.lower() in ("usage", "prompt_tokens_details"):
             yield from _flattened(value)
         elif isinstance(value, str | list):
             yield key.strip().lower(), str(value).strip()

@@ -6,6 +6,7 @@ import statistics
 import warnings
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import pairwise
 
 from dateutil import parser as dates
 
@@ -17,7 +18,9 @@ _SPACING = str.maketrans("", "", " _'\N{RIGHT SINGLE QUOTATION MARK}")
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 _DAY_AND_MONTH = re.compile(r"([0-9]{1,2})([/.-])([0-9]{1,2})\2([0-9]{4}|[0-9]{2})(?![0-9])")
 _MINUTES_ONLY = re.compile(r"[0-9]{1,2}:[0-9]{2}[.,][0-9]+")
-_LONGEST_TIME = 64
+_TIME_OF_DAY = re.compile(r"[0-9]{1,2}:")
+_COMPACT_DATE = re.compile(r"20[0-9]{2}[01][0-9][0-3][0-9][0-2][0-9]([0-5][0-9]){2}(\.[0-9]+)?")
+_LONGEST_TIME, _LATEST, _DAY = 64, 1e11, 86400
 _EPOCH_SECONDS = (5e8, 5e9)  # 1985 to 2128
 _SPREADSHEET_DAYS = (36526, 73051)  # 2000 to 2100
 
@@ -63,9 +66,16 @@ def read_counts(cells: Sequence[str]) -> list[float | None]:
 
 
 def read_times(
-    cells: Sequence[str], *, unit: str | None, named_unit: str | None, separator: str | None
+    cells: Sequence[str],
+    *,
+    unit: str | None,
+    named_unit: str | None,
+    separator: str | None,
+    is_mooncake: bool,
 ) -> tuple[list[float | None], str | None]:
     """In seconds, and the unit that was assumed, if one had to be."""
+    if all(_COMPACT_DATE.fullmatch(cell) for cell in cells if cell):
+        cells = [cell and f"{cell[:8]}T{cell[8:]}" for cell in cells]
     if sum(bool(_NUMBER.fullmatch(cell.translate(_SPACING))) for cell in cells) <= sum(map(bool, cells)) / 2:
         return _read_dates(cells), None
     numbers = read_numbers(
@@ -74,11 +84,13 @@ def read_times(
     known = [number for number in numbers if number is not None] or [0]
     middle, span = statistics.median(known), max(known) - min(known)
     since_epoch = [name for name, size in SECONDS_IN.items() if _within(middle * size, _EPOCH_SECONDS)]
-    if not unit and not since_epoch and _within(middle, _SPREADSHEET_DAYS) and 0 < span < len(known) / 500:
-        return [number and round(number * 86400, 3) for number in numbers], "days"
     told = unit or next(iter(since_epoch), named_unit)
-    size = SECONDS_IN[told or "s"]
-    return [number and number * size for number in numbers], None if told else "seconds"
+    if not told and _within(middle, _SPREADSHEET_DAYS) and 0 < span < len(known) / 50:
+        return [number and round(number * 86400, 3) for number in numbers], "a spreadsheet's days"
+    in_ms = not told and is_mooncake and all(number % 1 == 0 for number in known)
+    size = SECONDS_IN[told or ("ms" if in_ms else "s")]
+    times = [None if number is None or abs(number * size) > _LATEST else number * size for number in numbers]
+    return times, None if told else "milliseconds, as in Mooncake's traces" if in_ms else "seconds"
 
 
 def _has_comma(cells: Sequence[str]) -> bool:
@@ -99,7 +111,17 @@ def _read_dates(cells: Sequence[str]) -> list[float | None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", dates.UnknownTimezoneWarning)  # only differences in time matter
         parsed = {cell: _read_date(cell, day_first) for cell in set(cells)}
-    return [parsed[cell] for cell in cells]
+    times = [parsed[cell] for cell in cells]
+    return (
+        _across_midnight(times) if all(_TIME_OF_DAY.match(cell) for cell in cells if parsed[cell]) else times
+    )
+
+
+def _across_midnight(times: list[float | None]) -> list[float | None]:
+    """Times of day with no date start after their longest pause, wherever on the clock that is."""
+    known = sorted(time for time in times if time is not None) or [0]
+    _, start = max((later - earlier, later) for earlier, later in pairwise([known[-1] - _DAY, *known]))
+    return [time + _DAY if time is not None and time < start else time for time in times]
 
 
 def _is_day_first(days: dict[str, re.Match[str]]) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.observation import Replica
 from setpoint_tuner.state import ActiveTrial
 from setpoint_tuner.twin.cost import CostModel
@@ -47,9 +48,15 @@ class Calibration:
             self._all.merge(new)
             self._unfitted.merge(new)
             if trial:
-                is_tried = replica.name == trial.replica and replica.knobs == trial.knobs
-                (self._on_trial if is_tried else self._beside_trial).merge(new)
+                self._sort_into_arms(steps, trial, is_tried=replica.name == trial.replica)
         self._read_up_to = read_up_to
+
+    def _sort_into_arms(self, steps: Sequence[StepRecord], trial: ActiveTrial, *, is_tried: bool) -> None:
+        """By time, because after a restart they come all at once."""
+        end = trial.showing.ended if trial.showing and trial.showing.in_control else math.inf
+        during = [step for step in steps if step.start >= trial.started]
+        self._on_trial.merge(Timings([step for step in during if is_tried and step.start < end]))
+        self._beside_trial.merge(Timings([step for step in during if not is_tried or step.start >= end]))
 
     def refit(self, replicas: Sequence[Replica]) -> tuple[CostModel, float]:
         """The model, and its error: that of the last one, on the steps since, in shapes that it had seen."""
@@ -74,8 +81,8 @@ class Calibration:
         )
         return now / then
 
-    def unexplained_slowness(self, cost: CostModel) -> float:
+    def unexplained_slowness(self, cost: CostModel) -> float | None:
         """How much slower a trial's steps were than those around them, beyond what shapes explain."""
         if not (self._on_trial.steps and self._beside_trial.steps):
-            return 1.0
+            return None
         return max(1.0, slowness(cost, self._on_trial) / slowness(cost, self._beside_trial) / _DRIFT)

@@ -61,7 +61,8 @@ class Replayer:
         uses = Counter(name for each in workload.requests for name in each.prefix)
         self._common = {name for name, count in uses.items() if count >= 3 + len(workload.requests) // 50}
         self._config = config
-        self._is_plain = not uses and config.admission is Admission.MAX_UTILIZATION
+        has_unknown_hits = any(each.prefix and not each.cached_tokens for each in workload.requests)
+        self._is_plain = not has_unknown_hits and config.admission is Admission.MAX_UTILIZATION
         self._longest = max(each.prompt_tokens + each.output_tokens for each in workload.requests)
         self._filling_steps = np.percentile([each.output_tokens for each in workload.requests], 95)
         self._block_names: dict[int, list[list[bytes]]] = {}
@@ -90,10 +91,13 @@ class Replayer:
             if self._is_plain and roomy > self._longest:
                 with suppress(_OutgrownError):
                     return run(boundless(self._config), roomy)
-            replay = run(self._coarse)
+            replay = run(
+                self._coarse if self._coarse.longest_request(knobs) >= self._longest else self._config
+            )
             # Large blocks leave slack that spares requests from preemption, so they flatter a full pool.
             is_pool_full = replay.preemptions > _FEW_PREEMPTIONS * len(self.workload.requests)
-            if is_pool_full and self._fine != self._coarse and (not give_up or replay.meets(slo)):
+            is_finer = self._fine != self._coarse and self._fine.longest_request(knobs) >= self._longest
+            if is_pool_full and is_finer and (not give_up or replay.meets(slo)):
                 return run(self._fine)
             return replay
         except (SettingError, RequestError):  # the knobs leave too little memory

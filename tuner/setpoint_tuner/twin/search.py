@@ -218,9 +218,9 @@ def _break_ties(problem: Problem, race: _Race, slo: Slo) -> Found:
         if is_simpler and race.ties(back):
             knobs = back
 
-    # What the prefix cache gains from memory doesn't show in a short window.
+    # More memory brings more prefix hits than a short window can show, so there it is no tie.
     if any(each.prefix or each.cached_tokens for each in replayer.workload.requests):
-        share = max(knobs.gpu_memory_utilization, problem.present.gpu_memory_utilization)
+        share = problem.range_of(Knob.MEMORY)[1]
     else:
         load = None if replayer.workload.clients else race.leader.capacity
         peak = problem.config.memory.blocks_for(replayer.replay(knobs, slo, load=load).peak_tokens)

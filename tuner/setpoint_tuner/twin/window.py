@@ -12,7 +12,7 @@ from setpoint_tuner.observation import Outcome
 from setpoint_tuner.workload import Arrival, Workload
 
 FEWEST_REQUESTS = 20
-_LONGEST_PAUSE_SECONDS, _LONGEST_PAUSE_RATIO = 30, 20
+_LULL = 0.4  # of the busy rate
 _SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 5
 _SHARED_BY = 3  # so many hits of one length are taken for a system prompt
 
@@ -29,7 +29,7 @@ class Mix:
     @classmethod
     def of(cls, workload: Workload) -> Self:
         count = len(workload.requests)
-        cached = sum(each.cached_tokens + len(each.prefix) * each.prefix_span for each in workload.requests)
+        cached = sum(each.cached_tokens for each in workload.requests)
         uncached = workload.prompt_tokens - cached
         return cls(uncached / count, workload.output_tokens / count, workload.clients or 0, count)
 
@@ -79,24 +79,25 @@ def live_workload(outcomes: Sequence[Outcome], replicas: int, *, since: float, m
     if min(len(served), len(times)) < FEWEST_REQUESTS:
         return None
 
-    # A quiet night is no part of the rhythm.
-    pauses = np.diff(times, prepend=times[0])
-    arrivals = np.minimum(
-        pauses, max(_LONGEST_PAUSE_SECONDS, _LONGEST_PAUSE_RATIO * np.median(pauses))
-    ).cumsum()
     hits = Counter(each.cached_tokens for each in served)
+    lengths = (served[index * len(served) // len(times)] for index in range(len(times)))
     requests = [
-        _arrival(served[index * len(served) // len(times)], arrival, hits)
-        for index, arrival in enumerate(arrivals.tolist())
+        _arrival(each, arrival, hits)
+        for each, arrival in zip(lengths, (times - times[0]).tolist(), strict=True)
+        for _ in range(each.choices)
     ]
     clients = _closed_loop_clients(outcomes, times[len(times) // 2], times[-1])
-    return Workload(requests, clients and math.ceil(clients / replicas))
+    choices = len(requests) / len(times)
+    workload = Workload(requests[-most:], clients and math.ceil(clients * choices / replicas)).without_lulls()
+    latest = Workload(requests[-max(FEWEST_REQUESTS, len(workload.requests) // 8) :])
+    rate, latest_rate = (len(each.requests) / each.period for each in (workload, latest))
+    return workload.at_rate(latest_rate) if latest_rate < _LULL * rate else workload
 
 
 def _arrival(lengths: Outcome, arrival: float, hits: Counter[int]) -> Arrival:
     prompt, output, cached = lengths.prompt_tokens, lengths.output_tokens, lengths.cached_tokens
     if cached and hits[cached] >= _SHARED_BY:
-        return Arrival(arrival, prompt, output, prefix=(cached,), prefix_span=cached)
+        return Arrival(arrival, prompt, output, prefix=(cached,), prefix_span=cached, cached_tokens=cached)
     return Arrival(arrival, prompt, output, cached_tokens=cached)
 
 
