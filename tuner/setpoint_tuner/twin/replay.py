@@ -32,7 +32,7 @@ class Replay:
     tokens_per_second: float
     seconds: Mapping[Target, float]  # each at the SLO's percentile
     keeps_up: bool = True
-    progress: float = 1.0  # less if it was given up, since it could no longer meet the SLO
+    progress: float = 1.0  # less if it could no longer meet the SLO, and `seconds` are only so far
     preemptions: int = 0
     peak_tokens: int = 0  # in the KV cache
 
@@ -133,7 +133,8 @@ class Replayer:
                         (1 - engine.scheduler.num_waiting / sent) * workload.tokens_per_second / stretch
                     )
                     progress = sent / (size + (lap_start[0] if lap_start else sent))
-                    return Replay(delivered, {}, keeps_up=False, progress=progress)
+                    seconds = engine.tally.percentiles(slo.percentile, self.clock.noise)
+                    return Replay(delivered, seconds, keeps_up=False, progress=progress)
             names = self._names(sent, config.memory.block_size) if config.prefix_caching else None
             engine.add(workload.requests[sent % size], arrival, names)
             sent += 1

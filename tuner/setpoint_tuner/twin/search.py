@@ -7,6 +7,7 @@ above the best capacity so far, and given up as soon as it must miss. Only a new
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -18,7 +19,7 @@ from setpoint_tuner.twin.capacity import PRECISION, capacity, closed_loop_worth
 from setpoint_tuner.twin.replay import Replayer
 
 _SMALLEST_STEP = 8
-_RUNGS = 8
+_RUNGS, _HALVINGS = 4, 8
 _OPTUNA_SHARE = 0.6
 _POLISH_RATIOS = (1.6, 1.25, 1.1, 1.04)
 _TIE = 0.99
@@ -49,6 +50,10 @@ class Problem:
         within = {knob.value: min(max(values[knob], low), high) for knob, (low, high) in ranges.items()}
         return to_knobs(within, self.present, self.policy)
 
+    def limited_by(self, budget: float) -> Knobs:
+        """With nothing else in the way."""
+        return self.knobs_at(dict.fromkeys(Knob, math.inf) | {Knob.BUDGET: budget})
+
     def allows(self, knobs: Knobs) -> bool:
         return is_servable(knobs, self.present, self.config) and is_new(knobs, self.present, self.lessons)
 
@@ -63,12 +68,15 @@ class _Race:
     def __init__(self, problem: Problem, slo: Slo, leader: Found, on_setting: Callable[[], None]) -> None:
         self.leader = leader
         self.scores: dict[Knobs, float] = {}
+        self.with_long_gaps: set[Knobs] = set()
         self._problem, self._slo, self._on_setting = problem, slo, on_setting
 
     def score(self, knobs: Knobs, near: float = 0) -> float:
         """Its capacity if it takes the lead, and otherwise an estimate from how soon it fell behind."""
         if knobs not in self.scores:
-            self.scores[knobs] = self._run(knobs, near) if self._problem.allows(knobs) else 0.0
+            # Even one that may not be tried is run, since it still shows which side of the cliff it is on.
+            score = self._run(knobs, near)
+            self.scores[knobs] = score if self._problem.allows(knobs) else 0.0
             if self.scores[knobs] > self.leader.capacity * PRECISION**0.5:
                 self.leader = Found(knobs, self.scores[knobs])
             self._on_setting()
@@ -84,13 +92,20 @@ class _Race:
 
     def _run(self, knobs: Knobs, near: float) -> float:
         replayer, slo, best = self._problem.replayer, self._slo, self.leader.capacity
-        if replayer.workload.clients or not best:
+        is_racing = best and not replayer.workload.clients
+        replay = replayer.replay(
+            knobs, slo, load=best * PRECISION if is_racing else None, give_up=bool(is_racing)
+        )
+        if Target.INTER_TOKEN in replay.missed(slo):
+            self.with_long_gaps.add(knobs)
+        if replayer.workload.clients:
+            return closed_loop_worth(replay, slo)
+        if not best:
             return capacity(replayer, knobs, slo, near=near)
-        replay = replayer.replay(knobs, slo, load=best * PRECISION, give_up=True)
         if replay.meets(slo):
             return capacity(replayer, knobs, slo, near=best * PRECISION, holds_there=True)
         shortfall = (
-            max(1, replay.strain(slo)) ** -0.05 if replay.seconds else 0.95 * math.sqrt(replay.progress)
+            max(1, replay.strain(slo)) ** -0.05 if replay.progress == 1 else 0.95 * math.sqrt(replay.progress)
         )
         return min(best, replay.tokens_per_second) * shortfall
 
@@ -140,9 +155,8 @@ def _best_few(race: _Race) -> list[Knobs]:
 
 def out_of_reach(problem: Problem, slo: Slo) -> list[Target]:
     """The targets that a request misses even with the engine to itself."""
-    largest = problem.knobs_at(dict.fromkeys(Knob, math.inf))
     missed = set(slo.targets)
-    for knobs in (problem.present, largest, *_ladder(problem)):
+    for knobs in (problem.present, *_ladder(problem)):
         missed &= problem.replayer.replay(knobs, slo, clients=1).missed(slo)
         if not missed:
             break
@@ -173,7 +187,7 @@ def _explore(problem: Problem, race: _Race, settings: int, seed: int) -> None:
 
     if not race.scores:
         tell(problem.present, race.leader.capacity)
-        for knobs in _ladder(problem):
+        for knobs in chain(_toward_the_cliff(problem, race), _ladder(problem)):
             race.score(knobs)
     for knobs, score in race.scores.items():
         tell(knobs, score)
@@ -189,16 +203,23 @@ def _explore(problem: Problem, race: _Race, settings: int, seed: int) -> None:
 
 
 def _ladder(problem: Problem) -> Iterator[Knobs]:
-    """Budgets from the top down, with nothing else in the way. The best setting is often near one."""
+    """Budgets from the top down."""
     low, high = problem.range_of(Knob.BUDGET)
-    low = min(high, max(low, 32))
     for rung in range(_RUNGS):
-        budget = high * (low / high) ** (rung / (_RUNGS - 1))
-        yield problem.knobs_at(dict.fromkeys(Knob, math.inf) | {Knob.BUDGET: budget})
+        yield problem.limited_by(high * (low / high) ** (rung / _RUNGS))
+
+
+def _toward_the_cliff(problem: Problem, race: _Race) -> Iterator[Knobs]:
+    """Bisects for the largest budget whose gaps hold. The best setting is often on that narrow ridge."""
+    low, high = problem.range_of(Knob.BUDGET)
+    for _ in range(_HALVINGS if Target.INTER_TOKEN in problem.policy.slo.targets else 0):
+        middle = math.sqrt(low * high)
+        yield (knobs := problem.limited_by(middle))
+        low, high = (low, middle) if knobs in race.with_long_gaps else (middle, high)
 
 
 def _neighbours(problem: Problem, race: _Race) -> Iterator[Knobs]:
-    """Around whichever setting leads, in finer and finer strides. The best is often at a cliff's edge."""
+    """Around whichever setting leads, in finer and finer strides."""
     moves = ((Knob.BUDGET, Knob.CHUNK), (Knob.SEQUENCES,), (Knob.CHUNK,), (Knob.BUDGET,))
     yield problem.knobs_at({knob: race.leader.knobs[knob] for knob in Knob} | {Knob.MEMORY: 1})
     for ratio in _POLISH_RATIOS:
