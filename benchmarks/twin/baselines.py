@@ -59,7 +59,16 @@ def dense(truth, start):
     seqs, budget, chunk = (best[1][knob] for knob in list(Knob)[:3])
     fine = product((seqs, seqs * 1.4, seqs / 1.4), range(-8, 9), (32768, chunk))
     settings = (truth.legal((s, budget * 1.04**step, c, 0.95)) for s, step, c in fine)
-    return truth.best_of(dict.fromkeys(settings), best)
+    return whole_tiles(truth, truth.best_of(dict.fromkeys(settings), best))
+
+
+def whole_tiles(truth, best):
+    """The tuner keeps to multiples of 64, so the dense search tries those too."""
+    seqs, budget, chunk = (best[1][knob] for knob in list(Knob)[:3])
+    budgets = (64 * (budget // 64 + step) for step in range(-2, 4))
+    return truth.best_of(
+        (truth.legal((seqs, each, c, 0.95)) for each in budgets for c in (chunk, 32768)), best
+    )
 
 
 def eight_cells(truth, start):

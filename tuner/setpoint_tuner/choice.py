@@ -19,6 +19,7 @@ _RECOVERY_SECONDS = 90
 _PLAIN_GAIN = 1.25  # in tokens a second at today's load: so much shows directly, while a queue stands
 _CLEARING = 0.9
 _MOST_MISSES = 6
+_COLLECTING = "Collecting requests for the twin."
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ def choose(
         return NoTrial(Phase.OBSERVING, "Searching the twin.")
     if advice and advice.findings and advice.forecast and advice.forecast.trusted:
         return chooser.by_twin(advice.findings, advice.forecast, advice.misses)
-    return chooser.by_live_results(is_twin_coming=bool(advice and advice.is_collecting))
+    is_twin_coming = bool(advice and advice.is_collecting)
+    if is_twin_coming and chooser.verdict is not Verdict.MISSED:
+        return NoTrial(Phase.OBSERVING, _COLLECTING)
+    return chooser.by_live_results(is_twin_coming=is_twin_coming)
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,13 @@ class _Chooser:
     policy: Policy
     propose: CandidateSource
 
-    def by_twin(self, findings: Findings, forecast: Forecast, misses: int) -> Choice | NoTrial:
+    @property
+    def verdict(self) -> Verdict:
         slo = self.policy.slo
-        verdict = judge(recent(self.outcomes, slo, self.now), slo, self.now).verdict
+        return judge(recent(self.outcomes, slo, self.now), slo, self.now).verdict
+
+    def by_twin(self, findings: Findings, forecast: Forecast, misses: int) -> Choice | NoTrial:
+        slo, verdict = self.policy.slo, self.verdict
         if misses >= _MOST_MISSES and verdict is not Verdict.MISSED:
             return NoTrial(
                 Phase.SETTLED, f"Live traffic has turned down {misses} of the twin's candidates in a row."
@@ -86,7 +94,7 @@ class _Chooser:
         )
         if isinstance(diagnosis, NothingToTry):
             if diagnosis.is_settled and is_twin_coming:
-                return NoTrial(Phase.OBSERVING, "Collecting requests for the twin.")
+                return NoTrial(Phase.OBSERVING, _COLLECTING)
             return NoTrial(Phase.SETTLED if diagnosis.is_settled else Phase.OBSERVING, diagnosis.reason)
         if is_twin_coming and diagnosis.backlog_growth < _CLEARING:
             return NoTrial(Phase.OBSERVING, "The backlog is clearing.")

@@ -22,6 +22,7 @@ _SMALLEST_STEP = 8
 _RUNGS, _HALVINGS = 4, 8
 _OPTUNA_SHARE = 0.6
 _POLISH_RATIOS = (1.6, 1.25, 1.1, 1.04)
+_TILED_FROM, _TILE = 64, 64
 _TIE = 0.99
 _FINALISTS, _CLOSE = 5, 0.7
 
@@ -46,6 +47,7 @@ class Problem:
         return min(max(low, least), high), high
 
     def knobs_at(self, values: Mapping[Knob, float]) -> Knobs:
+        values = {**values, **{knob: _whole_tiles(values[knob]) for knob in (Knob.BUDGET, Knob.CHUNK)}}
         ranges = {knob: self.range_of(knob) for knob in Knob}
         within = {knob.value: min(max(values[knob], low), high) for knob, (low, high) in ranges.items()}
         return to_knobs(within, self.present, self.policy)
@@ -56,6 +58,14 @@ class Problem:
 
     def allows(self, knobs: Knobs) -> bool:
         return is_servable(knobs, self.present, self.config) and is_new(knobs, self.present, self.lessons)
+
+
+def _whole_tiles(tokens: float) -> float:
+    """Matrix multiplies run in tiles, so a step just past a round number pays for one that it barely uses."""
+    if not _TILED_FROM <= tokens < math.inf:
+        return tokens
+    tile = min(_TILE, 1 << (int(tokens).bit_length() - 4))
+    return tile * round(tokens / tile)
 
 
 @dataclass(frozen=True)
