@@ -13,7 +13,7 @@ from setpoint_engine.core.config import Preemption
 from tests.support.engines import generate, make_engine
 from tests.support.processes import REAL_MODEL
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
 NEW_TOKENS = 20
 TEXTS = [
