@@ -107,6 +107,7 @@ def measure(count, options):
         time.sleep(options.seconds)
         cores, buckets = (cpu_seconds(process) - aged_cpu) / options.seconds, lateness(operator.url)
         passes = max(buckets.values())
+        print(*(line for line in operator.log.splitlines() if " s late" in line), sep="\n")
         return Run(
             seconds_to_ready=seconds,
             start_cpu_seconds=ready_cpu - idle_cpu,

@@ -35,12 +35,14 @@ def gateway(
     port: Port = 8000,
 ) -> None:
     """Run a gateway in front of engines. `setpoint up` and the operator do this for you."""
+    import uvloop  # each token costs the gateway a read and a write, which this makes cheaper
+
     from setpoint_gateway.discovery import ConfigError
     from setpoint_gateway.serve import serve
 
     start_logging()
     with explained(ConfigError):
-        asyncio.run(serve(config, bind(host, port), admin_token()))
+        uvloop.run(serve(config, bind(host, port), admin_token()))
 
 
 def operator(

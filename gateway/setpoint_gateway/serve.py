@@ -1,6 +1,7 @@
 """Runs the gateway until a signal, and lets open requests finish."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -79,6 +80,7 @@ async def serve(config_path: Path, listener: socket.socket, admin_token: str) ->
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with running_gateway(config_path, listener, admin_token, ProbeTiming()) as gateway:
         logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
+        gc.freeze()  # a full collection would otherwise walk every module in the middle of a stream
         await stop.wait()
         gateway.draining = True
         stop.clear()

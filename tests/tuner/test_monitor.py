@@ -1,5 +1,6 @@
 import asyncio
 
+import aiohttp
 import pytest
 from aiohttp import web
 
@@ -82,3 +83,26 @@ async def test_a_process_that_cannot_be_read_is_missing_not_idle(engine, session
         {"good", "bad", "new"},
         None,
     )
+
+
+async def test_a_silent_process_is_waited_for_only_once_and_a_slow_one_comes_back(
+    engine, session, monkeypatch
+):
+    monkeypatch.setattr("setpoint_tuner.monitor._TIMEOUT", aiohttp.ClientTimeout(total=0.05))
+    answers = asyncio.Event()
+
+    async def relay(request):
+        await answers.wait()
+        async with session.get(engine.url + request.path_qs, headers=request.headers) as reply:
+            return web.Response(body=await reply.read())
+
+    async with fake_server(relay) as slow:
+        monitor = Monitor(session)
+        assert not (await monitor.observe({"one": slow}, [], ADMIN_TOKEN)).replicas
+        monkeypatch.setattr("setpoint_tuner.monitor._TIMEOUT", aiohttp.ClientTimeout())
+        assert not (
+            await monitor.observe({"one": slow}, [], ADMIN_TOKEN)
+        ).replicas  # or it would never return
+        answers.set()
+        await asyncio.gather(*monitor._fetching)
+        assert (await monitor.observe({"one": slow}, [], ADMIN_TOKEN)).replicas

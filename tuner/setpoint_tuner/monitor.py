@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 # One process that never answers delays a pass by this much, and no more.
 _TIMEOUT = aiohttp.ClientTimeout(total=3)
+_PATIENCE_WHEN_SILENT_SECONDS = 0.5
 _STEPS_KEPT, _OUTCOMES_KEPT = 8192, 4096
 _REPLICAS_AT_FULL_SIZE = 4  # outcomes are kept for each replica, up to so many
 _OUTCOME_SECONDS_KEPT = 180
@@ -57,6 +58,7 @@ class _Source:
     """Where we are in one process's rings."""
 
     instance: str = ""
+    is_silent: bool = False
     cursors: dict[str, int] = field(default_factory=dict)
     steps: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
 
@@ -68,6 +70,7 @@ class Monitor:
         self._session = session
         self._sources: dict[str, _Source] = {}
         self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
+        self._fetching: set[asyncio.Task[object]] = set()
         # By trace id, until the gateway reports the request's end.
         self._records: dict[str, list[RequestRecord]] = {}
         self._first_tokens: dict[str, float] = {}
@@ -159,23 +162,34 @@ class Monitor:
 
     async def _read(self, url: str, path: str, adapter: TypeAdapter[Page], token: str) -> Page | None:
         source = self._sources[url]
-        try:
-            async with self._session.get(
-                url + path,
-                params=source.cursors,
-                headers=_bearer(token),
-                timeout=_TIMEOUT,
-                allow_redirects=False,
-            ) as reply:
-                reply.raise_for_status()
-                page = adapter.validate_json(await reply.read())
-        except (aiohttp.ClientError, TimeoutError, ValueError):
+        fetching = asyncio.create_task(self._fetch(source, url + path, adapter, token))
+        self._fetching.add(fetching)
+        fetching.add_done_callback(self._fetching.discard)
+        # One that timed out last time isn't waited for in full. If it answers late, the next pass will wait.
+        await asyncio.wait([fetching], timeout=_PATIENCE_WHEN_SILENT_SECONDS if source.is_silent else None)
+        if not fetching.done() or (page := fetching.result()) is None:
             return None
         if page.instance != source.instance:
             self._sources[url] = _Source(page.instance)
             if source.cursors:  # they were for the process before this one
                 return await self._read(url, path, adapter, token)
         return page
+
+    async def _fetch(self, source: _Source, url: str, adapter: TypeAdapter[Page], token: str) -> Page | None:
+        try:
+            async with self._session.get(
+                url,
+                params=source.cursors,
+                headers=_bearer(token),
+                timeout=_TIMEOUT,
+                allow_redirects=False,
+            ) as reply:
+                reply.raise_for_status()
+                content, source.is_silent = await reply.read(), False
+                return adapter.validate_json(content)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            source.is_silent = isinstance(error, TimeoutError)
+            return None
 
 
 def _bearer(token: str) -> dict[str, str]:

@@ -26,6 +26,7 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine) -> None:
         config = uvicorn.Config(
             create_app(engine),
+            loop="asyncio",  # not whichever happens to be installed
             access_log=False,
             log_config=None,
             log_level="warning",

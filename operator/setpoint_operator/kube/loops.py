@@ -32,6 +32,7 @@ class Loop:
         self.generation = 0
         self.heard = 0  # the last generation that the watch has reported
         self._metrics = metrics
+        self._named = {"resource": f"{owner.namespace}/{owner.name}"}
         self._spec: Spec | str = ""  # or what is wrong with it
         self._edited = asyncio.Event()
         self.task = asyncio.create_task(self._run())
@@ -58,6 +59,13 @@ class Loop:
                 await self._pass()
                 end, interval = time.monotonic(), self.reconciler.interval
                 self._metrics.observe_pass(end - began, late_by=None if due is None else end - due)
+                if due is not None and end - due > interval:
+                    logger.warning(
+                        "This pass was %.1f s late, and took %.1f s.",
+                        end - due,
+                        end - began,
+                        extra=self._named,
+                    )
                 due = end + interval if self.reconciler.status.ready_replicas else None  # else no guard
                 with suppress(TimeoutError):
                     async with asyncio.timeout(max(interval - (end - began), interval / 10)):
@@ -73,8 +81,7 @@ class Loop:
             raise
         except Exception as error:  # no one deployment's trouble may end the operator
             self._metrics.observe_failure()
-            resource = f"{self.owner.namespace}/{self.owner.name}"
-            logger.warning("This pass failed, and will be retried: %r", error, extra={"resource": resource})
+            logger.warning("This pass failed, and will be retried: %r", error, extra=self._named)
 
 
 class Loops:
