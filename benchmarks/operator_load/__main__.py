@@ -37,6 +37,7 @@ class Run:
     peak_megabytes: float
     worker_megabytes: list[float]
     measured: int  # resources whose status shows the records of their pods
+    trials: int
     passes: int
     late_passes: int
     lateness_bound: float
@@ -117,6 +118,7 @@ def measure(count, options):
                 peak_megabytes(each) for each in process.children() if "spawn_main" in str(each.cmdline())
             ],
             measured=having("SLOMet"),
+            trials=sum(each["status"]["tuning"]["trialsRun"] for each in plane.get(RESOURCES)["items"]),
             passes=passes,
             late_passes=passes - buckets[PASS_SECONDS],
             lateness_bound=min(bound for bound, within in buckets.items() if within == passes),
@@ -145,6 +147,7 @@ def main():
     checks = [
         (f"all ready in {many.seconds_to_ready:.0f} s", "at most 60", many.seconds_to_ready <= 60),
         (f"{many.measured} report their SLO as met", f"all {count}", many.measured == count),
+        (f"{many.trials} trials ran", "some, so that there are guards to be late", many.trials > 0),
         (f"the operator peaks at {many.peak_megabytes:.0f} MB", "under 300", many.peak_megabytes < 300),
         (f"10 times the resources take {growth:.1f} times the CPU", "at most 12", growth <= 12),
         (

@@ -1,6 +1,6 @@
 """The twin against the real engine, at settings and loads that it was not fitted on.
 
-`setpoint profile` runs first. Each setting then gets a saturating closed loop and a Poisson load, in rounds.
+Each round starts with `setpoint profile`. Each setting then gets a saturating burst and a Poisson load.
 """
 
 import argparse
@@ -30,34 +30,35 @@ CASES = [
 TARGETS = {"throughput": 0.05, "p95": 0.09}
 
 
-def measure(profile, rounds):
-    predicted, measured = {}, defaultdict(list)
+def fresh_profile():
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*SETPOINT, "profile", REAL_MODEL, "-o", Path(folder) / "profile.json"], check=True)
+        return load_profile(Path(folder) / "profile.json")
+
+
+def measure(rounds):
+    predicted, measured, rates = defaultdict(list), defaultdict(list), {}
     with running("serve", REAL_MODEL) as engine:
-        for _ in range(rounds):
+        for profile in (fresh_profile() for _ in range(rounds)):
             for index, (knobs, share) in enumerate(CASES):
                 full = replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
                 speed, _ = run_twin(profile, full, knobs)
-                predicted[knobs, "throughput"] = speed
+                predicted[knobs, "throughput"].append(speed)
                 measured[knobs, "throughput"].append(run_real(engine.url, full, knobs)[0].tokens_per_second)
 
                 drawn = MIX.draw(OPEN_REQUESTS, seed=10 + index)
-                partial = drawn.at_rate(share * speed * OPEN_REQUESTS / drawn.output_tokens)
-                predicted |= {
-                    (knobs, name): value for name, value in run_twin(profile, partial, knobs)[1].items()
-                }
-                for name, value in p95s(run_real(engine.url, partial, knobs)[0]).items():
+                rate = rates.setdefault(knobs, share * speed * OPEN_REQUESTS / drawn.output_tokens)
+                for name, value in run_twin(profile, drawn.at_rate(rate), knobs)[1].items():
+                    predicted[knobs, name].append(value)
+                for name, value in p95s(run_real(engine.url, drawn.at_rate(rate), knobs)[0]).items():
                     measured[knobs, name].append(value)
-    return predicted, measured
+    return {key: statistics.mean(values) for key, values in predicted.items()}, measured
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2)
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*SETPOINT, "profile", REAL_MODEL, "-o", Path(folder) / "profile.json"], check=True)
-        profile = load_profile(Path(folder) / "profile.json")
-    predicted, measured = measure(profile, args.rounds)
+    predicted, measured = measure(parser.parse_args().rounds)
 
     print(f"{hardware.describe()}; {REAL_MODEL}")
     errors, spreads = defaultdict(list), defaultdict(list)

@@ -24,6 +24,7 @@ class Reality:
 
     base: object
     noise: float = 0.06
+    request: float = 0.0
 
     def seconds(self, prefill_tokens, decodes, sampled, prefill_context, decode_context):
         if prefill_tokens:  # matrix multiplies run in whole tiles

@@ -30,7 +30,7 @@ START, SEARCH_SECONDS = 1e9, 10
 class SmallCpu:
     """Bound by memory for a few tokens, and by arithmetic beyond."""
 
-    noise = 0.1
+    noise, request = 0.1, 0
 
     def seconds(self, prefill_tokens, decodes, *_):
         return max(0.02, 0.004 + 0.004 * (prefill_tokens + decodes) + 0.001 * decodes)

@@ -21,6 +21,10 @@ class Clock(Protocol):
     def noise(self) -> float:
         """How much equal steps vary: the standard deviation of the logarithm of their times."""
 
+    @property
+    def request(self) -> float:
+        """What a request waits beside steps, on its way in and out."""
+
     def seconds(
         self,
         prefill_tokens: float,
@@ -46,6 +50,7 @@ class CostModel:
     prefill_position: float = 0.0
     decode_position: float = 0.0
     noise: float = 0.0
+    request: float = 0.0
 
     def seconds(
         self,

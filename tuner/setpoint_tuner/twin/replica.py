@@ -20,7 +20,7 @@ class SimulatedEngine:
         self.now = 0.0
         self.tally = Tally()
         self.scheduler = CoastingScheduler(config, knobs)
-        self.arrivals: dict[int, float] = {}  # of open requests, by id
+        self.arrivals: dict[int, float] = {}  # of open requests, by id, as their clients count them
         self.unanswered: dict[int, Request] = {}  # those with no token yet
         self._clock = clock
         self._ids = count()
@@ -32,7 +32,7 @@ class SimulatedEngine:
             block_size = self.scheduler.config.memory.block_size
             request.block_hashes = block_names or name_blocks(what, request.id, block_size)
         self.scheduler.add(request)
-        self.arrivals[request.id], self.unanswered[request.id] = arrival, request
+        self.arrivals[request.id], self.unanswered[request.id] = arrival - self._clock.request, request
 
     def run_until(self, moment: float) -> None:
         """The last step may end after it."""
