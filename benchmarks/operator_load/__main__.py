@@ -108,7 +108,8 @@ def measure(count, options):
         time.sleep(options.seconds)
         cores, buckets = (cpu_seconds(process) - aged_cpu) / options.seconds, lateness(operator.url)
         passes = max(buckets.values())
-        print(*(line for line in operator.log.splitlines() if " s late" in line), sep="\n")
+        late = [line for line in operator.log.splitlines() if " s late" in line]  # each by its own interval
+        print(*late, sep="\n")
         return Run(
             seconds_to_ready=seconds,
             start_cpu_seconds=ready_cpu - idle_cpu,
@@ -120,7 +121,7 @@ def measure(count, options):
             measured=having("SLOMet"),
             trials=sum(each["status"]["tuning"]["trialsRun"] for each in plane.get(RESOURCES)["items"]),
             passes=passes,
-            late_passes=passes - buckets[PASS_SECONDS],
+            late_passes=len(late),
             lateness_bound=min(bound for bound, within in buckets.items() if within == passes),
         )
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import Executor
 
 import aiohttp
 
@@ -37,10 +38,12 @@ class Reconciler:
         advisor: Advisor | None = None,
         measurement_seconds: float = 5.0,
         deployments: Callable[[], int] = lambda: 1,
+        slow_lane: Executor | None = None,
     ) -> None:
         """A status that differs only in its measurements is saved at most once in `measurement_seconds`.
 
         `deployments` counts those in this process, which share its time, and its memory for past requests.
+        Passes with no trial to guard think in the `slow_lane`, where no guard queues behind them.
         """
         self.status = status
         self._backend = backend
@@ -49,6 +52,7 @@ class Reconciler:
         self._clock = clock
         self._measurement_seconds = measurement_seconds
         self._deployments = deployments
+        self._slow_lane = slow_lane
         self._saved_at = 0.0
         self._refusal: str | None = None
 
@@ -103,7 +107,8 @@ class Reconciler:
             )
             return status, actions
 
-        status, actions = await asyncio.to_thread(think)  # a search would hold up every other deployment
+        lane = None if tuner.trial else self._slow_lane
+        status, actions = await asyncio.get_running_loop().run_in_executor(lane, think)
         await self._save(status)  # first, so that no trial runs unrecorded
         await self._set_knobs(actions, workloads)
         if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:

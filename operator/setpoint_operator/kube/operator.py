@@ -10,6 +10,7 @@ import logging
 import signal
 import socket
 from collections.abc import AsyncIterator, Collection, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from itertools import repeat
@@ -73,6 +74,7 @@ class Operator:
         cluster = Cluster(self._api, Mirror(self._api, namespaces), self._settings.installation)
 
         pool = SearchPool(self._settings.search_workers)
+        slow_lane = ThreadPoolExecutor(1)  # more threads would only take Python's lock from the event loop
 
         def reconciler_for(owner: Owner, status: Status) -> Reconciler:
             backend = KubeBackend(cluster, owner, status)
@@ -83,6 +85,7 @@ class Operator:
                 advisor=Advisor(pool),
                 measurement_seconds=_MEASUREMENT_SECONDS,
                 deployments=loops.count,
+                slow_lane=slow_lane,
             )
 
         loops: Loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
@@ -148,6 +151,7 @@ class Operator:
 
 async def run_operator(settings: Settings, listener: socket.socket | None) -> None:
     gc.freeze()  # a full collection would otherwise walk every import while guards wait
+    gc.set_threshold(20_000)  # most of what a pass reads is then gone before it can count towards one
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):  # until kopf starts, and takes these over
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
