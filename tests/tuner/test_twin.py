@@ -90,7 +90,7 @@ def test_prefix_hits_raise_capacity(hit):
 def test_a_search_keeps_to_its_bounds_and_to_every_target():
     slo = Slo(95, {Target.FIRST_TOKEN: 2, Target.INTER_TOKEN: 0.1})
     policy = Policy(slo=slo, lowest={Knob.CHUNK: 300}, highest={Knob.CHUNK: 300, Knob.SEQUENCES: 90})
-    replayer, start = Replayer(H100.config, H100.cost, MIXES["rag"].draw(200)), Knobs(8, 8192, 300)
+    replayer, start = Replayer(H100.config, H100.cost, MIXES["rag"].draw(600)), Knobs(8, 8192, 300)
     before = capacity(replayer, start, slo)
     found = search(Problem(replayer, H100.config, policy, start), slo, before, settings=24, seed=0)
     assert found.knobs.chunk_size == 300 and found.knobs.max_num_seqs <= 90 and found.capacity > 2 * before
