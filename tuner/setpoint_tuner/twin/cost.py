@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from setpoint_engine.core.plan import StepPlan
-
 
 class Shape(NamedTuple):
     """What a step holds. A context is the positions attended, summed over the tokens of its kind."""
@@ -68,9 +66,3 @@ class CostModel:
         if prefill_tokens:
             total += self.prefill_step + self.prefill_position * prefill_context
         return total + self.decode_position * decode_context
-
-    def of_plan(self, plan: StepPlan) -> float:
-        sampled = sum(chunk.samples for chunk in plan.chunks)
-        return self.seconds(
-            plan.prefill_tokens, plan.decodes, sampled, plan.prefill_context, plan.decode_context
-        )

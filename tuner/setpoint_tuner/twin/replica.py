@@ -68,9 +68,8 @@ class SimulatedEngine:
             held = plan.decode_context + sum([each.prompt_length for each in prompts if each])
             tally.peak_tokens = max(tally.peak_tokens, held)
         for request_id in sampling:
-            if request := self.unanswered.pop(request_id, None):
+            if self.unanswered.pop(request_id, None):
                 tally.first_tokens.append(self.now - self.arrivals[request_id])
-                tally.cached_tokens += request.cached_tokens or 0
         for request in scheduler.run(plan, steps):
             tally.latencies.append(self.now - self.arrivals.pop(request.id))
 

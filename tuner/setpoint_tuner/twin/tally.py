@@ -18,7 +18,6 @@ class Tally:
     latencies: list[float] = field(default_factory=list)
     gaps: list[tuple[float, int]] = field(default_factory=list)  # a length, and how many gaps had it
     preemptions: int = 0
-    cached_tokens: int = 0
     peak_tokens: int = 0  # in the KV cache, were none of them shared
 
     def percentiles(self, percentile: float, noise: float) -> dict[Target, float]:
