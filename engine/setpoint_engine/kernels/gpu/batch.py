@@ -74,7 +74,7 @@ def lay_out(
     layout = padded or Layout(len(rows), len(decodes), len(prefills))
     homes = blocks[tables[sequence_of] + positions // block_size]
     fields = (
-        [len(rows)],
+        np.array([len(rows)]),
         batch.token_ids.numpy(),
         positions,
         homes,
