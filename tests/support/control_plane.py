@@ -92,11 +92,14 @@ class ControlPlane(Tools):
         with urllib.request.urlopen(
             request, context=ssl.create_default_context(cafile=self.certificate), timeout=20
         ) as reply:
-            return json.load(reply)
+            return (
+                json.load(reply) if reply.headers.get_content_type() == "application/json" else reply.read()
+            )
 
     def is_up(self):
         try:
-            return self.call("GET", "/api/v1/namespaces/default")
+            # The controller manager exits if /healthz takes 10 s more to pass, as on a busy machine.
+            return self.get("/healthz") and self.get("/api/v1/namespaces/default")
         except OSError:
             return False
 
