@@ -35,6 +35,7 @@ class Backend:
     url: str
     listed: bool = True
     ready: bool = False
+    was_probed: bool = False
     load: Load | None = None  # None from a server that doesn't tell, which is taken to have room
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     tickets: dict[str, Ticket] = field(default_factory=dict)
@@ -120,6 +121,7 @@ class Fleet:
         self.closes_engines = False  # to all but gateways
         self.is_urgent = asyncio.Event()  # requests are waiting for news of room
         self.on_news: Callable[[Backend], None] = lambda _: None
+        self.is_surveyed = asyncio.Event()  # an engine is ready, or all that were first listed are not
         self._link = link
         self._tasks = tasks
         self._timing = timing
@@ -142,6 +144,13 @@ class Fleet:
             self._tasks.create_task(self._follow(self._backends[url]))
         for backend in self._backends.values():
             backend.listed = backend.url in urls
+        self._note_survey()
+
+    def _note_survey(self) -> None:
+        if not self.is_surveyed.is_set() and (
+            self.ready or all(each.was_probed for each in self._backends.values())
+        ):
+            self.is_surveyed.set()
 
     async def _follow(self, backend: Backend) -> None:
         silences = 0
@@ -158,6 +167,8 @@ class Fleet:
             if silences >= self._timing.silences_until_hung:
                 backend.prefixes.clear()
                 backend.give_up_requests()
+            backend.was_probed = True
+            self._note_survey()
             self.on_news(backend)
             await self._pause(backend)
         del self._backends[backend.url]

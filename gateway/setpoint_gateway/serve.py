@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 # Shorter than an engine keeps an idle connection, so that we never reuse one that it is closing.
 _KEEP_ALIVE_SECONDS = 4
 _CONNECT_SECONDS = 3
+_SURVEY_SECONDS = 30
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
 LONGEST_SILENCE_SECONDS = 1800
 
@@ -58,6 +59,9 @@ async def running_gateway(
                 tasks.create_task(follow_file(config_path, config, gateway.configure))
                 if config.pods:
                     tasks.create_task(follow_pods(config.pods, gateway.fleet.replace))
+                # Listening sooner would pass the probes, and draw requests only to refuse them.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(gateway.fleet.is_surveyed.wait(), _SURVEY_SECONDS)
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
                 runner = web.AppRunner(
                     gateway.app(), handler_cancellation=True, access_log=None, shutdown_timeout=5

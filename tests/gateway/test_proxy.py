@@ -1,5 +1,6 @@
 import asyncio
 import json
+import socket
 
 import pytest
 from aiohttp import web
@@ -8,6 +9,8 @@ from yarl import URL
 from setpoint_gateway import client
 from setpoint_gateway.client import MAX_BODY_BYTES
 from setpoint_gateway.config import GatewayConfig
+from setpoint_gateway.fleet import ProbeTiming
+from setpoint_gateway.serve import running_gateway
 from tests.support.engines import Gate, serving
 from tests.support.gateways import fake_server, gateway_for
 from tests.support.processes import ADMIN_TOKEN, eventually
@@ -244,3 +247,16 @@ async def test_a_long_whole_answer_passes_unchanged(tmp_path, session):
     async with fake_server(respond) as engine, gateway_for(tmp_path, [engine]) as gateway:
         assert [await (await post(session, gateway)).json() for _ in range(2)] == [answer] * 2
         assert await endings(gateway) == ["ok", "ok"]
+
+
+async def test_a_new_gateway_takes_no_request_before_it_has_heard_from_its_engines(tmp_path, session):
+    async def slowly_ready(_):
+        await asyncio.sleep(0.3)
+        return web.Response()
+
+    config, listener = tmp_path / "gateway.json", socket.create_server(("127.0.0.1", 0))
+    async with fake_server(streaming(TOKEN, DONE), ready=slowly_ready) as engine:
+        config.write_text(GatewayConfig(engines=[engine]).model_dump_json())
+        async with running_gateway(config, listener, ADMIN_TOKEN, ProbeTiming(timeout=60)) as gateway:
+            gateway.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            assert await (await post(session, gateway, stream=True)).read() == TOKEN + DONE
