@@ -146,6 +146,7 @@ def _health(
         return "Stalled", "KnobsRefused", refusal
     ready = sum(engine.ready and engine.is_current for engine in workloads.engines)
     progress = f"{ready} of {spec.replicas} engines are ready."
+    cause = f" {workloads.eviction}" if workloads.eviction else ""
     is_complete = ready == len(workloads.engines) == spec.replicas
     # Following the load is no change of spec, and GitOps tools shouldn't see it as one in progress.
     is_scaling = (
@@ -154,10 +155,10 @@ def _health(
         and all(engine.is_current for engine in workloads.engines)
     )
     if not (is_complete or is_scaling):
-        return "Reconciling", "Progressing", progress
+        return "Reconciling", "Progressing", progress + cause
     gateways = sum(gateway.ready and gateway.is_current for gateway in workloads.gateways)
     if gateways < workloads.gateways_wanted or (ready and not observation.is_routable):
-        return "Reconciling", "Progressing", "Waiting for the gateway."
+        return "Reconciling", "Progressing", "Waiting for the gateway." + cause
     return "Ready", "Serving" if ready else "ScaledToZero", progress
 
 

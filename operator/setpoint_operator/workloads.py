@@ -35,6 +35,7 @@ class Workloads:
     problem: str | None = None  # why members can't even be created
     locked_out: Mapping[str, str] = field(default_factory=dict)  # why, by tenant
     gateways_wanted: int = 1
+    eviction: str | None = None  # the latest, while it may be why a member is missing
 
 
 def engine_arguments(spec: Spec, folder: str | None = None) -> list[str]:

@@ -16,10 +16,12 @@ from setpoint_operator.kube.lease import Lease, LeaseLostError
 from setpoint_operator.kube.loops import Loops
 from setpoint_operator.kube.metrics import Metrics
 from setpoint_operator.kube.mirror import Mirror
-from setpoint_operator.kube.objects import ENGINE, Owner
+from setpoint_operator.kube.objects import ENGINE, GATEWAY, Owner
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.status import Status
-from setpoint_tuner.state import format_timestamp
+from setpoint_operator.summary import Stamp, summarise
+from setpoint_tuner.observation import Observation
+from setpoint_tuner.state import TunerState, format_timestamp
 from tests.support.manifests import TENANT, resource
 from tests.support.processes import eventually
 
@@ -195,7 +197,7 @@ async def test_an_outage_locks_no_tenant_out(api, clock, backend):
 async def test_new_children_are_made_without_being_looked_for(api, backend):
     api.get = AsyncMock(wraps=api.get)
     await backend.ensure(parse_spec({"model": "m"}), Knobs())
-    assert (api.get.await_count, len(backend.mirror.family(OWNER))) == (1, 11)
+    assert (api.get.await_count, len(backend.mirror.family(OWNER))) == (2, 11)  # the resource, and one name
 
 
 async def test_nothing_is_made_beside_a_strangers_service(api, backend):
@@ -204,6 +206,33 @@ async def test_nothing_is_made_beside_a_strangers_service(api, backend):
     with pytest.raises(StalledError, match="Service chat exists"):
         await backend.ensure(parse_spec({"model": "m"}), Knobs())
     assert api.objects == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "component"),
+    [("Role", GATEWAY), ("PodDisruptionBudget", ENGINE), ("Deployment", ENGINE), ("Deployment", GATEWAY)],
+)
+async def test_no_pod_starts_while_any_name_is_taken(api, backend, kind, component):
+    metadata = {"name": f"chat-{component}", "namespace": "team"}
+    theirs = api.put(OWNER.child(kind, component) | {"metadata": metadata})
+    with pytest.raises(StalledError, match=f"{kind} chat-{component} exists"):
+        await backend.ensure(parse_spec({"model": "m"}), Knobs())
+    assert [each for each in api.objects.values() if each["kind"] == "Deployment" and each != theirs] == []
+
+
+async def test_a_recent_eviction_is_named_while_an_engine_is_missing(api, clock, backend):
+    async def message():
+        spec, nothing = parse_spec({"model": "m"}), Observation(frozenset(), [], None, False)
+        stamp, tuner = Stamp(Status(), 1, clock.now), TunerState(knobs=Knobs())
+        status = summarise(stamp, spec, await backend.workloads(), nothing, tuner, None)
+        return status.condition("Ready").message
+
+    for name, age, why in (("older", 60, "Low on disk."), ("newer", 30, "Low on memory.")):
+        evicted = pod(name, clock.now - age, phase="Failed", reason="Evicted", message=why)
+        backend.mirror.note("Pod", api.put(evicted))
+    assert await message() == "0 of 1 engines are ready. Its node stopped newer (Evicted): Low on memory."
+    clock.now += 3600
+    assert await message() == "0 of 1 engines are ready."
 
 
 async def test_an_admission_webhook_that_is_down_is_named(api, backend):

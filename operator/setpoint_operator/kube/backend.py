@@ -21,6 +21,7 @@ from setpoint_operator.kube.objects import (
     DEPLOYMENT_LABEL,
     ENGINE,
     GATEWAY,
+    KINDS,
     TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
     Object,
@@ -105,6 +106,9 @@ class KubeBackend:
             problem=next(filter(None, map(pods.refusal_of, deployments)), None),
             locked_out=self._keys.locked_out,
             gateways_wanted=gateway["spec"]["replicas"] if gateway else 1,
+            eviction=pods.latest_eviction(
+                [*self._all_pods(ENGINE), *self._all_pods(GATEWAY)], self._cluster.clock()
+            ),
         )
 
     async def save(self, status: Status) -> None:
@@ -163,6 +167,10 @@ class KubeBackend:
         metadata = (await self._api.get(self._path) or {}).get("metadata", {})
         if metadata.get("uid") != self._owner.uid or "deletionTimestamp" in metadata:
             raise GoneError
+        # No pod starts until every name is known to be free, or it would hold a GPU and serve no one.
+        stale = sorted(stale, key=lambda child: child["kind"] == "Deployment")
+        if not self._deployment(GATEWAY):
+            await self._ours_or_none("Deployment", self._owner.child_name(GATEWAY))
         refusals = []
         for child in stale:
             try:
@@ -180,14 +188,18 @@ class KubeBackend:
         if not self._held(kind, name):
             with suppress(ApiError):  # only then is it worth a look at what is there
                 return await self._api.apply_new(child)
-        existing = await self._api.get(path_to(child))
+        existing = await self._ours_or_none(kind, name)
+        if existing and drift.was_edited(existing):
+            await self._api.merge(path_to(child), drift.claiming_edits(existing))
+        return await self._api.apply(child)
+
+    async def _ours_or_none(self, kind: str, name: str) -> Object | None:
+        existing = await self._api.get(path_of(KINDS[kind], kind, self._owner.namespace, name))
         if existing and not self._owns(existing):
             raise StalledError(
                 "NameTaken", f"{kind} {name} exists, and isn't this deployment's. Rename one of them."
             )
-        if existing and drift.was_edited(existing):
-            await self._api.merge(path_to(child), drift.claiming_edits(existing))
-        return await self._api.apply(child)
+        return existing
 
     def _owns(self, obj: Object) -> bool:
         """The label counts too, so that children are adopted after a restore from backup."""
@@ -238,11 +250,12 @@ class KubeBackend:
         return self._held("Deployment", self._owner.child_name(component))
 
     def _pods(self, component: str) -> list[Object]:
+        return [pod for pod in self._all_pods(component) if not pods.is_leaving(pod)]
+
+    def _all_pods(self, component: str) -> list[Object]:
         family, name = self._cluster.mirror.family(self._owner), self._owner.child_name(component)
         return [
-            pod
-            for (kind, _), pod in sorted(family.items())
-            if kind == "Pod" and pods.belongs_to(pod, name) and not pods.is_leaving(pod)
+            pod for (kind, _), pod in sorted(family.items()) if kind == "Pod" and pods.belongs_to(pod, name)
         ]
 
     def _members(self, component: str) -> list[Member]:

@@ -1,6 +1,7 @@
 """One control loop for each LLMDeployment, and the check that we still hear of changes to them."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -211,6 +212,9 @@ def _saved_status(resource: Mapping[str, Any]) -> Status:
         return Status.model_validate(resource.get("status", {}))
     except ValidationError as error:
         logger.warning(
-            "%s: its status can't be read, so tuning starts over: %s", resource["metadata"]["name"], error
+            "%s: its status can't be read, so tuning starts over: %s. It was: %s",
+            resource["metadata"]["name"],
+            error,
+            json.dumps(resource["status"]),
         )
         return Status()

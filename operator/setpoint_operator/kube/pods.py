@@ -1,5 +1,6 @@
 """Reads a Pod: where it listens, whether it is ready, and what is really wrong with it."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
 from setpoint_gateway.config import pod_url
@@ -8,6 +9,7 @@ from setpoint_operator.workloads import Member, explain_exit
 
 _STARTING = ("ContainerCreating", "PodInitializing")
 _LONGEST_CREATION_MINUTES = 20  # a CUDA image is gigabytes
+_EVICTION_SECONDS = 1800  # an evicted Pod stays listed for far longer than it explains anything
 
 
 def belongs_to(pod: Object, deployment_name: str) -> bool:
@@ -39,6 +41,20 @@ def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
 def failing_since(pod: Object, now: float) -> float | None:
     since = _condition(pod, "Ready").get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
     return datetime.fromisoformat(since).timestamp() if as_member(pod, None, now).problem else None
+
+
+def latest_eviction(pods: Iterable[Object], now: float) -> str | None:
+    """A node that evicts or refuses a Pod leaves it behind as Failed, with the cause."""
+
+    def ended(pod: Object) -> float:
+        since = _condition(pod, "Ready").get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+        return datetime.fromisoformat(since).timestamp()
+
+    failed = (pod for pod in pods if pod["status"].get("phase") == "Failed" and pod["status"].get("reason"))
+    if not (pod := max(failed, key=ended, default=None)) or now - ended(pod) > _EVICTION_SECONDS:
+        return None
+    status = pod["status"]
+    return f"Its node stopped {pod['metadata']['name']} ({status['reason']}): {status.get('message', '')}"
 
 
 def refusal_of(deployment: Object) -> str | None:
