@@ -129,6 +129,7 @@ def serve(
     if chunk_size == 0:
         chunk_size = max_num_batched_tokens or Knobs.max_num_batched_tokens
     flags = zip(Knob, (max_num_seqs, max_num_batched_tokens, chunk_size, gpu_memory_utilization), strict=True)
+    capacity = Capacity(capacity_num_seqs, capacity_num_batched_tokens)
     settings = EngineSettings(
         model=model,
         revision=revision,
@@ -140,8 +141,8 @@ def serve(
         tensor_parallel_size=tensor_parallel_size,
         threads=threads,
         max_model_len=_token_count(max_model_len),
-        knobs=_knobs_from_environment() | {knob: value for knob, value in flags if value is not None},
-        capacity=Capacity(capacity_num_seqs, capacity_num_batched_tokens),
+        knobs=_knobs_from_environment(capacity) | {knob: value for knob, value in flags if value is not None},
+        capacity=capacity,
         admission=admission,
         preemption=preemption_mode,
         chunked_prefill=enable_chunked_prefill,
@@ -186,11 +187,18 @@ def _token_count(text: str | None) -> int | None:
     return tokens
 
 
-def _knobs_from_environment() -> dict[Knob, float | None]:
-    """The operator passes promoted knobs this way, which keeps them out of the pod template."""
+def _knobs_from_environment(capacity: Capacity) -> dict[Knob, float | None]:
+    """The operator passes promoted knobs this way, which keeps them out of the pod template.
+
+    In a rollout they may be meant for a larger engine, and an old one that restarts must still serve.
+    """
     try:
+        given = json.loads(os.environ.get("SETPOINT_KNOBS", "{}"))
         return {
-            Knob(name): value for name, value in json.loads(os.environ.get("SETPOINT_KNOBS", "{}")).items()
+            Knob(name): min(value, capacity.ceiling(Knob(name)), capacity.max_num_batched_tokens)
+            if isinstance(value, int)
+            else value
+            for name, value in given.items()
         }
     except (ValueError, AttributeError):
         raise CommandError(

@@ -1,5 +1,6 @@
 """`setpoint serve`, seen from outside its process."""
 
+import json
 import re
 import signal
 
@@ -27,6 +28,13 @@ def test_sigterm_lets_a_stream_end_whole(tiny_model):
         assert len(list(stream)) == 3999
         assert engine.process.wait(30) == 0
         assert re.search(r"Kernels: cpu \(\w+\), \d+ threads", engine.log)
+
+
+def test_an_old_engine_that_restarts_in_a_rollout_takes_what_it_can_of_the_new_knobs(tiny_model):
+    knobs = {"maxNumSeqs": 64, "maxNumBatchedTokens": 512, "chunkSize": 256, "gpuMemoryUtilization": 0.8}
+    capacity = ("--capacity-num-seqs", 8, "--capacity-num-batched-tokens", 128)
+    with running("serve", tiny_model, *capacity, env={"SETPOINT_KNOBS": json.dumps(knobs)}) as engine:
+        assert list(Http(engine.url).knobs().values()) == [8, 128, 128, 0.8]
 
 
 def test_lowering_the_memory_knob_gives_memory_back(tmp_path):
