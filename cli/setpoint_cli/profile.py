@@ -40,7 +40,8 @@ def profile(
 
     with tempfile.TemporaryDirectory() as folder, explained(BenchError, RecordsError, OSError):
         measured, error = asyncio.run(_measure(model, context.args, seconds, Path(folder) / "engine.log"))
-        save_profile(measured, output)
+        if aside := save_profile(measured, output):
+            print(f"{output} wasn't a profile that this version can read. It is kept as {aside.name}.")
     print(
         f"Wrote {output}: {measured.hardware}. It fits steps of up to {measured.largest_step} tokens and "
         f"{measured.most_decodes} sequences to within {error:.1%}."

@@ -1,12 +1,19 @@
+import errno
 import json
+import os
+import re
 import shutil
 
 import pytest
+from hypothesis import HealthCheck, example, given, settings
 
+from setpoint_cli.status_view import show
 from setpoint_operator.local.store import StateError, Store
+from tests.support.damage import misfilled, spliced
 from tests.support.processes import ROOT
 
 RELEASED = ROOT / "tests/fixtures/state-v1.json"
+SAMPLES = [path.read_bytes() for path in sorted(RELEASED.parent.glob("state-*.json"))]
 
 
 @pytest.fixture
@@ -33,6 +40,35 @@ def test_damaged_state_is_set_aside_not_overwritten(path, tmp_path, damage, capl
     assert Store(tmp_path).load_or_set_aside("chat") is None
     assert [each.read_bytes() for each in path.parent.glob("state.damaged-*")] == [damage]
     assert "is damaged" in caplog.text
+
+
+@settings(max_examples=500, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(content=spliced(SAMPLES) | misfilled(SAMPLES))
+@example(content=re.sub(rb'"started": "[^"]*"', b'"started": 1e300', SAMPLES[0]))
+@example(content=re.sub(rb'"model": "[^"]*"', b'"model": 7', SAMPLES[0]))
+@example(content=re.sub(rb'"message": "[^"]*"', rb'"message": "\\ud800"', SAMPLES[0]))
+def test_any_state_is_either_refused_in_words_or_can_be_shown_and_saved(path, tmp_path, content):
+    store = Store(tmp_path)
+    path.write_bytes(content)
+    try:
+        saved = store.load("chat").stopped()
+    except StateError as error:
+        assert re.search("is damaged|newer Setpoint", str(error))
+    else:
+        show([saved.as_resource()], is_live=False)
+        store.save(saved)
+        assert store.load("chat").generation == saved.generation
+
+
+def test_a_save_that_fails_leaves_the_last_state_whole(path, tmp_path, monkeypatch):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    store = Store(tmp_path)
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(OSError, match="No space"):
+        store.save(store.load("chat").stopped())
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (RELEASED.read_bytes(), [path])
 
 
 def test_a_trial_that_was_interrupted_is_voided_not_blamed(path, tmp_path):

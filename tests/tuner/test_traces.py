@@ -4,10 +4,10 @@ from datetime import datetime, timedelta
 
 import pytest
 from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from setpoint_tuner.profiles import ProfileError, bundled_names, load_profile, parse_profile, save_profile
 from setpoint_tuner.traces import TraceError, read_trace, table
+from tests.support.damage import misfilled, spliced
 from tests.support.processes import ROOT
 
 ROWS = [(0.0, 374, 44), (4.25, 1396, 109), (9.5, 12879, 55), (70.75, 91, 1016)]
@@ -140,13 +140,6 @@ def test_the_size_limit_holds_after_unpacking(read, monkeypatch):
         read(gzip.compress(b"0" * (2 << 20)))
 
 
-def spliced(samples):
-    """A sound file with a stretch of it replaced."""
-    junk = st.binary(max_size=12) | st.text('0123456789eE.,;:/-+"{}[]\n Tnaif', max_size=12).map(str.encode)
-    parts = st.tuples(st.sampled_from(samples), st.floats(0, 1), st.integers(0, 9), junk)
-    return parts.map(lambda p: p[0][: (at := int(p[1] * len(p[0])))] + p[3] + p[0][at + p[2] :])
-
-
 @settings(max_examples=600, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(content=spliced([each if isinstance(each, bytes) else each.encode() for each in SAVED_FORMS.values()]))
 def test_a_damaged_trace_is_read_or_refused_in_words(read, content):
@@ -166,6 +159,14 @@ def test_a_released_profile_opens_whole(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(PROFILE.read_text())
 
 
+def test_a_damaged_profile_is_set_aside_and_a_sound_one_replaced(tmp_path):
+    path, profile, damage = tmp_path / "mine.json", load_profile(PROFILE), PROFILE.read_bytes()[:-40]
+    path.write_bytes(damage)
+    aside = save_profile(profile, path)
+    assert (aside.read_bytes(), load_profile(path)) == (damage, profile)
+    assert save_profile(profile, path) is None and set(tmp_path.iterdir()) == {path, aside}
+
+
 def test_bundled_profiles_are_unmeasured_and_credited():
     assert bundled_names() == ["llama2-70b-8xa100", "llama2-70b-8xh100"]
     assert all(
@@ -178,7 +179,7 @@ def test_bundled_profiles_are_unmeasured_and_credited():
 
 
 @settings(max_examples=300)
-@given(spliced([PROFILE.read_bytes()]))
+@given(spliced([PROFILE.read_bytes()]) | misfilled([PROFILE.read_bytes()]))
 def test_a_damaged_profile_is_read_or_refused_in_words(content):
     try:
         assert parse_profile(content).cost.seconds(1, 1, 1, 1, 1) > 0

@@ -13,7 +13,7 @@ from setpoint_gateway.config import GatewayConfig
 from setpoint_operator.backend import StalledError
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.environment import Secrets, engine_environment, fetch_environment
-from setpoint_operator.local.store import Saved, Store, write_atomically
+from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.source import claim_of, download_name, is_in_s3
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
@@ -26,6 +26,7 @@ from setpoint_operator.workloads import (
     live_variables,
 )
 from setpoint_tuner.controller import describe
+from setpoint_tuner.files import write_atomically
 from setpoint_tuner.state import FinishedTrial
 
 
@@ -68,12 +69,7 @@ class LocalBackend:
         try:
             self._ensure_engines(spec, knobs)
         finally:  # whatever is wrong with a new engine, a revoked key must stop working
-            engines = [engine.url for engine in self._engines.values()]
-            config = gateway_settings(spec, self._keys, gateways=1).model_copy(update={"engines": engines})
-            if config != self._config:
-                write_atomically(self._config_path, config.model_dump_json(), is_private=True)
-                self._config = config
-            self._gateway.keep_running({ADMIN_TOKEN_VARIABLE: self._token})
+            self._ensure_gateway(spec)
 
     async def workloads(self) -> Workloads:
         started = [child for child in (self._gateway, *self._engines.values()) if child.url]
@@ -97,6 +93,17 @@ class LocalBackend:
 
     async def announce(self, trial: FinishedTrial) -> None:
         self._say(describe(trial))
+
+    def _ensure_gateway(self, spec: Spec) -> None:
+        engines = [engine.url for engine in self._engines.values()]
+        config = gateway_settings(spec, self._keys, gateways=1).model_copy(update={"engines": engines})
+        try:
+            if config != self._config:
+                write_atomically(self._config_path, config.model_dump_json(), is_private=True)
+                self._config = config
+        finally:
+            if self._config:  # on a full disk, one that has died comes back with the last that was written
+                self._gateway.keep_running({ADMIN_TOKEN_VARIABLE: self._token})
 
     def _ensure_engines(self, spec: Spec, knobs: Knobs) -> None:
         if claim_of(spec.model):

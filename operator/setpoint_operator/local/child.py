@@ -39,6 +39,7 @@ class Child:
             port,
         )
         self._process: subprocess.Popen[bytes] | None = None
+        self._last_port = 0
         self._has_answered = False
         self._failed_probes = 0
         self._crashes = 0
@@ -87,7 +88,8 @@ class Child:
         # -P keeps the working folder off the child's import path.
         command = [sys.executable, "-P", "-m", "setpoint_cli", self._command]
         if self._host is not None:
-            port = self._port or _free_port()
+            # The same one as before if it can be: on a full disk, the gateway can't be told of another.
+            port = self._last_port = self._port or _free_port(self._last_port)
             reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
             self.url, self._has_answered, self._failed_probes = pod_url(reachable, port), False, 0
             command += [f"--host={self._host}", f"--port={port}"]
@@ -108,6 +110,10 @@ class Child:
         self._crashes += 1
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
+def _free_port(preferred: int) -> int:
+    try:
+        server = socket.create_server(("127.0.0.1", preferred))
+    except OSError:
+        server = socket.create_server(("127.0.0.1", 0))
+    with server:
         return int(server.getsockname()[1])

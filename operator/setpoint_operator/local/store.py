@@ -3,7 +3,6 @@
 import fcntl
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from typing import Any
 from setpoint_operator.spec import API_VERSION, KIND
 from setpoint_operator.status import Status
 from setpoint_operator.summary import Stamp
+from setpoint_tuner.files import set_aside, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,9 @@ class Store:
                 raise StateError(f"{path} is from a newer Setpoint; upgrade, or use another --state-dir")
             resource = content["resource"]
             status = Status.model_validate(resource["status"])
-            return Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status)
+            saved = Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status)
+            _check(saved)
+            return saved
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -105,7 +107,7 @@ class Store:
         try:
             return self.load(name)
         except DamagedStateError as error:
-            aside = self._path(name).rename(self._path(name).with_suffix(f".damaged-{time.time_ns()}"))
+            aside = set_aside(self._path(name))
             logger.warning("%s. It is kept as %s, and tuning starts over.", error, aside.name)
             return None
 
@@ -117,15 +119,10 @@ class Store:
         return self.folder / name / "state.json"
 
 
-def write_atomically(path: Path, text: str, *, is_private: bool = False) -> None:
-    draft = path.with_suffix(".tmp")
-    with draft.open("w", encoding="utf-8") as file:
-        if is_private:
-            draft.chmod(0o600)
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+def _check(saved: Saved) -> None:
+    """State that can't be written back or shown, such as a time past any date, would fail every pass."""
+    Status.model_validate_json(json.dumps(saved.status.as_json(), ensure_ascii=False).encode())
+    str.encode(saved.spec.get("model", ""))
 
 
 def _try_lock(descriptor: int, kind: int, after: float = 0) -> bool:

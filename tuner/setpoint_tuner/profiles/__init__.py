@@ -8,6 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ValidationError, model_validator
 
 from setpoint_engine.core.config import SchedulerConfig
+from setpoint_tuner.files import set_aside, write_atomically
 from setpoint_tuner.twin.cost import CostModel
 
 FORMAT_VERSION = 1
@@ -86,7 +87,13 @@ def parse_profile(content: bytes) -> Profile:
         raise ProfileError(f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
 
 
-def save_profile(profile: Profile, path: Path) -> None:
-    draft = path.with_name(f"{path.name}.tmp")
-    draft.write_text(profile.model_dump_json(indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)
+def save_profile(profile: Profile, path: Path) -> Path | None:
+    """Returns where it has moved a file that was there, and that isn't a profile which we can read."""
+    aside = None
+    if path.is_file() and path.stat().st_size:
+        try:
+            load_profile(path.absolute())
+        except ProfileError:
+            aside = set_aside(path)
+    write_atomically(path, profile.model_dump_json(indent=2) + "\n")
+    return aside

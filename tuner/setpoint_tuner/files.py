@@ -1,0 +1,26 @@
+"""How stored files are written: whole or not at all, and never over a damaged one."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def write_atomically(path: Path, text: str, *, is_private: bool = False) -> None:
+    draft = path.with_name(f"{path.name}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            if is_private:
+                draft.chmod(0o600)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):  # on a full disk, half a draft would hold what room there is
+            draft.unlink()
+        raise
+
+
+def set_aside(path: Path) -> Path:
+    return path.rename(path.with_suffix(f".damaged-{time.time_ns()}"))
