@@ -27,6 +27,9 @@ _CONNECT_SECONDS = 3
 _SURVEY_SECONDS = 30
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
 LONGEST_SILENCE_SECONDS = 1800
+# For a request's headers to arrive whole, from when its connection opened or its last answer ended. It is
+# longer than most clients keep idle connections, so that we don't close one as a request sets out on it.
+HEADER_SECONDS = 120
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -64,7 +67,11 @@ async def running_gateway(
                     await asyncio.wait_for(gateway.fleet.is_surveyed.wait(), _SURVEY_SECONDS)
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
                 runner = web.AppRunner(
-                    gateway.app(), handler_cancellation=True, access_log=None, shutdown_timeout=5
+                    gateway.app(),
+                    handler_cancellation=True,
+                    access_log=None,
+                    keepalive_timeout=HEADER_SECONDS,
+                    shutdown_timeout=5,
                 )
                 server_logger.addFilter(_quotes_no_request)
                 await runner.setup()
