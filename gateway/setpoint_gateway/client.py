@@ -1,7 +1,6 @@
 """Reads from a client and writes to it, within limits of size and time."""
 
 import asyncio
-from contextlib import nullcontext
 
 from aiohttp import web
 
@@ -32,18 +31,24 @@ async def read_body(request: web.Request) -> bytes:
     return bytes(body)
 
 
+class Stream(web.StreamResponse):
+    _send_headers_immediately = False  # they go in one write with the first token
+
+
 async def send(request: web.Request, response: web.StreamResponse, data: bytes, *, is_last: bool) -> bool:
     """Waits while the client is behind, which in turn holds back the engine. False if the client is gone."""
-    # A timer for each token is costly, and a short write to a client that keeps up never waits.
-    may_wait = len(data) > _SHORT_WRITE_BYTES or (
-        request.transport and request.transport.get_write_buffer_size()
-    )
+    transport, write = request.transport, response.write_eof if is_last else response.write
     try:
-        async with asyncio.timeout(STALL_SECONDS) if may_wait else nullcontext():
+        if not response.prepared:
             await response.prepare(request)
-            await (response.write_eof if is_last else response.write)(data)
+        # A timer for each token is costly, and a short write to a client that keeps up never waits.
+        if len(data) > _SHORT_WRITE_BYTES or (transport and transport.get_write_buffer_size()):
+            async with asyncio.timeout(STALL_SECONDS):
+                await write(data)
+        else:
+            await write(data)
     except (ConnectionError, TimeoutError):
-        if request.transport:
-            request.transport.abort()
+        if transport:
+            transport.abort()
         return False
     return True

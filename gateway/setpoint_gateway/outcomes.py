@@ -1,7 +1,7 @@
 """How each request went, as its client saw it. The tuner judges the SLO on these. Never any text."""
 
+import secrets
 import time
-import uuid
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,7 +16,7 @@ _RING_SIZE = 8192
 class Outcome:
     """Times are on this process's monotonic clock."""
 
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
     arrival: float = field(default_factory=time.monotonic)
     engine: str | None = None
     dispatch: float | None = None
@@ -34,7 +34,7 @@ class Outcome:
 
 class OutcomeLog:
     def __init__(self) -> None:
-        self._instance = uuid.uuid4().hex
+        self._instance = secrets.token_hex(16)
         self._open: dict[str, Outcome] = {}
         self._ended: deque[Outcome] = deque(maxlen=_RING_SIZE)
         self._count = 0

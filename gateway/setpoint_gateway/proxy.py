@@ -1,12 +1,14 @@
 """Carries one request to an engine, and its answer back as it is written."""
 
+import asyncio
 import logging
 import time
+from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
 
-from setpoint_gateway.client import send
+from setpoint_gateway.client import Stream, send
 from setpoint_gateway.dispatcher import Dispatcher
 from setpoint_gateway.errors import RefusalError, error_body, error_response
 from setpoint_gateway.fleet import Backend
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 _RESPONSE_HEADERS = ("Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate")
 _EVENT_END, _DONE, _ERROR = b"\n\n", b"data: [DONE]\n\n", b'data: {"error"'
 _BUFFERED_BYTES = 64 << 10  # a longer answer passes in parts, at the client's pace
+_LAST_BYTES_SECONDS = 0.05
 
 
 class Exchange:
@@ -89,14 +92,14 @@ class Exchange:
             if usage := Usage.parse(reply.headers.get(USAGE_HEADER, "")):
                 self._ticket.prompt_tokens = usage.prompt_tokens
             if reply.content_type == "text/event-stream":
-                return await self._relay_events(reply, backend, web.StreamResponse(headers=headers))
+                return await self._relay_events(reply, backend, Stream(headers=headers))
             self._count(usage)
             if reply.status != 200 or (reply.content_length or 0) <= _BUFFERED_BYTES:
                 body = await reply.read()
                 if reply.status == 503 and NOT_READY in body:
                     backend.ready = False
                 return web.Response(status=reply.status, body=body, headers=headers)
-            response = web.StreamResponse(headers=headers)
+            response = Stream(headers=headers)
             response.content_length = reply.content_length
             async for data in reply.content.iter_any():
                 if not await self._send(response, data, ending="ok" if reply.content.at_eof() else None):
@@ -110,9 +113,12 @@ class Exchange:
         ticket, outcome, pending, tokens = self._ticket, self._ticket.outcome, b"", 0
         async for data in reply.content.iter_any():
             events, separator, pending = (pending + data).rpartition(_EVENT_END)
-            if not (events := self._take_usage(events + separator)):
+            events += separator
+            if USAGE_COMMENT in events:
+                events = self._take_usage(events)
+            if not events:
                 continue
-            ending = _ending_of(events)
+            ending = _ending_of(events) if events.endswith(_DONE) or _ERROR in events else None
             if self._started is None and ending == "failed" and events.startswith(_ERROR):
                 raise aiohttp.ClientPayloadError("the stream began with an error")
             outcome.last_token = time.monotonic()
@@ -121,6 +127,8 @@ class Exchange:
                 backend.saw_first_token(ticket)
             tokens += events.count(_EVENT_END) - (ending is not None)
             ticket.saw_output(tokens, outcome.last_token)
+            if ending:
+                await _read_to_end(reply)
             if not await self._send(response, events, ending=ending) or ending:
                 return response
         raise aiohttp.ClientPayloadError("the stream was cut short")
@@ -164,6 +172,14 @@ class Exchange:
     def _own_headers(self) -> dict[str, str]:
         ticket = self._ticket
         return {"X-Request-Id": ticket.outcome.id} | ticket.tenant.rate_limit_headers(time.monotonic())
+
+
+async def _read_to_end(reply: aiohttp.ClientResponse) -> None:
+    """HTTP's own end may trail the last event, and without it the connection can't be used again."""
+    if not reply.content.is_eof():
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with asyncio.timeout(_LAST_BYTES_SECONDS):
+                await reply.content.wait_eof()
 
 
 def _ending_of(events: bytes) -> Ending | None:

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from setpoint_gateway import client
+from setpoint_gateway import client, proxy, serve
 from setpoint_gateway.client import MAX_BODY_BYTES
 from setpoint_gateway.config import GatewayConfig
 from setpoint_gateway.fleet import ProbeTiming
@@ -215,6 +215,61 @@ async def test_a_slow_body_is_refused(tmp_path, session, monkeypatch):
     monkeypatch.setattr(client, "BODY_SECONDS", 0.1)
     async with gateway_for(tmp_path, []) as gateway:
         assert (await session.post(f"{gateway.url}/v1/completions", data=trickle())).status == 408
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"])
+async def test_headers_that_keep_trickling_are_cut_off(tmp_path, monkeypatch, before):
+    monkeypatch.setattr(serve, "HEADER_SECONDS", 0.5)
+    async with gateway_for(tmp_path, []) as gateway:
+        reader, writer = await asyncio.open_connection("127.0.0.1", URL(gateway.url).port)
+        writer.write(before + b"POST /v1/completions HTTP/1.1\r\nX-Slow: ")
+        reading = asyncio.create_task(reader.read())
+
+        def is_closed():
+            writer.write(b"x")
+            return reading.done()
+
+        await eventually(is_closed, "the gateway to hang up")
+        writer.close()
+        assert reading.exception() or reading.result().count(b"HTTP/1.") == bool(before)
+
+
+async def test_the_limit_on_headers_cuts_no_slow_answer(tmp_path, session, monkeypatch):
+    monkeypatch.setattr(serve, "HEADER_SECONDS", 0.5)
+    go_on = asyncio.Event()
+    async with (
+        fake_server(streaming(TOKEN, DONE, between=go_on)) as engine,
+        gateway_for(tmp_path, [engine]) as gateway,
+        post(session, gateway) as reply,
+    ):
+        await asyncio.sleep(1)
+        go_on.set()
+        assert await reply.read() == TOKEN + DONE
+
+
+async def test_a_stream_leaves_its_connection_to_the_engine_open(tmp_path, session, monkeypatch):
+    monkeypatch.setattr(proxy, "_LAST_BYTES_SECONDS", 30)
+    transports = []
+
+    async def ends_late(request):
+        transports.append(request.transport)
+        response = await streaming(TOKEN, DONE)(request)
+        await asyncio.sleep(0.1)
+        return response
+
+    async with fake_server(ends_late) as engine, gateway_for(tmp_path, [engine]) as gateway:
+        assert await (await post(session, gateway)).read() == TOKEN + DONE
+        await asyncio.sleep(0.1)
+        assert not transports[0].is_closing()
+
+
+async def test_an_engine_that_lingers_after_its_last_event_holds_up_no_one(tmp_path, session):
+    async with (
+        fake_server(streaming(TOKEN + DONE, between=asyncio.Event())) as engine,
+        gateway_for(tmp_path, [engine]) as gateway,
+    ):
+        assert await (await post(session, gateway)).read() == TOKEN + DONE
+        assert await endings(gateway) == ["ok"]
 
 
 @pytest.mark.parametrize("kind", ["text/event-stream", "application/json"])
