@@ -3,10 +3,14 @@
 import argparse
 import asyncio
 import json
+import select
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -19,7 +23,8 @@ from tests.support.engines import Http
 from tests.support.gateways import tenant
 from tests.support.processes import REAL_MODEL, running
 
-PAIRS, STREAMS = 300, 1000
+PAIRS, WARM_UP_PAIRS, STREAMS = 1000, 50, 1000
+TURN_SECONDS = 1  # well under the time after which a gateway takes a silent engine for hung
 TENANTS = [tenant("only", tokens_per_minute=10**9, requests_per_minute=10**6)]
 
 
@@ -27,10 +32,10 @@ async def first_tokens(engine, gateway):
     """Median milliseconds of each, taking turns."""
     requests, times = mix((32, 256), (2, 2)), {engine: [], gateway: []}
     async with new_session() as session:
-        for _ in range(PAIRS):
+        for _ in range(WARM_UP_PAIRS + PAIRS):
             for url, each in times.items():
                 each.append(1000 * (await ask(session, url, *next(requests), tenant="only")).first_token)
-    return [statistics.median(each) for each in times.values()]
+    return [statistics.median(each[WARM_UP_PAIRS:]) for each in times.values()]
 
 
 def check_first_token(card):
@@ -74,30 +79,73 @@ def check_memory(card):
     card.check(figure, f"{STREAMS} in under 300 MB", streams == STREAMS and peak < 300)
 
 
-def check_throughput(card, args):
-    def tokens_per_second(url):
-        command = [sys.executable, args.load, url, args.model, "chat", "--scale", str(args.scale)]
-        result = json.loads(subprocess.check_output(command))
-        if result["errors"]:
-            sys.exit(f"requests failed: {result['errors']}")
-        return result["output_tokens_per_s"]
+def seconds_in_turns(sides):
+    """Each side is a client's process and its servers'. Gives the seconds that each client ran for.
 
-    with running("serve", args.model) as engine, simulated.gateway([engine.url]) as gateway:
-        rates = {engine.url: [], gateway.url: []}
+    Only one side runs at a time, for a moment, so the machine's drift falls on both alike.
+    """
+
+    def send(number, processes):
+        for each in processes:
+            each.send_signal(number)
+
+    seconds = [0.0] * len(sides)
+    for side in sides:
+        send(signal.SIGSTOP, side)
+    try:
+        while unfinished := [index for index, (client, *_) in enumerate(sides) if client.poll() is None]:
+            for index in unfinished:
+                began = time.monotonic()
+                send(signal.SIGCONT, sides[index])
+                # The client prints one line, as it ends.
+                has_ended = select.select([sides[index][0].stdout], [], [], TURN_SECONDS)[0]
+                seconds[index] += time.monotonic() - began
+                if has_ended:
+                    sides[index][0].wait()
+                send(signal.SIGSTOP, sides[index])
+    finally:
+        for side in sides:
+            send(signal.SIGCONT, side)
+    return seconds
+
+
+def chat_rates(args, alone, behind):
+    """Output tokens a second from one engine, and from the other through a gateway."""
+    with simulated.gateway([behind.url]) as gateway, ExitStack() as stack:
+        sides = []
+        for servers in ([alone], [gateway, behind]):
+            load = [args.load, servers[0].url, args.model, "chat", "--scale", str(args.scale)]
+            client = stack.enter_context(subprocess.Popen([sys.executable, *load], stdout=subprocess.PIPE))
+            sides.append([client, *(each.process for each in servers)])
+        seconds = seconds_in_turns(sides)
+        results = [json.load(client.stdout) for client, *_ in sides]
+    if errors := [error for each in results for error in each["errors"]]:
+        sys.exit(f"requests failed: {errors}")
+    return [each["output_tokens"] / took for each, took in zip(results, seconds, strict=True)]
+
+
+def check_throughput(card, args):
+    shares, deadline = [], time.monotonic() + 60 * args.minutes
+    with running("serve", args.model) as one, running("serve", args.model) as other:
         for lap in range(args.rounds):
-            for url in reversed(rates) if lap % 2 else rates:
-                rates[url].append(tokens_per_second(url))
-    direct, through = rates.values()
-    cost = 1 - statistics.median(through) / statistics.median(direct)
-    figure = f"`chat` on {args.model} gives {direct} tokens/s, and {through} through it: a cost of {cost:.1%}"
-    card.check(figure, "under 5%", cost < 0.05)
+            began = time.monotonic()
+            # The engines swap roles, in case one is the faster.
+            direct, through = chat_rates(args, *((other, one) if lap % 2 else (one, other)))
+            print(f"     `chat` gives {direct:.1f} tokens/s, and {through:.1f} through it", flush=True)
+            shares.append(through / direct)
+            if lap % 2 and time.monotonic() + 2 * (time.monotonic() - began) > deadline:
+                break
+    cost = 1 - statistics.geometric_mean(shares)
+    spread = f"from {1 - max(shares):.1%} to {1 - min(shares):.1%} in {len(shares)} rounds"
+    card.check(f"it costs {cost:.1%} of `chat` on {args.model}, {spread}", "under 5%", cost < 0.05)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("load", help="path of load.py, which defines the `chat` workload")
     parser.add_argument("--model", default=REAL_MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4, help="of `chat`, each on both sides")
+    parser.add_argument("--minutes", type=float, default=5, help="for rounds past the first two")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of requests")
     args = parser.parse_args()
     card = Scorecard()
