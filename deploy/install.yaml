@@ -382,7 +382,8 @@ spec:
                     type: integer
                   targetOccupancy:
                     default: 0.85
-                    description: How full batches may be on average before an engine is added.
+                    description: How full batches may be on average. While the SLO holds on a steady load, up to
+                      15% more.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number

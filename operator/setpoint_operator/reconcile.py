@@ -98,7 +98,7 @@ class Reconciler:
             state, actions = decide(tuner, observation, stamp.now, policy, advice=advice)
             scaled = None
             if scaling and spec.autoscaling:
-                capacity = state.forecast.capacity if state.forecast and state.forecast.trusted else None
+                capacity = state.forecast and state.forecast.trusted_capacity
                 scaled = autoscaler.scale(
                     scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), capacity
                 )

@@ -78,7 +78,7 @@ class AutoscalingSpec(Section):
     max_replicas: int = Field(ge=1, le=1024, strict=True)
     """The most engines."""
     target_occupancy: Share = ScalingPolicy.target_occupancy
-    """How full batches may be on average before an engine is added."""
+    """How full batches may be on average. While the SLO holds on a steady load, up to 15% more."""
     scale_down_after: Duration = "2m"
     """How long fewer engines must have been enough before any is removed."""
     scale_to_zero_after: Duration = "5m"

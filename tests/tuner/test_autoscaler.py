@@ -38,7 +38,7 @@ class Fleet:
         serving = self.state.replicas - loading
         share = min(seqs, running / max(1, serving))
         steps = [
-            StepRecord(self.now - age, 10, 0, 50 * share, 0, 0, 10 * share, 0, 0, share, 0, 0, ())
+            StepRecord(self.now - age, 10, 0, round(50 * share), 0, 0, 10 * share, 0, 0, share, 0, 0, ())
             for age in range(70 if running else 0, 0, -10)
         ]
         replicas = [Replica(f"e{i}", "", "", CONFIG, Knobs(seqs), 0, 0, lease, steps) for i in range(serving)]
@@ -117,9 +117,9 @@ def test_batch_work_and_knobs_on_trial_add_no_replica():
     assert Fleet(1).run(300, 50, lease="trial-1") == 1
 
 
-def test_a_trusted_capacity_decides_in_place_of_occupancy():
+def test_a_trusted_capacity_adds_replicas_that_occupancy_would_not_and_lets_batches_fill_further():
     assert Fleet(2).run(600, 8) == 2
-    assert Fleet(2).run(600, 8, capacity=2) == 5
+    assert Fleet(2).run(600, 8, capacity=2) == 4
     assert Fleet(2).run(600, 8, capacity=20) == 1
 
 

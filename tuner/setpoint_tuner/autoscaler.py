@@ -8,22 +8,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_engine.core.records import StepRecord
-from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.fleet_load import Load, measure
+from setpoint_tuner.observation import Observation, Outcome
+from setpoint_tuner.sizing import size
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import Stored, StoredKnobs, Timestamp
 
 # Requests that suffer are acted on at once. Load alone must last, or each burst would add a replica.
 _STRAIN_SECONDS, _SHORTEST_STRAIN_SECONDS = 30, 10
 _LOAD_SECONDS = 60
-_MANY_STEPS = 1000
-_CAPACITY_USE = 0.85  # of the twin's figure, which leaves room for bursts
-# Fewer replicas must have room to spare, because their fuller steps are also slower ones.
-_DOWN_MARGIN = 0.8
-_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.25, 1.0  # of the tightest target, and without one
+_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.5, 1.0  # of the tightest target, and without one
 _FEWEST_WAITERS = 3
 _CROWD = 2  # with fewer requests running than this, another replica would speed none of them up
-_LIMIT_KEPT_SECONDS = 3600
+_LIMIT_KEPT_SECONDS, _LIMIT_MARGIN = 3600, 0.8
 
 
 @dataclass(frozen=True)
@@ -62,16 +59,6 @@ class ScalingState(Stored):
     limit: Limit | None = None
 
 
-@dataclass(frozen=True)
-class _Load:
-    """Of the whole fleet, without batch work or what tenants sent beyond their share."""
-
-    occupancy: float  # in full replicas
-    running: float
-    tokens_per_second: float
-    prompt_tokens_per_second: float
-
-
 def start(replicas: int, now: float) -> ScalingState:
     return ScalingState(replicas=replicas, reason="The starting count.", changed_at=now, serving_since=now)
 
@@ -107,7 +94,7 @@ def _follow_load(
     capacity: float | None,
 ) -> ScalingState:
     since = max(now - _STRAIN_SECONDS, state.serving_since)
-    load = _measure(observation.replicas, outcomes, since, now)
+    load = measure(observation.replicas, outcomes, since, now)
     arrivals = [each for each in outcomes if each.is_judged and (each.arrival >= since or _is_queued(each))]
     # Knobs on trial may be poor ones, so they say nothing of how many replicas the lasting ones need.
     knobs = next((replica.knobs for replica in observation.replicas if not replica.lease), None)
@@ -126,19 +113,23 @@ def _follow_load(
         return state
 
     window = min(_LOAD_SECONDS, max(_SHORTEST_STRAIN_SECONDS, policy.scale_down_seconds))
-    load = _measure(observation.replicas, outcomes, now - window, now)
-    if capacity:
-        need = load.tokens_per_second / (capacity * _CAPACITY_USE)
-        reason = f"Demand is {load.tokens_per_second:.0f} tokens/s, and a replica gives {capacity:.0f}."
-    else:
-        need = load.occupancy / policy.target_occupancy
-        reason = f"Batches are {load.occupancy / state.serving:.0%} full."
-    if need > state.replicas:
-        return _resized(_without_surplus(state), math.ceil(need), reason, now, policy)
+    load = measure(observation.replicas, outcomes, now - window, now)
+    need = size(
+        load,
+        observation.replicas,
+        outcomes,
+        now,
+        slo=policy.slo,
+        target_occupancy=policy.target_occupancy,
+        capacity=capacity,
+    )
+    if need.least > state.replicas:
+        return _resized(_without_surplus(state), math.ceil(need.least), need.reason, now, policy)
     if not _is_whole(state, observation):
         return _without_surplus(state)  # a silent replica's load is unknown
-    need = max(need, _need_by_limit(state.limit, load, knobs, now))
-    return _shrink(state, max(1, policy.min_replicas, math.ceil(need / _DOWN_MARGIN)), reason, now, policy)
+    ample = max(need.ample, _need_by_limit(state.limit, load, knobs, now) / _LIMIT_MARGIN)
+    needed = math.ceil(min(ample, state.replicas))
+    return _shrink(state, max(1, policy.min_replicas, needed), need.reason, now, policy)
 
 
 def _shrink(state: ScalingState, needed: int, reason: str, now: float, policy: ScalingPolicy) -> ScalingState:
@@ -152,7 +143,7 @@ def _shrink(state: ScalingState, needed: int, reason: str, now: float, policy: S
     return state.model_copy(update={"surplus": surplus})
 
 
-def _strain(arrivals: Sequence[Outcome], load: _Load, serving: int, now: float, slo: Slo) -> str | None:
+def _strain(arrivals: Sequence[Outcome], load: Load, serving: int, now: float, slo: Slo) -> str | None:
     """Why the replicas are too few for these requests, if they are."""
     targets = [seconds for target, seconds in slo.targets.items() if target is not Target.INTER_TOKEN]
     long_wait = _LONG_WAIT_SHARE * min(targets) if targets else _LONG_WAIT_SECONDS
@@ -170,40 +161,7 @@ def _strain(arrivals: Sequence[Outcome], load: _Load, serving: int, now: float, 
     return None
 
 
-def _measure(replicas: Sequence[Replica], outcomes: Sequence[Outcome], since: float, now: float) -> _Load:
-    occupancies, running, output, prompts = [], 0.0, 0.0, 0.0
-    for replica in replicas:
-        steps = [step for step in replica.steps if step.start + step.seconds > since]
-        # Of very short steps, less than a window's worth may have been kept.
-        is_cut_short = len(steps) == len(replica.steps) > _MANY_STEPS
-        span = max(now - (steps[0].start if is_cut_short else since), sum(step.seconds for step in steps))
-        running += sum(step.running * step.seconds for step in steps) / span
-        output += sum(step.sampled for step in steps) / span
-        prompts += sum(step.prefill_tokens - step.recomputed_tokens for step in steps) / span
-        if not replica.lease:
-            occupancies.append(sum(_fullness(step, replica) * step.seconds for step in steps) / span)
-    occupancy = sum(occupancies) / max(1, len(occupancies)) * len(replicas)
-    share = _counted_share(outcomes, since, now)
-    return _Load(occupancy * share, running * share, output * share, prompts * share)
-
-
-def _fullness(step: StepRecord, replica: Replica) -> float:
-    if step.waiting and step.held_by:
-        return 1.0
-    blocks = replica.config.memory.blocks(replica.knobs)
-    return min(1.0, max(step.running / replica.knobs.max_num_seqs, step.blocks / blocks))
-
-
-def _counted_share(outcomes: Sequence[Outcome], since: float, now: float) -> float:
-    """Of the time that requests spent in engines."""
-    seconds = {True: 0.0, False: 0.0}
-    for each in outcomes:
-        if each.dispatch is not None:
-            seconds[each.counted] += max(0, (each.end or now) - max(each.dispatch, since))
-    return seconds[True] / sum(seconds.values()) if seconds[False] else 1.0
-
-
-def _as_limit(load: _Load, replicas: int, knobs: Knobs, now: float) -> Limit:
+def _as_limit(load: Load, replicas: int, knobs: Knobs, now: float) -> Limit:
     return Limit(
         tokens_per_second=max(1, round(load.tokens_per_second / replicas)),
         prompt_tokens_per_second=max(1, round(load.prompt_tokens_per_second / replicas)),
@@ -212,7 +170,7 @@ def _as_limit(load: _Load, replicas: int, knobs: Knobs, now: float) -> Limit:
     )
 
 
-def _need_by_limit(limit: Limit | None, load: _Load, knobs: Knobs, now: float) -> float:
+def _need_by_limit(limit: Limit | None, load: Load, knobs: Knobs, now: float) -> float:
     if not limit or limit.knobs != knobs or now - limit.found_at > _LIMIT_KEPT_SECONDS:
         return 0
     # Which of the two kinds of token was too much isn't known.

@@ -59,6 +59,10 @@ class Forecast(Stored):
     checks: list[Check] = []
     explanation: Explanation | None = None
 
+    @property
+    def trusted_capacity(self) -> float | None:
+        return self.capacity if self.trusted else None
+
 
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
