@@ -12,7 +12,8 @@ from setpoint_tuner.workload import Arrival
 
 
 def p95(values):
-    return sorted(values)[math.ceil(0.95 * len(values)) - 1]
+    ordered = sorted(values)
+    return ordered[math.ceil(0.95 * len(ordered)) - 1]
 
 
 class Traffic:

@@ -1,7 +1,8 @@
 """The autoscaler over the Azure conversation trace, against provisioning for the peak; and waking from zero.
 
 The peak's fleet is the smallest that meets the SLO in the trace's busiest minute. The autoscaler starts from
-that fleet, pays for replicas while they load and while they drain, and is given no capacity figure.
+that fleet, and pays for replicas while they load and while they drain. It has the twin's capacity figure, as
+in the operator. Knobs are not tuned, so both fleets have the same replicas.
 """
 
 import argparse
@@ -10,16 +11,25 @@ import math
 import random
 import sys
 import time
+from collections import deque
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.fleet import simulated
-from benchmarks.fleet.clients import TOKEN_IDS, new_session, p95, replay
+from benchmarks.fleet.clients import TOKEN_IDS, new_session, replay
 from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.traffic import p95
+from setpoint_engine.core.knobs import Knob
 from setpoint_gateway.config import Targets, Waking
+from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.autoscaler import ScalingPolicy, scale, start
+from setpoint_tuner.controller import follow_spec
 from setpoint_tuner.monitor import Monitor
+from setpoint_tuner.observation import forget_old_steps
+from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.pool import SearchPool
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.traces import read_trace
 from tests.support.processes import ADMIN_TOKEN
@@ -28,10 +38,12 @@ from tests.support.processes import ADMIN_TOKEN
 FIRST_TOKEN, LATENCY = 5, 45
 LOAD_SECONDS, PASS_SECONDS, RUN_UP_SECONDS, FLAP_SECONDS = 30, 8, 120, 120
 POLICY = ScalingPolicy(0, 12, slo=Slo(95, {Target.FIRST_TOKEN: FIRST_TOKEN, Target.LATENCY: LATENCY}))
+MAX_NUM_SEQS = 32
+TUNING = Policy(Mode.DISABLED, POLICY.slo, {Knob.SEQUENCES: MAX_NUM_SEQS})
 
 
 def hardware_at(speed):
-    return simulated.Hardware("llama2-70b-8xa100", max_num_seqs=32, scale=speed)
+    return simulated.Hardware("llama2-70b-8xa100", max_num_seqs=MAX_NUM_SEQS, scale=speed)
 
 
 def targets_at(speed):
@@ -75,51 +87,63 @@ def replicas_for_peak(requests, fewest, speed):
     sys.exit("no fleet meets the SLO at the peak")
 
 
-def in_trace_time(observation, origin, speed):
-    def moment(value):
-        return value and origin + (value - origin) * speed
+class TraceTime:
+    """Puts observations on the trace's clock. Lengths stay divided, so tokens and steps are long ones."""
 
-    def step(each):
-        return replace(
-            each,
-            start=moment(each.start),
-            seconds=each.seconds * speed,
-            sampled=each.sampled * speed,
-            prefill_tokens=each.prefill_tokens * speed,
-        )
+    def __init__(self, speed):
+        self.origin, self._speed = time.time(), speed
+        self._known = {}
 
-    def outcome(each):
+    def moment(self, value):
+        return value and self.origin + (value - self.origin) * self._speed
+
+    def observation(self, seen):
+        known, self._known = self._known, {}
+
+        def converted(records, convert):
+            # The monitor gives the same records again each pass. Holding one keeps its id from being reused.
+            pairs = {id(each): known.get(id(each)) or (each, convert(each)) for each in records}
+            self._known |= pairs
+            return [new for _, new in pairs.values()]
+
+        def replica(each):
+            steps = deque(converted(each.steps, self._step))
+            forget_old_steps(steps, self.moment(time.time()))
+            return replace(each, knobs_since=self.moment(each.knobs_since), steps=list(steps))
+
+        outcomes = seen.outcomes and converted(seen.outcomes, self._outcome)
+        return replace(seen, replicas=list(map(replica, seen.replicas)), outcomes=outcomes)
+
+    def _step(self, step):
+        return replace(step, start=self.moment(step.start), seconds=step.seconds * self._speed)
+
+    def _outcome(self, outcome):
         times = ("arrival", "dispatch", "first_token", "last_token", "end")
-        return replace(each, **{name: moment(getattr(each, name)) for name in times})
-
-    now = time.time()
-    replicas = [
-        replace(
-            each,
-            knobs_since=moment(each.knobs_since),
-            steps=[step(one) for one in each.steps if one.start > now - 90 / speed],
-        )
-        for each in observation.replicas
-    ]
-    outcomes = observation.outcomes and [
-        outcome(each) for each in observation.outcomes if (each.end or now) > now - 90 / speed
-    ]
-    return replace(observation, replicas=replicas, outcomes=outcomes), moment(now)
+        return replace(outcome, **{name: self.moment(getattr(outcome, name)) for name in times})
 
 
-async def autoscale(engines, gateway, traffic, speed):
+async def autoscale(engines, gateway, traffic, speed, advisor):
     """The answers, each change as (time, replicas), and the replica-seconds."""
-    origin = last = time.time()
+    clock = TraceTime(speed)
+    origin = last = clock.origin
     state, changes, replica_seconds = start(len(engines.serving), origin), [(0, len(engines.serving))], 0
+    tuner = follow_spec(None, TUNING, origin)
+
+    def think(seen, now):
+        observation = clock.observation(seen)
+        advice = advisor.advise(tuner, observation, TUNING, now)
+        capacity = advice.forecast.trusted_capacity if advice and advice.forecast else None
+        return scale(state, observation, now, POLICY, capacity)
+
     answers = asyncio.create_task(traffic)
     async with new_session() as session:
         monitor = Monitor(session)
         while not answers.done():
             await asyncio.sleep(PASS_SECONDS / speed)
             seen = await monitor.observe({url: url for url in engines.serving}, [gateway.url], ADMIN_TOKEN)
-            observation, now = in_trace_time(seen, origin, speed)
+            now = clock.moment(time.time())
             replica_seconds, last = replica_seconds + engines.alive * (now - last), now
-            state = scale(state, observation, now, POLICY)
+            state = await asyncio.to_thread(think, seen, now)
             if state.replicas != len(engines.serving):
                 changes.append((now - origin, state.replicas))
                 print(f"{now - origin:5.0f} s: {state.replicas} replicas. {state.reason}", flush=True)
@@ -136,9 +160,10 @@ def run_autoscaled(requests, replicas, speed):
     with (
         simulated.engines(hardware_at(speed), replicas) as engines,
         simulated.gateway(engines.serving, **settings) as gateway,
+        closing(SearchPool()) as pool,
     ):
         traffic = replay(schedule(requests, speed), [gateway.url])
-        return asyncio.run(autoscale(engines, gateway, traffic, speed))
+        return asyncio.run(autoscale(engines, gateway, traffic, speed, Advisor(pool)))
 
 
 def count_flaps(changes):

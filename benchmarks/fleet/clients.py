@@ -1,4 +1,8 @@
-"""Clients that stream answers and time them from when each request was due."""
+"""Clients that stream answers and time them from when each request was due.
+
+They parse only an answer's last event. `setpoint bench`'s client parses every one, which at a simulated
+fleet's token rate would take the processor from what is being measured.
+"""
 
 import asyncio
 import json
@@ -9,6 +13,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from setpoint_tuner.bench.run import open_session
 from tests.support.gateways import key_of
 
 TOKEN_IDS = range(3, 259)
@@ -34,7 +39,7 @@ class Answer:
 
 
 def new_session():
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+    return open_session(None, patience=3600)
 
 
 def mix(prompts, outputs, seed=0):
@@ -106,8 +111,3 @@ async def capacity(url, requests, clients, seconds, warm_up=4):
     since = time.monotonic() + warm_up
     answers = await closed_loop(url, requests, clients, warm_up + seconds)
     return sum(each.is_whole and each.due + each.latency > since for each in answers) / seconds
-
-
-def p95(values):
-    ordered = sorted(values)
-    return ordered[math.ceil(0.95 * len(ordered)) - 1]

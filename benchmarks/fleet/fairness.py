@@ -5,8 +5,9 @@ import asyncio
 import time
 
 from benchmarks.fleet import simulated
-from benchmarks.fleet.clients import capacity, closed_loop, mix, p95, poisson, replay
+from benchmarks.fleet.clients import capacity, closed_loop, mix, poisson, replay
 from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.traffic import p95
 from setpoint_gateway.config import Targets
 from tests.support.gateways import tenant
 
