@@ -98,7 +98,7 @@ class Reconciler:
             state, actions = decide(tuner, observation, stamp.now, policy, advice=advice)
             scaled = None
             if scaling and spec.autoscaling:
-                capacity = state.forecast and state.forecast.trusted_capacity
+                capacity = state.forecast.trusted_capacity if state.forecast else None
                 scaled = autoscaler.scale(
                     scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), capacity
                 )
