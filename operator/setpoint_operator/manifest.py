@@ -1,25 +1,22 @@
-"""Reads an LLMDeployment, from YAML or from the API server, and says plainly what is wrong with it."""
+"""Reads an LLMDeployment, from a file's documents or from the API server."""
 
 import re
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
+from setpoint_operator.documents import MAX_MANIFEST_BYTES, read_documents
+from setpoint_operator.documents import ManifestError as ManifestError
 from setpoint_operator.rules import LABEL_KEY, LABEL_VALUE
 from setpoint_operator.spec import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
+from setpoint_operator.spec_errors import explain, unknown_field
 
-MAX_MANIFEST_BYTES = 1 << 20
-_MOST_VALUES = 500_000
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA = (
     *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
@@ -28,13 +25,7 @@ _METADATA = (
     *("deletionTimestamp", "deletionGracePeriodSeconds"),
 )
 _NAMESPACE = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
-_TAG = "tag:yaml.org,2002:"
-_EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}")
 Parsed = TypeVar("Parsed")
-
-
-class ManifestError(ValueError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -43,38 +34,6 @@ class Manifest:
     spec: Spec
     namespace: str | None = None
     secrets: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, repr=False)
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads values as kubectl does. Refuses a key given twice, where PyYAML would silently keep the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node, seen = super().compose_mapping_node(anchor), set()  # as written, before `<<` adds keys
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return node
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
-        if kind is yaml.ScalarNode and implicit[0]:
-            if _EXPONENT.fullmatch(value):
-                return f"{_TAG}float"
-            if ":" in value or tag in (f"{_TAG}timestamp", f"{_TAG}value"):  # 1:30, a date, and =
-                return f"{_TAG}str"
-        return tag
-
-    def construct_number(self, node: yaml.ScalarNode) -> float:
-        """On its way to a cluster as JSON, 2.0 becomes 2."""
-        number = self.construct_yaml_float(node)
-        return int(number) if number.is_integer() and abs(number) < 2**63 else number
-
-
-_Loader.add_constructor(f"{_TAG}float", _Loader.construct_number)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -107,7 +66,11 @@ def parse_manifest(content: bytes) -> Manifest:
 
 def parse_manifests(content: bytes, *, for_cluster: bool = False) -> list[Manifest]:
     """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
-    documents = [each for document in _documents(content) for each in _objects_in(document)]
+    documents = [
+        each
+        for document in read_documents(content, for_cluster=for_cluster)
+        for each in _objects_in(document)
+    ]
     ours = [document for document in documents if document.get("kind") == KIND]
     if not ours:
         found = "".join(
@@ -130,8 +93,8 @@ def _refusals_of_a_cluster(document: dict[Any, Any]) -> Iterator[str]:
             yield f"kind must be {KIND}, not {document.get('kind')!r:.40}"
         return
     yield from _refusals_of_metadata(_metadata(document))
-    for section, quantities in (document["spec"].get("resources") or {}).items():
-        for name, value in (quantities or {}).items():
+    for section, quantities in document["spec"].get("resources", {}).items():
+        for name, value in quantities.items():
             if isinstance(value, float):  # a CRD's field can be a whole number or text, but not also this
                 yield f'spec.resources.{section}.{name} must be in quotes for a cluster: "{value}"'
 
@@ -145,12 +108,12 @@ def _refusals_of_metadata(metadata: dict[Any, Any]) -> Iterator[str]:
             yield f"metadata.{section} must be a mapping"
             continue
         for key, value in entries.items():
-            where, text = f"metadata.{section}.{key!s:.64}", "" if value is None else value
+            where = f"metadata.{section}.{key!s:.64}"
             if not re.fullmatch(LABEL_KEY, str(key) if section == "labels" else str(key).lower()):
                 yield f"{where} must be a key such as team or example.com/team"
-            elif not isinstance(text, str):
+            elif not isinstance(value, str):
                 yield f"{where} must be text, in quotes"
-            elif not re.fullmatch(value_pattern, text):
+            elif not re.fullmatch(value_pattern, value):
                 yield f"{where} must be at most 63 letters, digits, -, _ and ."
 
 
@@ -166,8 +129,10 @@ def _manifest(document: dict[Any, Any], others: list[dict[Any, Any]], *, is_alon
     metadata = _metadata(document)
     for parents, fields, known in (([], document, _TOP_LEVEL), (["metadata"], metadata, _METADATA)):
         if unknown := [key for key in fields if key not in known]:
-            raise ManifestError(_unknown_field(parents, unknown[0], list(known)))
+            raise ManifestError(unknown_field(parents, unknown[0], list(known)))
     name, namespace = metadata.get("name"), metadata.get("namespace")
+    if isinstance(name, bool):
+        raise ManifestError("metadata.name must be text; put it in quotes")
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name):
         raise ManifestError(f"metadata.name {NAME_RULE}")
     if not isinstance(namespace, str | None):
@@ -209,88 +174,4 @@ def parse_spec(fields: object) -> Spec:
     except ValidationError as error:
         # A misspelt field comes first: it is usually why another one is missing.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise ManifestError(_explain(problem)) from None
-
-
-def _documents(content: bytes) -> list[object]:
-    if len(content) > MAX_MANIFEST_BYTES:
-        raise ManifestError(f"a manifest must be at most {MAX_MANIFEST_BYTES >> 20} MiB")
-    try:
-        try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-        # Joined files have a BOM inside, and editors leave tabs at line ends. PyYAML takes neither.
-        text = re.sub(r"(?m)^\ufeff|(?<![ \t])[ \t]+(?=\r?$)", "", text)
-        # Text copied from a web page has no-break spaces where it had indents, and after colons.
-        text = re.sub(r"(?m)(^|:)[ \xa0]+", lambda spaces: spaces[0].replace("\xa0", " "), text)
-        documents = list(yaml.load_all(text, _Loader))
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        hint = "; indent with spaces" if "'\\t'" in str(error.problem) else ""
-        raise ManifestError(f"{line}not valid YAML: {error.problem}{hint}") from None
-    except Exception as error:  # a value that doesn't suit its tag, say, raises whatever parsing it raised
-        raise ManifestError(f"not valid YAML: {' '.join(str(error).split())[:200]}") from None
-    if sum(1 for _ in islice(_values_in(documents), _MOST_VALUES + 1)) > _MOST_VALUES:
-        raise ManifestError(f"its anchors repeat to more than {_MOST_VALUES:,} values")
-    return documents
-
-
-def _values_in(root: list[Any] | dict[Any, Any]) -> Iterator[object]:
-    containers = [root]
-    while containers:
-        container = containers.pop()
-        for value in container.values() if isinstance(container, dict) else container:
-            yield value
-            if isinstance(value, dict | list):
-                containers.append(value)
-
-
-def _explain(problem: ErrorDetails) -> str:
-    path = problem["loc"]
-    where = _dotted(path)
-    if problem["type"] in ("extra_forbidden", "invalid_key"):
-        return _unknown_field([_dotted(path[:-1])], path[-1], list(_fields_at(path[:-1])))
-    if problem["type"] == "missing":
-        return f"{where} is required"
-    if problem["type"] == "model_type":
-        return f"{where} must be a mapping of {', '.join(_fields_at(path))}"
-    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if not path:
-        return f"spec: {message}"
-    if problem["type"].startswith(("greater_than", "less_than")):
-        message = f"must be {_range_of(_fields_at(path[:-1])[str(path[-1])])}"
-    if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
-        message = "must be text, in quotes"
-    given = f", not {problem['input']!r:.60}" if isinstance(problem["input"], str | int | float) else ""
-    return f"{where}{' ' if message.startswith('must') else ': '}{message}{given}"
-
-
-def _dotted(path: Sequence[str | int]) -> str:
-    return "spec" + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-
-
-def _unknown_field(parents: list[str], name: object, known: list[str]) -> str:
-    guess = get_close_matches(str(name), known, n=1)
-    hint = f" (did you mean {guess[0]}?)" if guess else ""
-    return (
-        f"{'.'.join([*parents, str(name)[:64]])} is not a field{hint}; the fields here are {', '.join(known)}"
-    )
-
-
-def _fields_at(path: Sequence[str | int]) -> dict[str, Any]:
-    """The JSON schemas of a section's fields, by name."""
-    root = section = Spec.model_json_schema()
-    for part in path:
-        section = section["items"] if isinstance(part, int) else section["properties"][part]
-        section = section.get("anyOf", [section])[0]
-        if "$ref" in section:
-            section = root["$defs"][section["$ref"].rpartition("/")[2]]
-    return dict(section["properties"])
-
-
-def _range_of(schema: dict[str, Any]) -> str:
-    schema = schema.get("anyOf", [schema])[0]
-    if "exclusiveMinimum" in schema:
-        return f"above {schema['exclusiveMinimum']} and at most {schema['maximum']}"
-    return f"from {schema['minimum']} to {schema['maximum']}"
+        raise ManifestError(explain(problem)) from None

@@ -11,7 +11,7 @@ import yaml
 from tests.support.cluster import NAMESPACE
 from tests.support.engines import Http
 from tests.support.load import crowd
-from tests.support.manifests import RIGHT_SPECS, WRONG_SPECS, resource
+from tests.support.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, spelled
 from tests.support.processes import REAL_MODEL, ROOT, SETPOINT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
@@ -34,6 +34,16 @@ def test_the_api_server_gives_the_verdicts_of_validate(cluster):
     assert "metadata.name must be" in refusal({}, "1.5b")
     cluster.kubectl("apply", "--dry-run=server", "-f", ROOT / "examples")
     assert "GPUs" in cluster.kubectl("explain", "llm.spec.engine.tensorParallelSize").stdout
+
+
+def test_kubectl_reads_yaml_as_validate_does(cluster, tmp_path):
+    def is_taken(line):
+        (tmp_path / "m.yaml").write_text(spelled(line))
+        return not cluster.kubectl(
+            "apply", "--dry-run=server", "-f", tmp_path / "m.yaml", check=False
+        ).returncode
+
+    assert {line: is_taken(line) for line in SPELLINGS} == SPELLINGS
 
 
 def test_what_render_prints_is_accepted_at_the_restricted_level(cluster, tmp_path):

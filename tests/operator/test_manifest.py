@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import yaml
 from hypothesis import given
@@ -14,7 +16,7 @@ from setpoint_operator.manifest import (
 from setpoint_operator.units import amount, seconds
 from setpoint_tuner.policy import Mode
 from setpoint_tuner.slo import Target
-from tests.support.manifests import RIGHT_SPECS, WRONG_SPECS, resource, secret
+from tests.support.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled
 from tests.support.processes import ROOT
 
 CLEAN = (ROOT / "examples/chat.yaml").read_text()
@@ -103,18 +105,25 @@ def test_values_are_read_as_kubectl_reads_them(written, meant):
     ("text", "message"),
     [
         (HEAD + "  resources: {limits: {cpu: 0.5}}", 'limits.cpu must be in quotes for a cluster: "0.5"'),
+        (HEAD + "  servedModelName: y", "servedModelName must be text, in quotes"),
         (HEAD.replace("chat", "chat, labels: {version: 2}"), "labels.version must be text"),
         (HEAD.replace("chat", "chat, labels: {model: org/name}"), "labels.model must be at most 63"),
         (HEAD.replace("chat", "chat, annotations: {my note: x}"), "must be a key such as"),
         (HEAD.replace("chat", "chat, namespace: Team_A"), "metadata.namespace must be"),
         (f"{HEAD}---\n{HEAD.replace('LLMD', 'LlmD')}", "kind must be LLMDeployment, not 'LlmDeployment'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_only_a_cluster_refuses_still_runs_on_one_machine(text, message):
     assert parse_manifest(text.encode()).name == "chat"
     with pytest.raises(ManifestError, match=message):
         parse_manifests(text.encode(), for_cluster=True)
+
+
+@pytest.mark.parametrize(("line", "is_taken"), SPELLINGS.items())
+def test_validate_gives_kubectls_verdict_on_a_spelling(line, is_taken):
+    with nullcontext() if is_taken else pytest.raises(ManifestError, match="must be"):
+        assert parse_manifests(spelled(line).encode(), for_cluster=True)[0].name == "chat"
 
 
 ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))

@@ -98,6 +98,25 @@ WRONG_SPECS = [
     ({"pod": {"affinity": {"nodeAfinity": {}}}}, "(did you mean nodeAffinity?)"),
 ]
 
+# Lines of a spec that kubectl's YAML reads in its own way, and whether `kubectl apply` then takes them.
+SPELLINGS = {
+    "servedModelName: y": False,
+    "servedModelName: 'y'": True,
+    "servedModelName: 09": False,
+    "suspend: N": True,
+    "replicas: 0o10": True,
+    "pricePerHour: +.5": True,
+    "pod: {labels: {on: a, 1: b, empty: }}": True,
+    "pod: {env: [{name: A, value: n}]}": False,
+    "resources: {limits: {memory: }}": True,
+    "tenants: [null]": False,
+}
+
+
+def spelled(line):
+    return f"{yaml.safe_dump(resource(model='m'))}  {line}\n"
+
+
 # Taken by both.
 RIGHT_SPECS = [
     {"engine": {"gpuMemoryUtilization": 1}, "tuning": {"bounds": {"gpuMemoryUtilization": {"min": 0.5}}}},
