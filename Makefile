@@ -35,6 +35,7 @@ gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHO
 .venv/.torch: constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Setpoint needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	@echo 'Installing torch, and then Setpoint, into .venv. The first time, this takes a few minutes.'
 	$(BIN)/python scripts/install_torch.py constraints.txt
 	touch $@
 

@@ -2,22 +2,17 @@
 
 import contextlib
 import mmap
-import platform
-import re
 import timeit
-from pathlib import Path
 
 import torch
 
-from setpoint_engine.model.host import read_host_limits
+from setpoint_engine.model.host import cpu_name, read_host_limits
 
 
 def describe(threads=None):
-    cpuinfo = Path("/proc/cpuinfo")
-    name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     capability = torch.backends.cpu.get_cpu_capability()
     threads = threads or read_host_limits().threads
-    return f"{name[1] if name else platform.processor()}, {capability}, {threads} threads"
+    return f"{cpu_name()}, {capability}, {threads} threads"
 
 
 def read_bandwidth(threads):

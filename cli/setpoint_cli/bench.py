@@ -45,9 +45,15 @@ def bench(
     time_unit: TimeUnit = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Send a synthetic mix or a trace to a server. By default, a mix is sent all at once.
+    """Send a synthetic mix or a trace to a server.
 
-    Example: setpoint bench http://127.0.0.1:8000 --workload chat --rate 0.5
+    By default, a mix is sent all at once.
+
+    \b
+    Examples:
+      setpoint bench http://127.0.0.1:8000 --workload chat --rate 0.5
+      setpoint bench http://127.0.0.1:8000 --workload judge --concurrency 8
+      setpoint bench http://127.0.0.1:8000 --trace requests.csv --requests 500
     """
     from setpoint_tuner.bench.client import BenchError, Client
     from setpoint_tuner.bench.run import open_session, send_all, summarise

@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from setpoint_cli.resources import StateDir
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, admin_token, explained
 from setpoint_cli.traffic_options import base_url, check_writable
 
@@ -18,11 +19,16 @@ def export(
         list[str] | None,
         Argument(help="Engines, with SETPOINT_ADMIN_TOKEN set. By default, those that `setpoint up` runs."),
     ] = None,
-    state_dir: Annotated[Path, Option(help="The folder that `setpoint up` was given.")] = DEFAULT_STATE_DIR,
+    state_dir: StateDir = DEFAULT_STATE_DIR,
 ) -> None:
-    """Save the times and lengths of each engine's last 2,048 requests as a trace. It holds no text.
+    """Save running engines' recent requests as a trace.
 
-    Example: setpoint export -o requests.jsonl
+    It has the times and lengths of each engine's last 2,048, and no text.
+
+    \b
+    Examples:
+      setpoint export -o requests.jsonl
+      setpoint export -o requests.jsonl http://127.0.0.1:8001
     """
     from setpoint_tuner.bench.run import open_session
     from setpoint_tuner.records import RecordsError, as_trace, read_report

@@ -6,6 +6,8 @@ import signal
 import sys
 import threading
 import traceback
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -13,12 +15,36 @@ from setpoint_cli import bench, export, manifests, plan, pods, profile, report, 
 from setpoint_cli.support import CommandError
 
 app = typer.Typer(
-    help="Serve a language model at a latency target, and keep tuning it on live traffic.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # its tables cut long flags short
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"setpoint {version('setpoint')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _setpoint(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve a language model at a latency target, and keep tuning it on live traffic.
+
+    \b
+    Examples:
+      setpoint up examples/chat.yaml
+      setpoint bench http://127.0.0.1:8000 --rate 0.5
+      setpoint status --watch
+    """
+
+
 for command in (
     up.up,
     status.status,
@@ -34,11 +60,9 @@ for command in (
     pods.gateway,
     pods.fetch,
 ):
-    passes_flags_on = command is profile.profile
-    takes_more = passes_flags_on or command is serve.serve
-    app.command(context_settings={"allow_extra_args": takes_more, "ignore_unknown_options": passes_flags_on})(
-        command
-    )
+    is_serve, passes_flags_on = command is serve.serve, command is profile.profile
+    settings = {"allow_extra_args": is_serve or passes_flags_on, "ignore_unknown_options": passes_flags_on}
+    app.command(cls=serve.ServeCommand if is_serve else None, context_settings=settings)(command)
 
 
 def main() -> None:

@@ -16,9 +16,12 @@ Files = Annotated[list[Path], Argument(help="Manifests, or - for standard input.
 
 
 def validate(files: Files) -> None:
-    """Check each LLMDeployment as `kubectl apply` would, with no cluster.
+    """Check manifests as a cluster would, with no cluster.
 
-    Examples: setpoint validate chat.yaml, or kustomize build overlay | setpoint validate -
+    \b
+    Examples:
+      setpoint validate examples/chat.yaml examples/shared.yaml
+      kustomize build examples/per-tenant | setpoint validate -
     """
     problems = []
     for file in files:
@@ -40,9 +43,14 @@ def render(
     cuda_image: CudaImage = CUDA_IMAGE,
     gateway_image: GatewayImage = GATEWAY_IMAGE,
 ) -> None:
-    """Print the Kubernetes objects that the operator would make. Secrets are printed without their data.
+    """Print the objects that the operator would make.
 
-    Example: setpoint render examples/chat.yaml
+    Secrets are printed without their data.
+
+    \b
+    Examples:
+      setpoint render examples/chat.yaml
+      setpoint render examples/shared.yaml -n team
     """
     import json
 

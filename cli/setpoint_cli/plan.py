@@ -37,7 +37,11 @@ def plan(
 ) -> None:
     """Find knobs, replicas and cost for a trace, before deploying.
 
-    Example: setpoint plan examples/chat.yaml --trace requests.csv --profile llama2-70b-8xh100 --price 32
+    \b
+    Examples:
+      setpoint plan examples/chat.yaml --trace requests.csv --profile smol.json
+      setpoint plan examples/rag-gpu.yaml --trace requests.csv \\
+        --profile llama2-70b-8xh100 --price 32
     """
     from setpoint_operator.manifest import ManifestError, read_manifest
     from setpoint_tuner.planning import Planner
@@ -82,28 +86,25 @@ def _show(found: "Plan", percentile: float) -> None:
 
     from setpoint_tuner.advice import as_patch
 
-    console = Console(markup=False, emoji=False, highlight=False)
     basis = "Simulated, on a profile that was not measured on this engine" if found.simulated else "Predicted"
     skipped = ", ".join(f"{count:,} {why}" for why, count in found.skipped_because.items())
-    console.print(f"{basis}: {found.profile}.")
-    console.print(
-        f"{found.requests:,} requests; {found.skipped:,} skipped{f' ({skipped})' if skipped else ''}."
-    )
-    console.print(f"The busiest five minutes ask for {found.peak_tokens_per_second:,g} output tokens/s.\n")
+    print(f"{basis}: {found.profile}.")
+    print(f"{found.requests:,} requests; {found.skipped:,} skipped{f' ({skipped})' if skipped else ''}.")
+    print(f"The busiest five minutes ask for {found.peak_tokens_per_second:,g} output tokens/s.\n")
     table = Table("", "start", "best", box=None, pad_edge=False)
     start, best = _column(found.start, percentile), _column(found.best, percentile)
     for label in best | start:
         table.add_row(label, start.get(label, "-"), best.get(label, "-"))
-    console.print(table, "")
+    Console(markup=False, highlight=False).print(table, "")
     for target in found.out_of_reach:
-        console.print(f"No setting can meet {target}, even for a lone request. The figures leave it out.")
+        print(f"No setting can meet {target}, even for a lone request. The figures leave it out.")
     if not found.best.replicas:
-        console.print("No setting meets all the targets together, even at a light load. Relax one of them.")
+        print("No setting meets all the targets together, even at a light load. Relax one of them.")
     for note in found.notes:
-        console.print(note)
+        print(note)
     if found.best.replicas:
-        console.print("\nTo start from these, merge into the manifest:")
-        console.print(f"{as_patch(found.best.knobs)}  replicas: {found.best.replicas}")
+        print("\nTo start from these, merge into the manifest:")
+        print(f"{as_patch(found.best.knobs)}  replicas: {found.best.replicas}")
 
 
 def _column(setting: "Setting", percentile: float) -> dict[str, str]:

@@ -34,7 +34,14 @@ def gateway(
     host: Host = "127.0.0.1",
     port: Port = 8000,
 ) -> None:
-    """Run a gateway in front of engines. `setpoint up` and the operator do this for you."""
+    """Run a gateway in front of engines.
+
+    `setpoint up` and the operator do this for you.
+
+    \b
+    Examples:
+      setpoint gateway --config gateway.json --port 8080
+    """
     import uvloop  # each token costs the gateway a read and a write, which this makes cheaper
 
     from setpoint_gateway.discovery import ConfigError
@@ -66,7 +73,14 @@ def operator(
     host: Host = "127.0.0.1",
     port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health and /metrics here.")] = None,
 ) -> None:
-    """Run the Kubernetes operator. The Helm chart does this for you."""
+    """Run the Kubernetes operator.
+
+    The Helm chart does this for you. Outside a cluster, it acts on KUBECONFIG's current context.
+
+    \b
+    Examples:
+      setpoint operator -n team --log-format text
+    """
     if lease and not own_namespace:
         raise CommandError("--lease needs --own-namespace, which is where the Lease is kept")
     from setpoint_operator.kube.api import NoClusterError
@@ -91,7 +105,14 @@ def fetch(
     url: Annotated[str, Argument(help="s3://BUCKET/FOLDER, which holds config.json.")],
     folder: Annotated[Path, Argument(help="Where to put it. Files that are current are left alone.")],
 ) -> None:
-    """Copy a model from S3, as the AWS_ variables say. `setpoint up` and the operator do this for you."""
+    """Copy a model from S3, as the AWS_ variables say.
+
+    `setpoint up` and the operator do this for you.
+
+    \b
+    Examples:
+      setpoint fetch s3://models/llama models/llama
+    """
     require_engine()
     from setpoint_operator.fetch import FetchError
     from setpoint_operator.fetch import fetch as copy

@@ -1,7 +1,6 @@
 """`setpoint profile`."""
 
 import asyncio
-import platform
 import re
 import secrets
 import tempfile
@@ -26,11 +25,14 @@ def profile(
         int, Option(min=1, max=3600, help="How long to measure, once the model has loaded.")
     ] = 60,
 ) -> None:
-    """Measure what a model's steps cost on this machine, for `setpoint plan`.
+    """Measure what a model's steps cost here, for `plan`.
 
     Leave the machine otherwise idle. Other flags, such as --dtype, go to `setpoint serve`.
 
-    Example: setpoint profile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.json
+    \b
+    Examples:
+      setpoint profile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.json
+      setpoint profile Qwen/Qwen3-0.6B -o qwen.json --quantization int8
     """
     require_engine()
     check_writable(output)
@@ -77,7 +79,7 @@ async def _measure(model: str, flags: list[str], seconds: int, log: Path) -> tup
 
 
 def _hardware(log: Path) -> str:
-    cpus = Path("/proc/cpuinfo")
-    cpu = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    from setpoint_engine.model.host import cpu_name
+
     engine = re.search(r"Loaded .* in (\w+ on .*)\.", log.read_text(errors="replace"))
-    return f"{cpu[1] if cpu else platform.machine()}{f', {engine[1]}' if engine else ''}"
+    return f"{cpu_name()}{f', {engine[1]}' if engine else ''}"

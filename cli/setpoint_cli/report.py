@@ -3,26 +3,25 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from setpoint_cli.status import load_resource
+from setpoint_cli.resources import Name, Namespace, StateDir, load_resource
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
 from setpoint_cli.traffic_options import check_writable
 
 
 def report(
-    name: Annotated[
-        str | None, Argument(help="Which deployment. Locally, by default the one that runs.")
-    ] = None,
+    name: Name = None,
     output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("report.html"),
-    state_dir: Annotated[Path, Option(help="The folder that `setpoint up` was given.")] = DEFAULT_STATE_DIR,
-    namespace: Annotated[
-        str | None, Option("--namespace", "-n", help="Look in the current cluster instead.")
-    ] = None,
+    state_dir: StateDir = DEFAULT_STATE_DIR,
+    namespace: Namespace = None,
 ) -> None:
-    """Write what the tuner has tried and found as one self-contained HTML page.
+    """Draw what the tuner has tried, as one HTML page.
 
-    Example: setpoint report -o report.html
+    \b
+    Examples:
+      setpoint report -o report.html
+      setpoint report chat -n default
     """
     from setpoint_operator.manifest import ManifestError, parse_spec
     from setpoint_operator.status import Status

@@ -3,19 +3,30 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
+from typer.core import TyperCommand
 
 from setpoint_cli.support import CommandError, Host, Port, admin_token, bind, require_engine, start_logging
+from setpoint_cli.vllm_flags import translate
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.server.settings import EngineSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
+
+
+class ServeCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ours, notes = translate(args)
+        for note in notes:
+            print(f"note: {note}", file=sys.stderr)
+        return super().parse_args(ctx, ours)
 
 
 def serve(
@@ -116,16 +127,23 @@ def serve(
         int | None, Option(min=1, help="Use at most this many KV blocks.")
     ] = None,
 ) -> None:
-    """Serve one model over the OpenAI API. The four knobs, from --max-num-seqs to
-    --gpu-memory-utilization, also change live through /admin/knobs.
+    """Serve one model over the OpenAI API, with no tuner.
 
-    Example: setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
+    The four knobs, from --max-num-seqs to --gpu-memory-utilization, also change live through /admin/knobs.
+    vLLM's spellings work, and a flag of vLLM's that has no match here is refused with what to do instead.
+
+    \b
+    Examples:
+      setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
+      setpoint serve Qwen/Qwen3-0.6B -tp 2 --max-model-len 8K --host 0.0.0.0
     """
     require_engine()
     if context.args and not served_model_name:  # vLLM takes several names after that one flag
         raise CommandError(f"unexpected argument {context.args[0]!r}; give one MODEL")
     if not (stall_seconds > 0 and (swap_space or 0) >= 0):  # NaN passes a range check
         raise CommandError("--stall-seconds and --swap-space must be numbers")
+    if os.environ.get("VLLM_API_KEY") and not api_key:
+        print("note: VLLM_API_KEY isn't read, so no key is needed. Set SETPOINT_API_KEY.", file=sys.stderr)
     if chunk_size == 0:
         chunk_size = max_num_batched_tokens or Knobs.max_num_batched_tokens
     flags = zip(Knob, (max_num_seqs, max_num_batched_tokens, chunk_size, gpu_memory_utilization), strict=True)

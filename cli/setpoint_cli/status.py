@@ -2,96 +2,85 @@
 
 import asyncio
 import json
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
+from setpoint_cli.resources import Name, Namespace, Resource, StateDir, load_resource, reader
+from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
+
+Readings = AsyncIterator[tuple[Resource, str | None]]
 
 
 def status(
-    name: Annotated[
-        str | None, Argument(help="Which deployment. Locally, by default the one that runs.")
-    ] = None,
-    state_dir: Annotated[Path, Option(help="The folder that `setpoint up` was given.")] = DEFAULT_STATE_DIR,
-    namespace: Annotated[
-        str | None, Option("--namespace", "-n", help="Look in the current cluster instead.")
-    ] = None,
+    name: Name = None,
+    state_dir: StateDir = DEFAULT_STATE_DIR,
+    namespace: Namespace = None,
     as_json: Annotated[bool, Option("--json", help="Print the resource with its status.")] = False,
     watch: Annotated[
-        bool, Option("--watch", "-w", help="Keep it up to date until Ctrl-C. With --json, a line a change.")
+        bool, Option("--watch", "-w", help="A live view, until Ctrl-C. With --json, a line a change.")
     ] = False,
 ) -> None:
-    """Show what is served, how it meets its SLO, and the knobs with the reasons for them.
+    """Show the SLO, the knobs, and the reasons for them.
 
-    Examples: setpoint status, or setpoint status chat -n default
+    \b
+    Examples:
+      setpoint status --watch
+      setpoint status chat -n default
+      setpoint status --json
     """
-    resource = load_resource(name, state_dir, namespace)
     if as_json and not watch:
-        print(json.dumps(resource, indent=2))
+        print(json.dumps(load_resource(name, state_dir, namespace), indent=2))
         return
+    from setpoint_cli.status_live import show_live
     from setpoint_cli.status_view import show
 
-    resources = _changes(resource, state_dir, namespace) if watch else [resource]
+    if not watch:
+        show(load_resource(name, state_dir, namespace))
+        return
+    readings = _every_second(name, state_dir, namespace)
     with suppress(KeyboardInterrupt):
-        if not as_json:
-            show(resources, is_live=watch)
-            return
-        for each in resources:
-            print(json.dumps(each), flush=True)
+        if as_json:
+            asyncio.run(_on_change(readings, lambda resource: print(json.dumps(resource), flush=True)))
+        elif sys.stdout.isatty():
+            asyncio.run(show_live(readings))
+        else:
+            asyncio.run(_on_change(readings, lambda resource: show(resource, "")))
 
 
-def load_resource(name: str | None, state_dir: Path, namespace: str | None) -> dict[str, Any]:
-    """The resource with its status: from the cluster given a namespace, else from the state folder."""
-    return asyncio.run(_from_cluster(name, namespace)) if namespace else _from_folder(name, state_dir)
-
-
-def _changes(resource: dict[str, Any], state_dir: Path, namespace: str | None) -> Iterator[dict[str, Any]]:
-    yield resource
+async def _every_second(name: str | None, state_dir: Path, namespace: str | None) -> Readings:
+    """The last good reading, and why there is no newer one. Only the first must succeed."""
+    resource = None
     while True:
-        time.sleep(1)
-        last, resource = resource, load_resource(resource["metadata"]["name"], state_dir, namespace)
-        if _content(resource) != _content(last):
-            yield resource
+        try:
+            async with reader(state_dir, namespace) as read:  # anew after a failure: a token may have expired
+                while True:
+                    resource = await read(resource["metadata"]["name"] if resource else name)
+                    yield resource, None
+                    await asyncio.sleep(1)
+        except CommandError as error:
+            if not resource:
+                raise
+            yield resource, str(error)
+        await asyncio.sleep(2)
 
 
-def _content(resource: dict[str, Any]) -> object:
+async def _on_change(readings: Readings, show: Callable[[Resource], None]) -> None:
+    shown, said = None, None
+    async for resource, problem in readings:
+        if problem and problem != said:
+            print(f"Still trying: {problem}", file=sys.stderr)
+        if _content(resource) != shown:
+            show(resource)
+        shown, said = _content(resource), problem
+
+
+def _content(resource: Resource) -> object:
     """Without transition times: the status of a killed `setpoint up` is stamped anew at each reading."""
     status = resource.get("status", {})
     conditions = [each | {"lastTransitionTime": None} for each in status.get("conditions", [])]
     return resource["spec"], status | {"conditions": conditions}
-
-
-def _from_folder(name: str | None, folder: Path) -> dict[str, Any]:
-    from setpoint_operator.local.store import StateError, Store
-
-    store = Store(folder)
-    if not (names := store.names()):
-        raise CommandError(
-            f"nothing has run from --state-dir {folder}; for a cluster, give a name and --namespace"
-        )
-    with explained(StateError):
-        saved = store.load(name or names[0]) if name in (None, *names) else None
-    if saved is None:
-        raise CommandError(f"{folder} has no deployment {name!r}; it has {', '.join(names)}")
-    return (saved if store.is_running(saved.name) else saved.stopped()).as_resource()
-
-
-async def _from_cluster(name: str | None, namespace: str) -> dict[str, Any]:
-    from aiohttp import ClientError
-
-    from setpoint_operator.kube.api import ApiError, NoClusterError, connect, path_of
-    from setpoint_operator.spec import API_VERSION, KIND
-
-    if not name:
-        raise CommandError("with --namespace, give the deployment's name; `kubectl get llm` lists them")
-    with explained(ApiError, NoClusterError, ClientError, TimeoutError):
-        async with connect() as api:
-            resource = await api.get(path_of(API_VERSION, KIND, namespace, name))
-    if resource is None:
-        raise CommandError(f"namespace {namespace!r} has no {KIND} {name!r}")
-    return resource

@@ -1,42 +1,39 @@
 """Lays a resource's status out for a terminal."""
 
-from collections.abc import Iterable
-from typing import Any
-
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.table import Table
+from rich.text import Text
 
+from setpoint_cli.resources import Resource
 from setpoint_engine.core.knobs import Knob
-from setpoint_operator.status import Status
+from setpoint_operator.status import Condition, Status
 from setpoint_tuner.forecast import Forecast
-from setpoint_tuner.state import FinishedTrial
+from setpoint_tuner.state import FinishedTrial, Result
 
-_TRIALS_SHOWN = 8
-
-
-def show(resources: Iterable[dict[str, Any]], *, is_live: bool) -> None:
-    """On a terminal, each live view replaces the last. Elsewhere, it follows it."""
-    console = Console(markup=False, emoji=False, highlight=False)  # names and messages are the user's text
-    if is_live and console.is_terminal:
-        with Live(console=console, auto_refresh=False) as live:
-            for resource in resources:
-                live.update(_view(resource), refresh=True)
-    else:
-        for resource in resources:
-            console.print(_view(resource), *[""] * is_live)
+TRIALS_SHOWN = 8
+_RESULT_STYLES = {Result.PROMOTED: "green", Result.ROLLED_BACK: "yellow", Result.CRASHED: "red"}
+_LOST = ' "lost" means that too many requests failed or were shed.'
 
 
-def _view(resource: dict[str, Any]) -> Group:
+def plain_console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)  # names and messages are the user's text
+
+
+def show(resource: Resource, *after: str) -> None:
+    plain_console().print(view(resource), *after)
+
+
+def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_SHOWN) -> Group:
     status = Status.model_validate(resource.get("status", {}))
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
     facts.add_column(overflow="fold")
-    for row in _facts(resource, status):
-        facts.add_row(*row)
-    parts: list[RenderableType] = [facts]
-    if status.tuning and status.tuning.trials:
-        parts += ["", _trials(status.tuning.trials[-_TRIALS_SHOWN:])]
+    for label, value in _facts(resource, status):
+        if not (trends and label == "Tokens/s"):
+            facts.add_row(label, value)
+    parts: list[RenderableType] = [facts, "", trends] if trends else [facts]
+    if status.tuning and status.tuning.trials and trials:
+        parts += ["", _trials(status.tuning.trials[-trials:])]
     if status.tuning and status.tuning.patch:
         parts += [
             "",
@@ -46,15 +43,15 @@ def _view(resource: dict[str, Any]) -> Group:
     return Group(*parts)
 
 
-def _facts(resource: dict[str, Any], status: Status) -> list[tuple[str, str]]:
+def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     rows = [("Name", resource["metadata"]["name"]), ("Model", resource["spec"].get("model", ""))]
     if status.url:
         rows.append(("URL", f"{status.url}/v1"))
     for label, kind in (("State", "Ready"), ("SLO", "SLOMet"), ("Tuning", "Tuning")):
         condition = status.condition(kind)
-        rows.append((label, f"{condition.reason}. {condition.message}" if condition else "Not reported yet."))
+        rows.append((label, _condition(condition, status) if condition else "Not reported yet."))
     if tenants := status.condition("TenantsReady"):
-        rows.append(("Tenants", tenants.message))
+        rows.append(("Tenants", Text(tenants.message, "red" if tenants.status == "False" else "")))
     if status.autoscaling:
         rows.append(("Scaling", f"{status.autoscaling.replicas} wanted. {status.autoscaling.reason}"))
     if status.tokens_per_second is not None:
@@ -64,6 +61,23 @@ def _facts(resource: dict[str, Any], status: Status) -> list[tuple[str, str]]:
     if status.tuning and status.tuning.forecast:
         rows += _forecast(status.tuning.forecast, status)
     return rows
+
+
+def _condition(condition: Condition, status: Status) -> Text:
+    style = {"True": "green", "False": "red", "Unknown": "yellow"}[condition.status]
+    if condition.type == "Tuning":
+        style = "magenta" if condition.reason == "Trial" else ""
+    elif condition.reason == "Progressing":
+        style = "yellow"
+    targets = status.slo.targets.values() if status.slo and condition.type == "SLOMet" else ()
+    hint = _LOST if any(each.measured == "lost" for each in targets) else ""
+    word = condition.reason
+    rest = (
+        condition.message[len(word) :]
+        if condition.message.startswith(f"{word} ")
+        else f". {condition.message}"
+    )
+    return Text.assemble((word, style), rest + hint)
 
 
 def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
@@ -98,5 +112,11 @@ def _trials(trials: list[FinishedTrial]) -> Table:
         knobs = (str(trial.knobs[knob]) for knob in Knob)
         gains = (trial.prediction.gain if trial.prediction else None, trial.gain)
         shown = (f"{gain:.2f}x" if gain else "" for gain in gains)
-        table.add_row(str(trial.number), *knobs, *shown, trial.result, trial.reason)
+        table.add_row(
+            str(trial.number),
+            *knobs,
+            *shown,
+            Text(trial.result, _RESULT_STYLES.get(trial.result, "")),
+            trial.reason,
+        )
     return table

@@ -19,9 +19,14 @@ def up(
         Path, Option(help="Where the promoted knobs and the logs are kept.")
     ] = DEFAULT_STATE_DIR,
 ) -> None:
-    """Run a manifest on this machine, with no cluster, until Ctrl-C.
+    """Run a manifest on this machine, until Ctrl-C.
 
-    Example: setpoint up examples/chat.yaml
+    It needs no cluster. `setpoint status --watch` follows it from another terminal.
+
+    \b
+    Examples:
+      setpoint up examples/chat.yaml
+      setpoint up examples/shared.yaml --port 8080 --state-dir shared
     """
     from setpoint_operator.manifest import ManifestError, read_manifest
 

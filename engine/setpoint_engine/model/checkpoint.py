@@ -1,6 +1,7 @@
 """Finds a checkpoint, by folder or hub id, and reads its JSON and safetensors. Never pickle, never code."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from setpoint_engine.core.errors import SettingError
+
+logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -115,6 +118,8 @@ class Checkpoint:
             try_to_load_from_cache(self.model, name, revision=self._revision) is None
             and not is_offline_mode()
         ):
+            if name.endswith(".safetensors"):
+                logger.info("Downloading %s of %s.", name, self.model)
             try:
                 hf_hub_download(self.model, name, revision=self._revision)
             except hub_errors.EntryNotFoundError as error:

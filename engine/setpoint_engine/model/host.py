@@ -3,6 +3,8 @@
 import ctypes
 import math
 import os
+import platform
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,12 @@ def read_host_limits(root: Path = Path("/")) -> HostLimits:
     # Rounded down: a thread beyond the quota gets the whole step throttled.
     threads = max(1, min(cores, int(cpus)))
     return HostLimits(threads, int(memory) if memory < psutil.virtual_memory().total else None)
+
+
+def cpu_name() -> str:
+    cpus = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.*)", cpus.read_text()) if cpus.exists() else None
+    return name[1] if name else platform.machine()
 
 
 def resident_bytes(pid: int | None = None) -> int:

@@ -1,0 +1,116 @@
+"""Reads a vLLM command line as one of ours, or says what to do about each flag that has no match here."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from setpoint_cli.support import CommandError
+
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-q": "--quantization",
+}
+# Switches that change no answer here, and why. They are dropped, with a note.
+NEEDLESS = {
+    "--trust-remote-code": "a checkpoint's code is never run",
+    "--disable-log-requests": "requests are never logged",
+    "--no-enable-log-requests": "requests are never logged",
+    "--disable-uvicorn-access-log": "requests are never logged",
+    "--disable-log-stats": "statistics are only at /metrics",
+    "--enable-prompt-tokens-details": "usage always has them",
+    "--disable-custom-all-reduce": "ranks use only NCCL or gloo",
+}
+# Values that ask for what the engine does anyway. These are dropped too.
+ALREADY_SO = {
+    "--max-model-len": ("auto", "-1"),
+    "--pipeline-parallel-size": ("1",),
+    "--data-parallel-size": ("1",),
+    "--distributed-executor-backend": ("mp",),
+    "--kv-cache-dtype": ("auto",),
+    "--load-format": ("auto", "safetensors"),
+    "--tokenizer-mode": ("auto",),
+    "--generation-config": ("auto",),
+    "--scheduling-policy": ("priority",),
+}
+_ADVICE = {
+    "--config": "give its settings as flags, or write a manifest for `setpoint up`",
+    "--data-parallel-size": "set spec.replicas in a manifest, for `setpoint up` or a cluster",
+    "--pipeline-parallel-size --distributed-executor-backend": (
+        "only --tensor-parallel-size divides a model, on one machine"
+    ),
+    "--enable-expert-parallel": "only dense models are served",
+    "--enforce-eager": "remove it; a GPU always decodes through CUDA graphs, and a CPU has none",
+    "--seed": "send `seed` with each request",
+    "--generation-config --override-generation-config": (
+        "defaults come from the model's generation_config.json; send others with each request"
+    ),
+    "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
+    "--download-dir": "set HF_HUB_CACHE",
+    "--hf-token": "set HF_TOKEN",
+    "--tokenizer --tokenizer-mode --chat-template --load-format --hf-overrides --rope-scaling": (
+        "serve a folder with the safetensors, config.json, tokenizer.json and chat_template.jinja you want"
+    ),
+    "--kv-cache-dtype": "the KV cache has the precision of --dtype",
+    "--cpu-offload-gb": "weights stay on the device",
+    "--enable-lora --lora-modules --max-loras --max-lora-rank": "merge the adapter into the model first",
+    "--enable-auto-tool-choice --tool-call-parser": "there are no tool calls; `response_format` gives JSON",
+    "--reasoning-parser": "reasoning stays in the answer's content",
+    "--guided-decoding-backend --structured-outputs-config": "remove it; `response_format` always works",
+    "--speculative-config --speculative-model --num-speculative-tokens": "there is no speculative decoding",
+    "--task --runner --limit-mm-per-prompt": "only text generation is served",
+    "--ssl-keyfile --ssl-certfile --allowed-origins --root-path": "leave that to a proxy in front",
+    "--uvicorn-log-level --enable-log-requests --max-log-len": "remove it; requests are never logged",
+}
+LACKING = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
+
+
+def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and notes on those that were dropped. All that we lack is refused at once."""
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    first = list(takewhile(lambda word: not _is_flag(word), arguments[:end]))
+    models, kept, notes, problems = first, list[str](), [], []
+    for flag, values, as_given in _flags(arguments[len(first) : end]):
+        if flag == "--model" and values:
+            models = [*models, *values]
+        elif flag in NEEDLESS:
+            notes.append(f"{flag} isn't needed: {NEEDLESS[flag]}.")
+            kept += values  # a switch takes none, so this is the model
+        elif values and values[0] in ALREADY_SO.get(flag, ()):
+            notes.append(f"{flag} {values[0]} isn't needed: it is the default.")
+            kept += values[1:]
+        elif problem := _problem(flag, values, has_model=bool(models)):
+            problems.append(problem)
+        else:
+            kept += as_given
+    if problems:
+        raise CommandError("\nerror: ".join(problems))
+    return [*models, *kept, *arguments[end:]], notes
+
+
+def _problem(flag: str, values: list[str], *, has_model: bool) -> str | None:
+    if advice := LACKING.get(flag.partition(".")[0]):  # --speculative-config.method
+        return f"vLLM's {flag} has no match here: {advice}"
+    if flag == "--quantization" and values and values[0] not in ("none", "int8"):
+        return "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU"
+    if flag == "--api-key" and has_model and len(values) > 1:  # or the rest could be listed as model names
+        return "--api-key takes one key; for several, set spec.tenants in a manifest"
+    return None
+
+
+def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Each flag in its long spelling, its values up to the next flag, and both as arguments."""
+    position = 0
+    while position < len(arguments):
+        name, equals, attached = arguments[position].partition("=")
+        flag = name.replace("_", "-") if name.startswith("--") else _SHORT.get(name, name)
+        position += 1
+        # A key may start with a dash.
+        start = position + (flag == "--api-key" and not equals)
+        rest = [*arguments[position:start], *takewhile(lambda word: not _is_flag(word), arguments[start:])]
+        position += len(rest)
+        yield flag, [attached] * bool(equals) + rest, [flag + equals + attached, *rest]
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and not word[1:2].isdigit()

@@ -1,0 +1,30 @@
+import pytest
+
+from setpoint_cli.support import CommandError
+from setpoint_cli.vllm_flags import translate
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "notes"),
+    [
+        ("m -tp 2 --max_num_seqs=8", "m --tensor-parallel-size 2 --max-num-seqs=8", 0),
+        ("--served-model-name a_1 b --model=org/my_model", "org/my_model --served-model-name a_1 b", 0),
+        ("--trust-remote-code m -pp 1 --kv-cache-dtype=auto --max-model-len -1", "m", 4),
+        ("m --api-key --a_key", "m --api-key --a_key", 0),
+        ("--api-key key m", "--api-key key m", 0),
+        # As the operator writes them: a user's text is never read as a flag.
+        ("--revision=--seed -- --enable_lora", "--revision=--seed -- --enable_lora", 0),
+    ],
+)
+def test_a_command_line_is_translated(theirs, ours, notes):
+    arguments, said = translate(theirs.split())
+    assert (arguments, len(said)) == (ours.split(), notes)
+
+
+def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
+    flags = "m --enable_lora -dp 2 -q awq --speculative-config.method ngram --api-key hush1 hush2 --port 1"
+    with pytest.raises(CommandError) as error:
+        translate(flags.split())
+    advice = ("merge the adapter", "spec.replicas", "only int8", "no speculative", "spec.tenants")
+    for line, words in zip(str(error.value).splitlines(), advice, strict=True):
+        assert words in line and "hush" not in line
