@@ -8,10 +8,12 @@ Loads and targets are set from a first measurement, so that each case means the 
 
 import argparse
 import asyncio
+import re
 import statistics
 import sys
 import tempfile
 import time
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ import yaml
 
 from benchmarks import hardware
 from benchmarks.traffic import Traffic, p95
+from benchmarks.tuning_picture import Moment, Period, draw
 from setpoint_operator.local.store import Store
 from setpoint_tuner.state import Phase
 from tests.support.processes import REAL_MODEL, running
@@ -63,6 +66,7 @@ class Measured:
 class Run:
     def __init__(self, case, folder):
         self.case, self.folder, self.manifest = case, folder, folder / "demo.yaml"
+        self.periods, self.moments = [], []
         self.write_manifest(mode="Disabled")
 
     def write_manifest(self, *, mode, target=None):
@@ -92,22 +96,45 @@ class Run:
             f"The target is p95 {self.case.target} {target:.2f} s."
         )
         self.write_manifest(mode="Disabled", target=target)
-        async with traffic.flowing(**load):
-            window = await wait(BEFORE_SECONDS)
+        async with self.period("Tuning off", traffic, load):
+            window = await self.wait(BEFORE_SECONDS)
         before = self.summarise(traffic, *window)
 
         say("Tuning on, under the same traffic.")
         self.write_manifest(mode="Apply", target=target)
-        async with traffic.flowing(**load):
+        async with self.period("Tuning on, under the same traffic", traffic, load):
             start = time.monotonic()
             while time.monotonic() - start < LONGEST_TUNING_SECONDS and not self.has_settled():
-                await wait(1)
+                await self.wait(1)
             tuning_seconds = time.monotonic() - start
             say(f"After: measuring for {AFTER_SECONDS} s.")
-            window = await wait(AFTER_SECONDS)
-            await wait(min(10, target))  # the last requests that count should end under load too
+            window = await self.wait(AFTER_SECONDS)
+            await self.wait(min(10, target))  # the last requests that count should end under load too
         failed = sum(sample.error is not None for sample in traffic.samples)
         return target, before, self.summarise(traffic, *window), tuning_seconds, failed
+
+    @asynccontextmanager
+    async def period(self, name, traffic, load):
+        """Sends the load, and keeps what the picture needs."""
+        start, self.moments = time.monotonic(), []
+        async with traffic.flowing(**load):
+            yield
+            seconds = time.monotonic() - start
+        requests = [(each.sent - start, each.latency) for each in traffic.samples if each.sent >= start]
+        moments = [Moment(at - start, knobs, trial) for at, knobs, trial in self.moments]
+        self.periods.append(Period(name, seconds, requests, moments))
+
+    async def wait(self, seconds):
+        """Notes the knobs in force meanwhile."""
+        start = time.monotonic()
+        while (now := time.monotonic()) < start + seconds:
+            tuning = self.status().tuning
+            trial = tuning.trial
+            self.moments.append(
+                (now, trial.knobs_in_force if trial else tuning.knobs, trial and trial.number)
+            )
+            await asyncio.sleep(min(1, start + seconds - now))
+        return start, now
 
     def has_settled(self):
         status = self.status()
@@ -122,10 +149,15 @@ def say(line):
     print(time.strftime("%H:%M:%S"), "»", line, flush=True)
 
 
-async def wait(seconds):
-    start = time.monotonic()
-    await asyncio.sleep(seconds)
-    return start, time.monotonic()
+def picture(run, target, before, after, trials):
+    title = (
+        f"p95 latency from {before.p95:.1f} s to {after.p95:.1f} s, "
+        f"and from {before.tokens_per_second:.0f} to {after.tokens_per_second:.0f} tokens/s"
+    )
+    model = REAL_MODEL.partition("/")[2]
+    caption = f"Each dot is a request, at the time it was sent. {model} on {hardware.describe()}."
+    results = {each.number: re.sub("(?<=.)(?=[A-Z])", " ", each.result).lower() for each in trials}
+    return draw(run.periods, target=target, results=results, title=title, caption=caption)
 
 
 def main():
@@ -134,7 +166,10 @@ def main():
     )
     parser.add_argument("case", choices=["raise", "lower"])
     parser.add_argument("--demo", action="store_true", help="exit 0 even if a target is missed")
+    parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a run of `raise` as an SVG")
     args = parser.parse_args()
+    if args.picture and not (args.case == "raise" and args.picture.parent.is_dir()):
+        parser.error("--picture goes with `raise`, and needs a file in a folder that exists")
     case = Raise() if args.case == "raise" else Lower()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -154,6 +189,9 @@ def main():
     print(f"{'target':8}{target:>20.2f} s")
     print(f"{gain:.2f} times the tokens/s, after {tuning.trials_run} trials and {seconds:.0f} s of tuning.")
     print(f"{failed} requests failed, and the engine restarted {starts - 1} times. Knobs: {tuning.knobs}")
+    if args.picture:
+        args.picture.write_text(picture(run, target, before, after, tuning.trials))
+        print(f"Wrote {args.picture}.")
     met = before.p95 > target >= after.p95 and gain >= (case.gain or 0) and not failed and starts == 1
     if not met:
         print("This run missed its target.")
