@@ -23,6 +23,7 @@ from tests.support.processes import kill_tree, status_of
 NAME = "test-node"
 REFRESH_SECONDS = 2
 GPU = "example.com/gpu"  # scheduled as NVIDIA's are, but its engine stays on the CPU
+_HOSTS = count()  # shared, since one process may run two nodes
 
 
 class MissingError(Exception):
@@ -38,7 +39,7 @@ def register_node(plane, name=NAME, **room):
 
 def addresses():
     """From a subnet of its own, so that two test runs on one machine don't meet."""
-    return (f"127.{1 + os.getpid() % 90}.{host // 250}.{2 + host % 250}" for host in count())
+    return (f"127.{1 + os.getpid() % 90}.{host // 250}.{2 + host % 250}" for host in _HOSTS)
 
 
 class Pod:
