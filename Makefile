@@ -4,7 +4,7 @@ CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint crd gpu-check check-install check-guidellm
+.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm
 
 demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
 	$(BIN)/python -m benchmarks.tuning raise --demo
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/.dev $(CONTROL_PLANE)  ## Half an hour of faults under load. ARGS may be --seed, --minutes, --faults.
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 crd: install $(CONTROL_PLANE)  ## Write the CRD, the plain manifest and the field reference again.
 	$(BIN)/python -m scripts.generate

@@ -90,7 +90,10 @@ class Pod:
         env = os.environ | env | {"PATH": str(Path(sys.executable).parent)} | self.credentials()
         command = [*container["command"], *map(local, container["args"])]
         with (self.folder / "log").open("a") as log:
-            self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log, cwd=self.folder)
+            # Linux shares CPU out by session, which is the nearest thing here to a container's own share.
+            self.process = subprocess.Popen(
+                command, env=env, stdout=log, stderr=log, cwd=self.folder, start_new_session=True
+            )
 
     def volume(self, name):
         volume = next(each for each in self.manifest["spec"]["volumes"] if each["name"] == name)

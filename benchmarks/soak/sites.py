@@ -1,0 +1,156 @@
+"""One deployment on each back end, behind the same few methods."""
+
+import base64
+import json
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+import yaml
+
+from benchmarks.soak.disk import fillable
+from benchmarks.soak.load import TENANTS, key_of
+from tests.support.cluster import installed
+from tests.support.manifests import resource, secret, tenant
+from tests.support.processes import SETPOINT, free_port, kill_tree, wait_for
+
+NAME = "soak"
+_SECRETS = [secret(f"{name}-key", token=key_of(name)) for name in TENANTS]
+
+
+def first_spec(model):
+    """The target is one that these knobs miss on any machine, so that there is always something to tune."""
+    pinned = {"min": 64, "max": 64}  # a small search costs little CPU
+    return {
+        "model": str(model),
+        "replicas": 2,
+        "slo": {"timeToFirstToken": "10ms"},
+        "engine": {"maxNumSeqs": 1, "maxNumBatchedTokens": 64, "maxModelLen": 1024},
+        "tuning": {"bounds": {"maxNumSeqs": {"max": 8}, "maxNumBatchedTokens": pinned, "chunkSize": pinned}},
+        "gateway": {"shedding": "Never"},  # or a busy machine would fail requests that no fault touched
+        "tenants": [tenant(name) | settings for name, settings in TENANTS.items()],
+        "resources": {"limits": {"cpu": 1, "memory": "1Gi"}},
+    }
+
+
+@dataclass(frozen=True)
+class Member:
+    role: str
+    process: psutil.Process
+    url: str | None
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Local:
+    """`setpoint up` is the operator here."""
+
+    name = "local"
+
+    def __init__(self, folder, disk):
+        self.disk, self._port = disk, free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._manifest, self._log, self.up = folder / "soak.yaml", folder / "up.log", None
+
+    def apply(self, spec):
+        draft = self._manifest.with_suffix(".draft")
+        draft.write_text(yaml.safe_dump_all([resource(NAME, **spec), *_SECRETS]))
+        draft.replace(self._manifest)
+        self._spec = spec
+        if not self.up:
+            self.start()
+
+    def start(self):
+        command = [*SETPOINT, "up", self._manifest, f"--port={self._port}", f"--state-dir={self.disk.folder}"]
+        with self._log.open("a") as log:
+            self.up = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+    def resource(self):
+        return json.loads((self.disk.folder / NAME / "state.json").read_bytes())["resource"]
+
+    def has_seen_spec(self, saved):
+        return saved["spec"] == self._spec
+
+    def token(self):
+        return (self.disk.folder / NAME / "admin-token").read_text()
+
+    def members(self):
+        members = []
+        with suppress(psutil.NoSuchProcess):
+            members.append(Member("operator", psutil.Process(self.up.pid), None))
+            for child in members[0].process.children():
+                with suppress(psutil.NoSuchProcess):
+                    words = child.cmdline()
+                    if ports := [
+                        each.removeprefix("--port=") for each in words if each.startswith("--port=")
+                    ]:
+                        role = "engine" if "serve" in words else "gateway"
+                        members.append(Member(role, child, f"http://127.0.0.1:{ports[0]}"))
+        return members
+
+    def stop(self):
+        self.up.terminate()
+        wait_for(lambda: self.up.poll() is not None, "`setpoint up` to stop")
+
+
+class Kube:
+    name = "cluster"
+
+    def __init__(self, cluster):
+        self.cluster, self._token = cluster, None
+
+    @property
+    def url(self):
+        pods = [
+            pod for name, pod in list(self.cluster.node.pods.items()) if name.startswith(f"{NAME}-gateway")
+        ]
+        return f"http://{pods[-1].address}:8000" if pods else None
+
+    def apply(self, spec):
+        self.cluster.apply(resource(NAME, **spec), *_SECRETS)
+
+    def resource(self):
+        return self.cluster.resource(NAME)
+
+    def has_seen_spec(self, saved):
+        return saved["status"]["observedGeneration"] == saved["metadata"]["generation"]
+
+    def token(self):
+        self._token = self._token or self.cluster.get("secrets", f"{NAME}-admin")["data"]["token"]
+        return base64.b64decode(self._token).decode()
+
+    def members(self):
+        members = []
+        for pod in self.cluster.node.live(""):
+            with suppress(psutil.NoSuchProcess, AttributeError):  # the node has just seen it exit
+                url = f"http://{pod.address}:{pod.container['ports'][0]['containerPort']}"
+                members.append(Member(pod.container["name"], psutil.Process(pod.process.pid), url))
+        return [member for member in members if is_alive(member.process)]
+
+    def stop(self):
+        self.cluster.kubectl("delete", "llm", NAME)
+        self.cluster.helm("uninstall")
+        wait_for(lambda: not self.members(), "the pods to stop", seconds=120, every=0.5)
+
+
+@contextmanager
+def local(folder, *, may_mount):
+    with fillable(folder / "state", may_mount=may_mount) as disk:
+        site = Local(folder, disk)
+        try:
+            yield site
+        finally:
+            if site.up:
+                kill_tree(site.up)
+
+
+@contextmanager
+def kube(folder):
+    with installed(folder) as cluster:
+        yield Kube(cluster)
