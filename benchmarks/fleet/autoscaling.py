@@ -191,7 +191,9 @@ def main():
     card.check(f"from zero, the first request got a {woken.status}", "a whole answer", woken.is_whole)
     peak = replicas_for_peak(requests, args.fewest, speed)
     answers, changes, replica_seconds = run_autoscaled(requests, peak, speed)
-    mean = replica_seconds / requests[-1].arrival
+    # Either fleet is paid for until the last answer.
+    seconds = speed * (max(each.due + each.latency for each in answers if each.is_whole) - answers[0].due)
+    mean = replica_seconds / seconds
 
     first_token, latency = percentiles(answers, speed)
     card.check(f"p95 first token is {first_token:.1f} s", f"{FIRST_TOKEN} s", first_token <= FIRST_TOKEN)
@@ -199,7 +201,7 @@ def main():
     print(
         f"     {sum(each.status == 503 for each in answers)} of {len(answers)} were shed, and count as misses"
     )
-    hours = requests[-1].arrival / 3600
+    hours = seconds / 3600
     card.check(f"{mean * hours:.2f} replica-hours", f"under the peak's {peak * hours:.2f}", mean < peak)
     flaps = count_flaps(changes)
     card.check(
