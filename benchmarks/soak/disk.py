@@ -11,8 +11,6 @@ _SMALL_FILE_BYTES = 512  # less than any state, and enough for a library to test
 
 
 class SmallDisk:
-    description = "a full tmpfs"
-
     def __init__(self, folder):
         self.folder = folder
 
@@ -29,8 +27,6 @@ class SmallDisk:
 
 class FileSizeLimit:
     """Where nothing may be mounted: the kernel refuses the writers' writes all the same, with EFBIG."""
-
-    description = "a file size limit"
 
     def __init__(self, folder):
         self.folder = folder
