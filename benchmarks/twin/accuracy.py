@@ -1,6 +1,7 @@
 """The twin against the real engine, at settings and loads that it was not fitted on.
 
-Each round starts with `setpoint profile`. Each setting then gets a saturating burst and a Poisson load.
+Each round runs `setpoint profile`. Each setting gets a saturating burst just before it and another just after,
+so that a drift in the machine's speed cancels, and then a Poisson load.
 """
 
 import argparse
@@ -38,14 +39,24 @@ def fresh_profile():
 
 def measure(rounds):
     predicted, measured, rates = defaultdict(list), defaultdict(list), {}
+    bursts = {
+        knobs: replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
+        for index, (knobs, _) in enumerate(CASES)
+    }
     with running("serve", REAL_MODEL) as engine:
-        for profile in (fresh_profile() for _ in range(rounds)):
-            for index, (knobs, share) in enumerate(CASES):
-                full = replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
-                speed, _ = run_twin(profile, full, knobs)
-                predicted[knobs, "throughput"].append(speed)
-                measured[knobs, "throughput"].append(run_real(engine.url, full, knobs)[0].tokens_per_second)
 
+        def saturate(settings):
+            for knobs in settings:
+                summary, _ = run_real(engine.url, bursts[knobs], knobs)
+                measured[knobs, "throughput"].append(summary.tokens_per_second)
+
+        for _ in range(rounds):
+            saturate(bursts)
+            profile = fresh_profile()
+            saturate(reversed(bursts))
+            for index, (knobs, share) in enumerate(CASES):
+                speed, _ = run_twin(profile, bursts[knobs], knobs)
+                predicted[knobs, "throughput"].append(speed)
                 drawn = MIX.draw(OPEN_REQUESTS, seed=10 + index)
                 rate = rates.setdefault(knobs, share * speed * OPEN_REQUESTS / drawn.output_tokens)
                 for name, value in run_twin(profile, drawn.at_rate(rate), knobs)[1].items():

@@ -2,8 +2,9 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import fmean, median
 
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -15,8 +16,44 @@ from setpoint_tuner.records import read_report
 from setpoint_tuner.twin.fitting import Timings, fit, misfit, with_noise
 from setpoint_tuner.workload import Arrival, Workload
 
-_FIRST_SCALE, _LARGEST_SCALE = 8, 512
-_ROUNDS_AT_FULL_SCALE = 2
+_FIRST_SCALE, _LARGEST_SCALE = 16, 512
+_SHARE_TO_GROW = 1 / 20  # of the time allowed: a batch that took less is doubled
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Lengths are uneven, up to these, so that it shrinks through every size on its way to empty."""
+
+    requests: int
+    prompt_tokens: int
+    output_tokens: int
+    budget: int
+    clients: int | None = None
+
+
+def _many_decodes(scale: int, rng: random.Random) -> _Batch:
+    return _Batch(2 * scale, 8, 24, 16 * scale)
+
+
+def _large_steps(scale: int, rng: random.Random) -> _Batch:
+    return _Batch(scale, 64, 8, 64 * scale)
+
+
+def _long_contexts(scale: int, rng: random.Random) -> _Batch:
+    return _Batch(max(2, scale // 16), 200 + 24 * scale, 32, rng.choice([8, 32]) * scale)
+
+
+def _chunks_beside_decodes(scale: int, rng: random.Random) -> _Batch:
+    return _Batch(scale // 2, 128, 48, rng.choice([1, 2, 4]) * scale)
+
+
+def _coming_and_going(scale: int, rng: random.Random) -> _Batch:
+    """Steps are slower while requests come and go, because HTTP takes its share of the processor."""
+    clients = rng.choice([1, 2, 4, 8])
+    return _Batch(4 + 2 * clients, 64, 32, rng.choice([32, 128]), clients)
+
+
+_KINDS = (_coming_and_going, _many_decodes, _chunks_beside_decodes, _large_steps, _long_contexts)
 
 
 async def measure_profile(
@@ -24,30 +61,36 @@ async def measure_profile(
 ) -> tuple[Profile, float]:
     """Also returns the share of the measured time that the fit gets wrong.
 
-    Rounds of mixed steps repeat, so that drift in the machine's speed falls on all shapes alike. They double
-    in size for as long as the time allows.
+    Kinds of batch take turns, so that drift in the machine's speed falls on all shapes alike. Each doubles
+    in size for as long as it is quick.
     """
     report = await read_report(client.session, client.url)
-    rng, steps, scale, start = random.Random(0), list[StepRecord](), _FIRST_SCALE, time.monotonic()
+    rng, start, scales = random.Random(0), time.monotonic(), dict.fromkeys(_KINDS, _FIRST_SCALE)
+    steps: list[StepRecord] = []
     overheads: list[float] = []
-    while (began := time.monotonic()) - start < seconds:
-        for knobs, workload in _round(report, scale, rng):
-            async with client.session.patch(f"{client.url}/admin/knobs", json=knobs.by_name()) as reply:
-                if reply.status != 200:  # the device has no room for so large a step
-                    continue
-            samples = await send_all(client, workload)
-            if failed := next((each.error for each in samples if each.error), None):
-                raise BenchError(f"the engine failed a request: {failed}")
-            latest = await read_report(client.session, client.url, report.step_cursor)
-            report = replace(report, step_cursor=latest.step_cursor)
-            steps += latest.steps
-            if workload.clients:
-                outside = fmean(each.stamps[0] - each.sent for each in samples)
-                inside = fmean(each.first_token or 0 for each in latest.requests[-len(samples) :])
-                overheads.append(max(0, outside - inside))
-            on_progress(time.monotonic() - start)
-        if time.monotonic() - began < seconds / (2 * _ROUNDS_AT_FULL_SCALE):
-            scale = min(2 * scale, _LARGEST_SCALE)
+    for turn, kind in enumerate(cycle(_KINDS)):
+        if (began := time.monotonic()) - start >= seconds and turn >= len(_KINDS):
+            break
+        knobs, workload = _within_limits(kind(scales[kind], rng), report, rng)
+        async with client.session.patch(f"{client.url}/admin/knobs", json=knobs.by_name()) as reply:
+            if reply.status != 200:  # the device has no room for so large a step
+                scales[kind] = max(2, scales[kind] // 2)
+                continue
+        samples = await send_all(client, workload)
+        if failed := next((each.error for each in samples if each.error), None):
+            raise BenchError(f"the engine failed a request: {failed}")
+        latest = await read_report(client.session, client.url, report.step_cursor)
+        report = replace(report, step_cursor=latest.step_cursor)
+        steps += latest.steps
+        if workload.clients:
+            outside = fmean(each.stamps[0] - each.sent for each in samples)
+            inside = fmean(each.first_token or 0 for each in latest.requests[-len(samples) :])
+            overheads.append(max(0, outside - inside))
+        if time.monotonic() - began < _SHARE_TO_GROW * seconds:
+            scales[kind] = min(2 * scales[kind], _LARGEST_SCALE)
+        on_progress(time.monotonic() - start)
+    if not steps:
+        raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
 
     timings = [replace(each, seen=0) for each in Timings(steps)]
     cost = replace(with_noise(fit(timings), steps), request=median(overheads or [0]))
@@ -63,30 +106,19 @@ async def measure_profile(
     return profile, misfit(cost, timings)
 
 
-def _round(report: EngineReport, scale: int, rng: random.Random) -> Iterator[tuple[Knobs, Workload]]:
-    """Answers of uneven lengths, so that each batch shrinks through every size on its way to empty."""
+def _within_limits(batch: _Batch, report: EngineReport, rng: random.Random) -> tuple[Knobs, Workload]:
     config = report.config
-    longest = config.longest_request(report.knobs) // 2
+    budget = min(batch.budget, config.capacity.max_num_batched_tokens)
+    if not config.chunked_prefill:
+        budget = report.knobs.max_num_batched_tokens
+    sequences = min(batch.requests, budget, config.capacity.max_num_seqs)
+    knobs = report.knobs.updated({Knob.SEQUENCES: sequences, Knob.BUDGET: budget, Knob.CHUNK: budget})
 
-    def batch(count: int, prompt: int, output: int, budget: int) -> tuple[Knobs, Workload]:
-        budget = (
-            min(budget, config.capacity.max_num_batched_tokens)
-            if config.chunked_prefill
-            else report.knobs.max_num_batched_tokens
-        )
-        knobs = {
-            Knob.SEQUENCES: min(count, budget, config.capacity.max_num_seqs),
-            Knob.BUDGET: budget,
-            Knob.CHUNK: budget,
-        }
-        lengths = [(rng.randint(prompt // 2, prompt), rng.randint(2, output)) for _ in range(count)]
-        requests = [Arrival(0, max(1, min(p, longest)), max(1, min(o, longest))) for p, o in lengths]
-        return report.knobs.updated(knobs), Workload(requests)
+    def length(least: int, most: int) -> int:
+        return max(1, min(rng.randint(least, most), config.longest_request(report.knobs) // 2))
 
-    # Steps are slower while requests come and go, because HTTP takes its share of the processor.
-    for clients in (2, rng.choice([4, 8, 12])):
-        knobs, workload = batch(8 + 2 * clients, 64, 32, rng.choice([32, 128]))
-        yield knobs, replace(workload, clients=clients)
-    yield batch(2 * scale, 24, 48, 16 * scale)
-    yield batch(max(4, scale // 2), 200, 64, rng.choice([1, 2, 4]) * scale)
-    yield batch(max(2, scale // 8), 400 + 24 * scale, 48, rng.choice([8, 32]) * scale)
+    requests = [
+        Arrival(0, length(batch.prompt_tokens // 2, batch.prompt_tokens), length(2, batch.output_tokens))
+        for _ in range(batch.requests)
+    ]
+    return knobs, Workload(requests, batch.clients)
