@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.candidates import SMALLEST_GAIN
 from setpoint_tuner.forecast import Forecast
 from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.questions import Findings
@@ -15,6 +16,7 @@ _CLEAR_HEADROOM = 0.15
 class Review:
     trial: int
     gain: float | None  # None if the trial's steps are no longer at hand
+    least_gain: float = SMALLEST_GAIN
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.advice import Advice, Review
-from setpoint_tuner.candidates import lessons_of
+from setpoint_tuner.candidates import least_replayed_gain, lessons_of
 from setpoint_tuner.forecast import Check, Forecast, cost_of_a_million, rounded
 from setpoint_tuner.observation import Observation, Outcome
 from setpoint_tuner.policy import Mode, Policy
@@ -197,7 +197,8 @@ class Advisor:
             return
 
         def take(gain: float) -> None:
-            self._review = Review(trial.number, round(gain / penalty, 3))
+            least = least_replayed_gain(len(question.workload.requests))
+            self._review = Review(trial.number, round(gain / penalty, 3), least)
 
         if trial.prediction:
             self._job = (self._pool.submit(review, question, trial.knobs, trial.prediction), take)

@@ -85,7 +85,7 @@ class _Chooser:
         if verdict is Verdict.MISSED and expects_to_meet(findings, forecast, slo):
             return self.by_live_results(is_twin_coming=True)  # it is wrong, or a backlog is still clearing
         need = verdict is not Verdict.MET and shortfall(findings, forecast, slo, self.fleet_size)
-        return NoTrial(Phase.SETTLED, need or "The twin finds no setting with 5% more capacity.")
+        return NoTrial(Phase.SETTLED, need or "The twin finds no setting with clearly more capacity.")
 
     def by_live_results(self, *, is_twin_coming: bool) -> Choice | NoTrial:
         rest = self._rest

@@ -145,7 +145,7 @@ def _review(trial: ActiveTrial, advice: Advice | None) -> Conclusion | None:
         return None
     if (gain := advice.review.gain) is None:
         return Conclusion(Result.VOIDED, "the operator restarted, and its steps were lost")
-    result = Result.PROMOTED if gain >= SMALLEST_GAIN else Result.NO_GAIN
+    result = Result.PROMOTED if gain >= advice.review.least_gain else Result.NO_GAIN
     return Conclusion(result, f"its steps show {gain:.3g} times the capacity", gain)
 
 

@@ -11,7 +11,13 @@ _STRIDES = (1.04, 1.1, 1.3, 2, 2, 4, 4, 16, 16, 256)
 
 
 def capacity(
-    replayer: Replayer, knobs: Knobs, slo: Slo, *, near: float = 0, holds_there: bool = False
+    replayer: Replayer,
+    knobs: Knobs,
+    slo: Slo,
+    *,
+    near: float = 0,
+    holds_there: bool = False,
+    precision: float = PRECISION,
 ) -> float:
     """Arrivals are brought closer together until the SLO breaks. `near` is where to start looking."""
     if replayer.workload.clients:
@@ -29,7 +35,7 @@ def capacity(
     else:
         return load if rising else 0.0
     low, high = sorted((last, load))
-    while high / low > PRECISION:
+    while high / low > precision:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low

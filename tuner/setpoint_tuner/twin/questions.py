@@ -8,7 +8,7 @@ from functools import cached_property
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.candidates import SMALLEST_GAIN, is_servable
+from setpoint_tuner.candidates import is_servable, least_replayed_gain
 from setpoint_tuner.forecast import Explanation, Figures, Prediction
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
@@ -26,6 +26,7 @@ REACH = 8  # times the largest step seen
 _SLACK, _MOST_MARGIN = 0.02, 0.25
 _LAPS_TO_CONFIRM = 3
 _WORTH_CONFIRMING, _PLAIN_GAIN, _MOST_GAIN = 1.02, 1.25, 100.0
+_GAIN_PRECISION = 1.006
 _MOST_GIVEN_UP = 0.25
 _CURVE = (0.3, 0.65, 0.85, 1.0, 1.1)  # of capacity
 
@@ -92,7 +93,7 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
     gain = _ratio(best.capacity, to_beat)
     if gain > _WORTH_CONFIRMING:
         gain = _combined([gain, _gain_on(second, knobs, best.knobs, slo, (to_beat, best.capacity))])
-    if gain >= SMALLEST_GAIN:
+    if gain >= least_replayed_gain(len(question.workload.requests)):
         then = replayer.replay(best.knobs, slo)
         if _does_harm(present.now, then, slo):
             findings = replace(findings, withheld=best.knobs)
@@ -163,7 +164,11 @@ def _ceilings(knobs: Knobs, timings: Sequence[Timing]) -> Mapping[Knob, float]:
 
 
 def _gain_on(replayer: Replayer, old: Knobs, new: Knobs, slo: Slo, near: tuple[float, float]) -> float:
-    return _ratio(capacity(replayer, new, slo, near=near[1]), capacity(replayer, old, slo, near=near[0]))
+    before, after = (
+        capacity(replayer, knobs, slo, near=guess, precision=_GAIN_PRECISION)
+        for knobs, guess in zip((old, new), near, strict=True)
+    )
+    return _ratio(after, before)
 
 
 def _combined(gains: Sequence[float]) -> float:
