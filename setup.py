@@ -12,6 +12,7 @@ if platform.machine() in ("x86_64", "AMD64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     VARIANTS["avx512"] = [*VARIANTS["avx2"], "-mavx512f", "-mavx512bw"]
     VARIANTS["avx512vnni"] = [*VARIANTS["avx512"], "-mavx512vnni"]
+    VARIANTS["avx512bf16"] = [*VARIANTS["avx512vnni"], "-mavx512bf16"]
 
 setup(
     ext_modules=[

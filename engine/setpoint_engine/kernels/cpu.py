@@ -24,7 +24,7 @@ class CpuDecoder:
     ) -> None:
         self.description = f"cpu ({library.name}{', int8 weights' if int8 else ''})"
         self._ranks = ranks
-        self._format = Format(library.lanes, library.int8_group if int8 else None)
+        self._format = Format(library.lanes, library.int8_group if int8 else None, library.pairs_bfloat16)
         self._shape = shape
         self._library = library
         self._referenced: list[Tensor | Packed] = []  # native code holds their addresses

@@ -61,6 +61,7 @@ class Library:
         native = ctypes.CDLL(path)
         self.lanes: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_lanes", native))()
         self.int8_group: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_int8_group", native))()
+        self.pairs_bfloat16 = bool(ctypes.CFUNCTYPE(c_int64)(("setpoint_pairs_bfloat16", native))())
         self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
         self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
         self.embed = ctypes.CFUNCTYPE(None, POINTER(Model), POINTER(Linear), c_void_p, c_int64, c_void_p)(
@@ -79,6 +80,10 @@ def runnable_variants() -> list[str]:
     wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
     if torch.cpu._is_vnni_supported():
         wide["AVX512"].insert(0, "avx512vnni")
+        # Only AMD's have SSE4a. On Intel's, the bfloat16 instruction is slower than float32's.
+        features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        if features.get("avx512_bf16") and features.get("sse4a"):
+            wide["AVX512"].insert(0, "avx512bf16")
     return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
 
 

@@ -1,4 +1,4 @@
-"""Lays weight matrices out once, at load, in the order that native/linear.hpp and int8.hpp read them."""
+"""Lays weight matrices out once, at load, in the order that the products in native/ read them."""
 
 from dataclasses import dataclass, field
 
@@ -16,12 +16,13 @@ _PANELS_AT_ONCE = 8
 class Format:
     lanes: int
     int8_group: int | None = None  # how many inputs share a scale; None keeps the weights as they are
+    pairs_bfloat16: bool = False
     arena: Arena = field(default_factory=Arena)
 
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panel, input, half, lane], where an int8 "input" is a pair of them
+    panels: Tensor  # [panel, input, half, lane], where an int8 or paired "input" is two of them
     scales: Tensor | None  # [panel, group, half, lane]
     inputs: int
     outputs: int
@@ -53,8 +54,12 @@ def _lay_out(panels: Tensor, outputs: int, form: Format) -> Packed:
     """Takes [panel, half, lane, input]."""
     count, _, lanes, inputs = panels.shape
     if not form.int8_group:
-        # bfloat16 interleaves its halves: see load_panel_row.
-        ordered = panels.permute((0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2))
+        if panels.dtype != torch.bfloat16:
+            ordered = panels.permute(0, 3, 1, 2)
+        elif form.pairs_bfloat16:
+            ordered = pad(panels, (0, inputs % 2)).unflatten(-1, (-1, 2)).permute(0, 3, 1, 2, 4)
+        else:  # its halves are interleaved: see load_panel_row
+            ordered = panels.permute(0, 3, 2, 1)
         return Packed(
             form.arena.empty(*ordered.shape, dtype=panels.dtype).copy_(ordered), None, inputs, outputs
         )

@@ -18,16 +18,20 @@ from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
 from tests.support.processes import ROOT
 
 LONGEST = 80
+# AVX-512's tile shapes and layouts, in instructions that any CPU has.
+EMULATED = {
+    "sixteen-lanes": ["-DSETPOINT_WIDE_VECTORS"],
+    "paired-bfloat16": ["-DSETPOINT_WIDE_VECTORS", "-DSETPOINT_PAIRED_BFLOAT16"],
+}
 
 
-@pytest.fixture(scope="module", params=[*runnable_variants(), "sixteen-lanes"])
+@pytest.fixture(scope="module", params=[*runnable_variants(), *EMULATED])
 def library(request, tmp_path_factory):
-    if request.param != "sixteen-lanes":
+    if request.param not in EMULATED:
         return load_library([request.param])
-    # AVX-512's tile shapes, in instructions that any CPU has.
     path = tmp_path_factory.mktemp("native") / "wide.so"
     source = ROOT / "engine/setpoint_engine/kernels/native/decoder.cpp"
-    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-pthread", "-Wno-psabi", "-DSETPOINT_WIDE_VECTORS"]
+    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-pthread", "-Wno-psabi", *EMULATED[request.param]]
     subprocess.run(["c++", *flags, source, "-o", path], check=True)
     return Library(request.param, str(path))
 

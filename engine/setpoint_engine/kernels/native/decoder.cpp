@@ -1,6 +1,7 @@
 // All of a step's layers in one call, so that Python's lock is free for HTTP throughout.
 // reference.py is the same computation in PyTorch. The structs are mirrored in library.py.
 #include "attention.hpp"
+#include "bfloat16.hpp"
 #include "int8.hpp"
 #include "linear.hpp"
 
@@ -51,9 +52,12 @@ void rotate(float* head, const float* rotation, int64_t half) {
   }
 }
 
+template <class T> constexpr bool kIsPaired = kPairsBFloat16 && std::is_same_v<T, BFloat16>;
+
 template <class T>
 void linear(ThreadPool& pool, const Linear& weight, Epilogue epilogue, const float* x, int64_t rows, float* out) {
   if (weight.scales) multiply(pool, Int8Product(pool, weight, x, rows), weight, epilogue, rows, out);
+  else if constexpr (kIsPaired<T>) multiply(pool, PairedProduct(pool, weight, x, rows), weight, epilogue, rows, out);
   else multiply(pool, FloatProduct<T>{weight, x}, weight, epilogue, rows, out);
 }
 
@@ -165,13 +169,16 @@ extern "C" {
 
 int64_t setpoint_lanes() { return kLanes; }
 int64_t setpoint_int8_group() { return kGroup; }
+int64_t setpoint_pairs_bfloat16() { return kPairsBFloat16; }
 ThreadPool* setpoint_open_pool(int64_t threads) { return new ThreadPool(threads); }
 void setpoint_close_pool(ThreadPool* pool) { delete pool; }
 
 // Reads rows of a packed matrix, so that an embedding that is tied to the head needs no second copy.
 void setpoint_embed(const Model* model, const Linear* embedding, const int64_t* ids, int64_t rows, float* out) {
   with_dtype(*model, [&](auto stored) {
-    auto unpack_row = embedding->scales ? Int8Product::unpack_row : FloatProduct<decltype(stored)>::unpack_row;
+    using T = decltype(stored);
+    using Product = std::conditional_t<kIsPaired<T>, PairedProduct, FloatProduct<T>>;
+    auto unpack_row = embedding->scales ? Int8Product::unpack_row : Product::unpack_row;
     for (int64_t row = 0; row < rows; ++row) unpack_row(*embedding, ids[row], out + row * embedding->inputs);
   });
 }

@@ -43,7 +43,7 @@ struct Prefetch {
   INLINE void next() { __builtin_prefetch(at), at += stride; }
 };
 
-// Float32 activations times weights that are stored as T. int8.hpp has the other kind of product.
+// Float32 activations times weights that are stored as T. int8.hpp and bfloat16.hpp have the other products.
 template <class T> struct FloatProduct {
   static constexpr int64_t kInputBytes = sizeof(float), kStepBytes = 2 * kLanes * sizeof(T);
   const Linear& weight;
