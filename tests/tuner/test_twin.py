@@ -9,6 +9,7 @@ import pytest
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
+from setpoint_tuner.candidates import least_replayed_gain
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.observation import Outcome
 from setpoint_tuner.policy import Policy
@@ -127,6 +128,19 @@ def test_a_shift_in_lengths_is_found_and_chance_is_not():
     steady = outcomes(range(500), 200)
     assert since_last_shift(steady, 600) < 0
     assert since_last_shift(steady + outcomes(range(500, 540), 2000), 600) == pytest.approx(500, abs=5)
+
+    doubled, tenfold = (steady + outcomes(range(500, 700), prompt) for prompt in (400, 2000))
+    assert since_last_shift(doubled, 700) == pytest.approx(500, abs=20)
+    assert since_last_shift(doubled, 700, is_urgent=False) < 0
+    assert since_last_shift(tenfold, 700, is_urgent=False) == pytest.approx(500, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("requests", "is_urgent", "gain"),
+    [(20, False, 1.25), (500, False, 1.06), (1200, False, 1.03), (20, True, 1.05), (1200, True, 1.03)],
+)
+def test_a_small_gain_needs_a_long_window_unless_the_slo_is_missed(requests, is_urgent, gain):
+    assert least_replayed_gain(requests, is_urgent=is_urgent) == pytest.approx(gain)
 
 
 def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():

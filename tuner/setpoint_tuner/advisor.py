@@ -116,7 +116,9 @@ class Advisor:
         trial, outcomes, replicas = state.trial, observation.outcomes or (), len(observation.replicas)
         if trial and not self._awaits_review(trial):
             return
-        self._traffic_since = max(self._traffic_since, since_last_shift(outcomes, _WINDOW_REQUESTS))
+        is_missed = judge(recent(outcomes, policy.slo, now), policy.slo, now).verdict is Verdict.MISSED
+        shift = since_last_shift(outcomes, _WINDOW_REQUESTS, is_urgent=is_missed)
+        self._traffic_since = max(self._traffic_since, shift)
         workload = live_workload(outcomes, replicas, since=self._traffic_since, most=_WINDOW_REQUESTS)
         self._is_collecting = workload is None or not self._calibration.is_ready
         if workload is None or self._is_collecting:
@@ -126,14 +128,16 @@ class Advisor:
         def question() -> Question:
             cost, error = self._calibration.refit(observation.replicas)
             config = observation.replicas[0].config
-            return Question(config, policy, state.knobs, workload, cost, error, seed=int(now) % 2**31)
+            # A trial that began as a rescue isn't held to more because it has brought the SLO back.
+            is_urgent = is_missed or bool(trial and not trial.baseline.met)
+            least = least_replayed_gain(len(workload.requests), is_urgent=is_urgent)
+            return Question(config, policy, state.knobs, workload, cost, error, int(now) % 2**31, least)
 
         if trial:
             self._start_review(question(), trial)
         elif policy.mode is not Mode.DISABLED and self._needs_search(workload):
-            is_met = judge(recent(outcomes, policy.slo, now), policy.slo, now).verdict is not Verdict.MISSED
             self._search = None
-            self._is_collecting = is_met and replicas * len(workload.requests) < _REQUESTS_WHILE_MET
+            self._is_collecting = not is_missed and replicas * len(workload.requests) < _REQUESTS_WHILE_MET
             if not self._is_collecting:
                 self._start_search(_Search(subject, question()), state, observation, now)
         elif self._needs_forecast(outcomes, policy, now):
@@ -197,8 +201,7 @@ class Advisor:
             return
 
         def take(gain: float) -> None:
-            least = least_replayed_gain(len(question.workload.requests))
-            self._review = Review(trial.number, round(gain / penalty, 3), least)
+            self._review = Review(trial.number, round(gain / penalty, 3), question.least_gain)
 
         if trial.prediction:
             self._job = (self._pool.submit(review, question, trial.knobs, trial.prediction), take)

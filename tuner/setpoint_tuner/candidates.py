@@ -12,14 +12,15 @@ from setpoint_tuner.state import FinishedTrial, Result, TunerState
 # A crash is a finished trial with a bounded violation: samplers ignore failed trials, and would repeat it.
 VIOLATIONS = {Result.ROLLED_BACK: 1.0, Result.CRASHED: 2.0}
 SMALLEST_GAIN = 1.05
-_SMALLEST_REPLAYED_GAIN, _LUCK = 1.03, 0.8
+_GAIN_ON_MANY, _GAIN_ON_FEW, _LUCKY_REQUESTS = 1.03, 1.25, 30
 _LESSONS_LAST_SECONDS = 3600
 _SAME_RATIO = 1.1
 
 
-def least_replayed_gain(requests: int) -> float:
-    """The twin replays the same requests at both settings, so with many it can show a smaller gain."""
-    return min(max(1 + _LUCK / math.sqrt(requests), _SMALLEST_REPLAYED_GAIN), SMALLEST_GAIN)
+def least_replayed_gain(requests: int, *, is_urgent: bool) -> float:
+    """A short window may be a passing mix of traffic. A long one can show less than two live windows can."""
+    most = SMALLEST_GAIN if is_urgent else _GAIN_ON_FEW
+    return min(max(1 + _LUCKY_REQUESTS / requests, _GAIN_ON_MANY), most)
 
 
 def lessons_of(state: TunerState, now: float) -> list[FinishedTrial]:

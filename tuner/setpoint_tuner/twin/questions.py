@@ -8,7 +8,7 @@ from functools import cached_property
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.candidates import is_servable, least_replayed_gain
+from setpoint_tuner.candidates import SMALLEST_GAIN, is_servable
 from setpoint_tuner.forecast import Explanation, Figures, Prediction
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
@@ -61,6 +61,7 @@ class Question:
     cost: CostModel
     error: float  # of the cost model, as a share
     seed: int
+    least_gain: float = SMALLEST_GAIN  # that is worth a change of knobs
 
     @cached_property
     def replayer(self) -> Replayer:
@@ -93,7 +94,7 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
     gain = _ratio(best.capacity, to_beat)
     if gain > _WORTH_CONFIRMING:
         gain = _combined([gain, _gain_on(second, knobs, best.knobs, slo, (to_beat, best.capacity))])
-    if gain >= least_replayed_gain(len(question.workload.requests)):
+    if gain >= question.least_gain:
         then = replayer.replay(best.knobs, slo)
         if _does_harm(present.now, then, slo):
             findings = replace(findings, withheld=best.knobs)

@@ -13,7 +13,7 @@ from setpoint_tuner.workload import Arrival, Workload
 
 FEWEST_REQUESTS = 20
 _LULL = 0.4  # of the busy rate
-_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 5
+_SHIFT_RATIO, _GREAT_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 3, 5
 _SHARED_BY = 3  # so many hits of one length are taken for a system prompt
 
 
@@ -44,8 +44,11 @@ class Mix:
         return self.prompt_tokens + 1, self.output_tokens, self.clients + 0.1
 
 
-def since_last_shift(outcomes: Sequence[Outcome], most: int) -> float:
-    """When the latest kind of traffic began to arrive, if that shows within the last `most` requests."""
+def since_last_shift(outcomes: Sequence[Outcome], most: int, *, is_urgent: bool = True) -> float:
+    """When the latest kind of traffic began to arrive, if that shows within the last `most` requests.
+
+    Unless it `is_urgent`, a modest shift stays in the window, so that the knobs don't chase a passing mix.
+    """
     served = sorted((each for each in outcomes if each.output_tokens), key=lambda each: each.arrival)[-most:]
     if len(served) < 2 * FEWEST_REQUESTS:
         return -math.inf
@@ -58,7 +61,8 @@ def since_last_shift(outcomes: Sequence[Outcome], most: int) -> float:
     open_since = min((each.arrival for each in outcomes if each.end is None), default=math.inf)
     settled = sum(each.arrival < open_since for each in served)
     errors[before[:, 0] > settled - FEWEST_REQUESTS, 1] = 0
-    strongest = np.where(shift > math.log(_SHIFT_RATIO), errors, 0).max(1)
+    ratio = _SHIFT_RATIO if is_urgent else _GREAT_SHIFT_RATIO
+    strongest = np.where(shift > math.log(ratio), errors, 0).max(1)
     return served[before[strongest.argmax(), 0]].arrival if strongest.max() > _SHIFT_ERRORS else -math.inf
 
 
