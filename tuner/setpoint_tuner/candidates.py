@@ -53,16 +53,18 @@ def leaner_memory(knobs: Knobs, config: SchedulerConfig, peak_blocks: int) -> fl
     return min(share, max(share - 0.05, config.memory.share_needed(knobs, blocks), LEAST_MEMORY))
 
 
-def is_new(knobs: Knobs, present: Knobs, lessons: Sequence[FinishedTrial]) -> bool:
-    def is_like(tried: Knobs) -> bool:
+def is_new(
+    knobs: Knobs, present: Knobs, lessons: Sequence[FinishedTrial], *, least_move: float = _SAME_RATIO
+) -> bool:
+    def is_like(tried: Knobs, ratio: float = _SAME_RATIO) -> bool:
         # Less of memory that was spare anyway doesn't make it a different experiment.
         *counts, memory = _offset(knobs, tried)
-        return max(*map(abs, counts), memory) < math.log(_SAME_RATIO)
+        return max(*map(abs, counts), memory) < math.log(ratio)
 
     failed = [lesson for lesson in lessons if lesson.result is not Result.PROMOTED]
     # Going back to knobs that were promoted away from would let two goals take turns for ever.
     abandoned = [lesson.against for lesson in lessons]
-    if any(map(is_like, [present, *abandoned, *(lesson.knobs for lesson in failed)])):
+    if is_like(present, least_move) or any(map(is_like, [*abandoned, *(lesson.knobs for lesson in failed)])):
         return False
     return not any(_goes_as_far(knobs, lesson) for lesson in failed if lesson.result is Result.CRASHED)
 

@@ -25,8 +25,9 @@ FEWEST_REPLAYED = 300  # a p95 of fewer is mostly chance
 REACH = 8  # times the largest step seen
 _SLACK, _MOST_MARGIN = 0.02, 0.25
 _LAPS_TO_CONFIRM = 3
-_WORTH_CONFIRMING, _PLAIN_GAIN, _MOST_GAIN = 1.02, 1.25, 100.0
+_WORTH_CONFIRMING, _PLAIN_GAIN, _MOST_GAIN = 1.015, 1.25, 100.0
 _GAIN_PRECISION = 1.006
+_LOWEST_BAR = 0.96  # of the present capacity: a margin that costs more shows knobs on the edge of a cliff
 _MOST_GIVEN_UP = 0.25
 _CURVE = (0.3, 0.65, 0.85, 1.0, 1.1)  # of capacity
 
@@ -89,11 +90,14 @@ def find(question: Question, timings: Sequence[Timing], lessons: Sequence[Finish
 
     careful = with_margin(slo, question.error, is_closed_loop=bool(replayer.workload.clients))
     second = question.reshuffled(1, _LAPS_TO_CONFIRM)
-    best = search(problem, careful, to_beat, settings=_SETTINGS, seed=question.seed, second_window=second)
-    findings = Findings(present, best.capacity, hopeless)
-    gain = _ratio(best.capacity, to_beat)
+    # The margin chooses the candidate. Its gain is then taken like for like, with none on either side.
+    bar = max(capacity(replayer, knobs, careful, near=to_beat), _LOWEST_BAR * to_beat)
+    best = search(problem, careful, bar, settings=_SETTINGS, seed=question.seed, second_window=second)
+    findings = Findings(present, max(best.capacity, to_beat), hopeless)
+    near = (to_beat, best.capacity)
+    gain = _gain_on(replayer, knobs, best.knobs, slo, near) if best.knobs != knobs else 1.0
     if gain > _WORTH_CONFIRMING:
-        gain = _combined([gain, _gain_on(second, knobs, best.knobs, slo, (to_beat, best.capacity))])
+        gain = _combined([gain, _gain_on(second, knobs, best.knobs, slo, near)])
     if gain >= question.least_gain:
         then = replayer.replay(best.knobs, slo)
         if _does_harm(present.now, then, slo):

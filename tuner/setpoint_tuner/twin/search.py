@@ -24,6 +24,7 @@ _OPTUNA_SHARE = 0.6
 _POLISH_RATIOS = (1.6, 1.25, 1.1, 1.04)
 _TILED_FROM, _TILE = 64, 64
 _TIE = 0.99
+_LEAST_MOVE = 1.05  # near a cliff, one tile more is a gain that the twin can show
 _FINALISTS, _CLOSE = 5, 0.7
 
 
@@ -57,7 +58,9 @@ class Problem:
         return self.knobs_at(dict.fromkeys(Knob, math.inf) | {Knob.BUDGET: budget})
 
     def allows(self, knobs: Knobs) -> bool:
-        return is_servable(knobs, self.present, self.config) and is_new(knobs, self.present, self.lessons)
+        return is_servable(knobs, self.present, self.config) and is_new(
+            knobs, self.present, self.lessons, least_move=_LEAST_MOVE
+        )
 
 
 def _whole_tiles(tokens: float) -> float:
