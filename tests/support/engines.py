@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.server.app import build_engine
 from setpoint_engine.server.engine import Engine
-from setpoint_engine.server.jobs import JobBuilder
+from setpoint_engine.server.job_building import JobBuilder
 from setpoint_engine.server.protocol import CompletionBody
 from setpoint_engine.server.serve import Server
 from setpoint_engine.server.settings import EngineSettings

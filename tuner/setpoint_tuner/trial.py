@@ -104,7 +104,7 @@ def _first_window(
             return Conclusion(Result.ROLLED_BACK, change, gain)
         if gain < max(SMALLEST_GAIN, margin):
             is_over = gain * margin < SMALLEST_GAIN or evidence.window.busy_seconds >= _UNDECIDED_BUSY_SECONDS
-            return Conclusion(Result.NO_GAIN, change, gain) if is_over else None
+            return Conclusion(Result.NO_GAIN, _with_doubt(change, gain), gain) if is_over else None
     if not evidence.requests_agree():
         return None
 
@@ -135,7 +135,7 @@ def _control(trial: ActiveTrial, showing: Showing, control: Evidence) -> Conclus
         SMALLEST_GAIN, math.exp(_SURE_AT_ONE_LOOK * math.hypot(best.error, showing.measure.error))
     ):
         return Conclusion(Result.PROMOTED, change, gain)
-    return Conclusion(Result.NO_GAIN, f"against a control, {change}", gain)
+    return Conclusion(Result.NO_GAIN, f"against a control, {_with_doubt(change, gain)}", gain)
 
 
 def _review(trial: ActiveTrial, advice: Advice | None) -> Conclusion | None:
@@ -151,6 +151,10 @@ def _review(trial: ActiveTrial, advice: Advice | None) -> Conclusion | None:
 
 def _gain(goal: Goal, before: Estimate, after: Estimate) -> float:
     return round(after.value / before.value if goal is Goal.THROUGHPUT else before.value / after.value, 3)
+
+
+def _with_doubt(change: str, gain: float) -> str:
+    return f"{change}, which chance could explain" if gain >= SMALLEST_GAIN else change
 
 
 def _describe(goal: Goal, before: Estimate, after: Estimate) -> str:

@@ -10,9 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from setpoint_engine.server.caller import USAGE_HEADER, Caller
 from setpoint_engine.server.choices import ChoiceWriter, Json
-from setpoint_engine.server.engine import Engine, Job
+from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta
+from setpoint_engine.server.job import Job
 from setpoint_engine.server.load import Usage
 from setpoint_engine.server.protocol import GenerationBody
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from setpoint_engine.model.detokenizer import Detokenizer
 from setpoint_engine.model.sampling import Token
 from setpoint_engine.model.tokenizer import Tokenizer
-from setpoint_engine.server.engine import Job
 from setpoint_engine.server.generation import Delta
+from setpoint_engine.server.job import Job
 from setpoint_engine.server.protocol import ChatBody, CompletionBody
 
 Json = dict[str, Any]

@@ -4,18 +4,17 @@ import asyncio
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.records import EngineReport, RequestRecord, Ring, StepRecord
-from setpoint_engine.core.request import Stage
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.server.errors import ApiError
-from setpoint_engine.server.generation import Delta, Generation
+from setpoint_engine.server.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
-from setpoint_engine.server.load import Load, PrefillRate, Progress, Usage
+from setpoint_engine.server.load import Load, PrefillRate, Usage
 from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
@@ -24,53 +23,6 @@ from setpoint_engine.server.step_loop import Results, StepLoop
 _STEP_RING, _REQUEST_RING = 16384, 2048
 _RECORDS_PER_REPORT = 4096
 _USAGES_KEPT = 4096
-
-
-class Job:
-    """The generations of one HTTP request, in the order of their choices."""
-
-    def __init__(self, families: Sequence[Sequence[Generation]], *, length_gives_way: bool) -> None:
-        self.families = families
-        self.length_gives_way = length_gives_way  # max_tokens is a default, to be cut to what fits
-        self.generations = [generation for family in families for generation in family]
-        self.choice_of = {generation.request.id: i for i, generation in enumerate(self.generations)}
-        self.inbox: asyncio.Queue[Delta | ApiError] = asyncio.Queue()
-        self.trace_id = self.generations[0].trace_id
-        self._priority = int(self.generations[0].request.priority)  # the scheduler may raise the request's
-
-    def usage(self) -> Usage:
-        """So far. A prompt counts whole from when work on it starts."""
-        prompts = [family[0].request for family in self.families if family[0].first_scheduled is not None]
-        return Usage(
-            sum(each.prompt_length for each in prompts),
-            sum(each.cached_tokens or 0 for each in prompts),
-            sum(each.request.output_length for each in self.generations),
-        )
-
-    def progress(self) -> Progress:
-        requests = [each.request for each in self.generations]
-        prompts = (family[0].request for family in self.families)
-        return Progress(
-            self.trace_id,
-            self._priority,
-            sum(each.stage is not Stage.FINISHED for each in requests),
-            any(each.stage is Stage.RUNNING for each in requests),
-            sum(max(0, each.prompt_length - each.most_computed) for each in prompts),
-            sum(each.output_length for each in requests),
-        )
-
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        unfinished = len(self.generations)
-        while unfinished:
-            if not self.inbox.empty():
-                await asyncio.sleep(0)  # or a backlog of deltas would keep the event loop to itself
-            delta = await self.inbox.get()
-            if isinstance(delta, ApiError):
-                raise delta
-            if delta.ending == "error":
-                raise ApiError(400, str(delta.detail))
-            unfinished -= delta.ending is not None
-            yield delta
 
 
 class Engine:

@@ -13,7 +13,7 @@ from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.choices import ChatWriter, CompletionWriter
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
-from setpoint_engine.server.jobs import JobBuilder
+from setpoint_engine.server.job_building import JobBuilder
 from setpoint_engine.server.parsing import parse, read_json
 from setpoint_engine.server.prompts import checked_ids, encode_conversation, encode_text
 from setpoint_engine.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody

@@ -12,8 +12,8 @@ from setpoint_engine.model.grammar import Grammar
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.sampling import Sampler, SamplingParams
 from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.engine import Job
 from setpoint_engine.server.generation import Generation
+from setpoint_engine.server.job import Job
 from setpoint_engine.server.prompts import check_length, checked_ids, encode_conversation, encode_prompt
 from setpoint_engine.server.protocol import (
     MAX_CHOICES,
