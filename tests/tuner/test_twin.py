@@ -137,7 +137,7 @@ def test_a_shift_in_lengths_is_found_and_chance_is_not():
 
 @pytest.mark.parametrize(
     ("requests", "is_urgent", "gain"),
-    [(20, False, 1.25), (500, False, 1.06), (1200, False, 1.03), (20, True, 1.05), (1200, True, 1.03)],
+    [(20, False, 1.25), (500, False, 1.06), (1200, False, 1.025), (20, True, 1.05), (1200, True, 1.025)],
 )
 def test_a_small_gain_needs_a_long_window_unless_the_slo_is_missed(requests, is_urgent, gain):
     assert least_replayed_gain(requests, is_urgent=is_urgent) == pytest.approx(gain)

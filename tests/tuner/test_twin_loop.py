@@ -105,3 +105,11 @@ def test_when_the_twin_fails_live_results_carry_on(monkeypatch):
     monkeypatch.setattr("concurrent.futures.Future.result", lambda _: 1 / 0)
     state = plant.run(200, until=lambda state: state.trials)
     assert (results(state), state.trials[0].prediction) == ([Result.PROMOTED], None)
+
+
+def test_a_search_that_never_ends_does_not_hold_up_a_missed_slo(monkeypatch):
+    monkeypatch.setattr("tests.support.plant.SEARCH_SECONDS", 1e6)
+    plant = Plant(replace(CRAMPED, given={Knob.SEQUENCES: 1, Knob.BUDGET: 32}), clients=16, twin=True)
+    plant.advance(60)
+    state = plant.run(400, until=lambda state: state.trials)
+    assert (results(state), state.trials[0].prediction) == ([Result.PROMOTED], None)

@@ -27,6 +27,7 @@ class Advice:
     is_searching: bool = False
     is_collecting: bool = False  # too few requests have ended for a search
     misses: int = 0  # of its candidates for this traffic, how many in a row were not promoted
+    is_overdue: bool = False  # the search is short of processor time
 
 
 def expects_to_meet(findings: Findings, forecast: Forecast, slo: Slo) -> bool:

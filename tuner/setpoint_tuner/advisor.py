@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 _WINDOW_REQUESTS = 1200
 _REQUESTS_WHILE_MET = 120  # with nothing wrong there is no hurry, and a small window would mislead
 _WINDOW_GROWTH = 4
-_LOOK_SECONDS, _FORECAST_SECONDS, _RETRY_SECONDS = 6, 60, 300
+_LOOK_SECONDS, _FORECAST_SECONDS, _RETRY_SECONDS, _PATIENCE_SECONDS = 6, 60, 300, 120
 _TRUSTED_ERROR = 0.3
 _SPEED_CHANGE = 1.3
 _CHECKS_KEPT = 12
@@ -94,7 +94,10 @@ class Advisor:
             each for each in reversed(state.trials) if each.ended > since and each.result is not Result.VOIDED
         )
         misses = len(list(takewhile(lambda each: each.result is not Result.PROMOTED, latest)))
-        return Advice(self._forecast, findings, self._review, is_searching, self._is_collecting, misses)
+        is_overdue = bool(self._job) and now - self._looked_at > _PATIENCE_SECONDS
+        return Advice(
+            self._forecast, findings, self._review, is_searching, self._is_collecting, misses, is_overdue
+        )
 
     @property
     def _lessons_since(self) -> float:

@@ -12,7 +12,7 @@ from setpoint_tuner.state import FinishedTrial, Result, TunerState
 # A crash is a finished trial with a bounded violation: samplers ignore failed trials, and would repeat it.
 VIOLATIONS = {Result.ROLLED_BACK: 1.0, Result.CRASHED: 2.0}
 SMALLEST_GAIN = 1.05
-_GAIN_ON_MANY, _GAIN_ON_FEW, _LUCKY_REQUESTS = 1.03, 1.25, 30
+_GAIN_ON_MANY, _GAIN_ON_FEW, _LUCKY_REQUESTS = 1.025, 1.25, 30
 _LESSONS_LAST_SECONDS = 3600
 _SAME_RATIO = 1.1
 

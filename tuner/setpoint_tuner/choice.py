@@ -50,6 +50,8 @@ def choose(
     replica = max(replicas, key=lambda each: len(each.steps_at_knobs))
     chooser = _Chooser(state, replica, observation.outcomes, len(observation.members), now, policy, propose)
     if advice and advice.is_searching:
+        if advice.is_overdue and chooser.verdict is Verdict.MISSED:
+            return chooser.by_live_results(is_twin_coming=True)
         return NoTrial(Phase.OBSERVING, "Searching the twin.")
     if advice and advice.findings and advice.forecast and advice.forecast.trusted:
         return chooser.by_twin(advice.findings, advice.forecast, advice.misses)

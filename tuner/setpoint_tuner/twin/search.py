@@ -96,11 +96,12 @@ class _Race:
         return self.scores[knobs]
 
     def ties(self, knobs: Knobs) -> bool:
-        replayer, bar = self._problem.replayer, _TIE * self.leader.capacity
+        replayer, bar = self._problem.replayer, self.leader.capacity
         if not self._problem.allows(knobs):
             return False
         if replayer.workload.clients:
-            return closed_loop_worth(replayer.replay(knobs, self._slo), self._slo) >= bar
+            return closed_loop_worth(replayer.replay(knobs, self._slo), self._slo) >= _TIE * bar
+        # A capacity is rounded down, which is slack enough.
         return replayer.replay(knobs, self._slo, load=bar, give_up=True).meets(self._slo)
 
     def _run(self, knobs: Knobs, near: float) -> float:
