@@ -1,7 +1,7 @@
 """The twin against the real engine, at settings and loads that it was not fitted on.
 
-Each round runs `setpoint profile`. Each setting gets a saturating burst just before it and another just after,
-so that a drift in the machine's speed cancels, and then a Poisson load.
+Each round runs `setpoint profile`. Each setting gets a saturating burst just before it and another just
+after, so that a drift in the machine's speed cancels, and then a Poisson load.
 """
 
 import argparse

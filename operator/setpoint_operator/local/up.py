@@ -44,6 +44,7 @@ class Up:
             # Marked as stopped, in case the last run was killed before it could do that.
             saved = (store.load_or_set_aside(name) or Saved(name, 0, {}, Status())).stopped()
             self._say(f"Starting {self._manifest.spec.model}. State and logs are in {store.folder / name}.")
+            self._say("A model that isn't cached is downloaded first, which the engine's log shows.")
             async with aiohttp.ClientSession() as session:
                 backend = LocalBackend(store, saved, session, host, port, self._say)
                 pool = SearchPool()
