@@ -57,7 +57,10 @@ def peak_bytes(pid):
 
 
 def folder_of(model):
-    return Path(model) if Path(model).is_dir() else Path(hf_hub_download(model, "model.safetensors")).parent
+    if Path(model).is_dir():
+        return Path(model)
+    paths = [hf_hub_download(model, name) for name in ("config.json", "tokenizer.json", "model.safetensors")]
+    return Path(paths[0]).parent
 
 
 def setpoint(model, workload, threads, *flags):
