@@ -40,7 +40,7 @@ def resource():
 
 def test_in_the_terminal(resource, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    show([resource], is_live=False)
+    show(resource)
     text = capsys.readouterr().out
     parts = ["Off by 4%", "40% more load fits", "5.5 for a million", "1.30x", "1.25x", "    maxNumSeqs: 48"]
     assert [part for part in parts if part not in text] == []

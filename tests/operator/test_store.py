@@ -55,7 +55,7 @@ def test_any_state_is_either_refused_in_words_or_can_be_shown_and_saved(path, tm
     except StateError as error:
         assert re.search("is damaged|newer Setpoint", str(error))
     else:
-        show([saved.as_resource()], is_live=False)
+        show(saved.as_resource())
         store.save(saved)
         assert store.load("chat").generation == saved.generation
 
