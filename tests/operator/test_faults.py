@@ -194,6 +194,18 @@ async def test_an_outage_locks_no_tenant_out(api, clock, backend):
     assert (await backend.workloads()).locked_out == {}
 
 
+async def test_a_secret_applied_just_after_its_resource_is_in_the_first_config(api, backend):
+    async def get_then_apply_the_secret(path):
+        found = api.objects.get(path)
+        if path.endswith("/secrets/search-key"):
+            api.put(OWNER.secret("keys", {"token": "key"}), path)
+        return found
+
+    api.get = get_then_apply_the_secret
+    await backend.ensure(parse_spec({"model": "m", "tenants": [TENANT]}), Knobs())
+    assert (await backend.workloads()).locked_out == {}
+
+
 async def test_new_children_are_made_without_being_looked_for(api, backend):
     api.get = AsyncMock(wraps=api.get)
     await backend.ensure(parse_spec({"model": "m"}), Knobs())

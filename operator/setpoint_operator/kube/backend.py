@@ -39,6 +39,7 @@ from setpoint_tuner.state import FinishedTrial, Result, format_timestamp
 logger = logging.getLogger(__name__)
 
 _KEY_SECONDS = 10  # tenants' Secrets are read by name: watching them would mean holding everyone's
+_LOOKS_FOR_NEW_SECRETS = 6
 _REFUSAL_SECONDS = 15
 _STUCK_SECONDS = 600
 _MOST_CREATING = 8
@@ -232,10 +233,16 @@ class KubeBackend:
         if tenants == spec.tenants and now - read_at < _KEY_SECONDS:
             return
         names = sorted({tenant.key_secret_ref.name for tenant in spec.tenants})
+        paths = [path_of("v1", "Secret", self._owner.namespace, name) for name in names]
         # Any failure but a 404 ends the pass, so that an outage locks no one out.
-        found = await asyncio.gather(
-            *(self._api.get(path_of("v1", "Secret", self._owner.namespace, name)) for name in names)
-        )
+        found = await asyncio.gather(*map(self._api.get, paths))
+        # A Secret is often applied just after its resource. A gateway that started without it would be
+        # ready, and refuse that tenant until the kubelet had brought its config up to date.
+        for _ in range(0 if read_at or self._deployment(GATEWAY) else _LOOKS_FOR_NEW_SECRETS):
+            if all(found):
+                break
+            await asyncio.sleep(0.5)
+            found = await asyncio.gather(*map(self._api.get, paths))
         entries = {
             name: {key: b64decode(value) for key, value in secret.get("data", {}).items()}
             for name, secret in zip(names, found, strict=True)
