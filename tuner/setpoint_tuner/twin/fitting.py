@@ -16,6 +16,7 @@ from setpoint_tuner.twin.cost import CostModel, Shape
 Kind = tuple[int, ...]  # a shape, to the nearest powers of two
 
 _BENDS = tuple(2**power for power in range(2, 14))
+_PAST_BEND, _PAST_BEND_IF_MANY, _MANY_STEPS = 2, 1.3, 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
 _LONGEST_PAUSE_SECONDS = 0.05
@@ -95,7 +96,8 @@ def fit(timings: Iterable[Timing]) -> CostModel:
     prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
     seconds, tokens = np.array([row.seconds for row in rows]), prefill + decodes
     # A bend needs steps well past it, or the noise in the few largest would set the slope for all beyond.
-    bends = [start for start in _BENDS if tokens.min() < start <= tokens.max() / 2]
+    past = np.array([_PAST_BEND_IF_MANY if row.count >= _MANY_STEPS else _PAST_BEND for row in rows])
+    bends = [start for start in _BENDS if tokens.min() < start <= (tokens / past).max()]
     columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
     features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
