@@ -21,7 +21,7 @@ from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import TOKEN_IDS, new_session, replay
 from benchmarks.fleet.scorecard import Scorecard
 from benchmarks.traffic import p95
-from setpoint_engine.core.knobs import Knob
+from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_gateway.config import Targets, Waking
 from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.autoscaler import ScalingPolicy, scale, start
@@ -38,12 +38,6 @@ from tests.support.processes import ADMIN_TOKEN
 FIRST_TOKEN, LATENCY = 5, 45
 LOAD_SECONDS, PASS_SECONDS, RUN_UP_SECONDS, FLAP_SECONDS = 30, 8, 120, 120
 POLICY = ScalingPolicy(0, 12, slo=Slo(95, {Target.FIRST_TOKEN: FIRST_TOKEN, Target.LATENCY: LATENCY}))
-MAX_NUM_SEQS = 32
-TUNING = Policy(Mode.DISABLED, POLICY.slo, {Knob.SEQUENCES: MAX_NUM_SEQS})
-
-
-def hardware_at(speed):
-    return simulated.Hardware("llama2-70b-8xa100", max_num_seqs=MAX_NUM_SEQS, scale=speed)
 
 
 def targets_at(speed):
@@ -60,7 +54,9 @@ def percentiles(answers, speed):
     return speed * p95(each.first_token for each in answers), speed * p95(each.latency for each in answers)
 
 
-def replicas_for_peak(requests, fewest, speed):
+def replicas_for_peak(requests, fewest, hardware):
+    speed = hardware.scale
+
     def between(begin, end):
         return [each for each in requests if begin <= each.arrival < end]
 
@@ -71,7 +67,7 @@ def replicas_for_peak(requests, fewest, speed):
     run_up, busiest = between(peak - RUN_UP_SECONDS, peak), between(peak, peak + 60)
     for replicas in range(fewest, POLICY.max_replicas):
         with (
-            simulated.engines(hardware_at(speed), replicas) as engines,
+            simulated.engines(hardware, replicas) as engines,
             simulated.gateway(engines.serving, targets=targets_at(speed)) as gateway,
         ):
             answers = asyncio.run(replay(schedule(run_up + busiest, speed), [gateway.url]))
@@ -82,7 +78,7 @@ def replicas_for_peak(requests, fewest, speed):
         )
         if first_token <= FIRST_TOKEN and latency <= LATENCY:
             if replicas == fewest > 1:
-                return replicas_for_peak(requests, fewest - 1, speed)  # fewer still may do
+                return replicas_for_peak(requests, fewest - 1, hardware)  # fewer still may do
             return replicas
     sys.exit("no fleet meets the SLO at the peak")
 
@@ -122,16 +118,18 @@ class TraceTime:
         return replace(outcome, **{name: self.moment(getattr(outcome, name)) for name in times})
 
 
-async def autoscale(engines, gateway, traffic, speed, advisor):
+async def autoscale(engines, gateway, traffic, hardware, advisor):
     """The answers, each change as (time, replicas), and the replica-seconds."""
+    speed = hardware.scale
+    tuning = Policy(Mode.DISABLED, POLICY.slo, {Knob.SEQUENCES: hardware.max_num_seqs})
     clock = TraceTime(speed)
     origin = last = clock.origin
     state, changes, replica_seconds = start(len(engines.serving), origin), [(0, len(engines.serving))], 0
-    tuner = follow_spec(None, TUNING, origin)
+    tuner = follow_spec(None, tuning, origin)
 
     def think(seen, now):
         observation = clock.observation(seen)
-        advice = advisor.advise(tuner, observation, TUNING, now)
+        advice = advisor.advise(tuner, observation, tuning, now)
         capacity = advice.forecast.trusted_capacity if advice and advice.forecast else None
         return scale(state, observation, now, POLICY, capacity)
 
@@ -155,15 +153,16 @@ async def autoscale(engines, gateway, traffic, speed, advisor):
     return await answers, changes, replica_seconds
 
 
-def run_autoscaled(requests, replicas, speed):
+def run_autoscaled(requests, replicas, hardware):
+    speed = hardware.scale
     settings = {"targets": targets_at(speed), "waking": Waking(hold_seconds=600 / speed, model="tiny")}
     with (
-        simulated.engines(hardware_at(speed), replicas) as engines,
+        simulated.engines(hardware, replicas) as engines,
         simulated.gateway(engines.serving, **settings) as gateway,
         closing(SearchPool()) as pool,
     ):
         traffic = replay(schedule(requests, speed), [gateway.url])
-        return asyncio.run(autoscale(engines, gateway, traffic, speed, Advisor(pool)))
+        return asyncio.run(autoscale(engines, gateway, traffic, hardware, Advisor(pool)))
 
 
 def count_flaps(changes):
@@ -182,15 +181,17 @@ def main():
         "--speed", type=int, default=8, help="divides lengths and times; higher needs more CPU"
     )
     parser.add_argument("--fewest", type=int, default=4, help="replicas to try first for the peak")
+    parser.add_argument("--max-num-seqs", type=int, default=Knobs().max_num_seqs, help="in both fleets")
     args = parser.parse_args()
     speed = args.speed
+    hardware = simulated.Hardware("llama2-70b-8xa100", max_num_seqs=args.max_num_seqs, scale=speed)
     requests = [each for each in read_trace(args.trace).requests if each.arrival < 60 * args.minutes]
-    card = Scorecard(hardware_at(speed), f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
+    card = Scorecard(hardware, f"A replica loads for {LOAD_SECONDS} s. All times are the trace's.")
 
-    (woken,), *_ = run_autoscaled(requests[:1], 0, speed)
+    (woken,), *_ = run_autoscaled(requests[:1], 0, hardware)
     card.check(f"from zero, the first request got a {woken.status}", "a whole answer", woken.is_whole)
-    peak = replicas_for_peak(requests, args.fewest, speed)
-    answers, changes, replica_seconds = run_autoscaled(requests, peak, speed)
+    peak = replicas_for_peak(requests, args.fewest, hardware)
+    answers, changes, replica_seconds = run_autoscaled(requests, peak, hardware)
     # Either fleet is paid for until the last answer.
     seconds = speed * (max(each.due + each.latency for each in answers if each.is_whole) - answers[0].due)
     mean = replica_seconds / seconds

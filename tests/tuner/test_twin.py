@@ -17,8 +17,8 @@ from setpoint_tuner.pool import SearchPool
 from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.capacity import capacity
-from setpoint_tuner.twin.cost import CostModel
-from setpoint_tuner.twin.fitting import Timings, fit, misfit, with_noise
+from setpoint_tuner.twin.cost import CostModel, Shape
+from setpoint_tuner.twin.fitting import Timing, Timings, fit, misfit, with_noise
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.twin.window import live_workload, since_last_shift
@@ -114,6 +114,13 @@ def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     plant.advance(200 / rate)
     workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
     assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
+
+
+def test_a_bend_that_many_steps_are_not_twice_past_is_fitted():
+    truth = CostModel(0.05, bends=((512, 4e-5), (2048, 6e-5)))
+    shapes = [Shape(tokens, 0, 0, 0, 0) for tokens in (100, 400, 800, 1500, 3900)]
+    cost = fit(Timing(shape, truth.seconds(*shape), count=50) for shape in shapes)
+    assert cost.seconds(2048, 0, 0, 0, 0) == pytest.approx(truth.seconds(2048, 0, 0, 0, 0), rel=0.05)
 
 
 def test_a_shift_in_lengths_is_found_and_chance_is_not():

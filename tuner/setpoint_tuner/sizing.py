@@ -23,8 +23,9 @@ _DOWN_MARGIN = 0.9  # of the target occupancy, and of each latency target
 # for bursts, which grow as the square root of the requests running.
 _MOST_OVER_TARGET = 1.15
 _FREE_TO_STAY, _FREE_TO_SHRINK = 0.3, 0.45
-# The twin replays one replica alone, so it misses what a fleet gains by sharing its bursts.
-_CAPACITY_DOUBT = 1.15
+# The twin replays one replica alone, so it misses what a fleet gains by sharing its bursts. While the SLO
+# holds, it only has a say in whether to go down to that one.
+_SMALLEST_FLEET = 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def size(
 
     if capacity:
         by_twin = load.tokens_per_second / capacity
-        ample = max(ample, by_twin / (_CAPACITY_DOUBT if is_met else _DOWN_MARGIN))
+        ample = max(ample, min(by_twin, _SMALLEST_FLEET) if is_met else by_twin / _DOWN_MARGIN)
         if not is_met and by_twin > least:  # requests that meet the SLO outrank a forecast that they won't
             least = by_twin
             reason = f"Demand is {load.tokens_per_second:.0f} tokens/s, and a replica gives {capacity:.0f}."
