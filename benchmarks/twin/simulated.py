@@ -168,7 +168,7 @@ def main():
                     found, runs(name, truth_of(name, args.traces)[0].policy.start, found.start, seeds)
                 )
             if "idle" in args.cases:
-                fresh = range(len(idle), len(idle) + args.idle_seeds)
+                fresh = range(first := args.first_seed + len(idle), first + args.idle_seeds)
                 idle += runs(name, found.best_knobs, found.best, fresh)
             sys.stdout.flush()
     if idle:
