@@ -3,7 +3,7 @@ import math
 import pytest
 
 from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, recent
+from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, is_surely_missed, judge, recent
 
 NOW = 10_000.0
 LATENCY, FIRST_TOKEN, GAPS = (Slo(95, {target: 1.0}) for target in Target)
@@ -68,3 +68,13 @@ def test_durations_read_well():
         "1234s",
         "lost",
     ]
+
+
+@pytest.mark.parametrize(
+    ("requests", "late_every", "is_sure"), [(60, 14, False), (60, 4, True), (300, 8, True), (300, 30, False)]
+)
+def test_only_a_miss_beyond_chance_is_sure(requests, late_every, is_sure):
+    slo = Slo(95, {Target.LATENCY: 1})
+    took = [0.5 if index % late_every else 2 for index in range(requests)]
+    outcomes = [Outcome(3 * index + 1, 3 * index + 1 + each, "ok") for index, each in enumerate(took)]
+    assert is_surely_missed(outcomes, slo, 3 * requests) is is_sure

@@ -17,7 +17,7 @@ from setpoint_tuner.observation import Observation, Outcome
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.pool import Pool
 from setpoint_tuner.pool import SearchPool as SearchPool
-from setpoint_tuner.slo import Slo, Target, Verdict, judge, read, recent
+from setpoint_tuner.slo import Slo, Target, is_surely_missed, read
 from setpoint_tuner.state import ActiveTrial, Result, TunerState
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.questions import Assessment, Findings, Question, assess, find, review
@@ -119,7 +119,7 @@ class Advisor:
         trial, outcomes, replicas = state.trial, observation.outcomes or (), len(observation.replicas)
         if trial and not self._awaits_review(trial):
             return
-        is_missed = judge(recent(outcomes, policy.slo, now), policy.slo, now).verdict is Verdict.MISSED
+        is_missed = is_surely_missed(outcomes, policy.slo, now)
         shift = since_last_shift(outcomes, _WINDOW_REQUESTS, is_urgent=is_missed)
         self._traffic_since = max(self._traffic_since, shift)
         workload = live_workload(outcomes, replicas, since=self._traffic_since, most=_WINDOW_REQUESTS)

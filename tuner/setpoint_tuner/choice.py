@@ -10,7 +10,7 @@ from setpoint_tuner.forecast import Forecast, Prediction
 from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.search import CandidateSource
-from setpoint_tuner.slo import Verdict, judge, recent
+from setpoint_tuner.slo import Verdict, is_surely_missed, judge, recent
 from setpoint_tuner.state import FinishedTrial, Goal, Phase, Rest, Result, TunerState
 from setpoint_tuner.twin.questions import Findings
 
@@ -50,13 +50,13 @@ def choose(
     replica = max(replicas, key=lambda each: len(each.steps_at_knobs))
     chooser = _Chooser(state, replica, observation.outcomes, len(observation.members), now, policy, propose)
     if advice and advice.is_searching:
-        if advice.is_overdue and chooser.verdict is Verdict.MISSED:
+        if advice.is_overdue and chooser.is_urgent:
             return chooser.by_live_results(is_twin_coming=True)
         return NoTrial(Phase.OBSERVING, "Searching the twin.")
     if advice and advice.findings and advice.forecast and advice.forecast.trusted:
         return chooser.by_twin(advice.findings, advice.forecast, advice.misses)
     is_twin_coming = bool(advice and advice.is_collecting)
-    if is_twin_coming and chooser.verdict is not Verdict.MISSED:
+    if is_twin_coming and not chooser.is_urgent:
         return NoTrial(Phase.OBSERVING, _COLLECTING)
     return chooser.by_live_results(is_twin_coming=is_twin_coming)
 
@@ -76,6 +76,10 @@ class _Chooser:
         slo = self.policy.slo
         return judge(recent(self.outcomes, slo, self.now), slo, self.now).verdict
 
+    @property
+    def is_urgent(self) -> bool:
+        return is_surely_missed(self.outcomes, self.policy.slo, self.now)
+
     def by_twin(self, findings: Findings, forecast: Forecast, misses: int) -> Choice | NoTrial:
         slo, verdict = self.policy.slo, self.verdict
         if misses >= _MOST_MISSES and verdict is not Verdict.MISSED:
@@ -85,6 +89,8 @@ class _Chooser:
         if findings.candidate and findings.prediction:
             return self._try(findings.candidate, findings.prediction, findings.present.now.tokens_per_second)
         if verdict is Verdict.MISSED and expects_to_meet(findings, forecast, slo):
+            if not self.is_urgent:
+                return NoTrial(Phase.OBSERVING, "The SLO is missed by no more than chance could explain.")
             return self.by_live_results(is_twin_coming=True)  # it is wrong, or a backlog is still clearing
         need = verdict is not Verdict.MET and shortfall(findings, forecast, slo, self.fleet_size)
         return NoTrial(Phase.SETTLED, need or "The twin finds no setting with clearly more capacity.")

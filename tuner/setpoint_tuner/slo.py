@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from scipy.special import bdtrc
 from setpoint_tuner.observation import Outcome
 
 _DOUBT = 0.05
+_SURE, _LONG_VIEW = 0.002, 5  # strict, because it is asked again on every pass
 # One slow step delays every running request, so gaps come in bunches and each is worth less as evidence.
 GAPS_PER_SAMPLE = 5
 _FEWEST_REQUESTS_FOR_GAPS = 24
@@ -76,16 +78,34 @@ def judge(outcomes: Sequence[Outcome], slo: Slo, now: float) -> Judgement:
     return Judgement({target: read(outcomes, target, slo, now) for target in slo.targets})
 
 
+def is_surely_missed(outcomes: Sequence[Outcome], slo: Slo, now: float) -> bool:
+    """A percentile of a few dozen requests often strays past a target that holds. This is more than that."""
+    latest = recent(outcomes, slo, now)
+    if not (missed := judge(latest, slo, now).missed):
+        return False
+    longer = sorted(outcomes, key=lambda each: each.arrival)[-_LONG_VIEW * slo.requests_needed :]
+    for window, target in product((latest, longer), missed):
+        count, misses = _tally(samples(window, target, slo.targets[target], now), target, slo.targets[target])
+        if misses and bdtrc(misses - 1, count, 1 - slo.percentile / 100) < _SURE:
+            return True
+    return False
+
+
+def _tally(values: NDArray[np.float64], target: Target, limit: float) -> tuple[int, int]:
+    """Independent samples, and those that missed."""
+    weight = GAPS_PER_SAMPLE if target is Target.INTER_TOKEN else 1
+    return len(values) // weight, int((values > limit).sum()) // weight
+
+
 def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> Reading:
     limit = slo.targets.get(target, math.inf)
     values = samples(outcomes, target, limit, now)
     if not len(values):
         return Reading(None, Verdict.UNKNOWN)
     seconds = float(np.percentile(values, slo.percentile, method="inverted_cdf"))
-    weight = GAPS_PER_SAMPLE if target is Target.INTER_TOKEN else 1
-    count, misses = len(values) // weight, int((values > limit).sum()) // weight
+    count, misses = _tally(values, target, limit)
     # Long gaps come with other requests' prompts, so a few long streams may simply not have met one.
-    is_varied = weight == 1 or len(outcomes) >= _FEWEST_REQUESTS_FOR_GAPS
+    is_varied = target is not Target.INTER_TOKEN or len(outcomes) >= _FEWEST_REQUESTS_FOR_GAPS
     if count >= slo.requests_needed and (is_varied or seconds > limit):
         return Reading(seconds, Verdict.MISSED if seconds > limit else Verdict.MET)
     # Few samples can't show that a target holds, but they can show that it doesn't.

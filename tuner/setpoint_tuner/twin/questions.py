@@ -27,6 +27,7 @@ _SLACK, _MOST_MARGIN = 0.02, 0.25
 _LAPS_TO_CONFIRM = 3
 _WORTH_CONFIRMING, _PLAIN_GAIN, _MOST_GAIN = 1.015, 1.25, 100.0
 _GAIN_PRECISION = 1.006
+_DRIFT, _MOST_AT_STAKE = 0.03, 0.95
 _LOWEST_BAR = 0.96  # of the present capacity: a margin that costs more shows knobs on the edge of a cliff
 _MOST_GIVEN_UP = 0.25
 _CURVE = (0.3, 0.65, 0.85, 1.0, 1.1)  # of capacity
@@ -123,6 +124,12 @@ def review(question: Question, tried: Knobs, prediction: Prediction) -> float:
     gains = [_gain_on(question.reshuffled(1, _LAPS_TO_CONFIRM), question.knobs, tried, slo, near)]
     if gains[0] < _PLAIN_GAIN:
         gains.append(_gain_on(question.replayer, question.knobs, tried, slo, near))
+        if Target.INTER_TOKEN in slo.targets:
+            # On the edge of the gaps' cliff, a small gain turns into a large loss when the machine slows.
+            before = capacity(question.replayer, question.knobs, slo, near=near[0])
+            slower = capacity(question.replayer, tried, with_margin(slo, _DRIFT + _SLACK), near=near[1])
+            if slower < _MOST_AT_STAKE * before:
+                return _ratio(slower, before)
     return _combined(gains)
 
 
