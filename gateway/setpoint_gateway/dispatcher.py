@@ -28,13 +28,15 @@ class Dispatcher:
         """Waits for an engine that it hasn't tried, or raises RefusalError. `release` must follow."""
         now = time.monotonic()
         if not ticket.demand.sequences:
-            if not (backends := ticket.untried(self._fleet.ready)):
-                raise RefusalError(503, "no engine is ready")
+            while not (backends := ticket.untried(self._fleet.ready)):
+                if not self._fleet.awaits_newcomer(now):
+                    raise RefusalError(503, "no engine is ready")
+                await asyncio.sleep(_SWEEP_SECONDS)
             return self._start(ticket, choose(backends, ticket.demand), now)
 
         lane = ticket.lane = ticket.lane or self.queue.lane_of(ticket.tenant)
         turn: asyncio.Future[Backend | RefusalError] = asyncio.get_running_loop().create_future()
-        ticket.turn = turn
+        ticket.turn, ticket.stranded_at = turn, None
         lane.last_arrival = ticket.queued_at = now
         self.queue.push(lane, ticket)
         self._dispatch(now)

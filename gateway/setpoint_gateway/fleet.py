@@ -35,7 +35,8 @@ class Backend:
     url: str
     listed: bool = True
     ready: bool = False
-    was_probed: bool = False
+    is_new: bool = True  # it has yet to be ready
+    asked_at: float = -math.inf  # when its last finished probe was sent
     load: Load | None = None  # None from a server that doesn't tell, which is taken to have room
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     tickets: dict[str, Ticket] = field(default_factory=dict)
@@ -137,6 +138,10 @@ class Fleet:
         places = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
         return sum(backend.work().sequences for backend in self.ready) / places if places else 0
 
+    def awaits_newcomer(self, since: float) -> bool:
+        """A rollout stops an engine once the kubelet finds its successor ready, which we may not have yet."""
+        return any(each.listed and each.is_new and each.asked_at < since for each in self._backends.values())
+
     def replace(self, urls: Collection[str]) -> None:
         """An engine that leaves the list gets no new requests, and finishes those it has."""
         for url in set(urls) - self._backends.keys():
@@ -148,13 +153,14 @@ class Fleet:
 
     def _note_survey(self) -> None:
         if not self.is_surveyed.is_set() and (
-            self.ready or all(each.was_probed for each in self._backends.values())
+            self.ready or all(each.asked_at > -math.inf for each in self._backends.values())
         ):
             self.is_surveyed.set()
 
     async def _follow(self, backend: Backend) -> None:
         silences = 0
         while backend.listed or backend.tickets:
+            asked_at = time.monotonic()
             status = await self._probe(backend)
             silences = silences + 1 if status is None else 0
             if backend.ready != (status == 200):
@@ -167,7 +173,7 @@ class Fleet:
             if silences >= self._timing.silences_until_hung:
                 backend.prefixes.clear()
                 backend.give_up_requests()
-            backend.was_probed = True
+            backend.asked_at, backend.is_new = asked_at, backend.is_new and not backend.ready
             self._note_survey()
             self.on_news(backend)
             await self._pause(backend)

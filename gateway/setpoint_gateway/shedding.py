@@ -90,7 +90,9 @@ class Shedder:
     def _hold_or_refuse(self, lane: Lane, ticket: Ticket, now: float) -> None:
         # It is held only once, in case it is what brings engines down.
         if not self.waking or self._fleet.ready or (ticket.is_held and ticket.tried):
-            self._refuse(lane, ticket, RefusalError(503, "no engine is ready"))
+            ticket.stranded_at = ticket.stranded_at or now
+            if not self._fleet.awaits_newcomer(ticket.stranded_at):
+                self._refuse(lane, ticket, RefusalError(503, "no engine is ready"))
         elif now - ticket.outcome.arrival > self.waking.hold_seconds:
             message = f"no engine became ready within {self.waking.hold_seconds:g} s"
             self._refuse(lane, ticket, RefusalError(503, message))

@@ -27,6 +27,7 @@ class Ticket:
     lane: "Lane | None" = None
     turn: "asyncio.Future[Backend | RefusalError] | None" = None
     queued_at: float = 0.0
+    stranded_at: float | None = None  # when it found no engine to go to
     found_lane_empty: bool = False
     is_held: bool = False  # for an engine to wake, so its wait is no reason to shed it
     tried: list["Backend"] = field(default_factory=list)

@@ -185,6 +185,29 @@ async def test_with_no_ready_engine_it_sheds(tmp_path, session):
         )
 
 
+@pytest.mark.parametrize("route", ["completions", "models"])
+async def test_a_handover_loses_no_request_to_a_successor_not_yet_seen_ready(tmp_path, session, route):
+    was_turned_away = asyncio.Event()
+
+    async def drain(_):
+        was_turned_away.set()
+        return web.Response(status=503, body=b'{"error":{"code":"not_ready"}}')
+
+    async def probe_successor(_):
+        return web.Response(status=200 if was_turned_away.is_set() else 503)
+
+    async def answer(_):
+        return web.json_response({})
+
+    async with (
+        fake_server(drain) as old,
+        fake_server(answer, ready=probe_successor) as new,
+        gateway_for(tmp_path, [old, new], ready=1) as gateway,
+    ):
+        asking = post(session, gateway) if route == "completions" else session.get(f"{gateway.url}/v1/models")
+        assert (await asking).status == 200
+
+
 async def test_admin_routes_never_pass_and_bodies_are_limited(tmp_path, session):
     seen = []
 
