@@ -74,9 +74,13 @@ def test_replicas_that_are_all_work_neither_grow_nor_shrink_while_batches_have_r
     assert counts(8, work=1) == (4, 5)
 
 
-def test_a_low_capacity_figure_keeps_replicas_but_adds_none_against_an_slo_that_is_met():
-    assert counts(10) == (2, 2)
-    assert counts(10, capacity=15) == (2, 5)
+def test_while_the_slo_is_met_a_low_capacity_figure_only_keeps_a_fleet_from_going_down_to_one():
+    assert counts(10) == counts(10, capacity=15) == (2, 2)
+    assert counts(2) == (1, 1)
+    assert counts(2, capacity=3) == (1, 2)
+
+
+def test_with_no_verdict_on_the_slo_a_low_capacity_figure_adds_replicas():
     assert counts(10, capacity=15, each_minute=(10,) * 3)[0] == 6
 
 
