@@ -3,14 +3,14 @@
 import asyncio
 import json
 import random
-import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import aiohttp
 
 from benchmarks.soak.history import Ending, Request
 from benchmarks.soak.judge import ending_of
+from tests.support.background import in_background
 
 TENANTS = {
     "search": {"weight": 2, "priorityClass": "interactive"},
@@ -53,15 +53,8 @@ class Load:
 
     @contextmanager
     def running(self):
-        stop = threading.Event()
-        thread = threading.Thread(target=self._loop.run_until_complete, args=(self._flow(stop),))
-        thread.start()
-        try:
+        with closing(self._loop), in_background(lambda stop: self._loop.run_until_complete(self._flow(stop))):
             yield self
-        finally:
-            stop.set()
-            thread.join()
-            self._loop.close()
 
     def open_long_streams(self):
         """Returns when they are under way, so that a fault finds requests in mid-answer on every engine."""

@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic.alias_generators import to_camel
 
 from benchmarks.soak.history import EngineLook, Level, StatusLook
+from tests.support.background import in_background
 from tests.support.processes import wait_for
 
 UNREACHABLE = (OSError, HTTPException)
@@ -41,17 +42,12 @@ class Watch:
 
     @contextmanager
     def running(self):
-        def keep_looking():
+        def keep_looking(stop):
             while not stop.wait(1):
                 self.look()
 
-        stop, thread = threading.Event(), threading.Thread(target=keep_looking)
-        thread.start()
-        try:
+        with in_background(keep_looking):
             yield self
-        finally:
-            stop.set()
-            thread.join()
 
     def look(self):
         with self._lock:

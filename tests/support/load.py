@@ -1,10 +1,10 @@
 """Traffic for a tiny model, in the background of a test."""
 
 import asyncio
-import threading
 from contextlib import contextmanager
 
 from benchmarks.traffic import Traffic
+from tests.support.background import in_background
 
 # One at a time, the tiny model misses this by far under `crowd`'s load, on any machine.
 POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "maxNumBatchedTokens": 32}}
@@ -12,16 +12,11 @@ POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "
 
 @contextmanager
 def crowd(url, clients=24, rate=None):
-    traffic, done = Traffic(url, (8, 16), (20, 40)), threading.Event()
+    traffic = Traffic(url, (8, 16), (20, 40))
 
-    async def flow():
+    async def flow(done):
         async with traffic.flowing(clients=clients, rate=rate):
             await asyncio.to_thread(done.wait)
 
-    thread = threading.Thread(target=asyncio.run, args=(flow(),))
-    thread.start()
-    try:
+    with in_background(lambda done: asyncio.run(flow(done))):
         yield traffic
-    finally:
-        done.set()
-        thread.join()

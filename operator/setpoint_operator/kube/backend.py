@@ -234,15 +234,13 @@ class KubeBackend:
             return
         names = sorted({tenant.key_secret_ref.name for tenant in spec.tenants})
         paths = [path_of("v1", "Secret", self._owner.namespace, name) for name in names]
-        # Any failure but a 404 ends the pass, so that an outage locks no one out.
-        found = await asyncio.gather(*map(self._api.get, paths))
         # A Secret is often applied just after its resource. A gateway that started without it would be
         # ready, and refuse that tenant until the kubelet had brought its config up to date.
-        for _ in range(0 if read_at or self._deployment(GATEWAY) else _LOOKS_FOR_NEW_SECRETS):
-            if all(found):
-                break
+        looks_left = 0 if read_at or self._deployment(GATEWAY) else _LOOKS_FOR_NEW_SECRETS
+        # Any failure but a 404 ends the pass, so that an outage locks no one out.
+        while not all(found := await asyncio.gather(*map(self._api.get, paths))) and looks_left:
+            looks_left -= 1
             await asyncio.sleep(0.5)
-            found = await asyncio.gather(*map(self._api.get, paths))
         entries = {
             name: {key: b64decode(value) for key, value in secret.get("data", {}).items()}
             for name, secret in zip(names, found, strict=True)

@@ -140,7 +140,6 @@ def _storage(spec: Spec) -> tuple[list[Object], list[Object]]:
 
 
 def _environment(spec: Spec) -> list[Object]:
-
     variables: list[Object] = []
     if spec.source.cache_claim_name:
         variables += [{"name": "HF_HOME", "value": f"{_CACHE_MOUNT}/huggingface"}]
