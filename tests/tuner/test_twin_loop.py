@@ -113,3 +113,13 @@ def test_a_search_that_never_ends_does_not_hold_up_a_missed_slo(monkeypatch):
     plant.advance(60)
     state = plant.run(400, until=lambda state: state.trials)
     assert (results(state), state.trials[0].prediction) == ([Result.PROMOTED], None)
+
+
+def test_a_change_of_knobs_does_not_make_a_young_search_overdue(monkeypatch):
+    monkeypatch.setattr("tests.support.plant.SEARCH_SECONDS", 1e6)
+    plant = Plant(CRAMPED, clients=16, twin=True)
+    plant.advance(60)
+    state = plant.run(20)
+    edited = state.model_copy(update={"knobs": replace(state.knobs, max_num_seqs=3)})
+    advice = plant.advisor.advise(edited, plant.observe(), plant.policy, plant.now)
+    assert advice.is_searching and not advice.is_overdue

@@ -64,7 +64,7 @@ class Advisor:
         self._forecast: Forecast | None = None
         self._review: Review | None = None
         self._traffic_since = -math.inf
-        self._looked_at = self._failed_at = -math.inf
+        self._looked_at = self._asked_at = self._failed_at = -math.inf
         self._is_collecting = True
 
     def advise(
@@ -86,6 +86,7 @@ class Advisor:
         if not self._job and now - self._looked_at >= _LOOK_SECONDS:
             # Once there are findings, only new traffic can call for more, and that comes slowly.
             self._looked_at = now + (_LOOK_SECONDS if self._search and not state.trial else 0)
+            self._asked_at = now
             self._ask(subject, state, observation, policy, now)
         findings = self._search.findings if self._search else None
         is_searching = not findings and not self._is_collecting
@@ -94,7 +95,7 @@ class Advisor:
             each for each in reversed(state.trials) if each.ended > since and each.result is not Result.VOIDED
         )
         misses = len(list(takewhile(lambda each: each.result is not Result.PROMOTED, latest)))
-        is_overdue = bool(self._job) and now - self._looked_at > _PATIENCE_SECONDS
+        is_overdue = bool(self._job) and now - self._asked_at > _PATIENCE_SECONDS
         return Advice(
             self._forecast, findings, self._review, is_searching, self._is_collecting, misses, is_overdue
         )
