@@ -1,27 +1,30 @@
 """The twin against the real engine, at settings and loads that it was not fitted on.
 
-Each round runs `setpoint profile`. Each setting gets a saturating burst just before it and another just
-after, so that a drift in the machine's speed cancels, and then a Poisson load.
+In each round, each setting gets two saturating bursts and a Poisson load. The twin is fitted only on the
+batches of `setpoint profile`, a minute of them a round. They run in slices between the measured runs, so
+that a drift in the machine's speed falls on both.
 """
 
 import argparse
+import asyncio
 import statistics
-import subprocess
 import sys
-import tempfile
 from collections import defaultdict
 from dataclasses import replace
-from pathlib import Path
+from itertools import count
 
 from benchmarks import hardware
 from benchmarks.twin.live import p95s, run_real, run_twin
 from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.bench.client import Client
+from setpoint_tuner.bench.run import open_session
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.profiles import load_profile
-from tests.support.processes import REAL_MODEL, SETPOINT, running
+from setpoint_tuner.profiles.measuring import Profiler
+from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running
 
 MIX = SyntheticMix(between(12, 100), one_of((0.8, between(6, 24)), (0.2, between(30, 70))))
 SATURATED_REQUESTS, OPEN_REQUESTS = 60, 100
+PROFILE_SECONDS = 60
 CASES = [
     (Knobs(3, 48, 24), 0.5),
     (Knobs(12, 24, 24), 0.6),
@@ -31,44 +34,54 @@ CASES = [
 TARGETS = {"throughput": 0.05, "p95": 0.09}
 
 
-def fresh_profile():
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*SETPOINT, "profile", REAL_MODEL, "-o", Path(folder) / "profile.json"], check=True)
-        return load_profile(Path(folder) / "profile.json")
+def profile_until(profiler, url, seconds):
+    async def run():
+        async with open_session(ADMIN_TOKEN, patience=900) as session:
+            client = await Client(session, url).adapted()
+            while profiler.seconds < seconds:
+                await profiler.measure_batch(client)
+
+    asyncio.run(run())
 
 
 def measure(rounds):
-    predicted, measured, rates = defaultdict(list), defaultdict(list), {}
+    profiler, measured, loads = Profiler(PROFILE_SECONDS), defaultdict(list), {}
     bursts = {
         knobs: replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
         for index, (knobs, _) in enumerate(CASES)
     }
+    slices = (index * PROFILE_SECONDS / (3 * len(CASES)) for index in count(1))
     with running("serve", REAL_MODEL) as engine:
 
-        def saturate(settings):
-            for knobs in settings:
-                summary, _ = run_real(engine.url, bursts[knobs], knobs)
-                measured[knobs, "throughput"].append(summary.tokens_per_second)
+        def run(workload, knobs):
+            profile_until(profiler, engine.url, next(slices))
+            return run_real(engine.url, workload, knobs)[0]
+
+        def saturate():
+            for knobs, burst in bursts.items():
+                measured[knobs, "throughput"].append(run(burst, knobs).tokens_per_second)
 
         for _ in range(rounds):
-            saturate(bursts)
-            profile = fresh_profile()
-            saturate(reversed(bursts))
+            saturate()
             for index, (knobs, share) in enumerate(CASES):
-                speed, _ = run_twin(profile, bursts[knobs], knobs)
-                predicted[knobs, "throughput"].append(speed)
                 drawn = MIX.draw(OPEN_REQUESTS, seed=10 + index)
-                rate = rates.setdefault(knobs, share * speed * OPEN_REQUESTS / drawn.output_tokens)
-                for name, value in run_twin(profile, drawn.at_rate(rate), knobs)[1].items():
-                    predicted[knobs, name].append(value)
-                for name, value in p95s(run_real(engine.url, drawn.at_rate(rate), knobs)[0]).items():
+                rate = share * measured[knobs, "throughput"][0] * OPEN_REQUESTS / drawn.output_tokens
+                loads[knobs] = drawn.at_rate(rate)
+                for name, value in p95s(run(loads[knobs], knobs)).items():
                     measured[knobs, name].append(value)
-    return {key: statistics.mean(values) for key, values in predicted.items()}, measured
+            saturate()
+
+    profile, _ = profiler.profile(REAL_MODEL, hardware.describe())
+    predicted = {(knobs, "throughput"): run_twin(profile, bursts[knobs], knobs)[0] for knobs in bursts}
+    for knobs, load in loads.items():
+        predicted |= {(knobs, name): value for name, value in run_twin(profile, load, knobs)[1].items()}
+    print(profile.cost)
+    return predicted, measured
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     predicted, measured = measure(parser.parse_args().rounds)
 
     print(f"{hardware.describe()}; {REAL_MODEL}")

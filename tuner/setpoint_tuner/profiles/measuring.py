@@ -4,9 +4,9 @@ import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import cycle
 from statistics import fmean, median
 
+from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.records import EngineReport, StepRecord
 from setpoint_tuner.bench.client import BenchError, Client
@@ -17,7 +17,8 @@ from setpoint_tuner.twin.fitting import Timings, fit, misfit, with_noise
 from setpoint_tuner.workload import Arrival, Workload
 
 _FIRST_SCALE, _LARGEST_SCALE = 16, 512
-_SHARE_TO_GROW = 1 / 20  # of the time allowed: a batch that took less is doubled
+_SHARE_TO_GROW = 1 / 30  # of the time allowed: a batch that took less is doubled
+_PAST_ALL_STEPS = 1 << 40  # as a cursor, it asks only where the records end
 
 
 @dataclass(frozen=True)
@@ -56,54 +57,93 @@ def _coming_and_going(scale: int, rng: random.Random) -> _Batch:
 _KINDS = (_coming_and_going, _many_decodes, _chunks_beside_decodes, _large_steps, _long_contexts)
 
 
-async def measure_profile(
-    client: Client, model: str, hardware: str, seconds: float, on_progress: Callable[[float], None]
-) -> tuple[Profile, float]:
-    """Also returns the share of the measured time that the fit gets wrong.
+@dataclass
+class _Series:
+    """Batches of one kind. They double for as long as they are quick, and then vary below that size."""
 
-    Kinds of batch take turns, so that drift in the machine's speed falls on all shapes alike. Each doubles
-    in size for as long as it is quick.
-    """
-    report = await read_report(client.session, client.url)
-    rng, start, scales = random.Random(0), time.monotonic(), dict.fromkeys(_KINDS, _FIRST_SCALE)
-    steps: list[StepRecord] = []
-    overheads: list[float] = []
-    for turn, kind in enumerate(cycle(_KINDS)):
-        if (began := time.monotonic()) - start >= seconds and turn >= len(_KINDS):
-            break
-        knobs, workload = _within_limits(kind(scales[kind], rng), report, rng)
+    kind: Callable[[int, random.Random], _Batch]
+    scale: int = _FIRST_SCALE
+    largest: int | None = None  # once they have stopped growing
+    seconds: float = 0.0
+
+    def note(self, *, is_quick: bool, rng: random.Random) -> None:
+        if not self.largest and is_quick and self.scale < _LARGEST_SCALE:
+            self.scale *= 2
+        else:
+            self.largest = self.largest or self.scale
+            self.scale = self.largest >> rng.randint(1, self.largest.bit_length() - 3)
+
+
+class Profiler:
+    """Kinds of batch share the time evenly and take turns, so that drift in speed falls on all alike."""
+
+    def __init__(self, seconds: float) -> None:
+        self._allowed = seconds
+        self._rng = random.Random(0)
+        self._series = [_Series(kind) for kind in _KINDS]
+        self._steps: list[StepRecord] = []
+        self._overheads: list[float] = []
+        self._config: SchedulerConfig | None = None
+
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self._series)
+
+    @property
+    def is_done(self) -> bool:
+        return self.seconds >= self._allowed and all(each.seconds for each in self._series)
+
+    async def measure_batch(self, client: Client) -> None:
+        """Whatever the engine did since the last batch is left out."""
+        series, began = min(self._series, key=lambda each: each.seconds), time.monotonic()
+        was_run = await self._run(client, series.kind(series.scale, self._rng))
+        series.seconds += (took := time.monotonic() - began)
+        series.note(is_quick=was_run and took < _SHARE_TO_GROW * self._allowed, rng=self._rng)
+
+    def profile(self, model: str, hardware: str) -> tuple[Profile, float]:
+        """Also returns the share of the measured time that the fit gets wrong."""
+        if not (steps := self._steps) or not self._config:
+            raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
+        timings = [replace(each, seen=0) for each in Timings(steps)]
+        cost = replace(with_noise(fit(timings), steps), request=median(self._overheads or [0]))
+        profile = Profile(
+            model=model,
+            hardware=hardware,
+            measured=True,
+            largest_step=max(step.prefill_tokens + step.decodes for step in steps),
+            most_decodes=max(1, *(step.decodes for step in steps)),
+            cost=cost,
+            config=self._config,
+        )
+        return profile, misfit(cost, timings)
+
+    async def _run(self, client: Client, batch: _Batch) -> bool:
+        before = await read_report(client.session, client.url, _PAST_ALL_STEPS)
+        knobs, workload = _within_limits(batch, before, self._rng)
         async with client.session.patch(f"{client.url}/admin/knobs", json=knobs.by_name()) as reply:
             if reply.status != 200:  # the device has no room for so large a step
-                scales[kind] = max(2, scales[kind] // 2)
-                continue
+                return False
         samples = await send_all(client, workload)
         if failed := next((each.error for each in samples if each.error), None):
             raise BenchError(f"the engine failed a request: {failed}")
-        latest = await read_report(client.session, client.url, report.step_cursor)
-        report = replace(report, step_cursor=latest.step_cursor)
-        steps += latest.steps
+        after = await read_report(client.session, client.url, before.step_cursor)
+        self._steps += after.steps
+        self._config = after.config
         if workload.clients:
             outside = fmean(each.stamps[0] - each.sent for each in samples)
-            inside = fmean(each.first_token or 0 for each in latest.requests[-len(samples) :])
-            overheads.append(max(0, outside - inside))
-        if time.monotonic() - began < _SHARE_TO_GROW * seconds:
-            scales[kind] = min(2 * scales[kind], _LARGEST_SCALE)
-        on_progress(time.monotonic() - start)
-    if not steps:
-        raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
+            inside = fmean(each.first_token or 0 for each in after.requests[-len(samples) :])
+            self._overheads.append(max(0, outside - inside))
+        return True
 
-    timings = [replace(each, seen=0) for each in Timings(steps)]
-    cost = replace(with_noise(fit(timings), steps), request=median(overheads or [0]))
-    profile = Profile(
-        model=model,
-        hardware=hardware,
-        measured=True,
-        largest_step=max(step.prefill_tokens + step.decodes for step in steps),
-        most_decodes=max(1, *(step.decodes for step in steps)),
-        cost=cost,
-        config=report.config,
-    )
-    return profile, misfit(cost, timings)
+
+async def measure_profile(
+    client: Client, model: str, hardware: str, seconds: float, on_progress: Callable[[float], None]
+) -> tuple[Profile, float]:
+    profiler = Profiler(seconds)
+    while not profiler.is_done:
+        await profiler.measure_batch(client)
+        on_progress(min(profiler.seconds, seconds))
+    return profiler.profile(model, hardware)
 
 
 def _within_limits(batch: _Batch, report: EngineReport, rng: random.Random) -> tuple[Knobs, Workload]:
