@@ -1,6 +1,7 @@
 """Writes the bundled profiles from Splitwise's step timings: fit_gpu_profiles.py PATH/perf_model.csv"""
 
 import csv
+import math
 import statistics
 import sys
 from collections import defaultdict
@@ -49,7 +50,7 @@ def main():
         ]
     for gpu in ("h100", "a100"):
         measured = timings(row for row in rows if row["hardware"] == f"{gpu}-80gb")
-        cost = replace(fit(measured), noise=0.03)
+        cost = replace(fit(measured, outlier=math.inf), noise=0.03)  # medians have no slow steps in them
         profile = profiles.Profile(
             model="Llama 2 70B",
             hardware=f"{GPUS} x {gpu.upper()} 80 GB",

@@ -10,6 +10,7 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_tuner.candidates import least_replayed_gain
+from setpoint_tuner.forecast import Figures, Prediction
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.observation import Outcome
 from setpoint_tuner.policy import Policy
@@ -19,6 +20,7 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.cost import CostModel, Shape
 from setpoint_tuner.twin.fitting import Timing, Timings, fit, misfit, with_noise
+from setpoint_tuner.twin.questions import Question, review
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.twin.window import live_workload, since_last_shift
@@ -116,11 +118,30 @@ def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
 
 
-def test_a_bend_that_many_steps_are_not_twice_past_is_fitted():
+def test_a_few_slow_steps_do_not_invent_a_cost():
+    truth = CostModel(0.01, bends=((4, 0.0012),))
+    shapes = [Shape(0, n, n, 0, 0) for n in (1, 2, 4, 8, 32)] + [Shape(n, 0, 1, 0, 0) for n in (16, 32, 256)]
+    slow = Timing(Shape(8, 0, 1, 0, 0), 3 * truth.seconds(8, 0, 1, 0, 0), count=2)
+    cost = fit([slow, *(Timing(shape, truth.seconds(*shape), count=30) for shape in shapes)])
+    assert cost.seconds(16, 0, 1, 0, 0) == pytest.approx(truth.seconds(16, 0, 1, 0, 0), rel=0.05)
+
+
+@pytest.mark.parametrize("kinds", [1, 10])
+def test_a_bend_that_many_steps_are_not_twice_past_is_fitted(kinds):
     truth = CostModel(0.05, bends=((512, 4e-5), (2048, 6e-5)))
     shapes = [Shape(tokens, 0, 0, 0, 0) for tokens in (100, 400, 800, 1500, 3900)]
-    cost = fit(Timing(shape, truth.seconds(*shape), count=50) for shape in shapes)
+    cost = fit(Timing(shape, truth.seconds(*shape), count=50 // kinds) for shape in kinds * shapes)
     assert cost.seconds(2048, 0, 0, 0, 0) == pytest.approx(truth.seconds(2048, 0, 0, 0, 0), rel=0.05)
+
+
+@pytest.mark.parametrize(("gap", "is_gain"), [(0.115, False), (0.113, True)])
+def test_a_step_back_from_the_cliff_is_no_gain_if_a_faster_moment_would_undo_it(gap, is_gain):
+    cost, present, tried = CostModel(0.05, 1e-4, decode=2e-4), Knobs(256, 512, 512), Knobs(256, 448, 448)
+    slo = Slo(95, {Target.INTER_TOKEN: gap})
+    workload = SyntheticMix(between(400, 600), between(60, 140)).draw(400)
+    question = Question(config_of(40_000), Policy(slo=slo), present, workload, cost, 0, 0)
+    prediction = Prediction(gain=1.1, capacity=700, at_this_load=Figures.of(1, {}))
+    assert (review(question, tried, prediction) > 1) is is_gain
 
 
 def test_a_shift_in_lengths_is_found_and_chance_is_not():

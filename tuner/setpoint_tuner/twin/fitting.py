@@ -8,6 +8,7 @@ from itertools import zip_longest
 from statistics import median_low
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from setpoint_engine.core.records import StepRecord
@@ -90,14 +91,15 @@ def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, floa
             yield step, shape, step.seconds + (pause if 0 < pause < _LONGEST_PAUSE_SECONDS else 0.0)
 
 
-def fit(timings: Iterable[Timing]) -> CostModel:
-    """Non-negative least squares on relative error, so that small steps count as much as large ones."""
+def fit(timings: Iterable[Timing], *, outlier: float = 0.1) -> CostModel:
+    """Non-negative least squares on relative error, so that small steps count as much as large ones.
+
+    An error beyond `outlier` counts in proportion, not squared, or a few slow steps would invent a cost.
+    """
     rows = list(timings)
     prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
     seconds, tokens = np.array([row.seconds for row in rows]), prefill + decodes
-    # A bend needs steps well past it, or the noise in the few largest would set the slope for all beyond.
-    past = np.array([_PAST_BEND_IF_MANY if row.count >= _MANY_STEPS else _PAST_BEND for row in rows])
-    bends = [start for start in _BENDS if tokens.min() < start <= (tokens / past).max()]
+    bends = _bends_shown_by(tokens, np.array([row.count for row in rows]))
     columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
     features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
@@ -107,7 +109,7 @@ def fit(timings: Iterable[Timing]) -> CostModel:
 
     expected = seconds
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
-        scale = np.sqrt(weights) / expected
+        scale = np.sqrt(weights / np.maximum(1, np.abs(seconds / expected - 1) / outlier)) / expected
         design = features * scale[:, None]
         norms = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
         goal = np.concatenate([seconds * scale, np.zeros(len(norms))])
@@ -118,6 +120,16 @@ def fit(timings: Iterable[Timing]) -> CostModel:
     return CostModel(
         max(step, 1e-6), token, bent, prefill_step, decode, sample, prefill_position, decode_position
     )
+
+
+def _bends_shown_by(tokens: NDArray[np.float64], counts: NDArray[np.int64]) -> list[int]:
+    """A bend needs steps well past it, or the noise in the few largest would set the slope for all beyond."""
+
+    def is_passed(start: int) -> bool:
+        has_many = counts[tokens >= _PAST_BEND_IF_MANY * start].sum() >= _MANY_STEPS
+        return bool(has_many or tokens.max() >= _PAST_BEND * start)
+
+    return [start for start in _BENDS if tokens.min() < start and is_passed(start)]
 
 
 def with_noise(cost: CostModel, steps: Sequence[StepRecord]) -> CostModel:

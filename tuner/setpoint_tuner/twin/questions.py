@@ -125,11 +125,7 @@ def review(question: Question, tried: Knobs, prediction: Prediction) -> float:
     if gains[0] < _PLAIN_GAIN:
         gains.append(_gain_on(question.replayer, question.knobs, tried, slo, near))
         if Target.INTER_TOKEN in slo.targets:
-            # On the edge of the gaps' cliff, a small gain turns into a large loss when the machine slows.
-            before = capacity(question.replayer, question.knobs, slo, near=near[0])
-            slower = capacity(question.replayer, tried, with_margin(slo, _DRIFT + _SLACK), near=near[1])
-            if slower < _MOST_AT_STAKE * before:
-                return _ratio(slower, before)
+            gains += _losses_to_drift(question, tried, slo, near)
     return _combined(gains)
 
 
@@ -173,6 +169,20 @@ def _ceilings(knobs: Knobs, timings: Sequence[Timing]) -> Mapping[Knob, float]:
     sizes = (each.shape.prefill_tokens + each.shape.decodes for each in timings)
     tokens = max(knobs.max_num_batched_tokens / 2, 2, *sizes)
     return {Knob.SEQUENCES: REACH * decodes, Knob.BUDGET: REACH * tokens, Knob.CHUNK: REACH * tokens}
+
+
+def _losses_to_drift(question: Question, tried: Knobs, slo: Slo, near: tuple[float, float]) -> list[float]:
+    """On the edge of the gaps' cliff, a small gain may be no more than the machine's speed of the moment."""
+    replayer, present = question.replayer, question.knobs
+    before = capacity(replayer, present, slo, near=near[0])
+    when_slower = capacity(replayer, tried, with_margin(slo, _DRIFT + _SLACK), near=near[1])
+    if when_slower < _MOST_AT_STAKE * before:
+        return [_ratio(when_slower, before)]
+    if tried.max_num_batched_tokens >= present.max_num_batched_tokens:
+        return []
+    eased = {**slo.targets, Target.INTER_TOKEN: (1 + _DRIFT) * slo.targets[Target.INTER_TOKEN]}
+    when_faster = _gain_on(replayer, present, tried, Slo(slo.percentile, eased), near)
+    return [when_faster] if when_faster < 1 else []
 
 
 def _gain_on(replayer: Replayer, old: Knobs, new: Knobs, slo: Slo, near: tuple[float, float]) -> float:
