@@ -9,6 +9,7 @@ import pytest
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
+from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.candidates import least_replayed_gain
 from setpoint_tuner.forecast import Figures, Prediction
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
@@ -116,6 +117,14 @@ def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     plant.advance(200 / rate)
     workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
     assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
+
+
+def test_a_trials_larger_steps_are_not_blended_with_those_before_it():
+    truth = CostModel(0.05, bends=((512, 5e-5), (2048, 5e-5)))
+    sizes = [400] * 100 + [1500] * 100 + [2112] * 500 + [3840] * 30
+    steps = [StepRecord(n, truth.seconds(n, 0, 0, 0, 0), 0, n, 0, 0, 0, 0, 0, 1, 0, 0, ()) for n in sizes]
+    predicted = fit(Timings(steps)).seconds(3840, 0, 0, 0, 0)
+    assert predicted == pytest.approx(truth.seconds(3840, 0, 0, 0, 0), rel=0.02)
 
 
 def test_a_few_slow_steps_do_not_invent_a_cost():

@@ -44,7 +44,9 @@ class Timings:
         groups: dict[Kind, list[tuple[float, ...]]] = defaultdict(list)
         for step, shape, seconds in timed(steps):
             tokens = step.prefill_tokens + step.decodes
-            sizes = (tokens - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
+            # Squaring halves the classes' width. Wider ones would blend a trial's steps with those before it.
+            size = tokens**2 if step.prefill_tokens else tokens
+            sizes = (size - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
             groups[tuple(map(int.bit_length, sizes))].append((*shape, seconds, step.start))
         self._by_kind = {kind: _mean(rows) for kind, rows in groups.items()}
 

@@ -182,7 +182,7 @@ def _losses_to_drift(question: Question, tried: Knobs, slo: Slo, near: tuple[flo
         return []
     eased = {**slo.targets, Target.INTER_TOKEN: (1 + _DRIFT) * slo.targets[Target.INTER_TOKEN]}
     when_faster = _gain_on(replayer, present, tried, Slo(slo.percentile, eased), near)
-    return [when_faster] if when_faster < 1 else []
+    return [when_faster] if when_faster <= 1 else []
 
 
 def _gain_on(replayer: Replayer, old: Knobs, new: Knobs, slo: Slo, near: tuple[float, float]) -> float:
