@@ -4,6 +4,7 @@ import pty
 import shutil
 import signal
 import subprocess
+from functools import partial
 
 from rich.console import Console
 
@@ -46,7 +47,11 @@ def test_on_a_terminal_it_outlives_a_failed_reading_and_gives_the_screen_back(tm
     state = shutil.copy(STATE, tmp_path / "chat/state.json")
     ours, theirs = pty.openpty()
     command = [*SETPOINT, "status", "--watch", "--state-dir", tmp_path]
-    watching = subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm"})
+    # A suite that runs in a shell's background would pass on its deafness to Ctrl-C.
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    watching = subprocess.Popen(
+        command, stdout=theirs, env=os.environ | {"TERM": "xterm"}, preexec_fn=heed_ctrl_c
+    )
     os.close(theirs)
 
     def read_until(text):
