@@ -31,6 +31,8 @@ TARGETS = {
     "vllm": (OURS, {"chat": 1.5}),
 }
 BANDWIDTH_TARGET = 0.8
+# Without one KV buffer for all slots, it splits a batch wherever a slot is idle.
+LLAMA_FLAGS = ["-fa on -kvu", "-fa on", "-fa off"]
 
 
 def parse_arguments():
@@ -48,7 +50,7 @@ def parse_arguments():
     add("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"], help="ours and vLLM's")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="holds a native llama-server and llama-quantize")
     add("--llama-types", nargs="+", choices=["f16", "bf16", "f32"], default=["f16", "bf16"])
-    add("--llama-flags", action="append", help="a setting to try; by default, flash attention on and off")
+    add("--llama-flags", action="append", help="a setting to try; by default, three")
     add("--gguf-folder", type=Path, default=Path(tempfile.gettempdir()) / "setpoint-gguf")
     # Without BF16 instructions, torch's bfloat16 is far slower than its float32.
     faster = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
@@ -74,7 +76,7 @@ def contestants(args, model, workload):
     llama = peers.LlamaCpp(args.llama_cpp, args.load.with_name("to_gguf.py"), args.gguf_folder)
 
     def llama_settings(kinds):
-        combinations = product(kinds, args.llama_flags or ["-fa on", "-fa off"])
+        combinations = product(kinds, args.llama_flags or LLAMA_FLAGS)
         return {f"{kind} {flags}": partial(llama, *common, kind, flags) for kind, flags in combinations}
 
     ours, dtype = partial(peers.setpoint, *common, "--dtype", args.dtype), args.transformers_dtype
