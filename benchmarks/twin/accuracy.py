@@ -1,8 +1,8 @@
 """The twin against the real engine, at settings and loads that it was not fitted on.
 
 In each round, each setting gets two saturating bursts and a Poisson load. The twin is fitted only on the
-batches of `setpoint profile`, a minute of them a round. They run in slices between the measured runs, so
-that a drift in the machine's speed falls on both.
+batches of `setpoint profile`, which run in slices between the measured runs. The machine's speed drifts,
+so each run is predicted at the pace of the slices on either side of it.
 """
 
 import argparse
@@ -10,21 +10,24 @@ import asyncio
 import statistics
 import sys
 from collections import defaultdict
-from dataclasses import replace
-from itertools import count
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
 
 from benchmarks import hardware
 from benchmarks.twin.live import p95s, run_real, run_twin
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.bench.client import Client
-from setpoint_tuner.bench.run import open_session
+from setpoint_tuner.bench.run import Summary, open_session
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.profiles.measuring import Profiler
+from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.fitting import Timings, slowness
+from setpoint_tuner.workload import Workload
 from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running
 
 MIX = SyntheticMix(between(12, 100), one_of((0.8, between(6, 24)), (0.2, between(30, 70))))
 SATURATED_REQUESTS, OPEN_REQUESTS = 60, 100
-PROFILE_SECONDS = 60
+PROFILE_SECONDS, SLICE_SECONDS = 60, 3
 CASES = [
     (Knobs(3, 48, 24), 0.5),
     (Knobs(12, 24, 24), 0.6),
@@ -34,55 +37,80 @@ CASES = [
 TARGETS = {"throughput": 0.05, "p95": 0.09}
 
 
-def profile_until(profiler, url, seconds):
+@dataclass
+class Run:
+    knobs: Knobs
+    workload: Workload
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class AtPace:
+    """A cost model on a machine that is so many times slower."""
+
+    cost: CostModel
+    slowness: float
+
+    def __getattr__(self, name):
+        return getattr(self.cost, name)
+
+    def seconds(self, *shape):
+        return self.slowness * self.cost.seconds(*shape)
+
+
+def profile_for(profiler, url, seconds):
+    """Gives the steps of this slice."""
+
     async def run():
         async with open_session(ADMIN_TOKEN, patience=900) as session:
-            client = await Client(session, url).adapted()
-            while profiler.seconds < seconds:
+            client, end = await Client(session, url).adapted(), profiler.seconds + seconds
+            while profiler.seconds < end:
                 await profiler.measure_batch(client)
 
+    first = len(profiler.steps)
     asyncio.run(run())
+    return profiler.steps[first:]
 
 
 def measure(rounds):
-    profiler, measured, loads = Profiler(PROFILE_SECONDS), defaultdict(list), {}
-    bursts = {
-        knobs: replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
-        for index, (knobs, _) in enumerate(CASES)
-    }
-    slices = (index * PROFILE_SECONDS / (3 * len(CASES)) for index in count(1))
+    """The profile, the runs, and the profile's steps before, between and after them."""
+    profiler, runs, loads = Profiler(PROFILE_SECONDS), [], {}
     with running("serve", REAL_MODEL) as engine:
+        slices = [profile_for(profiler, engine.url, SLICE_SECONDS)]
 
-        def run(workload, knobs):
-            profile_until(profiler, engine.url, next(slices))
-            return run_real(engine.url, workload, knobs)[0]
+        def run(knobs, workload):
+            runs.append(Run(knobs, workload, run_real(engine.url, workload, knobs)[0]))
+            slices.append(profile_for(profiler, engine.url, SLICE_SECONDS))
+            return runs[-1].summary
 
-        def saturate():
-            for knobs, burst in bursts.items():
-                measured[knobs, "throughput"].append(run(burst, knobs).tokens_per_second)
+        for _, (index, (knobs, share)) in product(range(rounds), enumerate(CASES)):
+            burst = replace(MIX.draw(SATURATED_REQUESTS, seed=index), clients=SATURATED_REQUESTS)
+            speed, drawn = run(knobs, burst).tokens_per_second, MIX.draw(OPEN_REQUESTS, seed=10 + index)
+            rate = share * speed * OPEN_REQUESTS / drawn.output_tokens
+            run(knobs, loads.setdefault(knobs, drawn.at_rate(rate)))
+            run(knobs, burst)
+    return profiler.profile(REAL_MODEL, hardware.describe())[0], runs, slices
 
-        for _ in range(rounds):
-            saturate()
-            for index, (knobs, share) in enumerate(CASES):
-                drawn = MIX.draw(OPEN_REQUESTS, seed=10 + index)
-                rate = share * measured[knobs, "throughput"][0] * OPEN_REQUESTS / drawn.output_tokens
-                loads[knobs] = drawn.at_rate(rate)
-                for name, value in p95s(run(loads[knobs], knobs)).items():
-                    measured[knobs, name].append(value)
-            saturate()
 
-    profile, _ = profiler.profile(REAL_MODEL, hardware.describe())
-    predicted = {(knobs, "throughput"): run_twin(profile, bursts[knobs], knobs)[0] for knobs in bursts}
-    for knobs, load in loads.items():
-        predicted |= {(knobs, name): value for name, value in run_twin(profile, load, knobs)[1].items()}
-    print(profile.cost)
-    return predicted, measured
+def compare(profile, runs, slices):
+    predicted, measured = defaultdict(list), defaultdict(list)
+    for run, (before, after) in zip(runs, pairwise(slices), strict=True):
+        pace = AtPace(profile.cost, slowness(profile.cost, Timings([*before, *after])))
+        speed, waits = run_twin(profile.model_copy(update={"cost": pace}), run.workload, run.knobs)
+        if run.workload.clients:
+            twin, real = {"throughput": speed}, {"throughput": run.summary.tokens_per_second}
+        else:
+            twin, real = waits, p95s(run.summary)
+        for name in real:
+            predicted[run.knobs, name].append(twin[name])
+            measured[run.knobs, name].append(real[name])
+    return {key: statistics.mean(values) for key, values in predicted.items()}, measured
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    predicted, measured = measure(parser.parse_args().rounds)
+    predicted, measured = compare(*measure(parser.parse_args().rounds))
 
     print(f"{hardware.describe()}; {REAL_MODEL}")
     errors, spreads = defaultdict(list), defaultdict(list)

@@ -81,7 +81,7 @@ class Profiler:
         self._allowed = seconds
         self._rng = random.Random(0)
         self._series = [_Series(kind) for kind in _KINDS]
-        self._steps: list[StepRecord] = []
+        self.steps: list[StepRecord] = []
         self._overheads: list[float] = []
         self._config: SchedulerConfig | None = None
 
@@ -102,7 +102,7 @@ class Profiler:
 
     def profile(self, model: str, hardware: str) -> tuple[Profile, float]:
         """Also returns the share of the measured time that the fit gets wrong."""
-        if not (steps := self._steps) or not self._config:
+        if not (steps := self.steps) or not self._config:
             raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
         timings = [replace(each, seen=0) for each in Timings(steps)]
         cost = replace(with_noise(fit(timings), steps), request=median(self._overheads or [0]))
@@ -127,7 +127,7 @@ class Profiler:
         if failed := next((each.error for each in samples if each.error), None):
             raise BenchError(f"the engine failed a request: {failed}")
         after = await read_report(client.session, client.url, before.step_cursor)
-        self._steps += after.steps
+        self.steps += after.steps
         self._config = after.config
         if workload.clients:
             outside = fmean(each.stamps[0] - each.sent for each in samples)
