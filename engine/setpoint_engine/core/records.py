@@ -10,6 +10,8 @@ from setpoint_engine.core.knobs import Knob, Knobs
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
+STEP_RING, REQUEST_RING, RECORDS_PER_REPORT = 16384, 2048, 4096
+_RATE_MEMORY = 0.9  # for each step
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,3 +80,19 @@ class Ring(Generic[Record]):
         """The newest `limit` records past the cursor, and the cursor to pass next."""
         unread = min(max(0, self._appended - cursor), limit)
         return list(islice(reversed(self._records), unread))[::-1], self._appended
+
+
+class PrefillRate:
+    """Prompt tokens a second, over the recent steps that had any."""
+
+    def __init__(self) -> None:
+        self._tokens = self._seconds = 0.0
+
+    def observe(self, step: StepRecord) -> None:
+        if step.prefill_tokens:
+            self._tokens = _RATE_MEMORY * self._tokens + step.prefill_tokens
+            self._seconds = _RATE_MEMORY * self._seconds + step.seconds
+
+    @property
+    def value(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0

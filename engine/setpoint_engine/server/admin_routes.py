@@ -1,19 +1,15 @@
 """The routes that operators, probes, gateways and the tuner call."""
 
-import math
-
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
+from setpoint_engine.core.lease import Lease, query_number
 from setpoint_engine.server.auth import is_from_gateway
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
-from setpoint_engine.server.live_knobs import Lease
 from setpoint_engine.server.parsing import read_json
-
-_DEFAULT_LEASE_SECONDS = 60
 
 
 class AdminRoutes:
@@ -50,17 +46,13 @@ class AdminRoutes:
         changes = await read_json(request)
         if not isinstance(changes, dict):
             raise RequestError('the body must be a JSON object of knobs, such as {"maxNumSeqs": 32}')
-        lease = None
-        if request.query_params.keys() & {"lease", "leaseSeconds"}:
-            name = request.query_params.get("lease", "manual")[:64]
-            lease = Lease(name, _number(request, "leaseSeconds", _DEFAULT_LEASE_SECONDS))
+        lease = Lease.asked_by(request.query_params)
         self._engine.knobs.set(self._engine.knobs.current.updated(changes), lease)
         return await self.knobs()
 
     async def records(self, request: Request) -> Response:
-        return _json(
-            self._engine.report(int(_number(request, "steps", 0)), int(_number(request, "requests", 0)))
-        )
+        cursors = (int(query_number(request.query_params, name)) for name in ("steps", "requests"))
+        return _json(self._engine.report(*cursors))
 
     async def usage(self, request: Request) -> Response:
         if not (usage := self._engine.usage_of(request.query_params.get("request", ""))):
@@ -77,13 +69,3 @@ class AdminRoutes:
 
 def _json(content: object) -> Response:
     return Response(to_json(content), media_type="application/json")
-
-
-def _number(request: Request, name: str, default: float) -> float:
-    try:
-        value = float(request.query_params.get(name, default))
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise RequestError(f"{name} must be a number of at least 0", name)
-    return value

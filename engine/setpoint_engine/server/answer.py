@@ -8,13 +8,13 @@ from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
-from setpoint_engine.server.caller import USAGE_HEADER, Caller
+from setpoint_engine.core.wire import USAGE_COMMENT, USAGE_HEADER, Usage
+from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.choices import ChoiceWriter, Json
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta
 from setpoint_engine.server.job import Job
-from setpoint_engine.server.load import Usage
 from setpoint_engine.server.protocol import GenerationBody
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -79,7 +79,7 @@ class Answer(Response):
         async def event(data: bytes, *, more: bool = True) -> None:
             body = b"data: %b\n\n" % data
             if not more and self._caller.is_gateway:
-                body = f": usage {self._counts()}\n\n".encode() + body  # a comment, which it takes out
+                body = USAGE_COMMENT + f"{self._counts()}\n\n".encode() + body  # which it takes out
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
         # An echoed prompt's log probabilities are thousands of entries in one event.

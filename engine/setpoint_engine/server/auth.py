@@ -5,7 +5,7 @@ from hmac import compare_digest
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from setpoint_engine.server.caller import GATEWAY_HEADER
+from setpoint_engine.core.wire import GATEWAY_HEADER
 from setpoint_engine.server.errors import ApiError
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics")
@@ -38,7 +38,6 @@ class BearerAuth:
 
 
 def is_from_gateway(headers: Headers, admin_token: str | None) -> bool:
-    """It has a header of its own, because Authorization may carry the client's key for `--api-key`."""
     given = headers.get(GATEWAY_HEADER, "").encode("latin-1")
     return bool(admin_token) and compare_digest(given, str(admin_token).encode())
 

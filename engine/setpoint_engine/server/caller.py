@@ -7,8 +7,7 @@ from typing import Self
 from starlette.datastructures import Headers
 
 from setpoint_engine.core.errors import RequestError
-
-GATEWAY_HEADER, USAGE_HEADER = "x-setpoint-gateway", "x-setpoint-usage"
+from setpoint_engine.core.wire import GATEWAY_HEADER, PRIORITY_HEADER, TENANT_HEADER
 
 
 @dataclass(frozen=True)
@@ -19,12 +18,12 @@ class Caller:
 
     @classmethod
     def of(cls, headers: Headers) -> Self:
-        priority = headers.get("x-setpoint-priority")
+        priority = headers.get(PRIORITY_HEADER)
         if priority is not None and not re.fullmatch("[0-9]{1,9}", priority):
             raise RequestError("the header X-Setpoint-Priority must be a whole number of at least 0")
         return cls(
             GATEWAY_HEADER in headers,
-            headers.get("x-setpoint-tenant", ""),
+            headers.get(TENANT_HEADER, ""),
             None if priority is None else int(priority),
         )
 

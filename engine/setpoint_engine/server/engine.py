@@ -9,19 +9,26 @@ from contextlib import asynccontextmanager
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
-from setpoint_engine.core.records import EngineReport, RequestRecord, Ring, StepRecord
+from setpoint_engine.core.records import (
+    RECORDS_PER_REPORT,
+    REQUEST_RING,
+    STEP_RING,
+    EngineReport,
+    PrefillRate,
+    RequestRecord,
+    Ring,
+    StepRecord,
+)
+from setpoint_engine.core.wire import NOT_READY, Load, Usage
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
-from setpoint_engine.server.load import Load, PrefillRate, Usage
 from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import Results, StepLoop
 
-_STEP_RING, _REQUEST_RING = 16384, 2048
-_RECORDS_PER_REPORT = 4096
 _USAGES_KEPT = 4096
 
 
@@ -41,8 +48,8 @@ class Engine:
         self._instance = uuid.uuid4().hex
         self._open: dict[int, Job] = {}
         self._stalled = False
-        self._step_records: Ring[StepRecord] = Ring(_STEP_RING)
-        self._request_records: Ring[RequestRecord] = Ring(_REQUEST_RING)
+        self._step_records: Ring[StepRecord] = Ring(STEP_RING)
+        self._request_records: Ring[RequestRecord] = Ring(REQUEST_RING)
         self._usages: OrderedDict[str, Usage] = OrderedDict()  # of jobs that have ended, by trace id
         self._prefill_rate = PrefillRate()
         self._is_short_of_memory = False
@@ -71,7 +78,7 @@ class Engine:
     def check_ready(self) -> None:
         if self.problem or self.draining:
             cause = self.problem or "it is shutting down"
-            raise ApiError(503, f"the engine takes no requests: {cause}", code="not_ready")
+            raise ApiError(503, f"the engine takes no requests: {cause}", code=NOT_READY)
 
     def check_room(self, choices: int) -> None:
         self.check_ready()
@@ -132,17 +139,17 @@ class Engine:
         )
 
     def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
-        steps, step_cursor = self._step_records.since(step_cursor, _RECORDS_PER_REPORT)
-        requests, request_cursor = self._request_records.since(request_cursor, _RECORDS_PER_REPORT)
+        steps, step_cursor = self._step_records.since(step_cursor, RECORDS_PER_REPORT)
+        requests, request_cursor = self._request_records.since(request_cursor, RECORDS_PER_REPORT)
         leaders = (job.generations[0] for job in self._open.values())
         return EngineReport(
             instance=self._instance,
             now=time.monotonic(),
             config=self.config,
             knobs=self.knobs.current,
-            revision=self.knobs.revision,
-            revision_start=self.knobs.revision_start,
-            lease=self.knobs.lease,
+            revision=self.knobs.in_force.revision,
+            revision_start=self.knobs.in_force.revision_start,
+            lease=self.knobs.in_force.lease,
             steps=steps,
             step_cursor=step_cursor,
             requests=requests,

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from setpoint_engine.core.request import Stage
+from setpoint_engine.core.wire import Progress, Usage
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta, Generation
-from setpoint_engine.server.load import Progress, Usage
 
 
 class Job:

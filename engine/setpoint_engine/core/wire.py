@@ -1,0 +1,101 @@
+"""What engines, gateways and the tuner tell each other, beside OpenAI's API and `records`. Never any text.
+
+A newer operator and gateway must serve an older engine, so a new field needs a default.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+GATEWAY_HEADER = "x-setpoint-gateway"  # the admin token, since Authorization may carry the client's key
+TENANT_HEADER, PRIORITY_HEADER = "x-setpoint-tenant", "x-setpoint-priority"
+REQUEST_ID_HEADER = "x-request-id"
+USAGE_HEADER, USAGE_COMMENT = "x-setpoint-usage", b": usage "
+NOT_READY = "not_ready"  # the code of a 503 that is about the engine, and not about the one request
+
+# What an engine starts with.
+ADMIN_TOKEN_VARIABLE, KNOBS_VARIABLE = "SETPOINT_ADMIN_TOKEN", "SETPOINT_KNOBS"
+GATEWAY_ONLY_VARIABLE = "SETPOINT_GATEWAY_ONLY"
+# Tells a process to stop when its stdin closes, which happens however its supervisor dies.
+SUPERVISED_VARIABLE = "SETPOINT_SUPERVISED"
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's
+    output_tokens: int
+
+    def __str__(self) -> str:
+        return ",".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> "Usage | None":
+        try:
+            return cls(*map(int, text.split(",")))
+        except (TypeError, ValueError):
+            return None
+
+
+class Progress(NamedTuple):
+    """Of one request in an engine. A tuple, because a gateway asks for all of them many times a second."""
+
+    trace_id: str
+    priority: int
+    sequences: int
+    is_running: bool
+    prompt_left: int
+    output_tokens: int
+
+    @property
+    def has_started(self) -> bool:
+        return self.is_running or self.output_tokens > 0 or not self.sequences
+
+
+@dataclass(frozen=True)
+class Load:
+    """The answer to a gateway's `GET /ready`."""
+
+    gateway_only: bool
+    max_num_seqs: int
+    token_budget: int
+    prefill_tokens_per_second: float
+    kv_tokens: int
+    kv_usage: float
+    is_short_of_memory: bool
+    requests: list[Progress]
+    sends_usage: bool = True  # as USAGE_HEADER and USAGE_COMMENT, so that no answer needs parsing
+
+
+# "rejected" is the client's own fault, such as a bad field. "abandoned" is a hang-up.
+OutcomeEnding = Literal["ok", "failed", "shed", "rejected", "abandoned"]
+
+
+@dataclass(slots=True)
+class OutcomeRecord:
+    """How one request went, as its client saw it. Times are on the gateway's monotonic clock."""
+
+    id: str
+    arrival: float
+    engine: str | None = None
+    dispatch: float | None = None
+    first_token: float | None = None
+    last_token: float | None = None
+    end: float | None = None
+    ending: OutcomeEnding | None = None
+    tenant: str | None = None
+    counted: bool = True  # False for batch work, and for what a tenant sent beyond its quota or its share
+    # The engine's own counts, where it gave any.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class GatewayReport:
+    """The answer to `GET /admin/outcomes`."""
+
+    instance: str  # new with each process, which voids old cursors
+    now: float
+    cursor: int
+    ready_engines: int
+    ended: list[OutcomeRecord]  # past the cursor that was given
+    open: list[OutcomeRecord]  # all of them, since they may be the slowest
