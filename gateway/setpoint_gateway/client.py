@@ -6,7 +6,7 @@ from aiohttp import web
 
 from setpoint_gateway.errors import RefusalError
 
-MAX_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 32 << 20  # room for images
 BODY_SECONDS = 30
 STALL_SECONDS = 30  # how long a client may take nothing of an answer that is waiting for it
 _SHORT_WRITE_BYTES = 16 << 10  # well under the 64 KiB at which asyncio pauses a writer

@@ -56,6 +56,12 @@ class Dispatcher:
             self._places.change(ticket.tenant, -ticket.demand.sequences)
             self._dispatch(time.monotonic())
 
+    def observe_first_output(self, ticket: Ticket, tokens: int, now: float) -> None:
+        if backend := ticket.backend:
+            backend.saw_first_output(ticket, tokens, now)
+            if backend.window:
+                self._dispatch(now)
+
     def observe_answer(self, ticket: Ticket, now: float) -> None:
         if ticket.lane and not ticket.lane.is_batch:
             start = ticket.started_at

@@ -9,16 +9,21 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import aiohttp
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from setpoint_gateway.link import Link
-from setpoint_gateway.load import Load, Progress, Work
+from setpoint_engine.core.wire import Load, Progress
+from setpoint_gateway.link import READINESS_PATHS, Link
+from setpoint_gateway.load import Work, has_room, is_full
 from setpoint_gateway.prefixes import PrefixIndex
 from setpoint_gateway.ticket import Ticket
+from setpoint_gateway.window import Window
 
 logger = logging.getLogger(__name__)
 
 _PROBES_PER_SECOND = 50  # over all engines, beyond which probing is never hurried
+_LOAD = TypeAdapter(Load)
+_NO_SUCH_ROUTE = (401, 403, 404, 405)
+_OPEN_TO_ALL = b'"gateway_only":false'
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Backend:
     ready: bool = False
     is_new: bool = True  # it has yet to be ready
     asked_at: float = -math.inf  # when its last finished probe was sent
-    load: Load | None = None  # None from a server that doesn't tell, which is taken to have room
+    readiness_path: str | None = None  # once it has answered on one
+    load: Load | None = None  # None from a server that doesn't tell
+    window: Window | None = None  # in place of the load, where tenants compete
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     tickets: dict[str, Ticket] = field(default_factory=dict)
     deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open request
@@ -53,10 +60,13 @@ class Backend:
 
     @property
     def is_full(self) -> bool:
-        return self.load is not None and self.load.is_full(self.work())
+        return self.load is not None and is_full(self.load, self.work())
 
     def has_room(self, priority: int | None) -> bool:
-        return not self.load or self.load.has_room(self.work(math.inf if priority is None else priority))
+        work = self.work(math.inf if priority is None else priority)
+        if self.load:
+            return has_room(self.load, work)
+        return not self.window or work.waiting < self.window.size
 
     def add(self, ticket: Ticket) -> None:
         demand = ticket.demand
@@ -68,7 +78,10 @@ class Backend:
             ticket, Progress(ticket.outcome.id, ticket.priority or 0, demand.sequences, False, uncached, 0)
         )
 
-    def saw_first_token(self, ticket: Ticket) -> None:
+    def saw_first_output(self, ticket: Ticket, tokens: int, now: float) -> None:
+        if self.window:
+            seconds, waiting = now - ticket.started_at, self.work().waiting
+            self.window.observe(seconds, ticket.prompt_tokens, tokens, unanswered=waiting)
         if ticket.progress:
             self._note(ticket, ticket.progress._replace(is_running=True, prompt_left=0, output_tokens=1))
 
@@ -80,7 +93,7 @@ class Backend:
     def hear(self, load: Load | None, ours: Collection[str], now: float) -> None:
         """`ours` are the requests that it had from us when we asked, some of which have ended since."""
         self.load = load
-        reported = {each.id: each for each in load.requests} if load else {}
+        reported = {each.trace_id: each for each in load.requests} if load else {}
         for ticket in self.tickets.values():
             if progress := reported.get(ticket.outcome.id):
                 ticket.is_reported = True
@@ -94,7 +107,9 @@ class Backend:
             elif ticket.is_reported:  # it is done, but for a client that reads slowly
                 ticket.progress = None
         requests = load.requests if load else []
-        self._strangers = [each for each in requests if each.id not in self.tickets and each.id not in ours]
+        self._strangers = [
+            each for each in requests if each.trace_id not in self.tickets and each.trace_id not in ours
+        ]
         self._work.clear()
 
     @asynccontextmanager
@@ -120,6 +135,7 @@ class Backend:
 class Fleet:
     def __init__(self, link: Link, tasks: asyncio.TaskGroup, timing: ProbeTiming) -> None:
         self.closes_engines = False  # to all but gateways
+        self.is_contended = False  # by several tenants
         self.is_urgent = asyncio.Event()  # requests are waiting for news of room
         self.on_news: Callable[[Backend], None] = lambda _: None
         self.is_surveyed = asyncio.Event()  # an engine is ready, or all that were first listed are not
@@ -163,12 +179,14 @@ class Fleet:
             asked_at = time.monotonic()
             status = await self._probe(backend)
             silences = silences + 1 if status is None else 0
-            if backend.ready != (status == 200):
+            if backend.ready != (status == 200) or (status and backend.asked_at == -math.inf):
                 backend.ready = status == 200
-                logger.info("Engine %s is %s", backend.url, "ready" if backend.ready else "not ready")
+                state = "ready" if backend.ready else f"not ready ({status or 'no answer'})"
+                logger.info("Engine %s is %s", backend.url, state)
                 if backend.ready and self.closes_engines and not backend.load:
                     logger.warning(
-                        "Engine %s doesn't know our admin token, so it can't be closed", backend.url
+                        "Engine %s tells no load: it may not know our admin token, and stay open to all",
+                        backend.url,
                     )
             if silences >= self._timing.silences_until_hung:
                 backend.prefixes.clear()
@@ -195,18 +213,29 @@ class Fleet:
         ours = set(backend.tickets)
         try:
             async with asyncio.timeout(self._timing.timeout):
-                status, body = await self._link.probe(backend.url)
+                status, body = await self._ask_if_ready(backend)
                 if status == 200:
                     backend.hear(_parse(body), ours, time.monotonic())
-                    if self.closes_engines and backend.load and not backend.load.gateway_only:
+                    needs_window = self.is_contended and not backend.load
+                    backend.window = (backend.window or Window()) if needs_window else None
+                    if self.closes_engines and _OPEN_TO_ALL in body:
                         await self._link.close_to_others(backend.url)
                 return status
         except (aiohttp.ClientError, TimeoutError):
             return None
 
+    async def _ask_if_ready(self, backend: Backend) -> tuple[int, bytes]:
+        known, backend.readiness_path = backend.readiness_path, None
+        for path in [known] if known else READINESS_PATHS:
+            status, body = await self._link.probe(backend.url, path)
+            if status not in _NO_SUCH_ROUTE:
+                backend.readiness_path = path
+                break
+        return status, body
+
 
 def _parse(body: bytes) -> Load | None:
     try:
-        return Load.model_validate_json(body)
+        return _LOAD.validate_json(body)
     except ValidationError:
         return None

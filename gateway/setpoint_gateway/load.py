@@ -1,29 +1,13 @@
-"""What an engine says of its load, and whether that leaves room for another request."""
+"""Whether an engine's load leaves room for another request."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from pydantic import BaseModel, PositiveInt
+from setpoint_engine.core.wire import Load, Progress
 
 # Prompts that haven't started must last an engine until the gateway next hears from it.
 _FEED_SECONDS = 0.2
 _SPARE_SHARE = 1 / 8
-
-
-class Progress(NamedTuple):
-    """Of one request in an engine."""
-
-    id: str
-    priority: int
-    sequences: int
-    is_running: bool
-    prompt_left: int
-    output_tokens: int
-
-    @property
-    def has_started(self) -> bool:
-        return self.is_running or self.output_tokens > 0 or not self.sequences
 
 
 @dataclass(slots=True)
@@ -47,29 +31,20 @@ class Work:
         return work
 
 
-class Load(BaseModel, frozen=True, allow_inf_nan=False):
-    gateway_only: bool
-    max_num_seqs: PositiveInt
-    token_budget: int
-    prefill_tokens_per_second: float
-    kv_tokens: int
-    kv_usage: float
-    is_short_of_memory: bool
-    requests: list[Progress]
+def spare(load: Load) -> int:
+    """So many wait in the engine itself, so that no step runs short and the tuner sees the queue."""
+    return max(1, int(load.max_num_seqs * _SPARE_SHARE))
 
-    @property
-    def spare(self) -> int:
-        """So many wait in the engine itself, so that no step runs short and the tuner sees the queue."""
-        return max(1, int(self.max_num_seqs * _SPARE_SHARE))
 
-    def is_full(self, work: Work) -> bool:
-        return self.is_short_of_memory or work.sequences > self.max_num_seqs
+def is_full(load: Load, work: Work) -> bool:
+    return load.is_short_of_memory or work.sequences > load.max_num_seqs
 
-    def has_room(self, work: Work) -> bool:
-        """Past this, a request would only wait in the engine, where no one keeps the turns fair."""
-        if work.sequences >= self.max_num_seqs + self.spare:
-            return False
-        if self.is_short_of_memory:
-            return work.waiting < self.spare
-        feed = max(self.token_budget, self.prefill_tokens_per_second * _FEED_SECONDS)
-        return work.waiting < 2 or work.waiting_prompt < feed
+
+def has_room(load: Load, work: Work) -> bool:
+    """Past this, a request would only wait in the engine, where no one keeps the turns fair."""
+    if work.sequences >= load.max_num_seqs + spare(load):
+        return False
+    if load.is_short_of_memory:
+        return work.waiting < spare(load)
+    feed = max(load.token_budget, load.prefill_tokens_per_second * _FEED_SECONDS)
+    return work.waiting < 2 or work.waiting_prompt < feed

@@ -4,9 +4,10 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from setpoint_engine.core.wire import OutcomeEnding, OutcomeRecord, Usage
 from setpoint_gateway.dispatcher import Dispatcher
 from setpoint_gateway.fleet import Fleet
-from setpoint_gateway.outcomes import Ending, Outcome, OutcomeLog
+from setpoint_gateway.outcomes import OutcomeLog
 from setpoint_gateway.tenants import Tenants
 
 _LATENCIES = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -21,7 +22,7 @@ class Metrics:
         self._registry = CollectorRegistry()
 
         self._ended = self._counter("requests", "Requests, by how they ended.", "ending")
-        for ending in get_args(Ending):
+        for ending in get_args(OutcomeEnding):
             self._ended.labels(ending)
         self.unauthorized = self._counter("unauthorized", "Requests with a missing or wrong key.")
         self.retries = self._counter("retries", "Times that a request was moved to another engine.")
@@ -49,14 +50,14 @@ class Metrics:
 
     def add_tenants(self) -> None:
         for tenant in self._tenants.all:
-            for ending in (*get_args(Ending), _LIMITED):
+            for ending in (*get_args(OutcomeEnding), _LIMITED):
                 self._requests.labels(tenant.name, ending)
             for kind in _KINDS:
                 self._tokens.labels(tenant.name, kind)
             for histogram in (self._waits, self._first_tokens, self._latencies):
                 histogram.labels(tenant.name)
 
-    def observe(self, outcome: Outcome, tokens: tuple[int, int, int], *, is_limited: bool) -> None:
+    def observe(self, outcome: OutcomeRecord, tokens: Usage, *, is_limited: bool) -> None:
         tenant = outcome.tenant or ""
         self._ended.labels(outcome.ending).inc()
         self._requests.labels(tenant, _LIMITED if is_limited else outcome.ending).inc()

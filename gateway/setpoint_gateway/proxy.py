@@ -8,18 +8,21 @@ from contextlib import suppress
 import aiohttp
 from aiohttp import web
 
+from setpoint_engine.core.wire import NOT_READY, USAGE_HEADER, OutcomeEnding, Usage
 from setpoint_gateway.client import Stream, send
+from setpoint_gateway.demand import asking_for_usage
 from setpoint_gateway.dispatcher import Dispatcher
-from setpoint_gateway.errors import RefusalError, error_body, error_response
+from setpoint_gateway.errors import RefusalError, error_response
+from setpoint_gateway.events import EventReader
 from setpoint_gateway.fleet import Backend
-from setpoint_gateway.link import NOT_READY, USAGE_COMMENT, USAGE_HEADER, Link, Usage
-from setpoint_gateway.outcomes import Ending
+from setpoint_gateway.link import Link
 from setpoint_gateway.ticket import Ticket
+from setpoint_gateway.usage import UsageScanner
 
 logger = logging.getLogger(__name__)
 
 _RESPONSE_HEADERS = ("Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate")
-_EVENT_END, _DONE, _ERROR = b"\n\n", b"data: [DONE]\n\n", b'data: {"error"'
+_NOT_READY = f'"code":"{NOT_READY}"'.encode()
 _BUFFERED_BYTES = 64 << 10  # a longer answer passes in parts, at the client's pace
 _LAST_BYTES_SECONDS = 0.05
 
@@ -29,7 +32,7 @@ class Exchange:
 
     def __init__(self, request: web.Request, ticket: Ticket, dispatcher: Dispatcher, link: Link) -> None:
         self.body = b""
-        self.ending: Ending = "abandoned"  # what stands if a hang-up cancels us
+        self.ending: OutcomeEnding = "abandoned"  # what stands if a hang-up cancels us
         self.usage: Usage | None = None  # the engine's own count, of a whole answer
         self.retries = 0
         self._request = request
@@ -37,6 +40,7 @@ class Exchange:
         self._dispatcher = dispatcher
         self._link = link
         self._started: web.StreamResponse | None = None
+        self._events: EventReader | None = None
 
     async def run(self) -> web.StreamResponse:
         failure: web.StreamResponse | None = None
@@ -87,67 +91,87 @@ class Exchange:
         return isinstance(error, aiohttp.ClientConnectionError if can_hold else aiohttp.ClientConnectorError)
 
     async def _forward(self, backend: Backend) -> web.StreamResponse:
-        async with self._link.forward(backend.url, self._request, self.body, self._ticket) as reply:
-            headers = {name: reply.headers[name] for name in _RESPONSE_HEADERS if name in reply.headers}
-            if usage := Usage.parse(reply.headers.get(USAGE_HEADER, "")):
-                self._ticket.prompt_tokens = usage.prompt_tokens
-            if reply.content_type == "text/event-stream":
-                return await self._relay_events(reply, backend, Stream(headers=headers))
-            self._count(usage)
-            if reply.status != 200 or (reply.content_length or 0) <= _BUFFERED_BYTES:
-                body = await reply.read()
-                if reply.status == 503 and NOT_READY in body:
-                    backend.ready = False
-                return web.Response(status=reply.status, body=body, headers=headers)
+        request, ticket = self._request, self._ticket
+        sends_usage = bool(backend.load and backend.load.sends_usage)
+        if ticket.demand.usage_options and not sends_usage and request.path.endswith("/completions"):
+            asking = self._link.forward(
+                backend.url, request, asking_for_usage(self.body, ticket.demand), ticket
+            )
+            async with asking as reply:
+                if reply.status not in (400, 422):  # a server that doesn't know the field is asked again
+                    return await self._relay(reply, backend, sends_usage=False, hides_usage=True)
+        async with self._link.forward(backend.url, request, self.body, ticket) as reply:
+            return await self._relay(reply, backend, sends_usage=sends_usage, hides_usage=False)
+
+    async def _relay(
+        self, reply: aiohttp.ClientResponse, backend: Backend, *, sends_usage: bool, hides_usage: bool
+    ) -> web.StreamResponse:
+        headers = {name: reply.headers[name] for name in _RESPONSE_HEADERS if name in reply.headers}
+        if usage := Usage.parse(reply.headers.get(USAGE_HEADER, "")):
+            self._ticket.prompt_tokens = usage.prompt_tokens
+        self._events = None
+        if reply.status == 200 and reply.content_type == "text/event-stream":
+            self._events = EventReader(sends_usage=sends_usage, hides_usage=hides_usage)
+            return await self._relay_events(reply, self._events, Stream(headers=headers))
+        self._count(usage)
+        if reply.status != 200:
+            body = await reply.read()
+            if reply.status == 503 and _NOT_READY in body:
+                backend.ready = False
+            return web.Response(status=reply.status, body=body, headers=headers)
+        scanner, began = UsageScanner(), time.monotonic()
+        response: web.StreamResponse
+        if (reply.content_length or 0) <= _BUFFERED_BYTES:
+            response = web.Response(body=(body := await reply.read()), headers=headers)
+            self._count(usage or scanner.scan(body))
+        else:
             response = Stream(headers=headers)
             response.content_length = reply.content_length
+            # The work is done, so a guess is charged if the client leaves before the usage has passed.
+            self._ticket.saw_output(1, began)
             async for data in reply.content.iter_any():
+                self._count(usage or scanner.scan(data))
                 if not await self._send(response, data, ending="ok" if reply.content.at_eof() else None):
                     break
-            return response
+        if self.usage:
+            self._dispatcher.observe_first_output(self._ticket, self.usage.output_tokens, began)
+        return response
 
     async def _relay_events(
-        self, reply: aiohttp.ClientResponse, backend: Backend, response: web.StreamResponse
+        self, reply: aiohttp.ClientResponse, reader: EventReader, response: web.StreamResponse
     ) -> web.StreamResponse:
-        """Passes on whole events only, so that an error can always follow as an event of its own."""
-        ticket, outcome, pending, tokens = self._ticket, self._ticket.outcome, b"", 0
-        async for data in reply.content.iter_any():
-            events, separator, pending = (pending + data).rpartition(_EVENT_END)
-            events += separator
-            if USAGE_COMMENT in events:
-                events = self._take_usage(events)
-            if not events:
-                continue
-            ending = _ending_of(events) if events.endswith(_DONE) or _ERROR in events else None
-            if self._started is None and ending == "failed" and events.startswith(_ERROR):
+        while not reader.ending:
+            seen, data = reader.tokens, await reply.content.readany()
+            events = reader.take(data) if data else reader.take_rest()
+            if not (data or reader.ending):
+                raise aiohttp.ClientPayloadError("the stream was cut short")
+            if self._started is None and reader.ending == "failed" and not reader.tokens:
                 raise aiohttp.ClientPayloadError("the stream began with an error")
-            outcome.last_token = time.monotonic()
-            if outcome.first_token is None:
-                outcome.first_token = outcome.last_token
-                backend.saw_first_token(ticket)
-            tokens += events.count(_EVENT_END) - (ending is not None)
-            ticket.saw_output(tokens, outcome.last_token)
-            if ending:
+            if reader.usage:
+                self._ticket.prompt_tokens = reader.usage.prompt_tokens
+            if reader.tokens > seen:
+                self._note_tokens(reader.tokens)
+            if reader.ending:
+                self._count(reader.usage)
                 await _read_to_end(reply)
-            if not await self._send(response, events, ending=ending) or ending:
-                return response
-        raise aiohttp.ClientPayloadError("the stream was cut short")
+            if (events or reader.ending) and not await self._send(response, events, ending=reader.ending):
+                break
+        return response
 
-    def _take_usage(self, events: bytes) -> bytes:
-        # A token's text can't pass for the comment, because JSON escapes line ends.
-        before, found, rest = (b"\n" + events).partition(b"\n" + USAGE_COMMENT)
-        if not found:
-            return events
-        counts, _, after = rest.partition(_EVENT_END)
-        self._count(Usage.parse(counts.decode("latin-1")))
-        return (before + b"\n")[1:] + after
+    def _note_tokens(self, tokens: int) -> None:
+        ticket, outcome, now = self._ticket, self._ticket.outcome, time.monotonic()
+        outcome.last_token = now
+        if outcome.first_token is None:
+            outcome.first_token = now
+            self._dispatcher.observe_first_output(ticket, 1, now)
+        ticket.saw_output(tokens, now)
 
     def _count(self, usage: Usage | None) -> None:
         self.usage = usage
         if usage:  # now, so that the headers of a whole answer show what is left after it
             self._ticket.charge(usage.prompt_tokens + usage.output_tokens)
 
-    async def _send(self, response: web.StreamResponse, data: bytes, *, ending: Ending | None) -> bool:
+    async def _send(self, response: web.StreamResponse, data: bytes, *, ending: OutcomeEnding | None) -> bool:
         if self._started is None:
             if self._ticket.recall:
                 raise self._ticket.recall
@@ -161,9 +185,10 @@ class Exchange:
     async def _break_off(self, response: web.StreamResponse) -> web.StreamResponse:
         if self.ending != "abandoned":
             return response
-        if response.content_length is None:
-            event = b"data: %b\n\n" % error_body(502, "the engine failed in mid-answer")
-            await self._send(response, event, ending="failed")
+        if self._events:
+            await self._send(
+                response, self._events.failure("the engine failed in mid-answer"), ending="failed"
+            )
         elif self._request.transport:
             self.ending = "failed"
             self._request.transport.abort()
@@ -180,10 +205,3 @@ async def _read_to_end(reply: aiohttp.ClientResponse) -> None:
         with suppress(aiohttp.ClientError, TimeoutError):
             async with asyncio.timeout(_LAST_BYTES_SECONDS):
                 await reply.content.wait_eof()
-
-
-def _ending_of(events: bytes) -> Ending | None:
-    last = events[: -len(_EVENT_END)].rpartition(_EVENT_END)[2] + _EVENT_END
-    if last.startswith(_ERROR):
-        return "failed" if b'"server_error"' in last else "rejected"
-    return "ok" if last == _DONE else None

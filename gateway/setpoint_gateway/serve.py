@@ -27,9 +27,9 @@ _CONNECT_SECONDS = 3
 _SURVEY_SECONDS = 30
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
 LONGEST_SILENCE_SECONDS = 1800
-# For a request's headers to arrive whole, from when its connection opened or its last answer ended. It is
-# longer than most clients keep idle connections, so that we don't close one as a request sets out on it.
-HEADER_SECONDS = 120
+# For a request's headers to arrive whole, from when its connection opened or its last answer ended. Load
+# balancers keep idle connections for up to 600 s, and we must not close one as a request sets out on it.
+HEADER_SECONDS = 620
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -76,7 +76,8 @@ async def running_gateway(
                 server_logger.addFilter(_quotes_no_request)
                 await runner.setup()
                 try:
-                    await web.SockSite(runner, listener, backlog=2048).start()
+                    gateway.site = web.SockSite(runner, listener, backlog=2048)
+                    await gateway.site.start()
                     yield gateway
                 finally:
                     await runner.cleanup()
@@ -93,7 +94,7 @@ async def serve(config_path: Path, listener: socket.socket, admin_token: str) ->
         logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
         gc.freeze()  # a full collection would otherwise walk every module in the middle of a stream
         await stop.wait()
-        gateway.draining = True
+        await gateway.drain()
         stop.clear()
         while gateway.outcomes.num_open and not stop.is_set():  # a second signal doesn't wait
             with suppress(TimeoutError):

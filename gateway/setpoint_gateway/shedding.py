@@ -4,6 +4,7 @@ from setpoint_gateway.config import GatewayConfig, Waking
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.fair_queue import FairQueue, Lane
 from setpoint_gateway.fleet import Backend, Fleet
+from setpoint_gateway.load import spare
 from setpoint_gateway.patience import LONGEST_WAIT_SECONDS, Patience
 from setpoint_gateway.places import Places
 from setpoint_gateway.ticket import Ticket
@@ -34,7 +35,7 @@ class Shedder:
         elif any(rank < lane.rank and now - at < _SQUEEZE_SECONDS for rank, at in self._last_sheds.items()):
             self._refuse(lane, ticket, self._overloaded(lane, ticket, now))
         elif not (lane.is_batch or ticket.found_lane_empty or ticket.tried) and _is_overloaded(lane, now):
-            ahead = len(lane.tickets) + sum(each.load.spare for each in self._fleet.ready if each.load)
+            ahead = len(lane.tickets) + sum(spare(each.load) for each in self._fleet.ready if each.load)
             if lane.seconds_for(ahead, now) > self.patience.under_overload and self._is_wait_to_blame(now):
                 self._shed(lane, ticket, now)
         self._keep_within_limits(now)

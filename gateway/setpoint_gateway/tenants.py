@@ -65,7 +65,7 @@ class Tenant:
         """From a whole answer, to guess better at the next."""
         length = output_tokens / demand.sequences
         # One that max_tokens cut short doesn't show that answers are short.
-        if length > self._typical_output or length < (demand.max_tokens or math.inf):
+        if length > self._typical_output or 0 < length < (demand.max_tokens or math.inf):
             self._typical_output += _LEARNING_RATE * (length - self._typical_output)
         if demand.is_text and demand.blocks:  # a shorter one is mostly its chat template
             ratio = prompt_tokens / demand.prompt_tokens
@@ -95,9 +95,10 @@ class Tenants:
             self._by_name[each.name].configure(each, config.replicas, now)
             self._by_digest |= dict.fromkeys(each.key_digests, self._by_name[each.name])
 
-    def identify(self, authorization: str) -> Tenant | None:
+    def identify(self, authorization: str, api_key: str = "") -> Tenant | None:
         """Looks up a digest, so the time that it takes says nothing of any key."""
         if not self._by_name:
             return self._anyone
         scheme, _, key = authorization.partition(" ")
-        return self._by_digest.get(key_digest(key.strip())) if scheme.lower() == "bearer" else None
+        key = key if scheme.lower() == "bearer" else api_key  # Anthropic's clients send X-Api-Key
+        return self._by_digest.get(key_digest(key.strip())) if key else None

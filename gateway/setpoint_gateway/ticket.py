@@ -5,10 +5,9 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from setpoint_engine.core.wire import OutcomeRecord, Progress
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.load import Progress
-from setpoint_gateway.outcomes import Outcome
 from setpoint_gateway.tenants import Tenant
 
 if TYPE_CHECKING:
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, slots=True)
 class Ticket:
-    outcome: Outcome
+    outcome: OutcomeRecord
     tenant: Tenant
     demand: Demand = field(default_factory=Demand)
     body_bytes: int = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from setpoint_gateway.config import GatewayConfig, Targets
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.dispatcher import Dispatcher
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.outcomes import Outcome
+from setpoint_gateway.outcomes import new_outcome
 from setpoint_gateway.tenants import Tenant
 from setpoint_gateway.ticket import Ticket
 from tests.support.gateways import backend_with, tenant
@@ -39,7 +40,7 @@ class Rig:
             except RefusalError as refusal:
                 self.refusals[ticket] = refusal
 
-        tickets = [Ticket(Outcome(arrival=self.now), who) for _ in range(count)]
+        tickets = [Ticket(replace(new_outcome(), arrival=self.now), who) for _ in range(count)]
         for ticket in tickets:
             ticket.reserve(Demand(prompt_tokens=tokens - 1, max_tokens=1), tokens)
             self.tasks.append(asyncio.create_task(place(ticket)))

@@ -27,7 +27,7 @@ def post(session, gateway, **body):
 
 async def endings(gateway):
     await eventually(lambda: not gateway.outcomes.num_open, "requests to end")
-    return [outcome.ending for outcome in gateway.outcomes.page(0)["ended"]]
+    return [outcome.ending for outcome in gateway.outcomes.report().ended]
 
 
 def streaming(*parts, between=None):

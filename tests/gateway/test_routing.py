@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
+from setpoint_engine.core.wire import Progress
 from setpoint_gateway.demand import Demand, read_demand
-from setpoint_gateway.load import Progress
 from setpoint_gateway.prefixes import PrefixIndex
 from setpoint_gateway.routing import choose
 from tests.support.gateways import backend_with

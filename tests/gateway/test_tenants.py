@@ -26,7 +26,7 @@ async def status_of(*arguments, **body):
 
 async def ended(gateway):
     await eventually(lambda: not gateway.outcomes.num_open, "requests to end")
-    return gateway.outcomes.page(0)["ended"]
+    return gateway.outcomes.report().ended
 
 
 async def metric(session, gateway, name, **labels):
@@ -154,7 +154,7 @@ async def test_requests_sent_together_cannot_pass_a_quota(tiny_model, tmp_path, 
         gate = Gate(engine.engine)
         async with gateway_for(tmp_path, [engine.url], tenants=[tenant("a", **quota)]) as gateway:
             statuses = asyncio.gather(*(status_of(session, gateway, "a", max_tokens=120) for _ in range(6)))
-            await eventually(lambda: len(gateway.outcomes.page(0)["ended"]) == 4, "four refusals")
+            await eventually(lambda: len(gateway.outcomes.report().ended) == 4, "four refusals")
             gate.open()
             assert sorted(await statuses) == [200] * 2 + [429] * 4
 

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from setpoint_engine.core.wire import Load
 from setpoint_gateway.config import GatewayConfig, TenantConfig, key_digest
 from setpoint_gateway.fleet import Backend, ProbeTiming
-from setpoint_gateway.load import Load
 from setpoint_gateway.serve import running_gateway
 from tests.support.processes import ADMIN_TOKEN, eventually
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.trial import LEASE_SECONDS
@@ -28,29 +29,8 @@ _OUTCOME_SECONDS_KEPT = 180
 _MOST_CHOICES = 128
 
 
-class _GatewayOutcome(BaseModel, allow_inf_nan=False):
-    id: str
-    arrival: float
-    engine: str | None
-    dispatch: float | None
-    first_token: float | None
-    last_token: float | None
-    end: float | None
-    ending: str | None
-    counted: bool = True
-
-
-class _GatewayPage(BaseModel, allow_inf_nan=False):
-    instance: str
-    now: float
-    cursor: int
-    ready_engines: int
-    ended: list[_GatewayOutcome]
-    open: list[_GatewayOutcome]
-
-
-Page = TypeVar("Page", EngineReport, _GatewayPage)
-_REPORT, _PAGE = TypeAdapter(EngineReport), TypeAdapter(_GatewayPage)
+Page = TypeVar("Page", EngineReport, GatewayReport)
+_REPORT, _PAGE = TypeAdapter(EngineReport), TypeAdapter(GatewayReport)
 
 
 @dataclass
@@ -123,7 +103,7 @@ class Monitor:
             logger.warning("Setting knobs at %s failed, and will be retried: %r", action.url, error)
             return None
 
-    async def _read_gateway(self, url: str, token: str) -> tuple[_GatewayPage, float] | None:
+    async def _read_gateway(self, url: str, token: str) -> tuple[GatewayReport, float] | None:
         if (page := await self._read(url, "/admin/outcomes", _PAGE, token)) is None:
             return None
         self._sources[url].cursors = {"cursor": page.cursor}
@@ -197,7 +177,7 @@ def _bearer(token: str) -> dict[str, str]:
 
 
 def _join(
-    seen: _GatewayOutcome, skew: float, engine_wait: float | None, records: Sequence[RequestRecord]
+    seen: OutcomeRecord, skew: float, engine_wait: float | None, records: Sequence[RequestRecord]
 ) -> Outcome:
     """The gateway's view on our clock. The engine adds lengths, gaps and an unstreamed first token."""
 

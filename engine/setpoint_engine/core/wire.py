@@ -18,6 +18,8 @@ GATEWAY_ONLY_VARIABLE = "SETPOINT_GATEWAY_ONLY"
 # Tells a process to stop when its stdin closes, which happens however its supervisor dies.
 SUPERVISED_VARIABLE = "SETPOINT_SUPERVISED"
 
+_FINITE = {"allow_inf_nan": False}  # for readers that validate with pydantic
+
 
 class Usage(NamedTuple):
     prompt_tokens: int
@@ -53,6 +55,8 @@ class Progress(NamedTuple):
 @dataclass(frozen=True)
 class Load:
     """The answer to a gateway's `GET /ready`."""
+
+    __pydantic_config__ = _FINITE
 
     gateway_only: bool
     max_num_seqs: int
@@ -92,6 +96,8 @@ class OutcomeRecord:
 @dataclass(frozen=True)
 class GatewayReport:
     """The answer to `GET /admin/outcomes`."""
+
+    __pydantic_config__ = _FINITE
 
     instance: str  # new with each process, which voids old cursors
     now: float
