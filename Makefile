@@ -1,17 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
+# The makers' wheels: the pinned one, and the oldest and newest that the plugin knows.
+VLLM ?= .tools/vllm-0.32.0/.installed
+OTHER_VLLMS := 0.20.2 0.35.0
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm
+.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm
 
 demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
 	$(BIN)/python -m benchmarks.tuning raise --demo
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
-test: .venv/.dev $(CONTROL_PLANE)  ## ARGS go to pytest.
+test: .venv/.dev $(CONTROL_PLANE) $(VLLM)  ## ARGS go to pytest.
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
@@ -31,6 +34,13 @@ check-install: .venv/.dev  ## Install a wheel and the git URL in new environment
 
 check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(BIN)/python -m scripts.check_guidellm
+
+check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cpu $(OTHER_VLLMS))  ## About an hour.
+	for version in $(OTHER_VLLMS); do SETPOINT_TEST_VLLM=$$version $(BIN)/pytest tests/plugins || exit; done
+	$(BIN)/pytest tests/real_vllm
+	for on in local cluster; do for case in raise lower; do \
+		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
+	$(BIN)/python -m benchmarks.plugin_overhead
 
 gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHON already has.
 	PYTHONPATH=engine $(PYTHON) -m benchmarks.gpu $(ARGS)
@@ -52,4 +62,8 @@ gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHO
 
 .tools/control-plane/bin/kube-apiserver: scripts/install_control_plane.sh
 	scripts/install_control_plane.sh "$(CURDIR)/.tools/control-plane"
+	touch $@
+
+.tools/vllm-%/.installed: scripts/install_vllm.py constraints.txt
+	$(PYTHON) scripts/install_vllm.py $* $(@D)
 	touch $@

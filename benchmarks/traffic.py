@@ -25,7 +25,11 @@ class Traffic:
         self._lengths = random.Random(0)
 
     def tokens_per_second(self, start, end):
-        return sum(start <= stamp < end for sample in self.samples for stamp in sample.stamps) / (end - start)
+        # An event may hold several tokens.
+        stamps = (
+            (at, max(1, each.output_tokens / len(each.stamps))) for each in self.samples for at in each.stamps
+        )
+        return sum(tokens for at, tokens in stamps if start <= at < end) / (end - start)
 
     @asynccontextmanager
     async def flowing(self, *, rate=None, clients=None):
@@ -60,6 +64,6 @@ class Traffic:
         what = Arrival(0, self._lengths.randint(*self._prompts), self._lengths.randint(*self._outputs))
         self.samples.append(sample := Sample(time.monotonic()))
         await Client(session, self._url).send(what, sample)
-        if not sample.error and len(sample.stamps) != what.output_tokens:
-            sample.error = f"{len(sample.stamps)} of {what.output_tokens} tokens"
+        if not sample.error and sample.output_tokens != what.output_tokens:
+            sample.error = f"{sample.output_tokens} of {what.output_tokens} tokens"
         return sample

@@ -1,7 +1,7 @@
-"""Runs `setpoint up` on the real model from bad knobs, and measures before and after from a client's side.
+"""Runs the real model from bad knobs, and measures before and after from a client's side.
 
 raise  From one sequence and a budget of 32, under steady arrivals that those knobs can't keep up with.
-lower  From knobs so large that each long prompt stalls the running streams.
+lower  From knobs so large that each long prompt stalls the running streams. On vLLM, those are its defaults.
 
 Loads and targets are set from a first measurement, so that each case means the same on any machine.
 """
@@ -17,20 +17,19 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from benchmarks import hardware
 from benchmarks.traffic import Traffic, p95
 from benchmarks.tuning_picture import Moment, Period, draw
-from setpoint_operator.local.store import Store
 from setpoint_tuner.state import Phase
-from tests.support.processes import REAL_MODEL, running
+from tests.support.processes import REAL_MODEL
+from tests.support.sites import site
+from tests.support.vllm import vllm_spec
 
-CALIBRATION_SECONDS, BEFORE_SECONDS, LONGEST_TUNING_SECONDS, AFTER_SECONDS = 12, 30, 300, 60
+CALIBRATION_SECONDS, BEFORE_SECONDS, LONGEST_TUNING_SECONDS, AFTER_SECONDS = 12, 30, 600, 60
 
 
 class Raise:
-    knobs = (("maxNumSeqs", 1), ("maxNumBatchedTokens", 32))
+    knobs = {runtime: {"maxNumSeqs": 1, "maxNumBatchedTokens": 32} for runtime in ("setpoint", "vllm")}
     prompts, outputs = (8, 16), (32, 64)
     target, gain = "latency", 2.0
 
@@ -44,7 +43,7 @@ class Raise:
 
 
 class Lower:
-    knobs = (("maxNumSeqs", 64), ("maxNumBatchedTokens", 8192), ("chunkSize", 8192))
+    knobs = {"setpoint": {"maxNumSeqs": 64, "maxNumBatchedTokens": 8192, "chunkSize": 8192}, "vllm": {}}
     prompts, outputs = (300, 600), (8, 24)
     target, gain = "interTokenLatency", None
 
@@ -64,24 +63,24 @@ class Measured:
 
 
 class Run:
-    def __init__(self, case, folder):
-        self.case, self.folder, self.manifest = case, folder, folder / "demo.yaml"
+    def __init__(self, case, runtime, site):
+        self.case, self.runtime, self.site = case, runtime, site
         self.periods, self.moments = [], []
-        self.write_manifest(mode="Disabled")
+        self.apply(mode="Disabled")
 
-    def write_manifest(self, *, mode, target=None):
-        slo = {self.case.target: f"{target * 1000:.0f}ms"} if target else {}
-        spec = {"model": REAL_MODEL, "slo": slo, "engine": dict(self.case.knobs), "tuning": {"mode": mode}}
-        spec["gateway"] = {"shedding": "Never"}  # or the poor knobs' slowest requests would go unmeasured
-        resource = {
-            "apiVersion": "setpoint.dev/v1alpha1",
-            "kind": "LLMDeployment",
-            "metadata": {"name": "demo"},
+    def apply(self, *, mode, target=None):
+        knobs = self.case.knobs[self.runtime]
+        spec = (
+            vllm_spec(REAL_MODEL, **knobs)
+            if self.runtime == "vllm"
+            else {"model": REAL_MODEL, "engine": knobs}
+        )
+        spec |= {
+            "slo": {self.case.target: f"{target * 1000:.0f}ms"} if target else {},
+            "tuning": {"mode": mode},
         }
-        self.manifest.write_text(yaml.safe_dump(resource | {"spec": spec}))
-
-    def status(self):
-        return Store(self.folder).load("demo").status
+        spec["gateway"] = {"shedding": "Never"}  # or the poor knobs' slowest requests would go unmeasured
+        self.site.apply(spec | {"resources": {"requests": {"cpu": 2}}})
 
     async def measure(self, url):
         traffic = Traffic(url, self.case.prompts, self.case.outputs)
@@ -95,13 +94,13 @@ class Run:
             f"Before: {shape} for {BEFORE_SECONDS} s with tuning off. "
             f"The target is p95 {self.case.target} {target:.2f} s."
         )
-        self.write_manifest(mode="Disabled", target=target)
+        self.apply(mode="Disabled", target=target)
         async with self.period("Tuning off", traffic, load):
             window = await self.wait(BEFORE_SECONDS)
         before = self.summarise(traffic, *window)
 
         say("Tuning on, under the same traffic.")
-        self.write_manifest(mode="Apply", target=target)
+        self.apply(mode="Apply", target=target)
         async with self.period("Tuning on, under the same traffic", traffic, load):
             start = time.monotonic()
             while time.monotonic() - start < LONGEST_TUNING_SECONDS and not self.has_settled():
@@ -128,7 +127,7 @@ class Run:
         """Notes the knobs in force meanwhile."""
         start = time.monotonic()
         while (now := time.monotonic()) < start + seconds:
-            tuning = self.status().tuning
+            tuning = self.site.status().tuning
             trial = tuning.trial
             self.moments.append(
                 (now, trial.knobs_in_force if trial else tuning.knobs, trial and trial.number)
@@ -137,7 +136,7 @@ class Run:
         return start, now
 
     def has_settled(self):
-        status = self.status()
+        status = self.site.status()
         return status.tuning.phase is Phase.SETTLED and status.condition("SLOMet").status == "True"
 
     def summarise(self, traffic, start, end):
@@ -167,32 +166,33 @@ def main():
     parser.add_argument("case", choices=["raise", "lower"])
     parser.add_argument("--demo", action="store_true", help="exit 0 even if a target is missed")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a run of `raise` as an SVG")
+    parser.add_argument("--runtime", choices=["setpoint", "vllm"], default="setpoint")
+    parser.add_argument("--on", choices=["local", "cluster"], default="local", help="by `up` or by `kubectl`")
     args = parser.parse_args()
     if args.picture and not (args.case == "raise" and args.picture.parent.is_dir()):
         parser.error("--picture goes with `raise`, and needs a file in a folder that exists")
     case = Raise() if args.case == "raise" else Lower()
 
-    with tempfile.TemporaryDirectory() as folder:
-        run = Run(case, Path(folder))
-        with running("up", run.manifest, "--state-dir", folder, echo=True) as up:
-            target, before, after, seconds, failed = asyncio.run(run.measure(up.url))
-            tuning = run.status().tuning
-            starts = sum(
-                log.read_text().count("Serving on") for log in Path(folder).glob("demo/engine-*.log")
-            )
+    with tempfile.TemporaryDirectory() as folder, site(args.on, Path(folder), echo=True) as where:
+        run = Run(case, args.runtime, where)
+        where.wait_until_ready()
+        engines = where.engine_processes()
+        target, before, after, seconds, failed = asyncio.run(run.measure(where.url))
+        tuning, restarts = where.status().tuning, len(engines - where.engine_processes())
 
     gain = after.tokens_per_second / before.tokens_per_second
-    print(f"\n{hardware.describe()}; {REAL_MODEL}")
+    print(f"\n{hardware.describe()}; {REAL_MODEL}; runtime {args.runtime}, {args.on}")
     print(f"{'':8}{'p95 ' + case.target:>22}{'tokens/s':>10}{'requests':>10}")
     for name, measured in (("before", before), ("after", after)):
         print(f"{name:8}{measured.p95:>20.2f} s{measured.tokens_per_second:>10.1f}{measured.requests:>10}")
     print(f"{'target':8}{target:>20.2f} s")
     print(f"{gain:.2f} times the tokens/s, after {tuning.trials_run} trials and {seconds:.0f} s of tuning.")
-    print(f"{failed} requests failed, and the engine restarted {starts - 1} times. Knobs: {tuning.knobs}")
+    print(f"{failed} requests failed, and the engine restarted {restarts} times. Knobs: {tuning.knobs}")
     if args.picture:
         args.picture.write_text(picture(run, target, before, after, tuning.trials))
         print(f"Wrote {args.picture}.")
-    met = before.p95 > target >= after.p95 and gain >= (case.gain or 0) and not failed and starts == 1
+    met = before.p95 > target >= after.p95 and gain >= (case.gain or 0) and not (failed or restarts)
+    met = met and seconds < LONGEST_TUNING_SECONDS
     if not met:
         print("This run missed its target.")
     sys.exit(not (met or args.demo))

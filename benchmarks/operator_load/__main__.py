@@ -64,7 +64,14 @@ def lateness(url):
 
 def start_operator(stack, plane):
     """Under the chart's own ServiceAccount, and with a Lease."""
-    plane.run("helm", "install", "setpoint", ROOT / "charts/setpoint", "--set=replicas=0", "--wait=legacy")
+    plane.run(
+        "helm",
+        "install",
+        "setpoint",
+        ROOT / "charts/setpoint",
+        "--set=replicas=0,image=unused",
+        "--wait=legacy",
+    )
     path = "/api/v1/namespaces/default/serviceaccounts/setpoint-operator/token"
     token = plane.call("POST", path, {"spec": {}})["status"]["token"]
     env = {"KUBECONFIG": str(plane.write_kubeconfig(plane.folder / "operator.json", token))}

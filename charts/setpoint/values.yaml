@@ -1,6 +1,6 @@
 # Build the images from the Dockerfile, and push them where your cluster can pull them.
-# The operator and the gateways:
-image: setpoint:0.1.0
+# The operator and the gateways. A first install must set it.
+image: ""
 # The engines, without and with GPUs. Running engines take up a new one only with their next roll.
 engineImage: setpoint-engine:0.1.0
 cudaImage: setpoint-engine-cuda:0.1.0

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from importlib.metadata import version
 from typing import Annotated
@@ -13,6 +14,9 @@ import typer
 
 from setpoint_cli import bench, export, manifests, plan, pods, profile, report, serve, status, up
 from setpoint_cli.support import CommandError
+from setpoint_engine.core.wire import SUPERVISED_VARIABLE
+
+_ORPHAN_SECONDS = 10  # as long as `up` itself would let open requests go on
 
 app = typer.Typer(
     add_completion=False,
@@ -66,7 +70,7 @@ for command in (
 
 
 def main() -> None:
-    if os.environ.pop("SETPOINT_SUPERVISED", None):
+    if os.environ.pop(SUPERVISED_VARIABLE, None):
         threading.Thread(target=_stop_with_supervisor, daemon=True).start()
     try:
         _run()
@@ -101,3 +105,5 @@ def _stop_with_supervisor() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_ORPHAN_SECONDS)
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from setpoint_engine.core.config import SchedulerConfig
     from setpoint_operator.spec import Spec
     from setpoint_tuner.planning import Plan, Setting
+    from setpoint_tuner.policy import Policy
     from setpoint_tuner.profiles import Profile
 
 
@@ -29,7 +30,8 @@ def plan(
         str, Option(help="A file from `setpoint profile`, llama2-70b-8xh100 or llama2-70b-8xa100.")
     ],
     price: Annotated[
-        float | None, Option(min=0, help="Of one replica for an hour, if the manifest has none.")
+        float | None,
+        Option(min=0, help="Of one replica for an hour, in place of the manifest's pricePerHour."),
     ] = None,
     settings: Annotated[int, Option(min=10, max=5000, help="How many settings to search.")] = 100,
     time_unit: TimeUnit = None,
@@ -44,6 +46,7 @@ def plan(
         --profile llama2-70b-8xh100 --price 32
     """
     from setpoint_operator.manifest import ManifestError, read_manifest
+    from setpoint_operator.runtimes import runtime_of
     from setpoint_tuner.planning import Planner
     from setpoint_tuner.profiles import ProfileError, load_profile
     from setpoint_tuner.traces import TraceError, read_trace
@@ -52,17 +55,23 @@ def plan(
         raise CommandError("--price must be a number")
     with explained(ManifestError, ProfileError, TraceError, SettingError):
         spec, costs = read_manifest(file).spec, load_profile(profile)
-        policy = spec.policy() if price is None else replace(spec.policy(), hourly_price=price)
+        runtime = runtime_of(spec)
+        if costs.config.runtime is not spec.runtime:
+            costs = costs.model_copy(update={"config": runtime.supposed_config(costs), "measured": False})
+        policy = runtime.policy(spec, costs.config.capacity.in_full(costs.memory_share))
+        policy = policy if price is None else replace(policy, hourly_price=price)
         requests = read_trace(trace, time_unit)
         with progress_bar("Searching the twin", settings) as advance:
-            found = Planner(costs, _as_deployed(costs, spec), policy).plan(requests, settings, advance)
+            found = Planner(costs, _as_deployed(costs, spec, policy), policy).plan(
+                requests, settings, advance
+            )
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
-        _show(found, policy.slo.percentile)
+        _show(found, spec, policy)
 
 
-def _as_deployed(profile: "Profile", spec: "Spec") -> "SchedulerConfig":
+def _as_deployed(profile: "Profile", spec: "Spec", policy: "Policy") -> "SchedulerConfig":
     """The profile's engine, with what the manifest would change in it."""
     from setpoint_operator.units import amount
 
@@ -74,18 +83,19 @@ def _as_deployed(profile: "Profile", spec: "Spec") -> "SchedulerConfig":
         config,
         memory=memory,
         max_model_len=spec.engine.max_model_len or config.max_model_len,
-        capacity=spec.policy().capacity,
+        capacity=policy.capacity,
         admission=spec.engine.admission,
         swap=replace(config.swap, mode=spec.engine.preemption_mode),
     )
 
 
-def _show(found: "Plan", percentile: float) -> None:
+def _show(found: "Plan", spec: "Spec", policy: "Policy") -> None:
     from rich.console import Console
     from rich.table import Table
 
     from setpoint_tuner.advice import as_patch
 
+    percentile = policy.slo.percentile
     basis = "Simulated, on a profile that was not measured on this engine" if found.simulated else "Predicted"
     skipped = ", ".join(f"{count:,} {why}" for why, count in found.skipped_because.items())
     print(f"{basis}: {found.profile}.")
@@ -104,7 +114,11 @@ def _show(found: "Plan", percentile: float) -> None:
         print(note)
     if found.best.replicas:
         print("\nTo start from these, merge into the manifest:")
-        print(f"{as_patch(found.best.knobs)}  replicas: {found.best.replicas}")
+        count = f"  replicas: {found.best.replicas}"
+        if scaling := spec.autoscaling:
+            least = min(scaling.min_replicas, found.best.replicas)
+            count = f"  autoscaling:\n    minReplicas: {least}\n    maxReplicas: {found.best.replicas}"
+        print(as_patch(found.best.knobs, policy) + count)
 
 
 def _column(setting: "Setting", percentile: float) -> dict[str, str]:

@@ -9,12 +9,14 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from setpoint_cli.support import (
+    IN_A_POD,
     CommandError,
     Host,
     Port,
     admin_token,
     bind,
     explained,
+    port_may_be_taken,
     require_engine,
     start_logging,
 )
@@ -48,7 +50,7 @@ def gateway(
     from setpoint_gateway.serve import serve
 
     start_logging()
-    with explained(ConfigError):
+    with explained(ConfigError), port_may_be_taken(host, port):
         uvloop.run(serve(config, bind(host, port), admin_token()))
 
 
@@ -90,7 +92,14 @@ def operator(
 
     start_logging(as_json=log_format == "json")
     settings = Settings(
-        Installation(engine_image, cuda_image, gateway_image, own_namespace, tuple(scraper_namespace or ())),
+        Installation(
+            engine_image,
+            cuda_image,
+            gateway_image,
+            own_namespace,
+            tuple(scraper_namespace or ()),
+            is_ipv6=":" in os.environ.get(IN_A_POD, ""),
+        ),
         namespaces=list(dict.fromkeys(namespace or ())),
         lease=lease,
         # A pod's container never runs twice at once, so after a crash it needn't wait for its own Lease.

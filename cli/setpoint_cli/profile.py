@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Option
 
 from setpoint_cli.progress import progress_bar
-from setpoint_cli.support import CommandError, explained, require_engine
+from setpoint_cli.support import CommandError, explained, require_runtime
 from setpoint_cli.traffic_options import check_writable
+from setpoint_engine.core.config import Runtime
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 
 if TYPE_CHECKING:
+    from setpoint_operator.spec import Spec
     from setpoint_tuner.profiles import Profile
 
 
@@ -24,24 +27,30 @@ def profile(
     seconds: Annotated[
         int, Option(min=1, max=3600, help="How long to measure, once the model has loaded.")
     ] = 60,
+    runtime: Annotated[Runtime, Option(help="Which engine to measure.")] = Runtime.SETPOINT,
 ) -> None:
     """Measure what a model's steps cost here, for `plan`.
 
-    Leave the machine otherwise idle. Other flags, such as --dtype, go to `setpoint serve`.
+    Leave the machine otherwise idle. Other flags, such as --dtype, go to `setpoint serve` or `vllm serve`.
 
     \b
     Examples:
       setpoint profile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.json
       setpoint profile Qwen/Qwen3-0.6B -o qwen.json --quantization int8
+      setpoint profile Qwen/Qwen3-8B -o qwen.json --runtime vllm --max-model-len 8192
     """
-    require_engine()
+    from setpoint_operator.manifest import ManifestError, parse_spec
+
+    with explained(ManifestError):
+        spec = parse_spec({"model": model, "runtime": runtime})
+    require_runtime(spec)
     check_writable(output)
     from setpoint_tuner.bench.client import BenchError
     from setpoint_tuner.profiles import save_profile
     from setpoint_tuner.records import RecordsError
 
     with tempfile.TemporaryDirectory() as folder, explained(BenchError, RecordsError, OSError):
-        measured, error = asyncio.run(_measure(model, context.args, seconds, Path(folder) / "engine.log"))
+        measured, error = asyncio.run(_measure(spec, context.args, seconds, Path(folder) / "engine.log"))
         if aside := save_profile(measured, output):
             print(f"{output} wasn't a profile that this version can read. It is kept as {aside.name}.")
     print(
@@ -50,20 +59,30 @@ def profile(
     )
 
 
-async def _measure(model: str, flags: list[str], seconds: int, log: Path) -> tuple["Profile", float]:
+async def _measure(spec: "Spec", flags: list[str], seconds: int, log: Path) -> tuple["Profile", float]:
     from setpoint_operator.local.child import Child
-    from setpoint_operator.workloads import ADMIN_TOKEN_VARIABLE
+    from setpoint_operator.local.engines import with_runtime
+    from setpoint_operator.runtimes import runtime_of
     from setpoint_tuner.bench.client import Client
     from setpoint_tuner.bench.run import open_session
     from setpoint_tuner.profiles.measuring import measure_profile
 
     token = secrets.token_urlsafe()
-    engine = Child("engine", "serve", [*flags, "--", model], log, "127.0.0.1", None)
+    runtime, program = runtime_of(spec), runtime_of(spec).local_program()
+    engine = Child(
+        "engine",
+        lambda listening: [*program, *runtime.by_hand(spec.model, [*flags, *listening])],
+        log,
+        "127.0.0.1",
+        None,
+    )
+    keys = dict.fromkeys((ADMIN_TOKEN_VARIABLE, "SETPOINT_API_KEY", "VLLM_API_KEY"), token)
+    environment = with_runtime(spec, keys, log.parent)
     try:
         async with open_session(token, patience=3600) as session:
             with progress_bar("Loading and measuring", seconds) as advance:
                 while not engine.ready:
-                    engine.keep_running({ADMIN_TOKEN_VARIABLE: token, "SETPOINT_API_KEY": token})
+                    engine.keep_running(environment)
                     if engine.problem:
                         raise CommandError(engine.problem)
                     await asyncio.sleep(0.2)
@@ -72,7 +91,7 @@ async def _measure(model: str, flags: list[str], seconds: int, log: Path) -> tup
                     await Client(session, engine.url).adapted(),
                     _hardware(log),
                 )
-                measured, error = await measure_profile(client, model, hardware, seconds, advance)
+                measured, error = await measure_profile(client, spec.model, hardware, seconds, advance)
                 return measured.model_copy(update={"on_cpu": " on the CPU." in hardware}), error
     finally:
         engine.close()

@@ -24,15 +24,19 @@ def report(
       setpoint report chat -n default
     """
     from setpoint_operator.manifest import ManifestError, parse_spec
+    from setpoint_operator.runtimes import policy_of
     from setpoint_operator.status import Status
     from setpoint_tuner.report import render_report
 
     check_writable(output)
     resource = load_resource(name, state_dir, namespace)
-    if not (state := Status.model_validate(resource.get("status", {})).tuning):
+    status = Status.model_validate(resource.get("status", {}))
+    if not (state := status.tuning):
         raise CommandError("it has no tuning status yet; `setpoint status` says why")
     with explained(ManifestError, OSError):
         spec = parse_spec(resource["spec"])
-        page = render_report(resource["metadata"]["name"], spec.model, spec.policy(), state)
+        page = render_report(
+            resource["metadata"]["name"], spec.model, policy_of(spec, status.engine_defaults), state
+        )
         output.write_text(page, encoding="utf-8", errors="replace")
     print(f"Wrote {output}.")

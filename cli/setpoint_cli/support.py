@@ -1,5 +1,6 @@
 """What several commands need: errors for people, a listening socket, logging."""
 
+import errno
 import logging
 import os
 import shlex
@@ -12,11 +13,17 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 from json import dumps, loads
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+
+if TYPE_CHECKING:
+    from setpoint_operator.spec import Spec
+
 DEFAULT_STATE_DIR = Path(".setpoint")
+IN_A_POD = "KUBERNETES_SERVICE_HOST"  # the kubelet always sets it
 Host = Annotated[str, typer.Option(help="Address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="Port to listen on.")]
 
@@ -49,23 +56,49 @@ def require_engine() -> None:
     raise CommandError(f"this command needs the engine, which is an extra. Install it with:\n  {command}")
 
 
+def require_runtime(spec: "Spec") -> None:
+    from setpoint_operator.runtimes import runtime_of
+    from setpoint_operator.runtimes.interface import MissingRuntimeError
+
+    if runtime_of(spec).is_ours:
+        require_engine()
+    with explained(MissingRuntimeError):
+        runtime_of(spec).local_program()
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Claims the port before any slow work. Connections are refused until its server listens."""
+    if host == "0.0.0.0" and IN_A_POD in os.environ and socket.has_dualstack_ipv6():
+        host = "::"  # a pod's address may be of either family
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if host == "::":
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         listener.bind(address)
     except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", error)
-        raise CommandError(
-            f"can't listen on {host}:{port} ({reason}); choose another --host or --port"
-        ) from None
+        raise _cannot_listen(host, port, getattr(error, "strerror", error)) from None
     return listener
 
 
+@contextmanager
+def port_may_be_taken(host: str, port: int) -> Iterator[None]:
+    """Two processes can both bind a port. The second to listen on it loses."""
+    try:
+        yield
+    except* OSError as errors:
+        if not errors.subgroup(lambda each: getattr(each, "errno", None) == errno.EADDRINUSE):
+            raise
+        raise _cannot_listen(host, port, os.strerror(errno.EADDRINUSE)) from None
+
+
+def _cannot_listen(host: str, port: int, reason: object) -> CommandError:
+    return CommandError(f"can't listen on {host}:{port} ({reason}); choose another --host or --port")
+
+
 def admin_token() -> str:
-    return os.environ.get("SETPOINT_ADMIN_TOKEN", "").strip()
+    return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
 
 
 class _JsonLines(logging.Formatter):

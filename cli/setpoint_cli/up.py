@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from setpoint_cli.support import DEFAULT_STATE_DIR, Host, bind, explained, require_engine, start_logging
+from setpoint_cli.support import DEFAULT_STATE_DIR, Host, bind, explained, require_runtime, start_logging
 
 
 def up(
@@ -32,7 +32,7 @@ def up(
 
     with explained(ManifestError):
         manifest = read_manifest(file)
-    require_engine()
+    require_runtime(manifest.spec)
     with bind(host, port) as listener:  # a port in use is reported now, not after the model has loaded
         port = listener.getsockname()[1]
 

@@ -70,6 +70,7 @@ class Gateway:
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/metrics", self._render_metrics)
+        app.router.add_get("/admin/health", self._admin_health)
         app.router.add_get("/admin/outcomes", self._read_outcomes)
         return app
 
@@ -176,14 +177,19 @@ class Gateway:
     async def _render_metrics(self, _: web.Request) -> web.Response:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-    async def _read_outcomes(self, request: web.Request) -> web.Response:
+    def _check_admin(self, request: web.Request) -> None:
         if not self._admin_token:
-            return error_response(403, "/admin is closed, because SETPOINT_ADMIN_TOKEN is not set")
+            raise RefusalError(403, "/admin is closed, because SETPOINT_ADMIN_TOKEN is not set")
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not compare_digest(given, f"Bearer {self._admin_token}".encode()):
-            return error_response(
-                401, "/admin needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`"
-            )
+            raise RefusalError(401, "/admin needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`")
+
+    async def _admin_health(self, request: web.Request) -> web.Response:
+        self._check_admin(request)
+        return await self._health(request)
+
+    async def _read_outcomes(self, request: web.Request) -> web.Response:
+        self._check_admin(request)
         if not (cursor := request.query.get("cursor", "0")).isdecimal() or len(cursor) > 18:
             return error_response(400, "cursor must be a whole number of at least 0")
         report = self.outcomes.report(int(cursor), len(self.fleet.ready))

@@ -18,8 +18,11 @@ class StalledError(Exception):
 
 
 class Backend(Protocol):
-    async def ensure(self, spec: Spec, knobs: Knobs) -> None:
-        """Makes engines and a gateway exist as the spec says. A new engine starts at these knobs."""
+    async def ensure(self, spec: Spec, knobs: Knobs | None) -> None:
+        """Makes engines and a gateway exist as the spec says.
+
+        A new engine starts at these knobs. With None, it has its own defaults where the spec gives none.
+        """
 
     async def workloads(self) -> Workloads: ...
 

@@ -12,6 +12,7 @@ from setpoint_operator.tenancy import SecretKeyRef
 from setpoint_operator.units import Quantity, amount
 
 GPU = "nvidia.com/gpu"
+ANY_GPU = (GPU, "nvidia.com/mig-")  # as starts of names: a whole one, a shared one or a slice
 
 _RESOURCE = "cpu|memory|ephemeral-storage|hugepages-.+|.+/.+"
 _RESOURCE_RULE = "must name cpu, memory, ephemeral-storage or a vendor/resource"
@@ -105,11 +106,11 @@ class Resources(Section):
     requests: Quantities = Field({})
     """As in a Pod."""
     limits: Quantities = Field({})
-    """As in a Pod. nvidia.com/gpu asks for GPUs. Locally, memory sets the budget and cpu the threads."""
+    """As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory and cpu limit our engine."""
 
     @property
     def gpus(self) -> int:
-        return int(amount(self.limits.get(GPU, 0)))
+        return sum(int(amount(count)) for name, count in self.limits.items() if name.startswith(ANY_GPU))
 
 
 class ConfigMapKeyRef(Section):
@@ -174,7 +175,7 @@ class PodSpec(Section):
     image: Annotated[str, shaped("[!-~]+", longest=512), matching("[!-~]+", "must name an image")] | None = (
         None
     )
-    """The engine's image. By default the operator's: its CUDA one with GPUs, else its CPU one."""
+    """The engine's image. By default the runtime's: its CUDA one with GPUs, else its CPU one."""
     image_pull_secrets: list[PullSecret] | None = Field(None, max_length=16)
     """For pulling the engine's image."""
     env: list[Variable] | None = Field(None, max_length=64)

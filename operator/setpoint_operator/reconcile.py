@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import astuple
 
 import aiohttp
 
 from setpoint_operator.backend import Backend, StalledError
+from setpoint_operator.runtimes import policy_of, runtime_of
 from setpoint_operator.spec import Spec
-from setpoint_operator.status import Status
+from setpoint_operator.status import EngineDefaults, Status
 from setpoint_operator.summary import Stamp, counted, summarise, suspended, without_measurements
 from setpoint_operator.workloads import Workloads
 from setpoint_tuner import autoscaler
@@ -79,16 +81,21 @@ class Reconciler:
             await self.stall(error, generation)
 
     async def _run(self, spec: Spec, generation: int) -> None:
-        policy = spec.policy()
+        policy = policy_of(spec, self.status.engine_defaults)
         tuner = follow_spec(self.status.tuning, policy, self._clock())
         gateway = spec.gateway.resolved(policy, tuner, has_tenants=bool(spec.tenants))
         spec = spec.model_copy(update={"gateway": gateway})
         scaling = None
         if spec.autoscaling:
             scaling = self.status.autoscaling or autoscaler.start(spec.first_replicas, self._clock())
-        await self._backend.ensure(_scaled(spec, scaling), tuner.knobs)
+        knobs = tuner.knobs if policy.defaults else None
+        await self._backend.ensure(_scaled(spec, scaling), knobs)
         workloads = await self._backend.workloads()
         observation = await self._observe(workloads)
+        defaults = _reported_defaults(spec, workloads, observation) or self.status.engine_defaults
+        if defaults != self.status.engine_defaults:
+            policy = policy_of(spec, defaults)
+            tuner = follow_spec(tuner, policy, self._clock())
         share = _OUTCOMES_IN_ALL // max(1, self._deployments())
         self._monitor.forget_all_but(max(share, _FEWEST_OUTCOMES, 2 * policy.slo.requests_needed))
 
@@ -105,14 +112,14 @@ class Reconciler:
             status = summarise(
                 stamp, _scaled(spec, scaled), workloads, observation, state, self._refusal, scaled
             )
-            return status, actions
+            return status.model_copy(update={"engine_defaults": defaults}), actions
 
         lane = None if tuner.trial else self._slow_lane
         status, actions = await asyncio.get_running_loop().run_in_executor(lane, think)
         await self._save(status)  # first, so that no trial runs unrecorded
         await self._set_knobs(actions, workloads)
         if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:
-            await self._backend.ensure(_scaled(spec, status.autoscaling), tuner.knobs)
+            await self._backend.ensure(_scaled(spec, status.autoscaling), knobs)
 
     async def _set_knobs(self, actions: list[SetKnobs], workloads: Workloads) -> None:
         token = workloads.admin_token
@@ -145,6 +152,19 @@ class Reconciler:
         for trial in status.tuning.trials if status.tuning else []:
             if trial.number not in announced:
                 await self._backend.announce(trial)
+
+
+def _reported_defaults(spec: Spec, workloads: Workloads, observation: Observation) -> EngineDefaults | None:
+    """For a runtime that chooses its own, from an engine that was started from this spec."""
+    if runtime_of(spec).policy(spec, None).defaults:
+        return None
+    started = {each.name: (each.config.capacity, each.knobs) for each in observation.replicas}
+    started |= {name: (each.capacity, each.knobs) for name, each in observation.fixed.items()}
+    current = [started[each.name] for each in workloads.engines if each.is_current and each.name in started]
+    # On mixed hardware, the least is what every engine can take.
+    choices = (capacity.in_full(knobs.gpu_memory_utilization) for capacity, knobs in current)
+    least = min(choices, key=astuple, default=None)
+    return EngineDefaults(knobs=least, subject=spec.policy().subject) if least else None
 
 
 def _scaled(spec: Spec, scaling: ScalingState | None) -> Spec:

@@ -14,7 +14,7 @@ from setpoint_operator.tenancy import SecretKeyRef
 _URL = rf"(pvc)://({SUBDOMAIN})(?:/.*)?|(s3)://[a-z0-9][-a-z0-9.]+(?:/.*)?"
 _URL_RULE = "must be a Hugging Face id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"
 _ENDPOINT, _ENDPOINT_RULE = "https?://[!-~]+", "must be a URL such as https://minio.example.com"
-_WORD, _WORD_RULE = "[!-~]+", "must have no spaces"
+_WORD, _WORD_RULE = "[!-~]+", "must be printable ASCII, with no spaces"
 
 
 def _check_url(model: str) -> str:

@@ -1,11 +1,14 @@
 """The LLMDeployment type. It validates local manifests, and the CRD is generated from it."""
 
-from typing import Annotated, Literal, Self
+from functools import reduce
+from operator import getitem
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from setpoint_engine.core.config import Admission, Preemption
+from setpoint_engine.core.config import Admission, Preemption, Runtime
 from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_operator.extra_args import ExtraArgs
 from setpoint_operator.pod_spec import GPU, PodSpec, Resources, RolloutSpec
 from setpoint_operator.section import Count, Section, Share
 from setpoint_operator.source import Model, SourceSpec, Word
@@ -22,9 +25,28 @@ NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start
 TOO_FEW_GPUS = (
     f"engine.tensorParallelSize must be at most resources.limits['{GPU}']: a rank needs its own GPU"
 )
+ONLY_FOR_VLLM = "engine.extraArgs is for runtime: vllm"
+MODEL_LIKE_A_FLAG = "model must not start with a dash on runtime: vllm"
+# The fields that mean nothing to vLLM, each with the values that ask for nothing, and what to do instead.
+NOT_FOR_VLLM: dict[str, tuple[tuple[str, ...], str]] = {
+    "engine.quantization": ((), "serve a quantized checkpoint, or put --quantization in engine.extraArgs"),
+    "engine.kernels": (("auto",), "vLLM chooses its own"),
+    "engine.admission": (("max-utilization",), "vLLM admits what fits"),
+    "engine.preemptionMode": (("auto", "recompute"), "vLLM always recomputes"),
+    "tuning.bounds.gpuMemoryUtilization.min": ((), "the memory share is set at start, and isn't tuned"),
+    "tuning.bounds.gpuMemoryUtilization.max": ((), "the memory share is set at start, and isn't tuned"),
+}
 INT8_ON_A_GPU = "engine.quantization is for CPUs; remove it, or ask for no GPU"
 NOT_ON_THE_HUB = "source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id"
 NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
+
+
+def not_for_vllm(field: str) -> str:
+    return f"{field} has no meaning on runtime: vllm; {NOT_FOR_VLLM[field][1]}"
+
+
+def _without_default(schema: dict[str, Any]) -> None:
+    del schema["default"]  # or the API server would store it, and it would look as if it had been given
 
 
 class SloSpec(Section):
@@ -45,10 +67,23 @@ class SloSpec(Section):
 
 
 class CapacitySpec(Section):
-    max_num_seqs: Count = Capacity.max_num_seqs
-    """The most that maxNumSeqs can be set to without a restart."""
-    max_num_batched_tokens: Count = Capacity.max_num_batched_tokens
-    """The most that maxNumBatchedTokens can be set to without a restart."""
+    max_num_seqs: Count = Field(Capacity.max_num_seqs, json_schema_extra=_without_default)
+    """The most that maxNumSeqs can be set to without a restart. By default 1024, or vLLM's own default."""
+    max_num_batched_tokens: Count = Field(Capacity.max_num_batched_tokens, json_schema_extra=_without_default)
+    """The same for maxNumBatchedTokens. By default 32768, or vLLM's own default."""
+
+    @property
+    def given(self) -> tuple[int | None, int | None]:
+        """Both defaults together count as neither: the first release's CRD stored them in every resource."""
+        if (
+            Capacity(self.max_num_seqs, self.max_num_batched_tokens) == Capacity()
+            and len(self.model_fields_set) != 1
+        ):
+            return None, None
+        return (
+            self.max_num_seqs if "max_num_seqs" in self.model_fields_set else None,
+            self.max_num_batched_tokens if "max_num_batched_tokens" in self.model_fields_set else None,
+        )
 
 
 class EngineSpec(Section):
@@ -76,6 +111,8 @@ class EngineSpec(Section):
     """What happens to a preempted request's KV cache."""
     capacity: CapacitySpec = CapacitySpec()
     """What the knobs can move within. Changing it restarts the engines."""
+    extra_args: ExtraArgs | None = None
+    """For runtime vllm: more arguments for `vllm serve`. A flag that a field sets is refused."""
 
 
 class CountRange(Section):
@@ -113,6 +150,8 @@ class TuningSpec(Section):
 class Spec(Section):
     model: Model
     """A Hugging Face id, a folder that the engine can read, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER."""
+    runtime: Runtime = Runtime.SETPOINT
+    """Which engine serves it: the bundled one, or a stock vLLM."""
     served_model_name: Word | None = None
     """The model's name in requests. By default, spec.model."""
     source: SourceSpec = SourceSpec()
@@ -122,7 +161,7 @@ class Spec(Section):
     slo: SloSpec = SloSpec()
     """The latency targets: any of the three."""
     engine: EngineSpec = EngineSpec()
-    """Engine settings. The four knobs apply live; the others restart the engines."""
+    """Engine settings. Knobs apply live, and the others restart engines. On vLLM, defaults are its own."""
     tuning: TuningSpec = TuningSpec()
     """How the knobs are tuned."""
     autoscaling: AutoscalingSpec | None = None
@@ -155,6 +194,21 @@ class Spec(Section):
 
     def with_replicas(self, replicas: int) -> Self:
         return self.model_copy(update={"replicas": replicas})
+
+    @model_validator(mode="after")
+    def _check_runtime(self) -> Self:
+        if self.runtime is not Runtime.VLLM:
+            if self.engine.extra_args:
+                raise ValueError(ONLY_FOR_VLLM)
+            return self
+        if self.model.startswith("-"):
+            raise ValueError(MODEL_LIKE_A_FLAG)
+        fields = self.model_dump(include={"engine", "tuning"})
+        for path, (harmless, _) in NOT_FOR_VLLM.items():
+            value: Any = reduce(getitem, path.split("."), fields)
+            if value not in (None, *harmless):
+                raise ValueError(not_for_vllm(path))
+        return self
 
     @model_validator(mode="after")
     def _check_model_and_hardware(self) -> Self:
@@ -194,6 +248,7 @@ class Spec(Section):
         return self
 
     def policy(self) -> Policy:
+        """With the bundled engine's defaults. `runtime_of(spec).policy` has those of its own runtime."""
         engine, slo, bounds = self.engine.model_dump(), self.slo.as_slo(), self.tuning.bounds.model_dump()
         return Policy(
             mode=self.tuning.mode or (Mode.APPLY if slo.targets else Mode.RECOMMEND),
@@ -210,6 +265,7 @@ class Spec(Section):
         """A setting is named only where it is set, so that what an earlier release tuned is kept."""
         engine = self.engine
         settings = {
+            "runtime": self.runtime is not Runtime.SETPOINT and self.runtime.value,
             "revision": self.source.revision,
             "quantization": engine.quantization,
             "kernels": engine.kernels != "auto" and engine.kernels,

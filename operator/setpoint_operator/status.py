@@ -6,7 +6,7 @@ from pydantic import Field
 
 from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.slo import Target, Verdict
-from setpoint_tuner.state import Stored, Timestamp, TunerState
+from setpoint_tuner.state import Stored, StoredKnobs, Timestamp, TunerState
 
 Truth = Literal["True", "False", "Unknown"]
 
@@ -34,6 +34,11 @@ class SloStatus(Stored):
     targets: dict[Target, TargetStatus] = Field(default_factory=dict)
 
 
+class EngineDefaults(Stored):
+    knobs: StoredKnobs  # at the engine's capacity
+    subject: str  # the model and resources that they are for
+
+
 class Status(Stored):
     observed_generation: int = Field(-1, description="The generation of the spec that this status describes.")
     conditions: list[Condition] = Field(
@@ -50,6 +55,9 @@ class Status(Stored):
     )
     slo: SloStatus | None = Field(None, description="Measured percentiles, beside their targets.")
     tuning: TunerState | None = Field(None, description="The promoted knobs, and recent trials.")
+    engine_defaults: EngineDefaults | None = Field(
+        None, description="On vLLM: the capacity and the memory share that it chose for its device."
+    )
     autoscaling: ScalingState | None = Field(None, description="How many engines are wanted, and why.")
     locked_out_tenants: dict[str, str] | None = Field(
         None, description="Tenants that have no usable key, each with the reason."

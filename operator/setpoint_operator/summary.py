@@ -137,16 +137,19 @@ def without_measurements(status: Status) -> object:
 def _health(
     spec: Spec, workloads: Workloads, observation: Observation, refusal: str | None
 ) -> tuple[str, str, str]:
-    for member in (*workloads.engines, *workloads.gateways):
-        if member.problem and member.is_current:
-            return "Stalled", *_failure(member, spec, workloads)
+    troubled = [
+        each for each in (*workloads.engines, *workloads.gateways) if each.problem and each.is_current
+    ]
+    if failing := [member for member in troubled if not member.awaits_node]:
+        return "Stalled", *_failure(failing[0], spec, workloads)
     if workloads.problem:
         return "Stalled", "WorkloadFailing", workloads.problem
     if refusal:
         return "Stalled", "KnobsRefused", refusal
     ready = sum(engine.ready and engine.is_current for engine in workloads.engines)
     progress = f"{ready} of {spec.replicas} engines are ready."
-    cause = f" {workloads.eviction}" if workloads.eviction else ""
+    note = _failure(troubled[0], spec, workloads)[1] if troubled else workloads.eviction
+    cause = f" {note}" if note else ""
     is_complete = ready == len(workloads.engines) == spec.replicas
     # Following the load is no change of spec, and GitOps tools shouldn't see it as one in progress.
     is_scaling = (

@@ -101,7 +101,9 @@ def test_a_command_that_is_not_run_is_well_formed(command, monkeypatch):
                 assert f" AS {stage}\n" in (ROOT / "Dockerfile").read_text()
             case ["helm", "upgrade", *arguments]:
                 arguments.remove("--reuse-values")
-                objects = subprocess.check_output([TOOLS / "helm", "template", *arguments], cwd=ROOT)
+                objects = subprocess.check_output(
+                    [TOOLS / "helm", "template", "--is-upgrade", *arguments], cwd=ROOT
+                )
                 assert b"kind: PodMonitor" in objects
             case _:
                 assert words in (["python", "-m", "venv", ".venv-gpu"], [".", ".venv/bin/activate"])

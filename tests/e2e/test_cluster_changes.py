@@ -77,7 +77,9 @@ def test_every_query_of_the_dashboard_has_data(cluster, own_node, chat, tmp_path
         f"--namespace={OPERATOR_NAMESPACE}",
         "--set=monitoring.podMonitor=true,monitoring.dashboard=true",
     ]
-    chart = cluster.plane.run("helm", "template", "setpoint", ROOT / "charts/setpoint", *flags).stdout
+    chart = cluster.plane.run(
+        "helm", "template", "setpoint", ROOT / "charts/setpoint", "--set=image=unused", *flags
+    ).stdout
     objects = list(filter(None, yaml.safe_load_all(chart)))
     (dashboard,) = (json.loads(each["data"]["setpoint.json"]) for each in objects if "data" in each)
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
@@ -295,9 +297,8 @@ def test_a_model_from_s3_is_cached_and_a_surge_with_no_gpu_is_named(cluster, own
         downloads, spec = list(bucket.downloads), spec | {"engine": {"maxModelLen": 256}}
 
         cluster.apply(resource("gpu", **spec))
-        assert (
-            "spec.rollout.maxSurge: 0"
-            in cluster.condition("gpu", "Stalled", reason="NoRoomToSurge")["message"]
+        cluster.until(
+            lambda: "spec.rollout.maxSurge: 0" in cluster.condition("gpu", "Reconciling")["message"], "advice"
         )
         cluster.apply(resource("gpu", **spec, rollout={"maxSurge": 0, "maxUnavailable": 1}))
         cluster.condition("gpu", "Ready")
@@ -315,11 +316,10 @@ def test_a_model_from_s3_is_cached_and_a_surge_with_no_gpu_is_named(cluster, own
             {"source": {"tokenSecretRef": {"name": "hub", "key": "token"}}},
             'secret "hub" not found',
         ),
-        ("no-room", {"resources": {"requests": {"cpu": 9999}}}, "Insufficient cpu"),
         ("no-claim", {"model": "pvc://absent/m"}, 'persistentvolumeclaim "absent" not found'),
         ("no-class", {"pod": {"priorityClassName": "absent"}}, "no PriorityClass with name absent"),
     ],
-    ids=["secret", "room", "claim", "admission"],
+    ids=["secret", "claim", "admission"],
 )
 def test_the_real_cause_is_named(stalls, name, fields, cause):
     assert cause in stalls(name, **{"model": "m"} | fields)["message"]

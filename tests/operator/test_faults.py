@@ -1,6 +1,7 @@
 """Watches that die, events that are missed, and time that passes, against an API server in memory."""
 
 import asyncio
+from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -170,18 +171,26 @@ def backend(api, clock):
     return backend
 
 
-async def test_the_budget_gives_way_to_a_drain_when_a_replacement_never_starts(api, clock, backend):
-    async def allowed():
-        await backend.ensure(parse_spec({"model": "m", "replicas": 2}), Knobs())
-        return backend.mirror.family(OWNER)["PodDisruptionBudget", "chat-engine"]["spec"]["maxUnavailable"]
+async def test_a_pod_with_no_node_waits_for_one_and_the_budget_goes_on_guarding_the_rest(api, clock, backend):
+    async def state():
+        await backend.ensure(spec, Knobs())
+        workloads, stamp = await backend.workloads(), Stamp(Status(), 1, clock.now)
+        workloads = replace(workloads, engines=[replace(each, is_current=True) for each in workloads.engines])
+        nothing = Observation(frozenset(), [], None)
+        status = summarise(stamp, spec, workloads, nothing, TunerState(knobs=Knobs()), None)
+        budget = backend.mirror.family(OWNER)["PodDisruptionBudget", "chat-engine"]["spec"]["maxUnavailable"]
+        (condition,) = (each for each in status.conditions if each.status == "True")
+        assert "Insufficient cpu" in condition.message
+        return condition.type, budget
 
+    spec = parse_spec({"model": "m", "replicas": 2})
     unschedulable = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    unschedulable |= {"message": "Insufficient cpu", "lastTransitionTime": format_timestamp(clock.now)}
     backend.mirror.note("Pod", api.put(pod("new", clock.now, conditions=[unschedulable])))
-    assert await allowed() == 1
-    clock.now += 601
-    assert await allowed() == "100%"
-    backend.mirror.note("Pod", api.put(pod("new")))  # placed, and loading for however long it takes
-    assert await allowed() == 1
+    clock.now += 1
+    assert await state() == ("Reconciling", 1)
+    clock.now += 600
+    assert await state() == ("Stalled", 1)
 
 
 async def test_an_outage_locks_no_tenant_out(api, clock, backend):

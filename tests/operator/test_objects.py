@@ -10,19 +10,25 @@ from setpoint_operator.kube.engine_objects import engine_objects
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.kube.pods import as_member
 from setpoint_operator.manifest import parse_spec, read_manifest
+from setpoint_operator.runtimes.interface import Images
 from tests.support.manifests import TENANT
 from tests.support.processes import ROOT
 
 
 def template(knobs=None, **fields):
     _, deployment = engine_objects(
-        Owner("chat", "team", "uid"), parse_spec({"model": "m"} | fields), knobs or Knobs(), "image"
+        Owner("chat", "team", "uid"),
+        parse_spec({"model": "m"} | fields),
+        knobs or Knobs(),
+        Images("image", "image"),
     )
     return deployment["spec"]["template"]
 
 
 def engines(fields, image, running=None):
-    return engine_objects(Owner("chat", "team", "uid"), parse_spec(fields), Knobs(), image, running)[1]
+    return engine_objects(
+        Owner("chat", "team", "uid"), parse_spec(fields), Knobs(), Images(image, image), running
+    )[1]
 
 
 def image_of(deployment):

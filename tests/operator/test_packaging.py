@@ -24,6 +24,7 @@ def run(tool, *arguments, **options):
 
 
 def chart(**values):
+    values = {"image": "setpoint:test"} | values
     text = run(
         "helm", "template", "setpoint", ROOT / "charts/setpoint", "--values=-", input=json.dumps(values)
     )
@@ -56,6 +57,11 @@ def test_every_field_of_the_spec_is_described():
 def test_a_wrong_value_is_named(values):
     with pytest.raises(AssertionError, match=next(iter(values))):
         chart(**values)
+
+
+def test_an_install_with_no_image_says_what_to_set():
+    with pytest.raises(AssertionError, match="--set image="):
+        run("helm", "template", "setpoint", ROOT / "charts/setpoint")
 
 
 def test_the_memory_limit_counts_the_search_workers():

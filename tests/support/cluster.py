@@ -29,6 +29,8 @@ class Cluster:
         chart = [ROOT / "charts/setpoint"] * (command != "uninstall")
         if chart and not self.node:
             chart += ["--values", os.environ["SETPOINT_TEST_VALUES"]]  # it names the images
+        elif chart:
+            chart += ["--set=image=setpoint:test"]
         namespace = f"--namespace={OPERATOR_NAMESPACE}"
         self.plane.run("helm", command, "setpoint", *chart, namespace, "--wait=legacy", *flags)
 

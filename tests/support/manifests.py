@@ -95,6 +95,31 @@ WRONG_SPECS = [
     ({"pod": {"env": [{"name": "SETPOINT_ADMIN_TOKEN", "value": "x"}]}}, "must not start with SETPOINT_"),
     ({"pod": {"env": [{"name": "A", "valueFrom": {}}]}}, "must have one of secretKeyRef"),
     ({"pod": {"tolerations": [{"efect": "NoSchedule"}]}}, "(did you mean effect?)"),
+    (
+        {"engine": {"quantization": "int8"}, "resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}},
+        "is for CPUs",
+    ),
+    ({"servedModelName": "café"}, "must be printable ASCII"),
+    ({"runtime": "sglang"}, "spec.runtime must be 'setpoint' or 'vllm'"),
+    ({"engine": {"extraArgs": ["--enforce-eager"]}}, "is for runtime: vllm"),
+    *(
+        ({"runtime": "vllm"} | fields, message)
+        for fields, message in [
+            ({"model": "--config=x"}, "must not start with a dash"),
+            ({"engine": {"extraArgs": ["--max-num-seqs", "8"]}}, "must not be --max-num-seqs"),
+            (
+                {"engine": {"extraArgs": ["--max_num_batched_token=8"]}},
+                "must not be --max-num-batched-tokens",
+            ),
+            ({"engine": {"extraArgs": ["--api-key x"]}}, "set spec.tenants"),
+            ({"engine": {"extraArgs": ["-tp", "2"]}}, "set engine.tensorParallelSize"),
+            ({"engine": {"quantization": "int8"}}, "engine.quantization has no meaning"),
+            ({"engine": {"kernels": "cpu"}}, "engine.kernels has no meaning"),
+            ({"engine": {"admission": "static"}}, "engine.admission has no meaning"),
+            ({"engine": {"preemptionMode": "swap"}}, "engine.preemptionMode has no meaning"),
+            ({"tuning": {"bounds": {"gpuMemoryUtilization": {"max": 0.9}}}}, "isn't tuned"),
+        ]
+    ),
     ({"pod": {"affinity": {"nodeAfinity": {}}}}, "(did you mean nodeAffinity?)"),
 ]
 
@@ -119,6 +144,10 @@ def spelled(line):
 
 # Taken by both.
 RIGHT_SPECS = [
+    {
+        "runtime": "vllm",
+        "engine": {"extraArgs": ["--enforce-eager", "--seed", "1", "--max-loras=2", "-O3", "{}"]},
+    },
     {"engine": {"gpuMemoryUtilization": 1}, "tuning": {"bounds": {"gpuMemoryUtilization": {"min": 0.5}}}},
     {"engine": {"tensorParallelSize": 2, "quantization": "int8"}},
     {"engine": {"tensorParallelSize": 2}, "resources": {"limits": {"nvidia.com/gpu": 2, "memory": 1 << 30}}},

@@ -19,6 +19,7 @@ from itertools import count
 from pathlib import Path
 
 from tests.support.processes import kill_tree, status_of
+from tests.support.vllm import VLLM
 
 NAME = "test-node"
 REFRESH_SECONDS = 2
@@ -31,7 +32,7 @@ class MissingError(Exception):
 
 
 def register_node(plane, name=NAME, **room):
-    room = {"cpu": "64", "memory": "256Gi", "pods": "100"} | room
+    room = {"cpu": "64", "memory": "256Gi", "pods": "100", "ephemeral-storage": "1Ti"} | room
     status = {"capacity": room, "allocatable": room, "conditions": [{"type": "Ready", "status": "True"}]}
     plane.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": status})
     plane.call("PATCH", f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
@@ -53,7 +54,7 @@ class Pod:
         self.folder.mkdir(parents=True)
         (self.folder / "log").touch()
         self.process, self.restarts, self.last_exit, self.next_start, self.reported = None, 0, None, 0, None
-        self.waiting, self.next_refresh, self.is_stopping = None, 0, False
+        self.waiting, self.next_refresh, self.is_stopping, self.is_held_down = None, 0, False, False
 
     @property
     def log(self):
@@ -69,7 +70,7 @@ class Pod:
         try:
             if time.monotonic() >= self.next_refresh:
                 self.fill_volumes()
-            if not self.process and time.monotonic() >= self.next_start:
+            if not (self.process or self.is_held_down) and time.monotonic() >= self.next_start:
                 self.start(self.to_run[0])
         except MissingError as error:
             self.waiting = {"reason": "CreateContainerConfigError", "message": str(error)}
@@ -88,7 +89,8 @@ class Pod:
             env[each["name"]] = local(each["value"]) if "value" in each else self.value_of(each["valueFrom"])
         # The machine's variables stand in for the image's: they say how to reach the model hub.
         env = os.environ | env | {"PATH": str(Path(sys.executable).parent)} | self.credentials()
-        command = [*container["command"], *map(local, container["args"])]
+        program = [VLLM] if container["command"] == ["vllm"] else container["command"]
+        command = [*program, *map(local, container["args"])]
         with (self.folder / "log").open("a") as log:
             # Linux shares CPU out by session, which is the nearest thing here to a container's own share.
             self.process = subprocess.Popen(
@@ -109,17 +111,19 @@ class Pod:
                 entries = self.entries("configmap", volume["configMap"]["name"])
             for name, text in entries.items():
                 draft = self.volume(volume["name"]) / "..draft"
-                draft.write_text(text)
+                draft.write_bytes(text if isinstance(text, bytes) else text.encode())
                 draft.replace(draft.with_name(name))
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
 
     def entries(self, kind, name):
         try:
-            data = self.plane.get(f"{self.api}/{kind}s/{name}")["data"]
+            found = self.plane.get(f"{self.api}/{kind}s/{name}")
         except urllib.error.HTTPError as error:
             raise MissingError(f'{kind} "{name}" not found') if error.code == 404 else error from None
-        return {
-            key: base64.b64decode(text).decode() if kind == "secret" else text for key, text in data.items()
+        if kind == "secret":
+            return {key: base64.b64decode(text).decode() for key, text in found["data"].items()}
+        return found["data"] | {
+            key: base64.b64decode(text) for key, text in found.get("binaryData", {}).items()
         }
 
     def value_of(self, value_from):

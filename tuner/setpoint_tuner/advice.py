@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.candidates import SMALLEST_GAIN
 from setpoint_tuner.forecast import Forecast
+from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.questions import Findings
 
@@ -58,5 +59,7 @@ def shortfall(findings: Findings, forecast: Forecast, slo: Slo, replicas: int) -
     )
 
 
-def as_patch(knobs: Knobs) -> str:
-    return "spec:\n  engine:\n" + "".join(f"    {name}: {value}\n" for name, value in knobs.by_name().items())
+def as_patch(knobs: Knobs, policy: Policy) -> str:
+    """A knob that is set at start is left out, since writing it down would roll the engines."""
+    live = (knob for knob in Knob if knob not in policy.set_at_start)
+    return "spec:\n  engine:\n" + "".join(f"    {knob}: {knobs[knob]}\n" for knob in live)

@@ -49,6 +49,14 @@ def decide(
     state = follow_spec(state, policy, now)
     if advice and advice.forecast:
         state = _update(state, forecast=advice.forecast)
+    if observation.fixed and not observation.replicas:
+        why = next(iter(observation.fixed.values())).why
+        state = pause(
+            state, f"Tuning is off, because {why}. Engines keep the knobs that they start with.", now
+        )
+        return _update(state, phase=Phase.DISABLED), []
+    if policy.defaults is None:
+        return pause(state, "Waiting for an engine to tell its defaults.", now), []
     if policy.mode is Mode.DISABLED:
         state = _update(state, phase=Phase.DISABLED, message="Tuning is off. The spec's knobs are in force.")
     elif state.trial is None:
@@ -113,7 +121,11 @@ def _consider_trial(
     if policy.mode is Mode.RECOMMEND:
         message = f"Untried, for {why}: {knobs}"
         return _update(
-            state, phase=Phase.RECOMMENDING, message=message, recommendation=knobs, patch=as_patch(knobs)
+            state,
+            phase=Phase.RECOMMENDING,
+            message=message,
+            recommendation=knobs,
+            patch=as_patch(knobs, policy),
         )
 
     trial = ActiveTrial(

@@ -12,7 +12,7 @@ from typing import TypeVar
 import aiohttp
 from pydantic import TypeAdapter
 
-from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.records import EngineReport, FixedKnobs, RequestRecord, StepRecord
 from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
@@ -30,7 +30,7 @@ _MOST_CHOICES = 128
 
 
 Page = TypeVar("Page", EngineReport, GatewayReport)
-_REPORT, _PAGE = TypeAdapter(EngineReport), TypeAdapter(GatewayReport)
+_REPORT, _PAGE, _FIXED = TypeAdapter(EngineReport), TypeAdapter(GatewayReport), TypeAdapter(FixedKnobs)
 
 
 @dataclass
@@ -39,6 +39,7 @@ class _Source:
 
     instance: str = ""
     is_silent: bool = False
+    fixed: FixedKnobs | None = None
     cursors: dict[str, int] = field(default_factory=dict)
     steps: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
 
@@ -54,6 +55,7 @@ class Monitor:
         # By trace id, until the gateway reports the request's end.
         self._records: dict[str, list[RequestRecord]] = {}
         self._first_tokens: dict[str, float] = {}
+        self._early: list[tuple[OutcomeRecord, float]] = []  # ended at a gateway, but not yet in its engine
 
     async def observe(
         self, engines: Mapping[str, str | None], gateways: Collection[str], token: str
@@ -67,16 +69,24 @@ class Monitor:
 
         if (size := _OUTCOMES_KEPT * min(max(1, len(engines)), _REPLICAS_AT_FULL_SIZE)) != self._ended.maxlen:
             self._ended = deque(self._ended, size)
-        still_open = []
+        waited, self._early, still_open = self._early, [], []
         for page, skew in filter(None, pages):
-            self._ended.extend(
-                _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
-                for each in page.ended
-            )
-            still_open += [_join(each, skew, self._first_tokens.get(each.id), ()) for each in page.open]
-        outcomes = [*self._ended, *still_open] if pages and all(pages) else None
+            for each in page.ended:
+                # vLLM's scheduler hears of a stop string only after the step that is running.
+                is_early = each.id in self._first_tokens and each.id not in self._records
+                (self._early if is_early and each.ending == "ok" else waited).append((each, skew))
+            still_open += [(each, skew) for each in page.open]
+        self._ended.extend(
+            _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
+            for each, skew in waited
+        )
+        unjoined = [
+            _join(each, skew, self._first_tokens.get(each.id), ()) for each, skew in self._early + still_open
+        ]
+        outcomes = [*self._ended, *unjoined] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
-        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
+        fixed = {name: found for name, url in urls.items() if (found := self._sources[url].fixed)}
+        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable, fixed)
 
     def forget_all_but(self, outcomes: int) -> None:
         """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
@@ -164,8 +174,9 @@ class Monitor:
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
-                reply.raise_for_status()
                 content, source.is_silent = await reply.read(), False
+                source.fixed = _FIXED.validate_json(content) if reply.status == 501 else None
+                reply.raise_for_status()
                 return adapter.validate_json(content)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             source.is_silent = isinstance(error, TimeoutError)

@@ -2,14 +2,14 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
-from setpoint_engine.core.records import StepRecord
+from setpoint_engine.core.records import FixedKnobs, StepRecord
 
 _RATE_SECONDS = 30
 _STEP_SECONDS_KEPT, _FEWEST_STEPS_KEPT = 90, 60
@@ -72,6 +72,7 @@ class Observation:
     replicas: Sequence[Replica]
     outcomes: Sequence[Outcome] | None  # None when a gateway didn't answer
     is_routable: bool = True  # a gateway has an engine to send requests to
+    fixed: Mapping[str, FixedKnobs] = field(default_factory=dict)  # by name, engines that can't be tuned
 
     def replica(self, name: str) -> Replica | None:
         return next((replica for replica in self.replicas if replica.name == name), None)

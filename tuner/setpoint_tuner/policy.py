@@ -28,8 +28,12 @@ class Policy:
     capacity: Capacity = field(default_factory=Capacity)
     subject: str = ""  # names the model and its resources; what was learned on another doesn't carry over
     hourly_price: float | None = None  # of one replica
+    defaults: Knobs | None = field(default_factory=Knobs)  # None until an engine has said what they are
+    set_at_start: frozenset[Knob] = frozenset()  # knobs that can't move while this engine runs
 
     def bounds(self, knob: Knob) -> tuple[float, float]:
+        if knob in self.set_at_start:
+            return (value := self.given.get(knob, (self.defaults or Knobs())[knob]), value)
         low = self.lowest.get(knob, LEAST_MEMORY if knob is Knob.MEMORY else 1)
         high = self.capacity.ceiling(knob)
         if knob is Knob.MEMORY:
@@ -54,4 +58,4 @@ class Policy:
 
     @property
     def start(self) -> Knobs:
-        return self.fit(Knobs(), self.given)
+        return self.fit(self.defaults or Knobs(), self.given)

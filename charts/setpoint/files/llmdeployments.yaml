@@ -69,11 +69,18 @@ spec:
                 - message: must be a Hugging Face id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER
                   rule: '!self.contains(''://'') || self.matches(r''^((pvc)://([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(?:/.*)?|(s3)://[a-z0-9][-a-z0-9.]+(?:/.*)?)$'')
                     && !(self + ''/'').contains(''/../'')'
+              runtime:
+                enum:
+                - setpoint
+                - vllm
+                type: string
+                default: setpoint
+                description: 'Which engine serves it: the bundled one, or a stock vLLM.'
               servedModelName:
                 maxLength: 256
                 type: string
                 x-kubernetes-validations:
-                - message: must have no spaces
+                - message: must be printable ASCII, with no spaces
                   rule: self.matches(r'^([!-~]+)$')
                 description: The model's name in requests. By default, spec.model.
               source:
@@ -82,7 +89,7 @@ spec:
                     maxLength: 256
                     type: string
                     x-kubernetes-validations:
-                    - message: must have no spaces
+                    - message: must be printable ASCII, with no spaces
                       rule: self.matches(r'^([!-~]+)$')
                     description: 'For the hub: a branch, tag or commit.'
                   tokenSecretRef:
@@ -121,7 +128,7 @@ spec:
                         maxLength: 256
                         type: string
                         x-kubernetes-validations:
-                        - message: must have no spaces
+                        - message: must be printable ASCII, with no spaces
                           rule: self.matches(r'^([!-~]+)$')
                         description: The bucket's region. By default us-east-1.
                     type: object
@@ -252,23 +259,42 @@ spec:
                   capacity:
                     properties:
                       maxNumSeqs:
-                        default: 1024
-                        description: The most that maxNumSeqs can be set to without a restart.
+                        description: The most that maxNumSeqs can be set to without a restart. By default 1024,
+                          or vLLM's own default.
                         maximum: 16777216
                         minimum: 1
                         type: integer
                       maxNumBatchedTokens:
-                        default: 32768
-                        description: The most that maxNumBatchedTokens can be set to without a restart.
+                        description: The same for maxNumBatchedTokens. By default 32768, or vLLM's own default.
                         maximum: 16777216
                         minimum: 1
                         type: integer
                     type: object
                     default: {}
                     description: What the knobs can move within. Changing it restarts the engines.
+                  extraArgs:
+                    items:
+                      maxLength: 4096
+                      type: string
+                      x-kubernetes-validations:
+                      - message: this flag is set by Setpoint
+                        messageExpression: self.find('^[^= .]*') + ' is set by Setpoint; use the field for it'
+                        rule: '![''--model'', ''--served-model-name'', ''--revision'', ''--max-num-seqs'', ''--max-num-active-seqs'',
+                          ''--max-num-batched-tokens'', ''--max-num-scheduled-tokens'', ''--long-prefill-token-threshold'',
+                          ''--long-prefill-token-threshold-adaptive'', ''--gpu-memory-utilization'', ''--device-memory-utilization'',
+                          ''--max-model-len'', ''--dtype'', ''--tensor-parallel-size'', ''-tp'', ''--api-key'',
+                          ''--config'', ''--scheduler-cls'', ''--scheduling-policy'', ''--host'', ''--port'', ''--uds'',
+                          ''--root-path'', ''--ssl-keyfile'', ''--ssl-certfile'', ''--grpc'', ''--headless'', ''--api-server-count'',
+                          ''-asc''].exists(flag, self.startsWith(''--'') ? flag.startsWith(self.find(''^[^= .]*'').replace(''_'',
+                          ''-'')) : self.startsWith(flag))'
+                    maxItems: 64
+                    type: array
+                    description: 'For runtime vllm: more arguments for `vllm serve`. A flag that a field sets is
+                      refused.'
                 type: object
                 default: {}
-                description: Engine settings. The four knobs apply live; the others restart the engines.
+                description: Engine settings. Knobs apply live, and the others restart engines. On vLLM, defaults
+                  are its own.
               tuning:
                 properties:
                   mode:
@@ -507,8 +533,8 @@ spec:
                       x-kubernetes-int-or-string: true
                   limits:
                     default: {}
-                    description: As in a Pod. nvidia.com/gpu asks for GPUs. Locally, memory sets the budget and
-                      cpu the threads.
+                    description: As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory and cpu
+                      limit our engine.
                     maxProperties: 16
                     type: object
                     x-kubernetes-validations:
@@ -535,8 +561,8 @@ spec:
                     maxLength: 512
                     pattern: ^([!-~]+)$
                     type: string
-                    description: 'The engine''s image. By default the operator''s: its CUDA one with GPUs, else
-                      its CPU one.'
+                    description: 'The engine''s image. By default the runtime''s: its CUDA one with GPUs, else its
+                      CPU one.'
                   imagePullSecrets:
                     items:
                       properties:
@@ -1266,10 +1292,32 @@ spec:
             type: object
             description: The model to serve, and how.
             x-kubernetes-validations:
-            - rule: '!has(self.engine.quantization) || !(''nvidia.com/gpu'' in self.resources.limits) || quantity(string(self.resources.limits[''nvidia.com/gpu''])).isLessThan(quantity(''1''))'
+            - rule: self.runtime == 'vllm' || !has(self.engine.extraArgs) || size(self.engine.extraArgs) == 0
+              message: 'engine.extraArgs is for runtime: vllm'
+            - rule: self.runtime != 'vllm' || !self.model.startsWith('-')
+              message: 'model must not start with a dash on runtime: vllm'
+            - rule: self.runtime != 'vllm' || !has(self.engine.quantization)
+              message: 'engine.quantization has no meaning on runtime: vllm; serve a quantized checkpoint, or put
+                --quantization in engine.extraArgs'
+            - rule: self.runtime != 'vllm' || self.engine.kernels in ['auto']
+              message: 'engine.kernels has no meaning on runtime: vllm; vLLM chooses its own'
+            - rule: self.runtime != 'vllm' || self.engine.admission in ['max-utilization']
+              message: 'engine.admission has no meaning on runtime: vllm; vLLM admits what fits'
+            - rule: self.runtime != 'vllm' || self.engine.preemptionMode in ['auto', 'recompute']
+              message: 'engine.preemptionMode has no meaning on runtime: vllm; vLLM always recomputes'
+            - rule: self.runtime != 'vllm' || !has(self.tuning.bounds.gpuMemoryUtilization.min)
+              message: 'tuning.bounds.gpuMemoryUtilization.min has no meaning on runtime: vllm; the memory share
+                is set at start, and isn''t tuned'
+            - rule: self.runtime != 'vllm' || !has(self.tuning.bounds.gpuMemoryUtilization.max)
+              message: 'tuning.bounds.gpuMemoryUtilization.max has no meaning on runtime: vllm; the memory share
+                is set at start, and isn''t tuned'
+            - rule: '!has(self.engine.quantization) || self.resources.limits.map(name, name.startsWith(''nvidia.com/gpu'')
+                || name.startsWith(''nvidia.com/mig-''), quantity(string(self.resources.limits[name])).asApproximateFloat()).sum()
+                < 1.0'
               message: engine.quantization is for CPUs; remove it, or ask for no GPU
-            - rule: '!(''nvidia.com/gpu'' in self.resources.limits) || quantity(string(self.resources.limits[''nvidia.com/gpu''])).isLessThan(quantity(''1''))
-                || quantity(string(self.resources.limits[''nvidia.com/gpu''])).asApproximateFloat() >= double(self.engine.tensorParallelSize)'
+            - rule: '[self.resources.limits.map(name, name.startsWith(''nvidia.com/gpu'') || name.startsWith(''nvidia.com/mig-''),
+                quantity(string(self.resources.limits[name])).asApproximateFloat()).sum()].all(gpus, gpus < 1.0
+                || gpus >= double(self.engine.tensorParallelSize))'
               message: 'engine.tensorParallelSize must be at most resources.limits[''nvidia.com/gpu'']: a rank needs
                 its own GPU'
             - rule: '!has(self.source.revision) && !has(self.source.tokenSecretRef) || !self.model.contains(''://'')
@@ -1279,6 +1327,24 @@ spec:
               message: source.s3 is for an s3:// model; remove it, or give such a model
             - rule: '!has(self.autoscaling) || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas'
               message: autoscaling.minReplicas must be at most autoscaling.maxReplicas
+            - rule: '!has(self.engine.maxNumSeqs) || self.engine.maxNumSeqs <= (has(self.engine.capacity.maxNumSeqs)
+                ? self.engine.capacity.maxNumSeqs : 1024)'
+              message: engine.maxNumSeqs must be at most engine.capacity.maxNumSeqs
+            - rule: '!has(self.tuning.bounds.maxNumSeqs.min) || self.tuning.bounds.maxNumSeqs.min <= (has(self.engine.capacity.maxNumSeqs)
+                ? self.engine.capacity.maxNumSeqs : 1024)'
+              message: tuning.bounds.maxNumSeqs.min must be at most engine.capacity.maxNumSeqs
+            - rule: '!has(self.engine.maxNumBatchedTokens) || self.engine.maxNumBatchedTokens <= (has(self.engine.capacity.maxNumBatchedTokens)
+                ? self.engine.capacity.maxNumBatchedTokens : 32768)'
+              message: engine.maxNumBatchedTokens must be at most engine.capacity.maxNumBatchedTokens
+            - rule: '!has(self.tuning.bounds.maxNumBatchedTokens.min) || self.tuning.bounds.maxNumBatchedTokens.min
+                <= (has(self.engine.capacity.maxNumBatchedTokens) ? self.engine.capacity.maxNumBatchedTokens : 32768)'
+              message: tuning.bounds.maxNumBatchedTokens.min must be at most engine.capacity.maxNumBatchedTokens
+            - rule: '!has(self.engine.chunkSize) || self.engine.chunkSize <= (has(self.engine.capacity.maxNumBatchedTokens)
+                ? self.engine.capacity.maxNumBatchedTokens : 32768)'
+              message: engine.chunkSize must be at most engine.capacity.maxNumBatchedTokens
+            - rule: '!has(self.tuning.bounds.chunkSize.min) || self.tuning.bounds.chunkSize.min <= (has(self.engine.capacity.maxNumBatchedTokens)
+                ? self.engine.capacity.maxNumBatchedTokens : 32768)'
+              message: tuning.bounds.chunkSize.min must be at most engine.capacity.maxNumBatchedTokens
             - rule: '!has(self.engine.maxNumSeqs) || !has(self.engine.maxNumBatchedTokens) || self.engine.maxNumSeqs
                 <= self.engine.maxNumBatchedTokens'
               message: engine.maxNumSeqs must be at most engine.maxNumBatchedTokens
@@ -1312,12 +1378,6 @@ spec:
             - rule: '!has(self.engine.maxNumSeqs) || !has(self.tuning.bounds.maxNumSeqs.max) || self.engine.maxNumSeqs
                 <= self.tuning.bounds.maxNumSeqs.max'
               message: engine.maxNumSeqs must be at most tuning.bounds.maxNumSeqs.max
-            - rule: '!has(self.engine.maxNumSeqs) || !has(self.engine.capacity.maxNumSeqs) || self.engine.maxNumSeqs
-                <= self.engine.capacity.maxNumSeqs'
-              message: engine.maxNumSeqs must be at most engine.capacity.maxNumSeqs
-            - rule: '!has(self.tuning.bounds.maxNumSeqs.min) || !has(self.engine.capacity.maxNumSeqs) || self.tuning.bounds.maxNumSeqs.min
-                <= self.engine.capacity.maxNumSeqs'
-              message: tuning.bounds.maxNumSeqs.min must be at most engine.capacity.maxNumSeqs
             - rule: '!has(self.tuning.bounds.maxNumBatchedTokens.min) || !has(self.tuning.bounds.maxNumBatchedTokens.max)
                 || self.tuning.bounds.maxNumBatchedTokens.min <= self.tuning.bounds.maxNumBatchedTokens.max'
               message: tuning.bounds.maxNumBatchedTokens.min must be at most tuning.bounds.maxNumBatchedTokens.max
@@ -1327,12 +1387,6 @@ spec:
             - rule: '!has(self.engine.maxNumBatchedTokens) || !has(self.tuning.bounds.maxNumBatchedTokens.max) ||
                 self.engine.maxNumBatchedTokens <= self.tuning.bounds.maxNumBatchedTokens.max'
               message: engine.maxNumBatchedTokens must be at most tuning.bounds.maxNumBatchedTokens.max
-            - rule: '!has(self.engine.maxNumBatchedTokens) || !has(self.engine.capacity.maxNumBatchedTokens) ||
-                self.engine.maxNumBatchedTokens <= self.engine.capacity.maxNumBatchedTokens'
-              message: engine.maxNumBatchedTokens must be at most engine.capacity.maxNumBatchedTokens
-            - rule: '!has(self.tuning.bounds.maxNumBatchedTokens.min) || !has(self.engine.capacity.maxNumBatchedTokens)
-                || self.tuning.bounds.maxNumBatchedTokens.min <= self.engine.capacity.maxNumBatchedTokens'
-              message: tuning.bounds.maxNumBatchedTokens.min must be at most engine.capacity.maxNumBatchedTokens
             - rule: '!has(self.tuning.bounds.chunkSize.min) || !has(self.tuning.bounds.chunkSize.max) || self.tuning.bounds.chunkSize.min
                 <= self.tuning.bounds.chunkSize.max'
               message: tuning.bounds.chunkSize.min must be at most tuning.bounds.chunkSize.max
@@ -1342,12 +1396,6 @@ spec:
             - rule: '!has(self.engine.chunkSize) || !has(self.tuning.bounds.chunkSize.max) || self.engine.chunkSize
                 <= self.tuning.bounds.chunkSize.max'
               message: engine.chunkSize must be at most tuning.bounds.chunkSize.max
-            - rule: '!has(self.engine.chunkSize) || !has(self.engine.capacity.maxNumBatchedTokens) || self.engine.chunkSize
-                <= self.engine.capacity.maxNumBatchedTokens'
-              message: engine.chunkSize must be at most engine.capacity.maxNumBatchedTokens
-            - rule: '!has(self.tuning.bounds.chunkSize.min) || !has(self.engine.capacity.maxNumBatchedTokens) ||
-                self.tuning.bounds.chunkSize.min <= self.engine.capacity.maxNumBatchedTokens'
-              message: tuning.bounds.chunkSize.min must be at most engine.capacity.maxNumBatchedTokens
             - rule: '!has(self.tuning.bounds.gpuMemoryUtilization.min) || !has(self.tuning.bounds.gpuMemoryUtilization.max)
                 || self.tuning.bounds.gpuMemoryUtilization.min <= self.tuning.bounds.gpuMemoryUtilization.max'
               message: tuning.bounds.gpuMemoryUtilization.min must be at most tuning.bounds.gpuMemoryUtilization.max
@@ -1401,6 +1449,10 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: The promoted knobs, and recent trials.
+              engineDefaults:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: 'On vLLM: the capacity and the memory share that it chose for its device.'
               autoscaling:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true

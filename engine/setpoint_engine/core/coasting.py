@@ -30,8 +30,7 @@ class CoastingScheduler(Scheduler):
         """For how many steps in a row the plan would stay as it is, if nothing arrived."""
         if plan.admitted or plan.preemptions:
             return 1
-        steps = self._due[0][0] - self.steps_done if self._due else sys.maxsize
-        budget = self.knobs.max_num_batched_tokens
+        steps, budget = self._steps_until_due(), self.knobs.max_num_batched_tokens
         for chunk in plan.chunks:
             # A grant changes when the gap falls to the budget, and again for the last chunk.
             gap, size = self._unfinished[chunk.request_id].gap, len(chunk.tokens)
@@ -59,6 +58,9 @@ class CoastingScheduler(Scheduler):
                     self.finish(request)
                     ended.append(request)
         return ended
+
+    def _steps_until_due(self) -> int:
+        return self._due[0][0] - self.steps_done if self._due else sys.maxsize
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
         if len(self.running) > self.knobs.max_num_batched_tokens:  # they must take turns

@@ -8,6 +8,11 @@ from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 
 
+class Runtime(StrEnum):
+    SETPOINT = "setpoint"
+    VLLM = "vllm"
+
+
 class Admission(StrEnum):
     MAX_UTILIZATION = "max-utilization"  # admit what fits now, and preempt when short
     NO_EVICT = "no-evict"  # reserve each request's worst case
@@ -42,6 +47,10 @@ class SchedulerConfig:
     swap: SwapConfig = field(default_factory=SwapConfig)
     chunked_prefill: bool = True
     prefix_caching: bool = True
+    # Whose scheduling rules the twin replays, and where those differ between vLLMs.
+    runtime: Runtime = Runtime.SETPOINT
+    schedules_ahead: bool = False  # a step is planned while the one before it runs
+    chunks_lone_prompts: bool = True
 
     def check(self, knobs: Knobs) -> None:
         self.capacity.check(knobs)

@@ -86,6 +86,10 @@ class Capacity:
             return 1.0
         return self.max_num_seqs if knob is Knob.SEQUENCES else self.max_num_batched_tokens
 
+    def in_full(self, share: float) -> Knobs:
+        budget = self.max_num_batched_tokens
+        return Knobs(min(self.max_num_seqs, budget), budget, budget, share)
+
     def check(self, knobs: Knobs) -> None:
         for knob in Knob:
             if knobs[knob] > self.ceiling(knob):

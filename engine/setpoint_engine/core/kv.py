@@ -18,10 +18,8 @@ class KVCache:
         self._blocks_for = config.memory.blocks_for
 
     def try_admit(self, request: Request, plan: StepPlan) -> bool:
-        """Takes blocks for all its known tokens at once, so that a prefill never runs short midway."""
         hits = self._prefix_hits(request)
-        optimistic = self._config.admission is Admission.MAX_UTILIZATION
-        fresh = self._blocks_for(len(request.tokens) if optimistic else request.most_kv_tokens) - len(hits)
+        fresh = self._blocks_for(self._tokens_to_fit(request)) - len(hits)
         revived = sum(self.pool.references(block) == 0 for block in hits)
         # An empty pool takes any request: each one fitted when it was accepted.
         if self.pool.used and self.pool.used + fresh + revived > self.pool.limit:
@@ -29,7 +27,8 @@ class KVCache:
 
         for block in hits:
             self.pool.share(block)
-        request.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
+        reserved = self._blocks_for(self._tokens_to_reserve(request))
+        request.blocks = hits + [self.pool.allocate() for _ in range(reserved - len(hits))]
         request.block_ceiling = max(self.pool.limit, self._blocks_for(request.most_kv_tokens))
         plan.swap_in += list(zip(request.swapped_blocks, request.blocks, strict=False))[len(hits) :]
         self._drop_swapped(request)
@@ -74,6 +73,14 @@ class KVCache:
             self.pool.release(block)
         request.blocks = []
         self._drop_swapped(request)
+
+    def _tokens_to_fit(self, request: Request) -> int:
+        is_optimistic = self._config.admission is Admission.MAX_UTILIZATION
+        return len(request.tokens) if is_optimistic else request.most_kv_tokens
+
+    def _tokens_to_reserve(self, request: Request) -> int:
+        """All at once, so that a prefill never runs short midway."""
+        return self._tokens_to_fit(request)
 
     def _drop_swapped(self, request: Request) -> None:
         for block in request.swapped_blocks:

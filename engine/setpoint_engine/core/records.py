@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Generic, Literal, TypeVar
 
 from setpoint_engine.core.config import SchedulerConfig
-from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
@@ -65,21 +65,34 @@ class EngineReport:
     first_tokens: dict[str, float]  # of open requests, by trace id: seconds from arrival
 
 
+@dataclass(frozen=True)
+class FixedKnobs:
+    """The answer from `/admin`, with status 501, of an engine that serves but can't be tuned."""
+
+    why: str
+    knobs: Knobs
+    capacity: Capacity
+
+
 class Ring(Generic[Record]):
     """The newest records, read by cursor: the count of records ever appended."""
 
     def __init__(self, size: int) -> None:
-        self._records: deque[Record] = deque(maxlen=size)
-        self._appended = 0
+        self._records: deque[tuple[int, Record]] = deque(maxlen=size)  # each with the cursor past it
 
     def append(self, record: Record) -> None:
-        self._records.append(record)
-        self._appended += 1
+        self._records.append((self._appended + 1, record))
 
     def since(self, cursor: int, limit: int) -> tuple[list[Record], int]:
         """The newest `limit` records past the cursor, and the cursor to pass next."""
-        unread = min(max(0, self._appended - cursor), limit)
-        return list(islice(reversed(self._records), unread))[::-1], self._appended
+        records = self._records.copy()  # in one piece, since another thread may append
+        appended = records[-1][0] if records else 0
+        unread = islice(reversed(records), min(max(0, appended - cursor), limit))
+        return [record for _, record in unread][::-1], appended
+
+    @property
+    def _appended(self) -> int:
+        return self._records[-1][0] if self._records else 0
 
 
 class PrefillRate:

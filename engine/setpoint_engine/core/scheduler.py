@@ -152,12 +152,7 @@ class Scheduler:
         for request, tokens in grants.items():
             extra = min(room, max(0, min(request.gap, self.knobs.chunk_size) - tokens))
             room -= extra
-            tokens += extra
-            if tokens < request.gap and tokens == self.knobs.chunk_size:
-                plan.held_by.add(Knob.CHUNK)
-            self._grant(request, tokens, plan)
-            plan.prefill_tokens += tokens
-            plan.prefill_context += tokens * (2 * request.computed + tokens + 1) // 2
+            self._grant_prefill(request, tokens + extra, plan)
         if not room:
             plan.held_by.add(Knob.BUDGET)
 
@@ -187,6 +182,13 @@ class Scheduler:
 
     def _stop(self, request: Request) -> None:
         self.running.remove(request)
+
+    def _grant_prefill(self, request: Request, tokens: int, plan: StepPlan) -> None:
+        if tokens < request.gap and tokens == self.knobs.chunk_size:
+            plan.held_by.add(Knob.CHUNK)
+        self._grant(request, tokens, plan)
+        plan.prefill_tokens += tokens
+        plan.prefill_context += tokens * (2 * request.computed + tokens + 1) // 2
 
     def _grant(self, request: Request, tokens: int, plan: StepPlan) -> None:
         start, end = request.computed, request.computed + tokens

@@ -41,7 +41,6 @@ logger = logging.getLogger(__name__)
 _KEY_SECONDS = 10  # tenants' Secrets are read by name: watching them would mean holding everyone's
 _LOOKS_FOR_NEW_SECRETS = 6
 _REFUSAL_SECONDS = 15
-_STUCK_SECONDS = 600
 _MOST_CREATING = 8
 
 
@@ -74,14 +73,14 @@ class KubeBackend:
         self._in_place: object = None  # all that the last complete `ensure` depended on
         self._refusal: tuple[object, StalledError, float] | None = None
 
-    async def ensure(self, spec: Spec, knobs: Knobs) -> None:
+    async def ensure(self, spec: Spec, knobs: Knobs | None) -> None:
         if not self._cluster.mirror.has_read(self._owner.namespace):  # every child would seem to be missing
             raise PermissionError("the operator can't list its children in this namespace")
         await self._read_keys(spec)
         self._token = self._token or await self._find_token()
         works = any(not engine.problem for engine in self._members(ENGINE))
         running = self._deployment(ENGINE) if works else None  # a default image that fails isn't kept
-        situation = Situation(knobs, self._token, self._keys, running, self._stuck())
+        situation = Situation(knobs, self._token, self._keys, running)
         family = self._cluster.mirror.family(self._owner)
         inputs = spec, situation, [child for (kind, _), child in family.items() if kind != "Pod"]
         if inputs == self._in_place:
@@ -267,14 +266,3 @@ class KubeBackend:
         deployment = self._deployment(component)
         digest = template_digest(deployment["spec"]["template"]) if deployment else None
         return [pods.as_member(pod, digest, self._cluster.clock()) for pod in self._pods(component)]
-
-    def _stuck(self) -> frozenset[str]:
-        now = self._cluster.clock()
-        long_ago = now - _STUCK_SECONDS
-
-        def is_stuck(component: str) -> bool:
-            refused = pods.refused_since(self._deployment(component) or {})
-            failing = [pods.failing_since(pod, now) for pod in self._pods(component)]
-            return any(since is not None and since < long_ago for since in (refused, *failing))
-
-        return frozenset(filter(is_stuck, (ENGINE, GATEWAY)))

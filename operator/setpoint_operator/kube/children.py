@@ -16,6 +16,8 @@ from setpoint_operator.kube.objects import (
     Owner,
     disruption_budget,
 )
+from setpoint_operator.runtimes import policy_of
+from setpoint_operator.runtimes.interface import Images
 from setpoint_operator.spec import Spec
 from setpoint_operator.tenancy import TenantKeys
 
@@ -31,17 +33,17 @@ class Installation:
     gateway_image: str
     operator_namespace: str | None = None
     scraper_namespaces: tuple[str, ...] = ()
+    is_ipv6: bool = False  # of pods' first addresses
 
 
 @dataclass(frozen=True)
 class Situation:
     """What the children depend on, besides the spec."""
 
-    knobs: Knobs
+    knobs: Knobs | None
     token: str
     keys: TenantKeys
     running: Object | None = None  # the engines' Deployment, while it has a working pod
-    stuck: frozenset[str] = frozenset()  # components with a pod that has long failed to start
 
 
 def children(owner: Owner, spec: Spec, now: Situation, installation: Installation) -> list[Object]:
@@ -49,21 +51,22 @@ def children(owner: Owner, spec: Spec, now: Situation, installation: Installatio
     secret = owner.secret(ADMIN, {TOKEN_KEY: now.token})
     if owner.token_issue:
         secret["metadata"]["annotations"] = {TOKEN_ISSUE_ANNOTATION: owner.token_issue}
-    image = installation.cuda_image if spec.resources.gpus else installation.engine_image
+    images = Images(installation.engine_image, installation.cuda_image)
     guarded = (ENGINE, GATEWAY) if spec.gateway.replicas > 1 else (ENGINE,)
     return [
         service(owner),  # its name is the likeliest to be taken, and then nothing else is made
         secret,
         _network_policy(owner, installation),
-        *engine_objects(owner, spec, now.knobs, image, now.running),
+        *engine_objects(owner, spec, now.knobs, images, now.running, is_ipv6=installation.is_ipv6),
         *gateway_objects(owner, spec, now.keys, installation.gateway_image),
-        *(disruption_budget(owner, each, gives_way=each in now.stuck) for each in guarded),
+        *(disruption_budget(owner, each) for each in guarded),
     ]
 
 
 def preview(name: str, namespace: str, spec: Spec, installation: Installation) -> list[Object]:
     """The children of a new resource, less what only a cluster knows: Secrets' data, and the owner's uid."""
-    situation = Situation(spec.policy().start, "", TenantKeys({}, {}))
+    policy = policy_of(spec, None)
+    situation = Situation(policy.start if policy.defaults else None, "", TenantKeys({}, {}))
     objects = children(
         Owner(name, namespace, ""), spec.with_replicas(spec.first_replicas), situation, installation
     )

@@ -5,21 +5,25 @@ from typing import Any
 
 import yaml
 
-from setpoint_engine.core.knobs import Knob
-from setpoint_operator.pod_spec import GPU
+from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_operator.pod_spec import ANY_GPU
 from setpoint_operator.rules import cel
 from setpoint_operator.spec import (
     GROUP,
     INT8_ON_A_GPU,
     KIND,
+    MODEL_LIKE_A_FLAG,
     NAME_PATTERN,
     NAME_RULE,
+    NOT_FOR_VLLM,
     NOT_IN_S3,
     NOT_ON_THE_HUB,
+    ONLY_FOR_VLLM,
     PLURAL,
     TOO_FEW_GPUS,
     VERSION,
     Spec,
+    not_for_vllm,
 )
 from setpoint_operator.status import Status
 
@@ -121,11 +125,13 @@ def _structural(schema: Schema, definitions: Schema) -> Schema:
 
 
 def _spec_rules() -> list[Schema]:
-    gpus = f"quantity(string(self.resources.limits['{GPU}']))"
-    has_none = f"!('{GPU}' in self.resources.limits) || {gpus}.isLessThan(quantity('1'))"
+    is_gpu = " || ".join(f"name.startsWith('{start}')" for start in ANY_GPU)
+    count = "quantity(string(self.resources.limits[name])).asApproximateFloat()"
+    gpus = f"self.resources.limits.map(name, {is_gpu}, {count}).sum()"
     rules = {
-        INT8_ON_A_GPU: f"!has(self.engine.quantization) || {has_none}",
-        TOO_FEW_GPUS: f"{has_none} || {gpus}.asApproximateFloat() >= double(self.engine.tensorParallelSize)",
+        **_runtime_rules(),
+        INT8_ON_A_GPU: f"!has(self.engine.quantization) || {gpus} < 1.0",
+        TOO_FEW_GPUS: f"[{gpus}].all(gpus, gpus < 1.0 || gpus >= double(self.engine.tensorParallelSize))",
         NOT_ON_THE_HUB: "!has(self.source.revision) && !has(self.source.tokenSecretRef)"
         " || !self.model.contains('://') && !self.model.startsWith('/')",
         NOT_IN_S3: "!has(self.source.s3) || self.model.startsWith('s3://')",
@@ -133,6 +139,18 @@ def _spec_rules() -> list[Schema]:
         " || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas",
     }
     return [*({"rule": rule, "message": message} for message, rule in rules.items()), *_knob_rules()]
+
+
+def _runtime_rules() -> dict[str, str]:
+    rules = {
+        ONLY_FOR_VLLM: "self.runtime == 'vllm' || !has(self.engine.extraArgs)"
+        " || size(self.engine.extraArgs) == 0",
+        MODEL_LIKE_A_FLAG: "self.runtime != 'vllm' || !self.model.startsWith('-')",
+    }
+    for field, (harmless, _) in NOT_FOR_VLLM.items():
+        is_harmless = f"self.{field} in {list(harmless)}" if harmless else f"!has(self.{field})"
+        rules[not_for_vllm(field)] = f"self.runtime != 'vllm' || {is_harmless}"
+    return rules
 
 
 def _knob_rules() -> list[Schema]:
@@ -143,18 +161,18 @@ def _knob_rules() -> list[Schema]:
         for less in (f"engine.{knob}", f"tuning.bounds.{knob}.min")
         for more in (f"engine.{Knob.BUDGET}", f"tuning.bounds.{Knob.BUDGET}.max")
     ]
+    rules: dict[tuple[str, str], str] = {}
     for knob in Knob:
         value, low, high = f"engine.{knob}", f"tuning.bounds.{knob}.min", f"tuning.bounds.{knob}.max"
         ordered += [(low, high), (low, value), (value, high)]
         if knob is not Knob.MEMORY:
             ceiling = f"engine.capacity.{knob if knob is Knob.SEQUENCES else Knob.BUDGET}"
-            ordered += [(value, ceiling), (low, ceiling)]
+            most = f"(has(self.{ceiling}) ? self.{ceiling} : {Capacity().ceiling(knob)})"
+            rules |= {(less, ceiling): f"!has(self.{less}) || self.{less} <= {most}" for less in (value, low)}
+    for less, more in ordered:
+        rules[less, more] = f"!has(self.{less}) || !has(self.{more}) || self.{less} <= self.{more}"
     return [
-        {
-            "rule": f"!has(self.{less}) || !has(self.{more}) || self.{less} <= self.{more}",
-            "message": f"{less} must be at most {more}",
-        }
-        for less, more in ordered
+        {"rule": rule, "message": f"{less} must be at most {more}"} for (less, more), rule in rules.items()
     ]
 
 

@@ -1,7 +1,17 @@
 """The gateway's objects. It watches engine Pods itself, so serving goes on while the operator is down."""
 
 from setpoint_gateway.config import PodSelector
-from setpoint_operator.kube.objects import ENGINE, GATEWAY, PORT, RBAC, Object, Owner, deployment, probe
+from setpoint_operator.kube.objects import (
+    ENGINE,
+    GATEWAY,
+    PORT,
+    RBAC,
+    Object,
+    Owner,
+    deployment,
+    evictable,
+    probe,
+)
 from setpoint_operator.spec import Spec
 from setpoint_operator.tenancy import TenantKeys
 from setpoint_operator.workloads import gateway_settings
@@ -40,7 +50,7 @@ def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> l
         ),
         # A Secret, because a weak key can be guessed from its digest.
         owner.secret(GATEWAY, {_CONFIG_FILE: config.model_dump_json(exclude_defaults=True)}),
-        deployment(owner, GATEWAY, spec.gateway.replicas, container, pod),
+        deployment(owner, GATEWAY, spec.gateway.replicas, container, pod, annotations=evictable([])),
     ]
 
 

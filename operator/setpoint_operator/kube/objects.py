@@ -2,13 +2,13 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 from setpoint_operator.spec import API_VERSION, GROUP, KIND
-from setpoint_operator.workloads import ADMIN_TOKEN_VARIABLE
 
 Object = dict[str, Any]
 
@@ -81,10 +81,10 @@ def probe(path: str, *, period: int, failures: int) -> Object:
 
 
 def hardened(name: str, container: Object) -> Object:
-    """A `setpoint` container, at the `restricted` Pod Security level."""
+    """At the `restricted` Pod Security level. By default, it runs `setpoint`."""
     return container | {
         "name": name,
-        "command": ["setpoint"],
+        "command": container.get("command", ["setpoint"]),
         # The kubelet would expand $(NAME) in a user's text.
         "args": [argument.replace("$", "$$") for argument in container["args"]],
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, *container.get("volumeMounts", [])],
@@ -95,6 +95,12 @@ def hardened(name: str, container: Object) -> Object:
             "capabilities": {"drop": ["ALL"]},
         },
     }
+
+
+def evictable(volumes: Sequence[Object]) -> dict[str, str]:
+    """An annotation. Without it, the cluster autoscaler keeps any node whose pod has an emptyDir."""
+    names = ["scratch", *(volume["name"] for volume in volumes if "emptyDir" in volume)]
+    return {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": ",".join(names)}
 
 
 def deployment(
@@ -143,11 +149,11 @@ def deployment(
     return owner.child("Deployment", component, spec=spec)
 
 
-def disruption_budget(owner: Owner, component: str, *, gives_way: bool) -> Object:
-    """One pod at a time. It gives way when a replacement can't start, or it would block a drain for good."""
+def disruption_budget(owner: Owner, component: str) -> Object:
+    """One pod at a time."""
     spec = {
         "selector": {"matchLabels": owner.labels(component)},
-        "maxUnavailable": "100%" if gives_way else 1,
+        "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
     return owner.child("PodDisruptionBudget", component, spec=spec)

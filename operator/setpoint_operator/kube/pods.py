@@ -9,6 +9,8 @@ from setpoint_operator.workloads import Member, explain_exit
 
 _STARTING = ("ContainerCreating", "PodInitializing")
 _LONGEST_CREATION_MINUTES = 20  # a CUDA image is gigabytes
+_NEW_NODE_SECONDS = 600  # for a cluster to add one
+_STOPPED_FROM_OUTSIDE = (0, 137, 143, 255)  # exit codes, as after its node's reboot
 _EVICTION_SECONDS = 1800  # an evicted Pod stays listed for far longer than it explains anything
 
 
@@ -26,7 +28,7 @@ def is_leaving(pod: Object) -> bool:
 
 
 def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
-    status = pod.get("status", {})
+    status, scheduled = pod.get("status", {}), _condition(pod, "PodScheduled")
     ready = _condition(pod, "Ready").get("status") == "True"
     return Member(
         name=pod["metadata"]["name"],
@@ -34,13 +36,9 @@ def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
         ready=ready,
         is_current=template_digest(pod) == current_digest,
         problem=None if ready else _problem(pod, now),
-        lacks_room="Insufficient" in _condition(pod, "PodScheduled").get("message", ""),
+        lacks_room="Insufficient" in scheduled.get("message", ""),
+        awaits_node=_awaits_node(scheduled, now),
     )
-
-
-def failing_since(pod: Object, now: float) -> float | None:
-    since = _condition(pod, "Ready").get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
-    return datetime.fromisoformat(since).timestamp() if as_member(pod, None, now).problem else None
 
 
 def latest_eviction(pods: Iterable[Object], now: float) -> str | None:
@@ -63,11 +61,6 @@ def refusal_of(deployment: Object) -> str | None:
     return failure.get("message") if failure.get("status") == "True" else None
 
 
-def refused_since(deployment: Object) -> float | None:
-    since = _condition(deployment, "ReplicaFailure").get("lastTransitionTime")
-    return datetime.fromisoformat(since).timestamp() if since and refusal_of(deployment) else None
-
-
 def _condition(obj: Object, kind: str) -> Object:
     return next((each for each in obj.get("status", {}).get("conditions", []) if each["type"] == kind), {})
 
@@ -82,18 +75,33 @@ def _problem(pod: Object, now: float) -> str | None:
         waiting = state.get("waiting", {})
         if waiting.get("reason") not in (None, "CrashLoopBackOff", *_STARTING):
             return f"{waiting['reason']}: {waiting.get('message', '')}"
-        if ended := state.get("terminated") or container.get("lastState", {}).get("terminated"):
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        if ended and ("running" not in state or _was_its_own_fault(ended)):
             return _why_it_ended(ended)
     # A volume that can't be mounted shows only in Events, and the kubelet tries for ever.
     first: Object = next(iter((*unfinished, *status.get("containerStatuses", []))), {})
-    since = _condition(pod, "Initialized").get("lastTransitionTime")
-    waited = now - datetime.fromisoformat(since).timestamp() if since else 0
+    waited = _age(_condition(pod, "Initialized"), now)
     if "waiting" in first.get("state", {}) and waited > 60 * _LONGEST_CREATION_MINUTES:
         return (
             f"it hasn't started in {_LONGEST_CREATION_MINUTES} minutes. A volume may not mount, such as a"
             " ReadWriteOnce claim that another node holds; `kubectl describe pod` has the cause"
         )
     return None
+
+
+def _awaits_node(scheduled: Object, now: float) -> bool:
+    lacks_claim = "not found" in scheduled.get("message", "")  # no new node would help
+    is_young = _age(scheduled, now) < _NEW_NODE_SECONDS
+    return scheduled.get("reason") == "Unschedulable" and is_young and not lacks_claim
+
+
+def _age(condition: Object, now: float) -> float:
+    since = condition.get("lastTransitionTime")
+    return now - datetime.fromisoformat(since).timestamp() if since else 0
+
+
+def _was_its_own_fault(ended: Object) -> bool:
+    return ended.get("reason") == "OOMKilled" or ended.get("exitCode") not in _STOPPED_FROM_OUTSIDE
 
 
 def _why_it_ended(ended: Object) -> str:

@@ -9,19 +9,21 @@ from hashlib import sha256
 import aiohttp
 
 from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 from setpoint_gateway.config import GatewayConfig
 from setpoint_operator.backend import StalledError
 from setpoint_operator.local.child import Child
+from setpoint_operator.local.engines import engine_process, with_runtime
 from setpoint_operator.local.environment import Secrets, engine_environment, fetch_environment
 from setpoint_operator.local.store import Saved, Store
+from setpoint_operator.runtimes import runtime_of
+from setpoint_operator.runtimes.bundled import SETPOINT
 from setpoint_operator.source import claim_of, download_name, is_in_s3
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
 from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import (
-    ADMIN_TOKEN_VARIABLE,
     Workloads,
-    engine_arguments,
     gateway_settings,
     live_variables,
 )
@@ -50,7 +52,11 @@ class LocalBackend:
         self._config_path = self._folder / "gateway.json"
         self._config: GatewayConfig | None = None
         self._gateway = Child(
-            "gateway", "gateway", [f"--config={self._config_path}"], self._folder / "gateway.log", host, port
+            "gateway",
+            lambda listening: [*SETPOINT, "gateway", *listening, f"--config={self._config_path}"],
+            self._folder / "gateway.log",
+            host,
+            port,
         )
         self._engines: dict[str, Child] = {}
         self._wanted: list[str] = []
@@ -62,7 +68,7 @@ class LocalBackend:
     def children(self) -> list[Child]:
         return [self._gateway, *self._engines.values(), *self._draining, *filter(None, [self._download])]
 
-    async def ensure(self, spec: Spec, knobs: Knobs) -> None:
+    async def ensure(self, spec: Spec, knobs: Knobs | None) -> None:
         self._keys = tenant_keys(spec.tenants, self.secrets)
         if not self._config:
             write_atomically(self._folder / "admin-token", self._token, is_private=True)
@@ -72,8 +78,10 @@ class LocalBackend:
             self._ensure_gateway(spec)
 
     async def workloads(self) -> Workloads:
-        started = [child for child in (self._gateway, *self._engines.values()) if child.url]
-        await asyncio.gather(*(child.probe(self._session) for child in started))
+        probes = [engine.probe(self._session) for engine in self._engines.values() if engine.url]
+        if self._gateway.url:  # by a route that needs our token, since another `up` may have won the port
+            probes.append(self._gateway.probe(self._session, "/admin/health", self._token))
+        await asyncio.gather(*probes)
         engines = [
             engine.as_member(is_current=name in self._wanted) for name, engine in self._engines.items()
         ]
@@ -105,12 +113,12 @@ class LocalBackend:
             if self._config:  # on a full disk, one that has died comes back with the last that was written
                 self._gateway.keep_running({ADMIN_TOKEN_VARIABLE: self._token})
 
-    def _ensure_engines(self, spec: Spec, knobs: Knobs) -> None:
+    def _ensure_engines(self, spec: Spec, knobs: Knobs | None) -> None:
         if claim_of(spec.model):
             raise StalledError("InvalidSpec", "a pvc:// model needs a cluster; here, give its folder")
-        variables = engine_environment(spec, self.secrets)
+        variables = with_runtime(spec, engine_environment(spec, self.secrets), self._folder)
         folder = str(self._folder / download_name(spec.model, spec.source)) if is_in_s3(spec.model) else None
-        arguments = engine_arguments(spec, folder)
+        arguments = runtime_of(spec).arguments(spec, folder, ())
         # As on a cluster, a new reference restarts engines, and a new value behind it doesn't.
         references = spec.pod.env, spec.source.token_secret_ref
         revision = sha256(repr((arguments, references)).encode()).hexdigest()[:6]
@@ -120,9 +128,7 @@ class LocalBackend:
         environment = variables | live_variables(spec, knobs) | {ADMIN_TOKEN_VARIABLE: self._token}
         for name in self._wanted:
             if name not in self._engines:
-                self._engines[name] = Child(
-                    name, "serve", arguments, self._folder / f"{name}.log", "127.0.0.1", None
-                )
+                self._engines[name] = engine_process(name, spec, folder, self._folder / f"{name}.log")
             self._engines[name].keep_running(environment)
         self._retire_old_engines()
 
@@ -134,7 +140,11 @@ class LocalBackend:
         if folder is None:
             return True
         self._download = self._download or Child(
-            folder, "fetch", ["--", spec.model, folder], self._folder / "fetch.log", None, None
+            folder,
+            lambda _: [*SETPOINT, "fetch", "--", spec.model, folder],
+            self._folder / "fetch.log",
+            None,
+            None,
         )
         self._download.keep_running(fetch_environment(spec, self.secrets))
         return self._download.has_succeeded

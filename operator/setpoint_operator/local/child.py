@@ -1,28 +1,38 @@
-"""One supervised `setpoint` process: started, probed, and started again when it dies or hangs."""
+"""One supervised process: started, probed, and started again when it dies or hangs."""
 
 import os
+import signal
 import socket
 import subprocess
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
+import psutil
 
+from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 from setpoint_gateway.config import pod_url
-from setpoint_operator.workloads import Member, explain_exit
+from setpoint_operator.workloads import LOAD_SECONDS, Member, explain_exit
 
-# Tells the child to stop when its stdin closes, which happens however we die.
-SUPERVISED_VARIABLE = "SETPOINT_SUPERVISED"
-_REFUSED_SETTINGS = 2  # the command's exit code for bad input
+Command = Callable[[Sequence[str]], Sequence[str]]  # given the flags that say where to listen
+
 _FAILED_PROBES_UNTIL_KILL = 5
+_FROZEN_SECONDS = 60  # of loading with no processor time used; even a download uses some
 _LONGEST_BACKOFF_SECONDS = 30
 
 
 class Child:
     def __init__(
-        self, name: str, command: str, arguments: Sequence[str], log: Path, host: str | None, port: int | None
+        self,
+        name: str,
+        command: Command,
+        log: Path,
+        host: str | None,
+        port: int | None,
+        *,
+        refusal_codes: Sequence[int] = (2,),
     ) -> None:
         """With no host it is a job: it listens nowhere, and runs until it has succeeded once."""
         self.has_succeeded = False
@@ -31,19 +41,15 @@ class Child:
         self.problem: str | None = None
         self.refused_settings = False
         self.url = ""
-        self._command, self._arguments, self._log, self._host, self._port = (
-            command,
-            arguments,
-            log,
-            host,
-            port,
-        )
+        self._command, self._log, self._host, self._port = command, log, host, port
+        self._refusal_codes = refusal_codes
         self._process: subprocess.Popen[bytes] | None = None
-        self._last_port = 0
+        self._last_port = self._log_start = 0
         self._has_answered = False
         self._failed_probes = 0
         self._crashes = 0
-        self._next_start = 0.0
+        self._next_start = self._started_at = 0.0
+        self._last_work = (0.0, 0.0)  # the processor time used, and when that last changed
 
     @property
     def is_alive(self) -> bool:
@@ -60,17 +66,22 @@ class Child:
         if self._process is None and not self.has_succeeded and time.monotonic() >= self._next_start:
             self._start(environment)
 
-    async def probe(self, session: aiohttp.ClientSession) -> None:
+    async def probe(self, session: aiohttp.ClientSession, path: str = "/health", token: str = "") -> None:
+        headers, timeout = (
+            {"Authorization": f"Bearer {token}"} if token else {},
+            aiohttp.ClientTimeout(total=2),
+        )
         try:
-            async with session.get(f"{self.url}/health", timeout=aiohttp.ClientTimeout(total=2)) as reply:
+            async with session.get(self.url + path, headers=headers, timeout=timeout) as reply:
                 self.ready = reply.status == 200 and self.is_alive
         except (aiohttp.ClientError, TimeoutError):
             self.ready = False
         if self.ready:
             self._has_answered, self._failed_probes, self._crashes, self.problem = True, 0, 0, None
-        elif self._has_answered:  # until then it is loading, for as long as that takes
-            self._failed_probes += 1
-            if self._failed_probes >= _FAILED_PROBES_UNTIL_KILL and self._process:
+        elif self._process and self.is_alive:
+            self._failed_probes += self._has_answered
+            is_hung = self._failed_probes >= _FAILED_PROBES_UNTIL_KILL
+            if is_hung or (not self._has_answered and self._is_stuck_loading(self._process.pid)):
                 self._process.kill()
 
     def drain(self) -> None:
@@ -80,22 +91,32 @@ class Child:
 
     def close(self) -> None:
         if self._process:
-            with self._process:  # closes its pipe, and reaps it
-                self._process.kill()
+            with self._process, suppress(ProcessLookupError):  # closes its pipe, and reaps it
+                os.killpg(self._process.pid, signal.SIGKILL)  # its own workers too
         self._process, self.ready = None, False
 
+    def _is_stuck_loading(self, pid: int) -> bool:
+        now, used = time.monotonic(), 0.0
+        with suppress(psutil.Error):
+            family = [leader := psutil.Process(pid), *leader.children(recursive=True)]
+            used = sum(sum(member.cpu_times()[:2]) for member in family)
+        if used != self._last_work[0]:
+            self._last_work = (used, now)
+        return now - self._last_work[1] > _FROZEN_SECONDS or now - self._started_at > LOAD_SECONDS
+
     def _start(self, environment: Mapping[str, str]) -> None:
-        # -P keeps the working folder off the child's import path.
-        command = [sys.executable, "-P", "-m", "setpoint_cli", self._command]
+        listening = []
         if self._host is not None:
             # The same one as before if it can be: on a full disk, the gateway can't be told of another.
             port = self._last_port = self._port or _free_port(self._last_port)
             reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
             self.url, self._has_answered, self._failed_probes = pod_url(reachable, port), False, 0
-            command += [f"--host={self._host}", f"--port={port}"]
+            listening = [f"--host={self._host}", f"--port={port}"]
         with self._log.open("ab") as log:
+            self._log_start, self._started_at = log.tell(), time.monotonic()
+            self._last_work = (0.0, self._started_at)
             self._process = subprocess.Popen(
-                [*command, *self._arguments],
+                self._command(listening),
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -104,8 +125,8 @@ class Child:
             )
 
     def _note_exit(self, code: int) -> None:
-        self.refused_settings = code == _REFUSED_SETTINGS
-        self.problem = explain_exit(code, self._log.read_text(errors="replace"))
+        self.refused_settings = code in self._refusal_codes and not self._has_answered
+        self.problem = explain_exit(code, self._log.read_bytes()[self._log_start :].decode(errors="replace"))
         self._next_start = time.monotonic() + min(_LONGEST_BACKOFF_SECONDS, 2**self._crashes - 1)
         self._crashes += 1
 

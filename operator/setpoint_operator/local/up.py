@@ -99,12 +99,13 @@ class Up:
         self._say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
         if scaling := status.autoscaling:
             self._say_once("scaling", f"Engines wanted: {scaling.replicas}. {scaling.reason}")
+        stalled = status.condition("Stalled")
         self._has_served |= ready.status == "True"
         if ready.status == "True":
             self._say_once("ready", f"Ready at {status.url}/v1")
-        elif self._has_served:
+        elif self._has_served or (stalled and stalled.status == "True"):
             self._say_once("ready", f"Not ready: {ready.message}")
-        self._say_once("knobs", f"Knobs: {status.tuning.knobs}")
+        self._say_once("knobs", f"Knobs: {status.tuning.knobs}" if self._has_served else None)
         if slo.status != "Unknown" and self._said.get("slo") != slo.status:
             self._said["slo"] = slo.status
             self._say(f"SLO {slo.reason.lower()}. {slo.message}")

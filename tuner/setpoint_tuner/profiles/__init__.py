@@ -5,7 +5,7 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_tuner.files import set_aside, write_atomically
@@ -29,6 +29,7 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     on_cpu: bool = False  # then a manifest's memory limit is what the memory knob is a share of
     largest_step: int  # in tokens, as `most_decodes` is in requests. Beyond these, the model extrapolates.
     most_decodes: int
+    memory_share: float = Field(0.9, gt=0, le=1)  # that it was measured with
     cost: CostModel
     config: SchedulerConfig
 

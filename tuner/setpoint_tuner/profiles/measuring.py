@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
-from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.records import EngineReport, StepRecord
 from setpoint_tuner.bench.client import BenchError, Client
@@ -83,7 +82,7 @@ class Profiler:
         self._series = [_Series(kind) for kind in _KINDS]
         self.steps: list[StepRecord] = []
         self._overheads: list[float] = []
-        self._config: SchedulerConfig | None = None
+        self._report: EngineReport | None = None
 
     @property
     def seconds(self) -> float:
@@ -102,7 +101,7 @@ class Profiler:
 
     def profile(self, model: str, hardware: str) -> tuple[Profile, float]:
         """Also returns the share of the measured time that the fit gets wrong."""
-        if not (steps := self.steps) or not self._config:
+        if not (steps := self.steps) or not self._report:
             raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
         timings = [replace(each, seen=0) for each in Timings(steps)]
         cost = replace(with_noise(fit(timings), steps), request=median(self._overheads or [0]))
@@ -113,7 +112,8 @@ class Profiler:
             largest_step=max(step.prefill_tokens + step.decodes for step in steps),
             most_decodes=max(1, *(step.decodes for step in steps)),
             cost=cost,
-            config=self._config,
+            memory_share=self._report.knobs.gpu_memory_utilization,
+            config=self._report.config,
         )
         return profile, misfit(cost, timings)
 
@@ -128,7 +128,7 @@ class Profiler:
             raise BenchError(f"the engine failed a request: {failed}")
         after = await read_report(client.session, client.url, before.step_cursor)
         self.steps += after.steps
-        self._config = after.config
+        self._report = after
         if workload.clients:
             outside = fmean(each.stamps[0] - each.sent for each in samples)
             inside = fmean(each.first_token or 0 for each in after.requests[-len(samples) :])

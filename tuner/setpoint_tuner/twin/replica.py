@@ -6,20 +6,23 @@ from dataclasses import replace
 from itertools import count
 
 from setpoint_engine.core.coasting import CoastingScheduler
-from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request
 from setpoint_tuner.twin.cost import Clock
 from setpoint_tuner.twin.tally import Tally
+from setpoint_tuner.twin.vllm_rules import VllmScheduler
 from setpoint_tuner.workload import Arrival, Workload
+
+_SCHEDULERS = {Runtime.SETPOINT: CoastingScheduler, Runtime.VLLM: VllmScheduler}
 
 
 class SimulatedEngine:
     def __init__(self, config: SchedulerConfig, knobs: Knobs, clock: Clock) -> None:
         self.now = 0.0
         self.tally = Tally()
-        self.scheduler = CoastingScheduler(config, knobs)
+        self.scheduler = _SCHEDULERS[config.runtime](config, knobs)
         self.arrivals: dict[int, float] = {}  # of open requests, by id, as their clients count them
         self.unanswered: dict[int, Request] = {}  # those with no token yet
         self._clock = clock

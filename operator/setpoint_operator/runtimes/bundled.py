@@ -1,0 +1,59 @@
+"""Our own engine."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+from setpoint_engine.core.config import Runtime, SchedulerConfig
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.runtimes.interface import Environment, Images, as_flags
+from setpoint_operator.spec import Spec
+from setpoint_operator.units import amount
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import Profile
+
+SETPOINT = [sys.executable, "-P", "-m", "setpoint_cli"]  # -P keeps the working folder off its import path
+_MOST_THREADS = 1024
+
+
+class Bundled:
+    program = "setpoint"
+    is_ours = True
+    refusal_codes: tuple[int, ...] = (2,)
+
+    def image(self, spec: Spec, ours: Images) -> str:
+        return ours.cuda if spec.resources.gpus else ours.cpu
+
+    def local_program(self) -> list[str]:
+        return SETPOINT
+
+    def arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
+        engine, limits = spec.engine, spec.resources.limits
+        flags = {
+            "dtype": engine.dtype,
+            "max-model-len": engine.max_model_len,
+            "admission": engine.admission,
+            "preemption-mode": engine.preemption_mode,
+            "capacity-num-seqs": engine.capacity.max_num_seqs,
+            "capacity-num-batched-tokens": engine.capacity.max_num_batched_tokens,
+            "memory-limit": int(amount(limits["memory"])) if "memory" in limits else None,
+            "threads": min(max(1, int(amount(limits["cpu"]))), _MOST_THREADS) if "cpu" in limits else None,
+            "revision": spec.source.revision,
+            "served-model-name": spec.served_name if folder else spec.served_model_name,
+            "quantization": engine.quantization,
+            "kernels": engine.kernels if engine.kernels != "auto" else None,
+            "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
+        }
+        return self.by_hand(folder or spec.model, [*listening, *as_flags(flags)])
+
+    def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
+        return ["serve", *flags, "--", model]  # after `--`, a model's name can't be taken for a flag
+
+    def environment(self, spec: Spec, *, is_local: bool) -> Environment:
+        return Environment()
+
+    def policy(self, spec: Spec, reported: Knobs | None) -> Policy:
+        return spec.policy()
+
+    def supposed_config(self, profile: Profile) -> SchedulerConfig:
+        return replace(profile.config, runtime=Runtime.SETPOINT)

@@ -1,0 +1,97 @@
+"""A stock vLLM, with our plugin loaded through its own flags."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+
+from setpoint_engine.core.config import Runtime, SchedulerConfig
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_operator.runtimes.interface import Environment, Images, MissingRuntimeError, as_flags
+from setpoint_operator.spec import Spec
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import Profile
+from setpoint_vllm import MIDDLEWARE, SCHEDULER
+
+VERSION = "0.32.0"
+CUDA_IMAGE, CPU_IMAGE = f"vllm/vllm-openai:v{VERSION}", f"vllm/vllm-openai-cpu:v{VERSION}"
+PROGRAM_VARIABLE = "SETPOINT_VLLM"
+_OWN_FLAGS = (
+    f"--scheduler-cls={SCHEDULER}",
+    f"--middleware={MIDDLEWARE}",
+    "--scheduling-policy=priority",
+    "--api-server-count=1",
+    "--enable-prompt-tokens-details",  # so that usage has the cached tokens
+)
+_ON_AN_H100, _ON_OTHER_GPUS, _ON_A_CPU = Capacity(1024, 8192), Capacity(256, 2048), Capacity(128, 2048)
+_LOCAL_CPU_CACHE_GIB = 4  # by default, vLLM on a CPU takes nearly all of the machine's memory
+
+
+class Vllm:
+    program = "vllm"
+    is_ours = False
+    refusal_codes: tuple[int, ...] = (1, 2)
+
+    def image(self, spec: Spec, ours: Images) -> str:
+        return CUDA_IMAGE if spec.resources.gpus else CPU_IMAGE
+
+    def local_program(self) -> list[str]:
+        named = os.environ.get(PROGRAM_VARIABLE)
+        if found := shutil.which(named or self.program):
+            return [found]
+        problem = (
+            f"{PROGRAM_VARIABLE} is {named}, which isn't a program" if named else "there is no `vllm` on PATH"
+        )
+        raise MissingRuntimeError(
+            f"runtime: vllm needs vLLM, and {problem}. For a GPU, install it in an environment of its own:\n"
+            f"  python3 -m venv vllm && vllm/bin/pip install vllm=={VERSION}\n"
+            f"  export {PROGRAM_VARIABLE}=$PWD/vllm/bin/vllm\n"
+            "For a CPU, see https://docs.vllm.ai/en/latest/getting_started/installation/cpu"
+        )
+
+    def arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
+        engine = spec.engine
+        # vLLM sizes its memory by these two, so where none is given it is left to choose for the device.
+        sequences, tokens = engine.capacity.given
+        flags = {
+            "max-num-seqs": sequences,
+            "max-num-batched-tokens": tokens,
+            "gpu-memory-utilization": engine.gpu_memory_utilization,
+            "dtype": engine.dtype if engine.dtype != "auto" else None,
+            "max-model-len": engine.max_model_len,
+            "revision": spec.source.revision,
+            "served-model-name": spec.served_name if folder else spec.served_model_name,
+            "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
+        }
+        return self.by_hand(folder or spec.model, [*(engine.extra_args or ()), *listening, *as_flags(flags)])
+
+    def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
+        return ["serve", model, *flags, *_OWN_FLAGS]
+
+    def environment(self, spec: Spec, *, is_local: bool) -> Environment:
+        defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "620"}
+        if is_local:
+            defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+            if not spec.engine.gpu_memory_utilization:
+                defaults["VLLM_CPU_KVCACHE_SPACE"] = str(_LOCAL_CPU_CACHE_GIB)
+        # That front end would skip the plugin, and with it the check on who may come in.
+        return Environment(defaults, {"VLLM_USE_RUST_FRONTEND": "0"})
+
+    def policy(self, spec: Spec, reported: Knobs | None) -> Policy:
+        policy = replace(spec.policy(), set_at_start=frozenset({Knob.MEMORY}))
+        if reported is None:  # it is another subject, so that nothing is kept from these stand-ins
+            return replace(policy, defaults=None, subject=f"{policy.subject} (starting)")
+        sequences, tokens = spec.engine.capacity.given
+        capacity = Capacity(sequences or reported.max_num_seqs, tokens or reported.max_num_batched_tokens)
+        share = spec.engine.gpu_memory_utilization or reported.gpu_memory_utilization
+        return replace(policy, capacity=capacity, defaults=capacity.in_full(share))
+
+    def supposed_config(self, profile: Profile) -> SchedulerConfig:
+        on_a_gpu = _ON_AN_H100 if "H100" in profile.hardware else _ON_OTHER_GPUS
+        return replace(
+            profile.config,
+            runtime=Runtime.VLLM,
+            capacity=_ON_A_CPU if profile.on_cpu else on_a_gpu,
+            schedules_ahead=not profile.on_cpu,
+            chunks_lone_prompts=False,
+        )

@@ -1,0 +1,123 @@
+"""Answers admin requests, on a thread of its own so that a long step delays none of them."""
+
+import json
+import logging
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.errors import RequestError, SettingError
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.lease import KnobsInForce, Lease, query_number
+from setpoint_engine.core.records import RECORDS_PER_REPORT, EngineReport, FixedKnobs
+from setpoint_engine.core.wire import Load
+from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
+from setpoint_vllm.recorder import Recorder
+
+logger = logging.getLogger("vllm.setpoint")
+
+
+class Control:
+    def __init__(
+        self, config: SchedulerConfig, knobs: Knobs, kv_usage: Callable[[], float], clock: Callable[[], float]
+    ) -> None:
+        self.recorder = Recorder()
+        self.blocks = config.memory.blocks(knobs)
+        self.fault: str | None = None  # why it has stopped recording
+        self._config = config
+        self._kv_usage = kv_usage
+        self._clock = clock
+        self._knobs = KnobsInForce(knobs, knobs, clock())
+        self._instance = uuid.uuid4().hex
+
+    @property
+    def knobs(self) -> KnobsInForce:
+        """A lease needs no timer, since each step asks."""
+        return self._knobs.at(self._clock())
+
+    def answer(self, call: Call) -> Reply:
+        if self.fault:
+            return reply(FixedKnobs(self.fault, self.knobs.current, self._config.capacity), 501)
+        try:
+            return self._route(call)
+        except (RequestError, SettingError) as refusal:
+            return error(400, str(refusal))
+
+    def _route(self, call: Call) -> Reply:
+        match call.method, call.path:
+            case "GET", "/ready":
+                return reply(self._load(gateway_only=call.gateway_only))
+            case "GET", "/admin/knobs":
+                return reply(self.knobs.current.by_name())
+            case "PATCH", "/admin/knobs":
+                return reply(self._set_knobs(_changes_in(call.body), Lease.asked_by(call.query)).by_name())
+            case "GET", "/admin/records":
+                return reply(self._report(call.query))
+            case "GET", "/admin/usage":
+                return self._usage(call.query.get("request", ""))
+        return error(404, f"{call.method} {call.path}: Not Found")
+
+    def _set_knobs(self, changes: dict[str, Any], lease: Lease | None) -> Knobs:
+        before = self.knobs
+        knobs, share = before.current.updated(changes), before.current.gpu_memory_utilization
+        if knobs.gpu_memory_utilization != share:
+            raise SettingError(f"{Knob.MEMORY} is set when vLLM starts, and this one has {share}")
+        try:
+            self._config.check(knobs)
+        except SettingError as refusal:
+            raise SettingError(f"{refusal}; engine.capacity sets what vLLM starts with") from None
+        self._knobs = before.set(knobs, lease, self._clock())
+        if knobs != before.current:
+            logger.info("Knobs%s: %s", " on trial" if lease else "", knobs)
+        return knobs
+
+    def _load(self, *, gateway_only: bool) -> Load:
+        knobs, requests = self.knobs.current, self.recorder.progress()
+        return Load(
+            gateway_only=gateway_only,
+            max_num_seqs=knobs.max_num_seqs,
+            token_budget=knobs.max_num_batched_tokens,
+            prefill_tokens_per_second=self.recorder.prefill_rate.value,
+            kv_tokens=self.blocks * self._config.memory.block_size,
+            kv_usage=self._kv_usage(),
+            is_short_of_memory=self.recorder.is_short_of_memory and bool(requests),
+            requests=requests,
+            sends_usage=False,
+        )
+
+    def _report(self, query: Mapping[str, str]) -> EngineReport:
+        recorder, knobs = self.recorder, self.knobs
+        first_tokens = recorder.first_tokens()  # first, so that a request that ends now is in one or both
+        steps, step_cursor = recorder.steps.since(int(query_number(query, "steps")), RECORDS_PER_REPORT)
+        requests, cursor = recorder.requests.since(int(query_number(query, "requests")), RECORDS_PER_REPORT)
+        return EngineReport(
+            instance=self._instance,
+            now=self._clock(),
+            config=self._config,
+            knobs=knobs.current,
+            revision=knobs.revision,
+            revision_start=knobs.revision_start,
+            lease=knobs.lease,
+            steps=steps,
+            step_cursor=step_cursor,
+            requests=requests,
+            request_cursor=cursor,
+            first_tokens=first_tokens,
+        )
+
+    def _usage(self, trace_id: str) -> Reply:
+        if trace_id and self.recorder.is_open(trace_id):
+            return error(STILL_RUNNING, "that request is still running")
+        usage = self.recorder.usage_of(trace_id) if trace_id else None
+        return reply(usage._asdict()) if usage else error(404, "no recent request had that X-Request-Id")
+
+
+def _changes_in(body: bytes) -> dict[str, Any]:
+    try:
+        changes = json.loads(body)
+    except (ValueError, RecursionError):
+        changes = None
+    if not isinstance(changes, dict):
+        raise RequestError('the body must be a JSON object of knobs, such as {"maxNumSeqs": 32}')
+    return changes

@@ -1,0 +1,167 @@
+"""What `--middleware` names: the admin routes, readiness, who may come in, and draining."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from hmac import compare_digest
+from typing import Any
+from urllib.parse import parse_qsl
+
+from setpoint_engine.core.records import FixedKnobs
+from setpoint_engine.core.wire import (
+    GATEWAY_HEADER,
+    GATEWAY_ONLY_VARIABLE,
+    NOT_READY,
+    SUPERVISED_VARIABLE,
+)
+from setpoint_vllm.channel import STILL_RUNNING, Call, Caller, Reply, admin_token, error, reply
+from setpoint_vllm.compatibility import can_tag_requests, why_not_tunable
+from setpoint_vllm.limits import capacity_of, starting_knobs
+from setpoint_vllm.tagging import headers_of_caller, tag_requests
+
+Message = dict[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+
+_OPEN_PATHS = ("/health", "/metrics")
+_POLL = re.compile(r'"(GET /(ready|health)|\w+ /admin/\S*) HTTP/1.1" 200')
+_MOST_ADMIN_BYTES = 64 << 10
+_POLL_SECONDS, _USAGE_POLLS = 0.05, 1000
+_DRAINING = error(503, "the engine takes no requests: it is shutting down", NOT_READY)
+
+
+class Middleware:
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
+        self._app = app
+        self._token = admin_token()
+        self._gateway_only = os.environ.get(GATEWAY_ONLY_VARIABLE) == "true"
+        self._open = 0
+        self._drain: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            self._start(scope["app"].state.engine_client)
+        if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        if answer := await self._own_answer(scope, headers, receive):
+            return await _respond(scope, answer, send)
+        self._open += 1
+        caller = headers_of_caller.set(headers)
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            headers_of_caller.reset(caller)
+            self._open -= 1
+
+    def _start(self, client: Any) -> None:
+        self._client, self._scheduler = client, Caller(client.vllm_config)
+        why, config = why_not_tunable(client.vllm_config), client.vllm_config
+        self._fixed = FixedKnobs(why, starting_knobs(config), capacity_of(config)) if why else None
+        if can_tag_requests():
+            tag_requests(client.engine_core)
+        logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
+        # In place of vLLM's handler, which cuts open requests short.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._begin_draining)
+        if os.environ.get(SUPERVISED_VARIABLE):
+            threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+
+    def _begin_draining(self) -> None:
+        async def drain() -> None:
+            while self._open:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_SECONDS)
+            signal.raise_signal(signal.SIGINT)  # which still has vLLM's handler
+
+        self._drain = self._drain or asyncio.create_task(drain())
+
+    async def _own_answer(self, scope: Message, headers: Mapping[str, str], receive: Receive) -> Reply | None:
+        """None for a request that vLLM is to answer."""
+        is_gateway = self._is_token(headers.get(GATEWAY_HEADER, ""))
+        if scope["path"].startswith("/admin"):
+            return self._admin_refusal(headers) or await self._admin(scope, receive)
+        if self._drain:
+            return _DRAINING
+        if scope["path"] == "/ready":
+            return await self._ready(tells_load=is_gateway)
+        if self._gateway_only and not is_gateway:
+            return error(401, "this engine takes requests only from its gateway", "invalid_api_key")
+        return None
+
+    async def _ready(self, *, tells_load: bool) -> Reply:
+        if getattr(self._client, "errored", False):
+            return error(503, "the engine takes no requests: it has failed", NOT_READY)
+        if not tells_load:
+            return reply({"status": "ok"})
+        load = await self._ask(Call("GET", "/ready", {}, gateway_only=self._gateway_only))
+        return load if load.status == 200 else reply({"gateway_only": self._gateway_only})
+
+    def _admin_refusal(self, headers: Mapping[str, str]) -> Reply | None:
+        if not self._token:
+            return error(403, "/admin is closed, because SETPOINT_ADMIN_TOKEN is not set")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not self._is_token(given.strip()):
+            return error(401, "/admin needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`")
+        return None
+
+    async def _admin(self, scope: Message, receive: Receive) -> Reply:
+        if (body := await _read_body(receive)) is None:
+            return error(413, f"the body must be at most {_MOST_ADMIN_BYTES >> 10} KiB")
+        query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
+        call = Call(scope.get("method", ""), scope["path"], query, body)
+        if (call.method, call.path) == ("PUT", "/admin/access"):
+            return self._set_access(body)
+        for _ in range(_USAGE_POLLS):  # a hang-up reaches the scheduler only after its step
+            if (answer := await self._ask(call)).status != STILL_RUNNING:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        return answer
+
+    def _set_access(self, body: bytes) -> Reply:
+        try:
+            asked = json.loads(body)["gatewayOnly"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            asked = None
+        if not isinstance(asked, bool):
+            return error(400, 'the body must be {"gatewayOnly": true} or {"gatewayOnly": false}')
+        self._gateway_only = asked
+        return reply({"gatewayOnly": asked})
+
+    async def _ask(self, call: Call) -> Reply:
+        if self._fixed:
+            return reply(self._fixed, 501)
+        return await self._scheduler.ask(call) or error(503, "the plugin's scheduler doesn't answer")
+
+    def _is_token(self, given: str) -> bool:
+        return bool(self._token) and compare_digest(given.encode("latin-1"), self._token.encode())
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    body, message = b"", Message(more_body=True)
+    while message.get("more_body") and len(body) <= _MOST_ADMIN_BYTES:
+        message = await receive()
+        body += message.get("body", b"")
+    return body if len(body) <= _MOST_ADMIN_BYTES else None
+
+
+async def _respond(scope: Message, answer: Reply, send: Send) -> None:
+    if scope["type"] == "websocket":
+        return await send({"type": "websocket.close"})
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer.body))]
+    await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+    return await send({"type": "http.response.body", "body": answer.body})
+
+
+def _is_no_poll(line: logging.LogRecord) -> bool:
+    """A gateway asks for the load up to 20 times a second."""
+    return not _POLL.search(line.getMessage())
+
+
+def _stop_with_supervisor() -> None:
+    while os.read(0, 1):
+        pass
+    os.kill(os.getpid(), signal.SIGINT)

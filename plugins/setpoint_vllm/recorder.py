@@ -1,0 +1,186 @@
+"""Turns what vLLM's scheduler does into step records, request records, load and usage."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_engine.core.records import (
+    REQUEST_RING,
+    STEP_RING,
+    Ending,
+    PrefillRate,
+    RequestRecord,
+    Ring,
+    StepRecord,
+)
+from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage
+from setpoint_vllm.limits import Limits
+
+_USAGES_KEPT = 4096
+_ENDINGS: dict[str, Ending] = {
+    "FINISHED_LENGTH_CAPPED": "length",
+    "FINISHED_ABORTED": "abort",
+    "FINISHED_ERROR": "error",
+}
+_QUEUED = ("WAITING", "PREEMPTED")  # the other ways to wait are for a grammar or a transfer
+
+
+@dataclass(eq=False, slots=True)
+class Track:
+    """One of vLLM's requests: a single choice for a single prompt."""
+
+    request: Any
+    trace_id: str
+    arrival: float
+    revision: int
+    may_displace: bool  # a gateway gave it its priority, and it hasn't yet taken another's place
+    is_first_choice: bool
+    cached_tokens: int | None = None  # once it has started
+    most_computed: int = 0
+    output_times: list[float] = field(default_factory=list)
+
+    @property
+    def is_queued(self) -> bool:
+        return self.request.status.name in _QUEUED
+
+    @property
+    def usage(self) -> Usage:
+        """A prompt counts whole from when work on it starts, and once for all its choices."""
+        if self.cached_tokens is None or not self.is_first_choice:
+            return Usage(0, 0, self.request.num_output_tokens)
+        return Usage(self.request.num_prompt_tokens, self.cached_tokens, self.request.num_output_tokens)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.tracks: dict[str, Track] = {}  # by vLLM's id
+        self.steps: Ring[StepRecord] = Ring(STEP_RING)
+        self.requests: Ring[RequestRecord] = Ring(REQUEST_RING)
+        self.prefill_rate = PrefillRate()
+        self.is_short_of_memory = False
+        self._usages: OrderedDict[str, Usage] = OrderedDict()  # of what has ended, by trace id
+        self._in_flight: deque[tuple[object, StepRecord]] = deque()
+        self._last_end = 0.0
+
+    def arrived(self, request: Any, arrival: float, revision: int) -> None:
+        tags, choice = request.trace_headers or {}, request.request_id.partition("_")[0]
+        is_first = not (choice.isdecimal() and int(choice))  # with n > 1, ids start with 0_, 1_ and so on
+        track = Track(
+            request, tags.get(REQUEST_ID_HEADER, ""), arrival, revision, PRIORITY_HEADER in tags, is_first
+        )
+        self.tracks.setdefault(request.request_id, track)
+
+    def scheduled(
+        self, plan: Any, limits: Limits, revision: int, running: int, blocks: int, now: float
+    ) -> None:
+        prefill = recomputed = decodes = prefill_context = decode_context = 0
+        held_by: set[Knob] = set()
+        for request_id, tokens in plan.num_scheduled_tokens.items():
+            track = self.tracks[request_id]
+            request = track.request
+            end = request.num_computed_tokens  # it already counts this step
+            start = end - tokens
+            if track.cached_tokens is None:
+                track.cached_tokens = start
+            if start >= request.num_prompt_tokens and start >= request.num_tokens - 1:
+                decodes, decode_context = decodes + 1, decode_context + start + 1
+            else:
+                prefill += tokens
+                prefill_context += tokens * (start + end + 1) // 2
+                recomputed += max(0, min(end, track.most_computed) - start)
+                if tokens == limits.chunk and end < request.num_tokens:
+                    held_by.add(Knob.CHUNK)
+            track.most_computed = max(end, track.most_computed)
+
+        waiting, preemptions = len(self.tracks) - running, len(plan.preempted_req_ids or ())
+        if prefill and plan.total_num_scheduled_tokens >= limits.budget:
+            held_by.add(Knob.BUDGET)
+        if waiting and running >= limits.sequences:
+            held_by.add(Knob.SEQUENCES)
+        elif waiting and plan.total_num_scheduled_tokens < limits.budget and self._has_queue():
+            held_by.add(Knob.MEMORY)
+        self.is_short_of_memory = Knob.MEMORY in held_by
+        if plan.num_scheduled_tokens or preemptions:
+            shape = (prefill, recomputed, decodes, 0, prefill_context + decode_context)
+            crowd = (blocks, running, waiting, preemptions, tuple(sorted(held_by)))
+            self._in_flight.append((plan, StepRecord(now, 0, revision, *shape, *crowd, decode_context)))
+
+    def completed(self, plan: Any, outputs: Iterable[Any], revision: int, now: float) -> None:
+        sampled = 0
+        for output in outputs:
+            if track := self.tracks.get(output.request_id):
+                # An embedding counts as one token, so that such traffic has a throughput too.
+                if tokens := len(output.new_token_ids) or output.pooling_output is not None:
+                    track.output_times.append(now)
+                    sampled += tokens
+                if output.finish_reason is not None and track.request.is_finished():
+                    self._end(track, revision, now)
+        if self._in_flight and self._in_flight[0][0] is plan:
+            step = self._in_flight.popleft()[1]
+            # A step that was scheduled ahead starts when the one before it ends.
+            start, self._last_end = max(step.start, self._last_end), now
+            self.steps.append(step := replace(step, start=start, seconds=now - start, sampled=sampled))
+            self.prefill_rate.observe(step)
+
+    def sweep_finished(self, revision: int, now: float) -> None:
+        for track in [each for each in self.tracks.values() if each.request.is_finished()]:
+            self._end(track, revision, now)
+
+    def forget_open_work(self) -> None:
+        self.tracks.clear()
+        self._in_flight.clear()
+
+    def progress(self) -> list[Progress]:
+        """For each HTTP request, which may have several prompts and choices."""
+        sums: dict[str, Progress] = {}
+        for track in list(self.tracks.values()):
+            request, key = track.request, track.trace_id or track.request.request_id
+            left = max(0, request.num_prompt_tokens - track.most_computed) * track.is_first_choice
+            so_far = sums.get(key) or Progress(key, request.priority, 0, False, 0, 0)
+            sums[key] = Progress(
+                key,
+                so_far.priority,
+                so_far.sequences + 1,
+                so_far.is_running or request.status.name == "RUNNING",
+                so_far.prompt_left + left,
+                so_far.output_tokens + request.num_output_tokens,
+            )
+        return list(sums.values())
+
+    def first_tokens(self) -> dict[str, float]:
+        tracks = (each for each in list(self.tracks.values()) if each.output_times)
+        return {each.trace_id: each.output_times[0] - each.arrival for each in tracks}
+
+    def is_open(self, trace_id: str) -> bool:
+        return any(each.trace_id == trace_id for each in list(self.tracks.values()))
+
+    def usage_of(self, trace_id: str) -> Usage | None:
+        """Of its parts that have ended."""
+        return self._usages.get(trace_id)
+
+    def _has_queue(self) -> bool:
+        return any(track.is_queued for track in reversed(self.tracks.values()))
+
+    def _end(self, track: Track, revision: int, now: float) -> None:
+        request, times = track.request, track.output_times
+        record = RequestRecord(
+            trace_id=track.trace_id,
+            arrival=track.arrival,
+            prompt_tokens=request.num_prompt_tokens,
+            cached_tokens=track.cached_tokens or 0,
+            output_tokens=max(request.num_output_tokens, len(times)),
+            first_token=times[0] - track.arrival if times else None,
+            gaps_ms=tuple([round(1000 * (later - earlier)) for earlier, later in pairwise(times)]),
+            latency=now - track.arrival,
+            ending=_ENDINGS.get(request.status.name, "stop"),
+            revision=revision if revision == track.revision else None,
+        )
+        self.requests.append(record)
+        before = self._usages.get(track.trace_id, (0, 0, 0))
+        self._usages[track.trace_id] = Usage(*map(sum, zip(before, track.usage, strict=True)))
+        if len(self._usages) > _USAGES_KEPT:
+            self._usages.popitem(last=False)
+        del self.tracks[request.request_id]  # last, so that another thread never finds it in neither place

@@ -1,0 +1,151 @@
+"""vLLM's own scheduler, with its limits set before each step and what it did recorded after."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from itertools import chain
+from typing import Any
+
+from setpoint_vllm import channel
+from setpoint_vllm.compatibility import can_tag_requests, stock_scheduler, vllm_version, why_not_tunable
+from setpoint_vllm.control import Control
+from setpoint_vllm.limits import Floors, Limits, scheduler_config, starting_knobs
+
+logger = logging.getLogger("vllm.setpoint")
+
+
+def build_scheduler(*, vllm_config: Any, clock: Callable[[], float] = time.monotonic, **settings: Any) -> Any:
+    """What `--scheduler-cls` names. vLLM only calls it, so it needn't be a class."""
+    stock = stock_scheduler(vllm_config)
+    # Copies, since the model runner may share these and must keep the capacity.
+    config = copy(vllm_config)
+    config.scheduler_config, config.cache_config = copy(config.scheduler_config), copy(config.cache_config)
+    if why := why_not_tunable(config):
+        logger.warning("Tuning is off, because %s.", why)
+        _fix_knobs(config)
+        return stock(vllm_config=config, **settings)
+
+    scheduler = type(f"Tuned{stock.__name__}", (Tuned, stock), {})(vllm_config=config, **settings)
+    scheduler.attach(vllm_config, settings["kv_cache_config"], settings["block_size"], clock)
+    if channel.admin_token():
+        channel.listen(config, scheduler.control.answer)
+    return scheduler
+
+
+def _fix_knobs(config: Any) -> None:
+    """Through the settings that vLLM's flags have, and nothing private."""
+    knobs, settings = starting_knobs(config), config.scheduler_config
+    limits = Floors.of(config).limits(knobs, running=knobs.max_num_seqs)
+    settings.max_num_seqs, settings.long_prefill_token_threshold = limits.sequences, limits.chunk
+    if hasattr(settings, "max_num_scheduled_tokens"):
+        settings.max_num_scheduled_tokens = limits.budget
+    else:
+        settings.max_num_batched_tokens = limits.budget
+    if not can_tag_requests():  # tenants would share it
+        config.cache_config.enable_prefix_caching = False
+    logger.info("Knobs: %s", knobs)
+
+
+class Tuned:
+    """Mixed into whichever scheduler vLLM chose. Signatures differ between versions, so they pass through."""
+
+    running: list[Any]
+    kv_cache_manager: Any
+    scheduler_config: Any
+    max_num_scheduled_tokens: int
+
+    def attach(self, config: Any, cache: Any, block_size: int, clock: Callable[[], float]) -> None:
+        knobs = starting_knobs(config)
+        twins = scheduler_config(config, cache, block_size)
+        self.control = Control(twins, knobs, lambda: self.kv_cache_manager.usage, clock)
+        self._floors, self._clock = Floors.of(config), clock
+        dtype, device = (
+            str(config.model_config.dtype).removeprefix("torch."),
+            config.device_config.device_type,
+        )
+        logger.info(
+            "Loaded %s in %s on %s, by vLLM %s.", config.model_config.model, dtype, device, vllm_version()
+        )
+        logger.info("Knobs: %s", knobs)
+
+    def add_request(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        with self._recording():
+            waited = max(0, time.time() - request.arrival_time)  # in HTTP, and for the last step to end
+            self.control.recorder.arrived(request, self._clock() - waited, self.control.knobs.revision)
+        return super().add_request(request, *arguments, **options)  # type: ignore[misc]
+
+    def schedule(self, *arguments: Any, **options: Any) -> Any:
+        knobs, start = self.control.knobs, self._clock()
+        self._obey(limits := self._floors.limits(knobs.current, len(self.running)))
+        with self._displacing(is_full=len(self.running) >= limits.sequences):
+            plan = super().schedule(*arguments, **options)  # type: ignore[misc]
+        with self._recording():
+            blocks = round(self.kv_cache_manager.usage * self.control.blocks)
+            self.control.recorder.scheduled(plan, limits, knobs.revision, len(self.running), blocks, start)
+        return plan
+
+    def update_from_output(self, plan: Any, *arguments: Any, **options: Any) -> Any:
+        by_client = super().update_from_output(plan, *arguments, **options)  # type: ignore[misc]
+        with self._recording():
+            outputs = chain.from_iterable(each.outputs for each in by_client.values())
+            self.control.recorder.completed(plan, outputs, self.control.knobs.revision, self._clock())
+        return by_client
+
+    def finish_requests(self, *arguments: Any, **options: Any) -> Any:
+        finished = super().finish_requests(*arguments, **options)  # type: ignore[misc]
+        with self._recording():
+            self.control.recorder.sweep_finished(self.control.knobs.revision, self._clock())
+        return finished
+
+    def _obey(self, limits: Limits) -> None:
+        has_own_limit = hasattr(self, "max_num_active_reqs")  # from 0.32
+        setattr(self, "max_num_active_reqs" if has_own_limit else "max_num_running_reqs", limits.sequences)
+        settings = self.scheduler_config
+        if (self.max_num_scheduled_tokens, settings.long_prefill_token_threshold) != (
+            limits.budget,
+            limits.chunk,
+        ):
+            self.max_num_scheduled_tokens, settings.long_prefill_token_threshold = limits.budget, limits.chunk
+            # A prompt could now take what it has been leaving to the streams that are behind it.
+            self.running.sort(key=lambda request: request.num_computed_tokens < request.num_tokens - 1)
+
+    @contextmanager
+    def _displacing(self, *, is_full: bool) -> Iterator[None]:
+        """Rather than wait, a request takes the place of one with a worse priority.
+
+        vLLM preempts its worst request when an allocation fails, so the step's first one is made to.
+        """
+        overrides = vars(self.kv_cache_manager)
+
+        def fail_once(*_: Any, **__: Any) -> None:
+            del overrides["allocate_slots"]
+
+        if (is_full or self.control.recorder.is_short_of_memory) and self._has_displacer():
+            overrides["allocate_slots"] = fail_once
+        yield
+        if overrides.get("allocate_slots") is fail_once:
+            fail_once()
+
+    def _has_displacer(self) -> bool:
+        if getattr(self.scheduler_config, "policy", None) != "priority" or not self.running:
+            return False
+        worst = max([request.priority for request in self.running])
+        for track in self.control.recorder.tracks.values():
+            if track.may_displace and track.request.priority < worst and track.is_queued:
+                track.may_displace = False  # once, in case something else is what keeps it out
+                return True
+        return False
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        """A fault of ours must not stop the serving."""
+        try:
+            yield
+        except Exception as error:
+            if not self.control.fault:
+                logger.exception("Tuning is off, because the plugin failed")
+                self.control.fault = f"the plugin failed on vLLM {vllm_version()} with {error!r:.200}"
+        if self.control.fault:
+            self.control.recorder.forget_open_work()

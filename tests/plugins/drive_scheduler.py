@@ -1,0 +1,182 @@
+"""Runs vLLM's real scheduler under the plugin, on a virtual clock and with no model.
+
+It runs in vLLM's own environment: drive_scheduler.py MODEL CASES RESULTS, the last two being JSON files.
+"""
+
+import json
+import os
+import random
+import sys
+import time
+from collections import deque
+from copy import copy
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import vllm.platforms
+from vllm.platforms.cpu import CpuPlatform
+
+# The makers' wheel finds no device of its own here, and the scheduler needs nothing of one.
+vllm.platforms.current_platform = CpuPlatform()
+CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
+
+from vllm import SamplingParams  # noqa: E402
+from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig  # noqa: E402
+from vllm.utils.hashing import sha256  # noqa: E402
+from vllm.v1 import kv_cache_interface as kv  # noqa: E402
+from vllm.v1.core import single_type_kv_cache_manager as managers  # noqa: E402
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash  # noqa: E402
+from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
+from vllm.v1.request import Request, RequestStatus  # noqa: E402
+from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
+
+from setpoint_tuner.twin.cost import CostModel  # noqa: E402
+from setpoint_vllm import SCHEDULER, compatibility, recorder  # noqa: E402
+from setpoint_vllm.channel import Call  # noqa: E402
+from setpoint_vllm.tagging import tag  # noqa: E402
+
+BLOCK, LONGEST = 16, 16384
+
+
+def base_config(model):
+    settings = {"max_num_seqs": 256, "max_num_batched_tokens": 8192, "policy": "priority"}
+    return VllmConfig(
+        model_config=ModelConfig(model, skip_tokenizer_init=True, max_model_len=LONGEST, enforce_eager=True),
+        scheduler_config=SchedulerConfig(
+            max_model_len=LONGEST, is_encoder_decoder=False, scheduler_cls=SCHEDULER, **settings
+        ),
+        cache_config=CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
+    )
+
+
+def build(base, case, clock):
+    """As vLLM's engine core does."""
+    config = copy(base)
+    config.scheduler_config, config.cache_config = copy(base.scheduler_config), copy(base.cache_config)
+    config.scheduler_config.async_scheduling = case["ahead"]
+    config.cache_config.num_gpu_blocks = case["blocks"] + 1
+    spec = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    group = getattr(kv, "KVCacheGroup", None) or kv.KVCacheGroupSpec
+    os.environ["SETPOINT_KNOBS"] = json.dumps(case["knobs"])
+    return config.scheduler_config.get_scheduler_cls()(
+        vllm_config=config,
+        kv_cache_config=kv.KVCacheConfig(case["blocks"] + 1, [], [group(["layer"], spec)]),
+        structured_output_manager=StructuredOutputManager(config),
+        block_size=BLOCK,
+        hash_block_size=BLOCK,
+        clock=clock,
+    )
+
+
+class Run:
+    """Events are (time, kind, details), in order."""
+
+    def __init__(self, base, case):
+        self.now, self.cost, self.rng = 0.0, CostModel(**case["cost"]), random.Random(0)
+        self.scheduler = build(base, case, lambda: self.now)
+        self.events, self.depth = deque(case["events"]), 1 + case["ahead"]
+        self.arrivals, self.token_times, self.steps, self.answers = {}, {}, [], []
+
+    def run(self):
+        in_flight, busy_until = deque(), 0.0
+        while self.events or self.scheduler.has_requests() or in_flight:
+            if not (self.scheduler.has_requests() or in_flight):
+                self.now = max(self.now, self.events[0][0])
+            while self.events and self.events[0][0] <= self.now:
+                moment, kind, details = self.events.popleft()
+                getattr(self, kind)(moment, **details)
+            if self.scheduler.has_requests():
+                plan = self.scheduler.schedule()
+                sampled, seconds = self.execute(plan)
+                busy_until = max(busy_until, self.now) + seconds
+                in_flight.append((plan, sampled, busy_until))
+                if len(in_flight) < self.depth and seconds:
+                    continue
+            if in_flight:
+                self.complete(*in_flight.popleft())
+            assert len(self.steps) < 200_000, "it makes no progress"
+        return {name: getattr(self, name) for name in ("arrivals", "token_times", "steps", "answers")}
+
+    def arrive(self, moment, name, prompt, output, headers=None, text=None):
+        rng = random.Random(text) if text else self.rng
+        asked = SimpleNamespace(cache_salt=None, priority=0, trace_headers=None)
+        tag(asked, {"x-request-id": name} | (headers or {}))
+        request = Request(
+            f"cmpl-{name}",
+            rng.choices(range(10, 250), k=prompt),
+            SamplingParams(max_tokens=output, ignore_eos=True),
+            None,
+            arrival_time=1e9 + moment,
+            block_hasher=get_request_block_hasher(BLOCK, sha256),
+            **vars(asked),
+        )
+        self.arrivals[name], self.token_times[name] = moment, []
+        with mock.patch.object(time, "time", lambda: 1e9 + self.now):
+            self.scheduler.add_request(request)
+
+    def abort(self, _, name):
+        self.scheduler.finish_requests([f"cmpl-{name}"], RequestStatus.FINISHED_ABORTED)
+
+    def call(self, _, method, path, query=None, body=None):
+        status, answer = self.scheduler.control.answer(
+            Call(method, path, query or {}, json.dumps(body).encode())
+        )
+        self.answers.append([status, json.loads(answer)])
+
+    def break_recorder(self, _):
+        self.scheduler.control.recorder.scheduled = recorder.Recorder.scheduled  # unbound, so it raises
+
+    def execute(self, plan):
+        sampled, grants = [], {}
+        prefill = decodes = prefill_context = decode_context = 0
+        for key, tokens in plan.num_scheduled_tokens.items():
+            request = self.scheduler.requests[key]
+            end, grants[key.removeprefix("cmpl-")] = request.num_computed_tokens, tokens
+            sampled.append([7] if end >= request.num_tokens else [])
+            if tokens == 1 and sampled[-1] and end > request.num_prompt_tokens:
+                decodes, decode_context = decodes + 1, decode_context + end
+            else:
+                prefill, prefill_context = (
+                    prefill + tokens,
+                    prefill_context + tokens * (2 * end - tokens + 1) // 2,
+                )
+        shape = (prefill, decodes, sum(map(len, sampled)), prefill_context, decode_context)
+        seconds = self.cost.seconds(*shape) if grants else 0
+        running = {
+            each.request_id.removeprefix("cmpl-"): each.num_computed_tokens
+            >= each.num_tokens - 1
+            >= each.num_prompt_tokens
+            for each in self.scheduler.running
+        }  # whether each is decoding
+        self.steps.append(
+            {"at": self.now, "seconds": seconds, "grants": grants, "running": running}
+            | {"preemptions": len(plan.preempted_req_ids or ())}
+        )
+        return sampled, seconds
+
+    def complete(self, plan, sampled, end):
+        self.now, keys = max(self.now, end), list(plan.num_scheduled_tokens)
+        output = ModelRunnerOutput(keys, {key: index for index, key in enumerate(keys)}, sampled)
+        for outputs in self.scheduler.update_from_output(plan, output).values():
+            for each in outputs.outputs:
+                self.token_times[each.request_id.removeprefix("cmpl-")] += [self.now] * len(
+                    each.new_token_ids
+                )
+
+
+def main(model, cases, results):
+    base, found = base_config(model), {}
+    init_none_hash(sha256)
+    if register := getattr(managers, "register_all_kvcache_specs", None):
+        register(base)
+    for name, case in json.loads(Path(cases).read_text()).items():
+        claimed = case.get("version", compatibility.vllm_version())
+        with mock.patch.object(compatibility, "version", lambda _, claimed=claimed: claimed):
+            found[name] = Run(base, case).run() | {"why_not_tunable": compatibility.why_not_tunable(base)}
+    Path(results).write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
