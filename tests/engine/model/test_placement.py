@@ -1,4 +1,7 @@
+import warnings
+
 import pytest
+import torch
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.model.placement import Machine, place
@@ -47,3 +50,39 @@ def test_it_takes_the_best_that_is_there(machine, asked, on_gpu, kernels):
 def test_asking_for_what_is_not_there_says_why(machine, asked, message):
     with pytest.raises(SettingError, match=message):
         place(machine, **DEFAULTS | asked)
+
+
+@pytest.mark.parametrize(
+    ("machine", "saved_as", "runs_as"),
+    [
+        (SERVER, torch.float32, torch.bfloat16),
+        (SERVER, torch.float16, torch.float16),
+        (LAPTOP, torch.float32, torch.float32),
+    ],
+)
+def test_dtype_auto_is_16_bits_on_a_gpu(machine, saved_as, runs_as):
+    assert place(machine, **DEFAULTS).dtype_for(saved_as) == runs_as
+
+
+@pytest.mark.parametrize(
+    ("complaint", "cause"),
+    [
+        (
+            "The NVIDIA driver on your system is too old (found version 12080). Please update",
+            "driver is too old: it supports CUDA 12.8, .* for CUDA 13.0, needs driver 580 or later",
+        ),
+        ("Error 803: unsupported display driver (Triggered internally at x)", r"display driver\)$"),
+    ],
+)
+def test_when_cuda_does_not_start_the_cause_is_named(monkeypatch, caplog, complaint, cause):
+    def is_available():
+        warnings.warn(f"CUDA initialization: {complaint}", stacklevel=1)
+        return False
+
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    machine = Machine.detect("auto")
+    with pytest.raises(SettingError, match=cause):
+        place(machine, **DEFAULTS | {"device": "cuda"})
+    assert not place(machine, **DEFAULTS).on_gpu
+    assert machine.cuda_failure in caplog.text
