@@ -1,8 +1,12 @@
 """Tiny random checkpoints, written by Transformers so that they are in its real format."""
 
+import json
+from contextlib import contextmanager
+
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 BOS, EOS, SECOND_EOS = 0, 1, 2
 VOCAB = 272  # a few ids past the tokenizer's, as in real models
@@ -21,6 +25,21 @@ def byte_level_tokenizer():
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(specials)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return tokenizer
+
+
+def llama2_tokenizer():
+    """As Llama 2's tokenizer.json is: its normalizer puts a space before every piece of text."""
+    specials = ["<s>", "</s>", "<unk>"]
+    pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    vocabulary, merges = {piece: index for index, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
     tokenizer.add_special_tokens(specials)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return tokenizer
@@ -52,3 +71,23 @@ def write_checkpoint(folder, family="llama", *, shard_size="1GB", **overrides):
         tokenizer_object=byte_level_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
     return folder
+
+
+def edit_json(file, **changes):
+    """None removes a field."""
+    content = (json.loads(file.read_text()) if file.exists() else {}) | changes
+    file.write_text(
+        json.dumps({key: value for key, value in content.items() if changes.get(key, 0) is not None})
+    )
+
+
+def edit_config(folder, **changes):
+    edit_json(folder / "config.json", **changes)
+
+
+@contextmanager
+def editing_tensors(folder):
+    file = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}  # off the mapped file
+    yield tensors
+    save_file(tensors, file, {"format": "pt"})

@@ -4,50 +4,37 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from setpoint_engine.core.errors import RequestError, SettingError
-from setpoint_engine.model.checkpoint import Checkpoint
 
 
 class ChatTemplate:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.json("special_tokens_map.json", optional=True)
-        config |= checkpoint.json("tokenizer_config.json", optional=True)
-        self._special_tokens = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name, token in config.items()
-            if name.endswith("_token") and isinstance(token, str | dict)
-        }
-        file = checkpoint.folder / "chat_template.jinja"
-        source = _read_text(file) if file.is_file() else config.get("chat_template")
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), None)
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._special_tokens = special_tokens
         try:
             self._template = _compile(source) if source else None
-        except TemplateError as error:
-            raise SettingError(f"model {checkpoint.model!r}: its chat template is broken: {error}") from None
+        except (TemplateError, TypeError) as error:
+            raise SettingError(f"the model's chat template is broken: {error}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The text already holds any BOS, so it is to be encoded without special tokens."""
         if self._template is None:
             raise RequestError("this model has no chat template; use /v1/completions", "messages")
-        context = {"tools": None, **variables, **self._special_tokens, "messages": messages}
+        context = {
+            "tools": None,
+            "documents": None,
+            **variables,
+            **self._special_tokens,
+            "messages": messages,
+        }
         try:
             return self._template.render(context)
         except (TemplateError, TypeError, ValueError, LookupError) as error:
             raise RequestError(f"the chat template refuses these messages: {error}", "messages") from None
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text(json.detect_encoding(file.read_bytes()))
-    except UnicodeDecodeError:
-        raise SettingError(f"{file} must be saved as UTF-8") from None
 
 
 def _compile(source: str) -> Template:

@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,18 @@ logger = logging.getLogger(__name__)
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-_DESCRIPTION_FILES = [
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    _INDEX,
-]
+_ADAPTER = "adapter_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_DESCRIPTION_FILES = ["config.json", "generation_config.json", *TOKENIZER_FILES, CHAT_TEMPLATE, _ADAPTER]
 _WHAT_A_MODEL_IS = "give a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Path
+    dtype: str  # as safetensors spells it
+    shape: list[int]
 
 
 class Checkpoint:
@@ -38,59 +42,72 @@ class Checkpoint:
             raise SettingError(f"model {model!r} is not a folder: {_WHAT_A_MODEL_IS}")
         self._revision = revision
         self.folder = self._download(_DESCRIPTION_FILES) if self._on_hub else Path(model)
-        self._file_of: dict[str, Path] = {}
+        self._tensors: dict[str, StoredTensor] = {}
+        if self.has_file(_ADAPTER):
+            raise SettingError(
+                f"model {model!r} has an {_ADAPTER}, and adapters aren't applied: merge it into the weights, "
+                "or remove that file if it is merged already"
+            )
+
+    def has_file(self, name: str) -> bool:
+        return (self.folder / name).is_file()
 
     def path(self, name: str) -> Path:
-        if not (self.folder / name).is_file():
+        if not self.has_file(name):
             raise SettingError(f"model {self.model!r} has no {name}")
         return self.folder / name
 
-    def json(self, name: str, *, optional: bool = False) -> dict[str, Any]:
-        if optional and not (self.folder / name).is_file():
-            return {}
+    def text(self, name: str) -> str:
         raw = self.path(name).read_bytes()
         try:
-            content = json.loads(raw)  # from bytes, so that a BOM or UTF-16 is detected
+            return raw.decode(json.detect_encoding(raw))  # which knows a BOM, and UTF-16
+        except UnicodeDecodeError:
+            raise SettingError(f"model {self.model!r}: {name} must be saved as UTF-8") from None
+
+    def json(self, name: str) -> dict[str, Any]:
+        text = self.text(name)
+        try:
+            content = json.loads(text)
         except ValueError as error:
             raise SettingError(f"model {self.model!r}: {name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise SettingError(f"model {self.model!r}: {name} must hold a JSON object")
         return content
 
-    def fetch_weights(self) -> None:
-        self._tensor_files()
-
-    def has_tensor(self, name: str) -> bool:
-        return name in self._tensor_files()
-
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        if not self.has_tensor(name):
-            raise SettingError(f"model {self.model!r} has no tensor {name}")
-        # Opened for each tensor, so that the file's pages leave memory as loading goes on.
-        with safe_open(self._file_of[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise SettingError(
-                f"model {self.model!r}: {name} is {list(tensor.shape)}, but config.json implies {list(shape)}"
-            )
-        return tensor
-
-    def _tensor_files(self) -> dict[str, Path]:
-        if not self._file_of:
-            if not isinstance(index := self.json(_INDEX, optional=True).get("weight_map", {}), dict):
-                raise SettingError(f"model {self.model!r}: weight_map in {_INDEX} must be a JSON object")
-            shards = sorted(set(map(str, index.values())))
-            if self._on_hub:
-                self._download(shards or [_SINGLE_FILE])
-            if not shards and not (self.folder / _SINGLE_FILE).is_file():
-                raise SettingError(f"model {self.model!r} has no {_SINGLE_FILE}; pickled weights aren't read")
-            for path in map(self.path, shards or [_SINGLE_FILE]):
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        if not self._tensors:
+            for path in map(self.path, self._fetch_weights()):
                 try:
                     with safe_open(path, "pt") as file:
-                        self._file_of |= dict.fromkeys(file.keys(), path)
+                        for name in file.offset_keys():
+                            header = file.get_slice(name)
+                            self._tensors[name] = StoredTensor(path, header.get_dtype(), header.get_shape())
                 except SafetensorError as error:
                     raise SettingError(f"model {self.model!r}: {path.name} is damaged: {error}") from None
-        return self._file_of
+        return self._tensors
+
+    def tensor(self, name: str) -> Tensor:
+        # Opened for each tensor, so that the file's pages leave memory as loading goes on.
+        with safe_open(self.tensors()[name].file, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        return tensor
+
+    def _fetch_weights(self) -> list[str]:
+        """A single file wins, as in Transformers: an index beside it is left over from an earlier save."""
+        if self._fetch(_SINGLE_FILE):
+            return [_SINGLE_FILE]
+        if not self._fetch(_INDEX):
+            raise SettingError(f"model {self.model!r} has no {_SINGLE_FILE}; pickled weights aren't read")
+        if not isinstance(index := self.json(_INDEX).get("weight_map"), dict):
+            raise SettingError(f"model {self.model!r}: weight_map in {_INDEX} must be a JSON object")
+        shards = sorted(set(map(str, index.values())))
+        self._fetch(*shards)
+        return shards
+
+    def _fetch(self, *names: str) -> bool:
+        if self._on_hub:
+            self._download(list(names))
+        return all(map(self.has_file, names))
 
     def _download(self, files: list[str]) -> Path:
         try:

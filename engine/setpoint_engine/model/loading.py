@@ -16,13 +16,15 @@ from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.model.architecture import Architecture
 from setpoint_engine.model.chat_template import ChatTemplate
 from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.description import describe
 from setpoint_engine.model.device_sizing import fitting_on_the_device
-from setpoint_engine.model.families import read_architecture
+from setpoint_engine.model.families import find_family, read_architecture
 from setpoint_engine.model.generation_config import GenerationConfig, read_generation_config
 from setpoint_engine.model.grammar import GrammarCompiler
 from setpoint_engine.model.placement import Machine, Placement, place
 from setpoint_engine.model.shard import Shard
 from setpoint_engine.model.shards import Shards, start_shards
+from setpoint_engine.model.tensor_check import check_tensors, stored_dtype
 from setpoint_engine.model.tokenizer import Tokenizer
 from setpoint_engine.model.weights import read_weights, shard_shape
 
@@ -59,21 +61,23 @@ def load_model(
     placement = place(
         Machine.detect(kernels), device=device, kernels=kernels, ranks=ranks, quantization=quantization
     )
-    config = checkpoint.json("config.json")
-    architecture = read_architecture(config)
-    if (max_model_len := max_model_len or architecture.context_length) > architecture.context_length:
-        raise SettingError(
-            f"maxModelLen (--max-model-len) must be from 2 to {architecture.context_length} "
-            f"for this model, not {max_model_len}"
-        )
-    tokenizer, chat_template = Tokenizer.load(checkpoint), ChatTemplate(checkpoint)
-    generation = read_generation_config(checkpoint.json("generation_config.json", optional=True), config)
-    eos = frozenset(token for token in generation.eos_token_ids if 0 <= token < architecture.vocab_size)
+    find_family(checkpoint.json("config.json"))  # first, or Transformers would advise on what it supports
+    description = describe(checkpoint)
+    architecture = read_architecture(description.config)
+    architecture.check_length(max_model_len := max_model_len or architecture.context_length)
+    tokenizer = Tokenizer.load(description)
+    chat_template = ChatTemplate(description.chat_template, description.special_tokens)
+    generation = read_generation_config(checkpoint)
+    # A fine-tune often changes only the tokenizer's EOS. vLLM stops at that one too.
+    named_eos = (*generation.eos_token_ids, description.eos_token_id)
+    eos = frozenset(
+        token for token in named_eos if token is not None and 0 <= token < architecture.vocab_size
+    )
 
-    saved_as = str(config.get("dtype") or config.get("torch_dtype"))
-    precision = _DTYPES.get(saved_as if dtype == "auto" else dtype, torch.float32)
     shard_shape(architecture.shape, Ranks(0, placement.ranks))  # refuses a size that doesn't divide the heads
-    checkpoint.fetch_weights()  # once, before the ranks read them
+    check_tensors(checkpoint, architecture)  # this fetches them, once, before the ranks read them
+    saved_as = _DTYPES.get(architecture.dtype or "") or stored_dtype(checkpoint)
+    precision = placement.dtype_for(saved_as) if dtype == "auto" else _DTYPES[dtype]
     load = partial(_load_shard, checkpoint, architecture, precision, max_model_len, placement, threads)
     shards = start_shards(load, placement.ranks)
     return LoadedModel(

@@ -6,8 +6,7 @@ from functools import cache
 
 import tokenizers
 
-from setpoint_engine.core.errors import SettingError
-from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.description import Description
 
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -23,12 +22,10 @@ class Tokenizer:
         self.longest_token = max(map(len, backend.get_vocab()))
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        text = checkpoint.path("tokenizer.json").read_text("utf-8-sig", errors="replace")
-        try:
-            return cls(tokenizers.Tokenizer.from_str(text))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise SettingError(f"model {checkpoint.model!r}: tokenizer.json is damaged: {error}") from None
+    def load(cls, description: Description) -> "Tokenizer":
+        backend = tokenizers.Tokenizer.from_str(description.tokenizer)
+        backend.encode_special_tokens = description.splits_special_tokens  # which isn't serialised
+        return cls(backend)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call releases Python's lock; the single one would hold up the step.

@@ -11,6 +11,7 @@ from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, Laye
 from setpoint_engine.kernels.ranks import ALONE, Ranks
 from setpoint_engine.model.architecture import Architecture
 from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.tensor_check import EMBEDDING, HEAD
 
 _ALL = slice(None)
 
@@ -41,66 +42,60 @@ def read_weights(
     positions: int,
     ranks: Ranks = ALONE,
 ) -> DecoderWeights:
+    """The checkpoint has passed `check_tensors`."""
     shape, part = architecture.shape, shard_shape(architecture.shape, ranks)
-    hidden, inner, head_dim = shape.hidden_size, shape.intermediate_size, shape.head_dim
-    columns = _mlp_columns(shape, ranks)
+    stored, columns = checkpoint.tensors(), _mlp_columns(shape, ranks)
 
-    def head_rows(heads: int, held: int) -> tuple[int, slice]:
+    def head_rows(heads: int, held: int) -> slice:
         first = ranks.rank * heads // ranks.size
-        return heads * head_dim, slice(first * head_dim, (first + held) * head_dim)
+        return slice(first * shape.head_dim, (first + held) * shape.head_dim)
 
-    projections = {"q": head_rows(shape.num_heads, part.num_heads)}
-    projections |= dict.fromkeys("kv", head_rows(shape.num_kv_heads, part.num_kv_heads))
+    rows_of = {"q": head_rows(shape.num_heads, part.num_heads)}
+    rows_of |= dict.fromkeys("kv", head_rows(shape.num_kv_heads, part.num_kv_heads))
 
-    def read(name: str, *size: int, at: slice | tuple[slice, slice] = _ALL) -> Tensor:
+    def read(name: str, at: slice | tuple[slice, slice] = _ALL) -> Tensor:
         # The file is mapped, so only the part that is copied is read.
-        return checkpoint.tensor(name, *size)[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
+        return checkpoint.tensor(name)[at].to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def read_if_stored(name: str) -> Tensor | None:
+        return read(name) if name in stored else None
 
     def read_vocabulary(name: str) -> Tensor:
         first = ranks.rank * part.vocab_size
-        rows = read(name, shape.vocab_size, hidden, at=slice(first, first + part.vocab_size))
+        rows = read(name, slice(first, first + part.vocab_size))
         return pad(rows, (0, 0, 0, part.vocab_size - len(rows))) if len(rows) < part.vocab_size else rows
 
     def read_layer(index: int) -> LayerWeights:
         layer = f"model.layers.{index}"
         attention = f"{layer}.self_attn"
 
-        def qkv(kind: str, *inputs: int) -> Tensor:
-            return torch.cat(
-                [
-                    read(f"{attention}.{x}_proj.{kind}", n, *inputs, at=at)
-                    for x, (n, at) in projections.items()
-                ]
-            )
+        def qkv(kind: str) -> Tensor:
+            return torch.cat([read(f"{attention}.{x}_proj.{kind}", rows) for x, rows in rows_of.items()])
 
-        def head_norm(of: str) -> Tensor | None:
-            return read(f"{attention}.{of}_norm.weight", head_dim) if architecture.has_head_norms else None
-
-        out_bias, (width, heads) = f"{attention}.o_proj.bias", projections["q"]
         return LayerWeights(
-            attention_norm=read(f"{layer}.input_layernorm.weight", hidden),
-            qkv=qkv("weight", hidden),
+            attention_norm=read(f"{layer}.input_layernorm.weight"),
+            qkv=qkv("weight"),
             qkv_bias=qkv("bias") if architecture.has_qkv_bias else None,
-            query_norm=head_norm("q"),
-            key_norm=head_norm("k"),
-            out=read(f"{attention}.o_proj.weight", hidden, width, at=(_ALL, heads)),
+            query_norm=read_if_stored(f"{attention}.q_norm.weight"),
+            key_norm=read_if_stored(f"{attention}.k_norm.weight"),
+            out=read(f"{attention}.o_proj.weight", (_ALL, rows_of["q"])),
             # The ranks' outputs are summed, so only one of them adds the bias.
-            out_bias=read(out_bias, hidden) if checkpoint.has_tensor(out_bias) and not ranks.rank else None,
-            mlp_norm=read(f"{layer}.post_attention_layernorm.weight", hidden),
-            gate=read(f"{layer}.mlp.gate_proj.weight", inner, hidden, at=columns),
-            up=read(f"{layer}.mlp.up_proj.weight", inner, hidden, at=columns),
-            down=read(f"{layer}.mlp.down_proj.weight", hidden, inner, at=(_ALL, columns)),
+            out_bias=None if ranks.rank else read_if_stored(f"{attention}.o_proj.bias"),
+            mlp_norm=read(f"{layer}.post_attention_layernorm.weight"),
+            gate=read(f"{layer}.mlp.gate_proj.weight", columns),
+            up=read(f"{layer}.mlp.up_proj.weight", columns),
+            down=read(f"{layer}.mlp.down_proj.weight", (_ALL, columns)),
             window=architecture.window(index),
         )
 
+    # As in Transformers, a saved head that differs from the embedding wins over `tie_word_embeddings`.
+    embedding, *heads = (read_vocabulary(name) for name in (EMBEDDING, HEAD) if name in stored)
     return DecoderWeights(
-        embedding=read_vocabulary("model.embed_tokens.weight"),
+        embedding=embedding,
         layers=map(read_layer, range(shape.num_layers)),
-        final_norm=read("model.norm.weight", hidden),
-        head=None if architecture.tie_word_embeddings else read_vocabulary("lm_head.weight"),
-        rotations=architecture.rope.rotations(
-            head_dim=head_dim, positions=positions, default_theta=architecture.rope_theta
-        ),
+        final_norm=read("model.norm.weight"),
+        head=next((head for head in heads if not torch.equal(head, embedding)), None),
+        rotations=architecture.rope_parameters.rotations(head_dim=shape.head_dim, positions=positions),
     )
 
 

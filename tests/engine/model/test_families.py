@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -8,7 +7,7 @@ import transformers
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.library import KernelsUnavailableError
 from setpoint_engine.model import loading
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.support.engines import generate, make_engine, run_until_idle, submit
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5000.0, "factor": 8.0, "low_freq_factor": 1.0}
@@ -31,13 +30,6 @@ def prompt_logprobs(engine):
     (generation,) = submit(engine, prompt=PROMPT, max_tokens=1, echo=True, logprobs=0)
     run_until_idle(engine)
     return torch.tensor([token.logprob for token in generation.sampler.prompt_scores[1:]])
-
-
-def edit_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(
-        json.dumps({key: value for key, value in config.items() if value is not None})
-    )
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -72,42 +64,6 @@ def test_files_saved_on_windows_load_the_same(tiny_model, folder):
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert torch.equal(prompt_logprobs(make_engine(folder)), prompt_logprobs(make_engine(tiny_model)))
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (
-            lambda f: edit_config(f, model_type="gpt2"),
-            "'gpt2' is not supported; these are: llama, mistral, qwen2, qwen3",
-        ),
-        (lambda f: edit_config(f, hidden_size=64), r"is \[272, 48\], but config.json implies \[272, 64\]"),
-        (lambda f: edit_config(f, num_hidden_layers=3), "has no tensor model.layers.2"),
-        (lambda f: edit_config(f, rope_parameters={"rope_type": "yarn"}), "'default', 'linear' or 'llama3'"),
-        (
-            lambda f: edit_config(f, quantization_config={"bits": 4}),
-            "quantized checkpoints are not supported",
-        ),
-        (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
-        (lambda f: (f / "tokenizer.json").unlink(), "has no tokenizer.json"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "pickled weights aren't read"),
-        (lambda f: (f / "model.safetensors").write_bytes(b"version https://git-lfs"), "is damaged"),
-        (
-            lambda f: (f / "generation_config.json").write_text('{"top_k": "all"}'),
-            "generation_config.json: top_k",
-        ),
-        (lambda f: (f / "chat_template.jinja").write_bytes(b"caf\xe9"), "must be saved as UTF-8"),
-        (
-            lambda f: (f / "model.safetensors.index.json").write_text('{"weight_map": []}'),
-            "must be a JSON object",
-        ),
-        (shutil.rmtree, "is not a folder"),
-    ],
-)
-def test_a_wrong_checkpoint_names_its_fault(folder, damage, message):
-    damage(folder)
-    with pytest.raises(SettingError, match=message):
-        make_engine(folder)
 
 
 def test_a_template_may_mark_generated_text(folder):

@@ -1,6 +1,7 @@
 """In float32, the real model's greedy tokens equal Transformers', however the requests are scheduled."""
 
 import math
+import shutil
 import statistics
 from pydoc_data.topics import topics
 
@@ -10,6 +11,8 @@ import transformers
 
 from benchmarks.perplexity import losses
 from setpoint_engine.core.config import Preemption
+from setpoint_engine.model.checkpoint import Checkpoint
+from tests.support.checkpoints import edit_json
 from tests.support.engines import generate, make_engine
 from tests.support.processes import REAL_MODEL
 
@@ -84,6 +87,22 @@ def test_greedy_tokens_equal_transformers(expected, schedule):
     outputs, steps = generate(engine, requests)
     assert outputs == list(expected.values())
     assert ran_as_named(steps)
+
+
+def test_an_answer_ends_at_the_tokenizers_eos_though_the_configs_name_another(tmp_path):
+    checkpoint = Checkpoint(REAL_MODEL)
+    checkpoint.tensors()
+    folder = shutil.copytree(checkpoint.folder, tmp_path / "model")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(folder / name, eos_token_id=0)
+    engine = make_engine(folder)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = engine.model.chat_template.render(question, {"add_generation_prompt": True})
+    (tokens,), _ = generate(engine, [{"prompt": prompt, "max_tokens": 100, "ignore_eos": False}])
+    answer, end, after = engine.model.tokenizer.decode(tokens, skip_special_tokens=False).partition(
+        "<|im_end|>"
+    )
+    assert "Paris" in answer and end and not after
 
 
 def test_int8_keeps_perplexity_within_one_percent():

@@ -1,12 +1,7 @@
-"""Mistral: every layer may have a sliding window."""
-
-from pydantic import PositiveInt
+"""Mistral: no biases, and a sliding window on every layer or on those that `layer_types` names."""
 
 from setpoint_engine.model.architecture import Architecture
 
 
 class Config(Architecture):
-    sliding_window: PositiveInt | None = 4096
-
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window
+    pass

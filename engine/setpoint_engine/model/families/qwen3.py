@@ -1,15 +1,17 @@
-"""Qwen3: Qwen2 without its biases, and with an RMS norm on each query and key head."""
+"""Qwen3: an RMS norm on each query and key head, and biases only if asked for."""
 
-from pydantic import PositiveInt
-
-from setpoint_engine.model.families import qwen2
+from setpoint_engine.model.architecture import Architecture
 
 
-class Config(qwen2.Config):
-    head_dim: PositiveInt | None = 128
+class Config(Architecture):
+    attention_bias: bool
 
     @property
     def has_qkv_bias(self) -> bool:
+        return self.attention_bias
+
+    @property
+    def has_out_bias(self) -> bool:
         return self.attention_bias
 
     @property
