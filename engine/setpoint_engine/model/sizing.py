@@ -14,6 +14,7 @@ from setpoint_engine.core.memory import MIB, MemoryPlan
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.model.batch_sampling import HostSampling
 from setpoint_engine.model.device_sizing import DeviceMemoryPlan, fitting_on_the_device, plan_device_memory
+from setpoint_engine.model.first_step import check_first_step
 from setpoint_engine.model.host import resident_bytes, return_freed_memory
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.runner import Runner
@@ -68,6 +69,7 @@ def plan_memory(
     """`limit` is on the host's memory. On a GPU, it bears only on the swap pool."""
     shards, shape = model.shards, model.shards.local.shape
     shards.run(Shard.capture, block_size, most_sequences)
+    check_first_step(model, block_size)
     swap_cost = measure_swap_cost(model, block_size)
     return_freed_memory()
     resident = resident_bytes() + sum(resident_bytes(each.process.pid) for each in shards.followers)
