@@ -9,5 +9,7 @@ spec:
     timeToFirstToken: 3s
     interTokenLatency: 300ms
   resources:
+    requests:
+      cpu: 2
     limits:
       memory: 4Gi

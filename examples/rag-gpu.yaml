@@ -9,7 +9,6 @@ spec:
   source:
     revision: main
     tokenSecretRef: {name: hub, key: token}
-    cacheClaimName: model-cache
   slo:
     timeToFirstToken: 2s
     interTokenLatency: 80ms
@@ -21,19 +20,10 @@ spec:
   autoscaling: {minReplicas: 2, maxReplicas: 6}
   pricePerHour: 4
   resources:
+    requests: {cpu: 4}
     limits: {nvidia.com/gpu: 2, memory: 64Gi}
   # No spare GPUs are needed for a rollout.
   rollout: {maxSurge: 0, maxUnavailable: 1}
   pod:
-    nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: model-cache
-spec:
-  accessModes: [ReadWriteMany]
-  resources:
-    requests: {storage: 50Gi}

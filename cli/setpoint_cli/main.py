@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from setpoint_cli import bench, export, manifests, plan, pods, profile, report, serve, status, up
+from setpoint_cli import bench, export, importing, manifests, plan, pods, profile, report, serve, status, up
 from setpoint_cli.support import CommandError
 from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 
@@ -67,6 +67,7 @@ for command in (
     is_serve, passes_flags_on = command is serve.serve, command is profile.profile
     settings = {"allow_extra_args": is_serve or passes_flags_on, "ignore_unknown_options": passes_flags_on}
     app.command(cls=serve.ServeCommand if is_serve else None, context_settings=settings)(command)
+app.command("import")(importing.import_vllm)
 
 
 def main() -> None:

@@ -42,7 +42,10 @@ def explained(*errors: type[Exception]) -> Iterator[None]:
 
 
 def require_engine() -> None:
-    if all(find_spec(module) for module in ("torch", "fastapi", "tokenizers", "safetensors", "llguidance")):
+    if all(
+        find_spec(module)
+        for module in ("torch", "fastapi", "tokenizers", "safetensors", "llguidance", "transformers")
+    ):
         return
     records = (each.read_text("direct_url.json") for each in distributions(name="setpoint"))
     origin = loads(next(filter(None, records), "{}"))  # where pip got us from

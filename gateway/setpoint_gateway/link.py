@@ -13,7 +13,7 @@ from setpoint_gateway.ticket import Ticket
 
 # Another kind of server may lack the first ones.
 READINESS_PATHS = ("/ready", "/health", "/v1/models")
-_CLIENT_HEADERS = ("Content-Type", "Accept", "Anthropic-Version", "Anthropic-Beta")
+_CLIENT_HEADERS = ("Accept", "Anthropic-Version", "Anthropic-Beta")
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 _USAGE_SECONDS = 60  # an engine answers once the request's work has stopped
 
@@ -30,6 +30,7 @@ class Link:
         passed = _CLIENT_HEADERS if ticket.tenant.name else _CLIENT_HEADERS + KEY_HEADERS
         headers = {name: request.headers[name] for name in passed if name in request.headers}
         headers |= self._identity | {REQUEST_ID_HEADER: ticket.outcome.id}
+        headers["Content-Type"] = "application/json"  # vLLM insists, and curl says otherwise by default
         if ticket.tenant.name:
             headers |= self._admin  # in place of the tenant's key
             headers[TENANT_HEADER] = ticket.tenant.name

@@ -73,7 +73,7 @@ ExtraArgs = Annotated[
     list[
         Annotated[
             str,
-            Field(max_length=4096, json_schema_extra={"x-kubernetes-validations": [_OWNED_CEL]}),
+            Field(max_length=2048, json_schema_extra={"x-kubernetes-validations": [_OWNED_CEL]}),
             matching(r"[^\x00]*", "must be text"),
             AfterValidator(_check_not_owned),
         ]

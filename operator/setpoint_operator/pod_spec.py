@@ -13,6 +13,11 @@ from setpoint_operator.units import Quantity, amount
 
 GPU = "nvidia.com/gpu"
 ANY_GPU = (GPU, "nvidia.com/mig-")  # as starts of names: a whole one, a shared one or a slice
+# Of spec.pod, those that go to a Pod as they are.
+PLACEMENT_FIELDS = (
+    *("imagePullSecrets", "nodeSelector", "tolerations", "affinity"),
+    *("priorityClassName", "runtimeClassName", "serviceAccountName"),
+)
 
 _RESOURCE = "cpu|memory|ephemeral-storage|hugepages-.+|.+/.+"
 _RESOURCE_RULE = "must name cpu, memory, ephemeral-storage or a vendor/resource"

@@ -8,6 +8,7 @@ from inspect import unwrap
 from typing import Any
 
 OLDEST, NEWEST = (0, 20), (0, 35)
+KNOWN = "vLLM {}.{} to {}.{}".format(*OLDEST, *NEWEST)
 _METHODS = ("schedule", "update_from_output", "add_request", "finish_requests")
 _LIMITS = ("max_num_running_reqs", "max_num_scheduled_tokens", "long_prefill_token_threshold")
 
@@ -33,8 +34,7 @@ def stock_scheduler(config: Any) -> Any:
 def why_not_tunable(config: Any) -> str | None:
     name = f"vLLM {vllm_version()}"
     if not OLDEST <= release() <= NEWEST:
-        known = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
-        return f"{name} isn't one that the plugin knows, which are {known}"
+        return f"{name} isn't one that the plugin knows, which are {KNOWN}"
     if config.parallel_config.data_parallel_size > 1:
         return "with data parallelism an engine has several schedulers; use spec.replicas instead"
     if _is_diffusion(config):

@@ -36,15 +36,23 @@ def image_of(deployment):
 
 
 @pytest.mark.parametrize(
-    "released", json.loads((ROOT / "tests/fixtures/engine-deployments-0.1.0.json").read_text())
+    "released",
+    [
+        each
+        for path in sorted(ROOT.glob("tests/fixtures/engine-deployments-*"))
+        for each in json.loads(path.read_text())
+    ],
 )
 def test_a_newer_operator_keeps_a_released_pod_template_until_it_must_roll(released):
     fields, running = released["spec"], released["deployment"]
     for _ in range(2):
         running = engines(fields | {"replicas": 5}, "newer", running)
         assert running["spec"]["template"] == released["deployment"]["spec"]["template"]
-    for change in ({"model": "another"}, {"tenants": [TENANT]}):
-        assert image_of(engines(fields | change, "newer", running)) == "newer"
+    is_open_to_all = "GATEWAY_ONLY" not in json.dumps(running)
+    for change in ({"servedModelName": "another"}, *[{"tenants": [TENANT]}] * is_open_to_all):
+        assert image_of(engines(fields | change, "newer", running)) == fields.get("pod", {}).get(
+            "image", "newer"
+        )
 
 
 def test_an_image_of_the_users_own_holds_only_while_it_is_set():
@@ -54,6 +62,7 @@ def test_an_image_of_the_users_own_holds_only_while_it_is_set():
 
 def test_gpus_get_the_cuda_image_shared_memory_and_their_placement():
     spec = read_manifest(ROOT / "examples/rag-gpu.yaml").spec
+    assert not (spec.source.cache_claim_name or spec.pod.node_selector)  # a stock cluster has neither
     objects = preview(
         "rag", "team", spec, Installation("cpu", "cuda", "control", "setpoint", ("monitoring",))
     )
@@ -63,12 +72,40 @@ def test_gpus_get_the_cuda_image_shared_memory_and_their_placement():
     (container,) = pod["containers"]
     assert (container["image"], deployment["spec"]["replicas"]) == ("cuda", 2)
     assert {"--device=cuda", "--tensor-parallel-size=2", "--revision=main"} <= set(container["args"])
-    assert {mount["mountPath"] for mount in container["volumeMounts"]} == {"/scratch", "/cache", "/dev/shm"}
-    assert {"HF_TOKEN", "HF_HOME"} <= {variable["name"] for variable in container["env"]}
+    assert {mount["mountPath"] for mount in container["volumeMounts"]} == {"/scratch", "/dev/shm"}
+    assert "HF_TOKEN" in {variable["name"] for variable in container["env"]}
     assert pod["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
     gateway, operator, scraper = by_name["NetworkPolicy", "rag-engine"]["spec"]["ingress"][0]["from"]
     gateways = by_name["Deployment", "rag-gateway"]["spec"]["selector"]
     assert (gateway, len(operator), len(scraper)) == ({"podSelector": gateways}, 2, 1)
+
+
+@pytest.mark.parametrize("name", ["nvidia.com/mig-3g.40gb", "nvidia.com/gpu.shared"])
+def test_a_part_of_a_gpu_gets_the_cuda_image(name):
+    spec = parse_spec({"model": "m", "resources": {"limits": {name: 1}}})
+    assert (
+        image_of(engine_objects(Owner("chat", "team", "uid"), spec, Knobs(), Images("cpu", "cuda"))[1])
+        == "cuda"
+    )
+
+
+def test_a_download_asks_for_its_disk_and_keeps_no_node_from_scaling_down():
+    def disk(**fields):
+        return (
+            template(**fields)["spec"]["containers"][0]["resources"]
+            .get("requests", {})
+            .get("ephemeral-storage")
+        )
+
+    assert (disk(), disk(resources={"requests": {"ephemeral-storage": "1Ti"}})) == ("5Gi", "1Ti")
+    assert disk(model="pvc://models/m") is disk(source={"cacheClaimName": "cache"}) is None
+    annotations = template()["metadata"]["annotations"]
+    assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"] == "scratch"
+
+
+def test_a_cache_claim_keeps_downloads():
+    (container,) = template(source={"cacheClaimName": "cache"})["spec"]["containers"]
+    assert {"name": "HF_HOME", "value": "/cache/huggingface"} in container["env"]
 
 
 def test_a_model_on_a_claim_is_mounted_and_keeps_its_name():
@@ -117,6 +154,10 @@ def test_a_slow_load_is_allowed_and_service_variables_are_off():
     assert (probe["periodSeconds"] * probe["failureThreshold"], pod["enableServiceLinks"]) == (3600, False)
 
 
+def restarted(**ended):
+    return {"containerStatuses": [{"state": {"running": {}}, "lastState": {"terminated": ended}}]}
+
+
 def crashed(**ended):
     return {
         "containerStatuses": [
@@ -151,6 +192,11 @@ def crashed(**ended):
         (
             crashed(exitCode=139, message="INFO Serving"),
             "it exited with code 139; its log ends: INFO Serving",
+        ),
+        (restarted(exitCode=255, reason="Unknown"), None),
+        (
+            restarted(exitCode=137, reason="OOMKilled"),
+            "it ran out of memory (OOMKilled); raise resources.limits.memory",
         ),
         (crashed(reason="OOMKilled") | {"conditions": [{"type": "Ready", "status": "True"}]}, None),
     ],

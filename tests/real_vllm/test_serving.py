@@ -167,6 +167,7 @@ def test_a_tool_call_passes(shared):
         temperature=0,
         max_tokens=40,
     )
+    assert answer.choices[0].message.tool_calls, answer
     assert json.loads(answer.choices[0].message.tool_calls[0].function.arguments).keys() == {"lit"}
 
 

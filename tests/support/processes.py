@@ -69,12 +69,13 @@ class Running:
 
 
 @contextmanager
-def running(*arguments, command=SETPOINT, env=None, cwd=None, ready=True, echo=False):
+def running(*arguments, command=SETPOINT, env=None, cwd=None, ready=True, echo=False, stdin=None):
     """`setpoint ARGUMENTS --port FREE`. Whatever is left of it is killed on the way out."""
     port = free_port()
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
             [*command, *map(str, arguments), "--port", str(port)],
+            stdin=stdin,
             stdout=None if echo else log,
             stderr=None if echo else log,
             cwd=cwd,

@@ -274,7 +274,7 @@ spec:
                     description: What the knobs can move within. Changing it restarts the engines.
                   extraArgs:
                     items:
-                      maxLength: 4096
+                      maxLength: 2048
                       type: string
                       x-kubernetes-validations:
                       - message: this flag is set by Setpoint

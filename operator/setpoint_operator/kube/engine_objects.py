@@ -22,6 +22,7 @@ from setpoint_operator.kube.objects import (
     probe,
     template_digest,
 )
+from setpoint_operator.pod_spec import PLACEMENT_FIELDS
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.interface import Images
 from setpoint_operator.runtimes.plugin import ARCHIVE, plugin_archive
@@ -35,15 +36,6 @@ _DEFAULT_IMAGE = f"{GROUP}/default-image"
 _MODEL_MOUNT, _CACHE_MOUNT, _PLUGIN_MOUNT = "/model", "/cache", "/plugin"
 _DISK = "ephemeral-storage"
 _DOWNLOAD_ON_A_CPU, _DOWNLOAD_ON_A_GPU = "5Gi", "20Gi"  # about a 2B and an 8B model, in 16 bits
-_PASSED_ON = {
-    "image_pull_secrets",
-    "node_selector",
-    "tolerations",
-    "affinity",
-    "priority_class_name",
-    "runtime_class_name",
-    "service_account_name",
-}
 
 
 class _Layout(IntEnum):
@@ -124,7 +116,7 @@ def _deployment(owner: Owner, spec: Spec, defaults: _Defaults) -> Object:
         "startupProbe": probe("/health", period=2, failures=LOAD_SECONDS // 2),
         "readinessProbe": probe("/ready", period=2, failures=2),
     }
-    pod = spec.pod.model_dump(include=_PASSED_ON, exclude_none=True)
+    pod = {k: v for k, v in spec.pod.model_dump(exclude_none=True).items() if k in PLACEMENT_FIELDS}
     pod |= {"automountServiceAccountToken": False, "volumes": volumes}
     # vLLM's image supports any user who is in group 0.
     pod["securityContext"] = {} if runtime.is_ours else {"runAsGroup": 0}

@@ -1,0 +1,1 @@
+"""Turns a vLLM Deployment, or a `vllm serve` command line, into an LLMDeployment. Pure."""
