@@ -210,14 +210,19 @@ async def disturb(session, url, case, requests, endings):
         await asyncio.sleep(0.02)
 
 
+def peak_bytes(process):
+    """Since the last call. The kernel's high-water mark catches short peaks, and children are sampled."""
+    folder = Path(f"/proc/{process.pid}")
+    mark = re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
+    (folder / "clear_refs").write_text("5")  # resets that mark
+    together = sum(each.memory_info().rss for each in (process, *process.children()))
+    return max(together, int(mark[1]) << 10 if mark else 0)
+
+
 async def watch_memory(process, result):
-    """The kernel's high-water mark catches the engine's short peaks. Its children are sampled."""
-    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets that mark
     while True:
-        with suppress(psutil.Error):
-            together = sum(each.memory_info().rss for each in (process, *process.children()))
-            mark = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            result.peak_bytes = max(result.peak_bytes, together, int(mark[1]) << 10 if mark else 0)
+        with suppress(psutil.Error):  # a child has just ended
+            result.peak_bytes = max(result.peak_bytes, peak_bytes(process))
         await asyncio.sleep(0.05)
 
 

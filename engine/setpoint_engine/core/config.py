@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from setpoint_engine.core.errors import RequestError, SettingError
+from setpoint_engine.core.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 
@@ -65,4 +65,5 @@ class SchedulerConfig:
                 f"{limit} {longest} tokens, but the request needs {prompt_length + max_tokens}: "
                 f"{prompt_length} in the prompt and {max_tokens} for max_tokens",
                 "prompt" if prompt_length >= longest else "max_tokens",
+                CONTEXT_LENGTH_EXCEEDED,
             )

@@ -1,9 +1,12 @@
 """Holds output to a JSON schema, with llguidance."""
 
+import json
 import math
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cached_property
+from threading import Event
 
 import numpy as np
 import torch
@@ -14,15 +17,18 @@ from setpoint_engine.core.errors import RequestError
 from setpoint_engine.model import schema_trial
 from setpoint_engine.model.tokenizer import Tokenizer
 
+_POLL_SECONDS = 0.02
+
 
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher = matcher
+        self.size = size  # in bytes, as compiled
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._matcher.deep_copy(), self.size)
 
     def allowed_bits(self) -> np.ndarray:
         """One for each token, lowest first, packed in bytes."""
@@ -52,28 +58,39 @@ class GrammarCompiler:
             eos_token=sorted(self._eos_token_ids) or None,
         )
 
-    def compile(self, schema: str) -> Grammar:
-        """Slow, so it is for a worker thread, not for the step."""
+    def compile(self, schema: str, *, strict: bool = False, abandoned: Event | None = None) -> Grammar:
+        """Slow, so it is for a worker thread, not for the step. Setting `abandoned` cuts it short."""
         try:
-            _try_apart(schema)
-            return Grammar(schema_trial.compile_schema(schema, self._vocabulary))
+            narrowed, size = _try_apart(schema, strict, abandoned or Event())
+            return Grammar(schema_trial.compile_schema(narrowed, self._vocabulary), size)
         except ValueError as error:
             raise RequestError(
                 f"response_format can't be used: {_first_line(str(error))}", "response_format"
             ) from None
 
 
-def _try_apart(schema: str) -> None:
-    command = [sys.executable, "-P", schema_trial.__file__]
-    trial = subprocess.run(
-        command, input=schema, capture_output=True, encoding="utf-8", start_new_session=True
-    )
-    if trial.returncode:
+def _try_apart(schema: str, strict: bool, abandoned: Event) -> tuple[str, int]:
+    command = [sys.executable, "-P", "-m", schema_trial.__name__, *[schema_trial.STRICT_FLAG] * strict]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+    ) as trial:
+        assert trial.stdin
+        with suppress(BrokenPipeError):  # not by `communicate`, which stops writing once it has timed out
+            trial.stdin.write(schema.encode())
+        output = None
+        while output is None:
+            if abandoned.is_set():
+                trial.kill()
+                raise ValueError("its request was abandoned")
+            with suppress(subprocess.TimeoutExpired):
+                output, _ = trial.communicate(timeout=_POLL_SECONDS)
+    if not (whole_lines := output.split(b"\n")[:-1]):
         limits = f"{schema_trial.CPU_SECONDS} s and {schema_trial.MEMORY_BYTES >> 20} MiB"
         raise ValueError(f"its schema is too deep, or takes more than {limits} to compile")
-    if trial.stdout:
-        raise ValueError(trial.stdout)
+    if "problem" in (report := json.loads(whole_lines[-1])):
+        raise ValueError(report["problem"])
+    return report["schema"], report["bytes"]
 
 
 def _first_line(message: str) -> str:
-    return message.partition("\n")[0][:300]
+    return message.partition("\n")[0][:600]

@@ -2,11 +2,13 @@
 
 import math
 import random
+from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, overload
 
 import numpy as np
 import torch
@@ -22,10 +24,15 @@ _NO_EDIT: Edit = (np.empty(0, np.int64), np.empty(0, np.float32))
 _GREEDY_TEMPERATURE = 1e-5
 # Nearly all the mass is in this many tokens, which spares top-p a sort of the vocabulary.
 _SHORTLIST = 512
+_ABSENT = math.inf  # which no log probability is
 
 
 class SamplingError(Exception):
     """This request can't go on. The others in its step are unharmed."""
+
+
+class BrokenModelError(SamplingError):
+    """The fault is the model's, not the request's."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +59,14 @@ class SamplingParams:
         """Whether a draw needs the tokens in order of likelihood."""
         return 0 < self.top_k < vocab_size or self.top_p < 1
 
+    @cached_property
+    def biases(self) -> Edit:
+        return _edit(self.logit_bias)
+
+    @cached_property
+    def biases_until_min_tokens(self) -> Edit:
+        return _edit({**self.logit_bias, **dict.fromkeys(self.stop_token_ids, -math.inf)})
+
 
 @dataclass(frozen=True, slots=True)
 class Token:
@@ -62,34 +77,80 @@ class Token:
     alternatives: Sequence[tuple[int, float]] = ()
 
 
+@dataclass
+class PackedTokens(Sequence[Token]):
+    """A list of tokens at 8 bytes for each log probability. As objects, each would take over 100."""
+
+    alternatives: int
+    _ids: "array[int]" = field(default_factory=lambda: array("i"))
+    _logprobs: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def __len__(self) -> int:
+        return len(self._logprobs) // (1 + self.alternatives)
+
+    @overload
+    def __getitem__(self, index: int) -> Token: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Token]: ...
+    def __getitem__(self, index: int | slice) -> Token | list[Token]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        start = range(len(self))[index] * (1 + self.alternatives)
+        row = slice(start, start + 1 + self.alternatives)
+        pairs = [pair for pair in zip(self._ids[row], self._logprobs[row], strict=True) if pair[1] != _ABSENT]
+        return Token(*pairs[0], pairs[1:]) if pairs else Token(self._ids[start])
+
+    def append(self, token: Token) -> None:
+        padding = [(0, _ABSENT)] * (self.alternatives - len(token.alternatives))
+        own = (token.id, _ABSENT if token.logprob is None else token.logprob)
+        ids, logprobs = zip(own, *token.alternatives, *padding, strict=True)
+        self._ids.extend(ids)
+        self._logprobs.extend(logprobs)
+
+    def extend(self, tokens: Iterable[Token]) -> None:
+        for token in tokens:
+            self.append(token)
+
+
 class Sampler:
     def __init__(
         self, params: SamplingParams, prompt: Sequence[int], grammar: "Grammar | None" = None
     ) -> None:
         self.params = params
         self.prompt = prompt
-        self.prompt_scores = [Token(prompt[0])] if params.scores_prompt else []
+        self.prompt_scores = PackedTokens(params.logprobs or 0)
+        if params.scores_prompt:
+            self.prompt_scores.append(Token(prompt[0]))
         self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
         self._penalises = self._prompt_ids is not None or params.presence_penalty or params.frequency_penalty
-        self._biases = _edit(params.logit_bias)
-        self._start(grammar, choice=0)
+        self._grammar = grammar
+        self._start(choice=0)
 
     def sibling(self, choice: int) -> "Sampler":
         """For another choice of the same request, before either has drawn. It shares `prompt_scores`."""
         sibling = copy(self)
-        sibling.params = replace(self.params, scores_prompt=False)
-        sibling._start(self.grammar, choice)
+        sibling._start(choice)
         return sibling
 
-    def _start(self, grammar: "Grammar | None", choice: int) -> None:
-        self.grammar = grammar and grammar.copy()
+    @cached_property
+    def grammar(self) -> "Grammar | None":
+        """Copied at the first draw, so that choices which only wait hold none."""
+        return self._grammar and self._grammar.copy()
+
+    def release(self) -> None:
+        """Lets go of what only another draw would need."""
+        self.grammar = None
+        self._counts.clear()
+
+    def _start(self, choice: int) -> None:
+        self._scores_prompt = self.params.scores_prompt and choice == 0
         self._counts: Counter[int] = Counter()
         self._random = random.Random(None if self.params.seed is None else f"{self.params.seed}/{choice}")
         self.next_uniform = self._random.random()  # drawn ahead, so that a retried step uses it again
 
     def unscored_positions(self, start: int, end: int) -> range:
         """Of these positions, those whose logits are still needed to score the prompt token after them."""
-        if not self.params.scores_prompt:
+        if not self._scores_prompt:
             return range(0)
         return range(max(start, len(self.prompt_scores) - 1), min(end, len(self.prompt) - 1))
 
@@ -114,9 +175,9 @@ class Sampler:
 
     def edits(self) -> Sequence[Edit]:
         """What `apply_edits` is to do to the next logits. Empty if there is nothing."""
-        params, biases = self.params, self._biases
+        params, biases = self.params, self.params.biases
         if params.min_tokens and self._counts.total() < params.min_tokens:
-            biases = _edit({**params.logit_bias, **dict.fromkeys(params.stop_token_ids, -math.inf)})
+            biases = params.biases_until_min_tokens
         if not self._penalises:
             return (biases, _NO_EDIT, _NO_EDIT) if len(biases[0]) else ()
         (generated, counts), repeats = _edit(self._counts), _NO_EDIT
@@ -125,10 +186,13 @@ class Sampler:
             repeats = seen, np.full(len(seen), params.repetition_penalty, np.float32)
         return biases, repeats, (generated, -(params.presence_penalty + params.frequency_penalty * counts))
 
-    @staticmethod
-    def check_drawable(peak: float) -> None:
+    def check_drawable(self, peak: float) -> None:
+        if peak == -math.inf and (self.grammar or self.params.min_tokens):
+            raise SamplingError("no token can be drawn: the request forbids them all")
         if not math.isfinite(peak):
-            raise SamplingError("no token can be drawn: all are forbidden, or the model overflowed its dtype")
+            raise BrokenModelError(
+                "the model's logits are not finite: its weights are damaged, or it overflowed its dtype"
+            )
 
     def accept(self, token: int) -> None:
         self._counts[token] += 1
