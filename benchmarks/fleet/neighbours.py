@@ -12,6 +12,7 @@ import json
 import math
 import random
 import re
+import statistics
 import string
 import time
 from collections import Counter, defaultdict
@@ -279,8 +280,9 @@ def report(card, case, result, quiet, limit):
     ratio, failures = p95(result.latencies) / p95(quiet), result.latencies.count(math.inf)
     endings = ", ".join(f"{count} x {ending}" for ending, count in result.endings.items()) or "none ended"
     card.check(
-        f"{case.name}: p95 {ratio:.2f} times quiet, {failures} of {len(result.latencies)} failed, "
-        f"{result.peak_bytes // MIB} MiB; the neighbour ({endings}) was billed {result.billed:.0f} tokens",
+        f"{case.name}: median {statistics.median(result.latencies):.3f} s, p95 {ratio:.2f} times quiet, "
+        f"{failures} of {len(result.latencies)} failed, {result.peak_bytes // MIB} MiB; "
+        f"the neighbour ({endings}) was billed {result.billed:.0f} tokens",
         f"{MOST_SLOWDOWN}, 0, {limit // MIB}",
         ratio <= MOST_SLOWDOWN and not failures and result.peak_bytes <= limit,
     )
@@ -309,8 +311,14 @@ def main():
             quiet, results = asyncio.run(measure(gateway, psutil.Process(engine.process.pid), cases, rng))
     for probe, latencies in quiet.items():
         failures = latencies.count(math.inf)
-        figure = f"quiet {probe.__name__}: p95 {p95(latencies):.3f} s, {failures} of {len(latencies)} failed"
-        card.check(figure, "none", not failures)
+        median, tail = statistics.median(latencies), p95(latencies)
+        # On a machine that is busy with other things, a slow quiet would let any case pass.
+        card.check(
+            f"quiet {probe.__name__}: median {median:.3f} s, p95 {tail:.3f} s, "
+            f"{failures} of {len(latencies)} failed",
+            "a p95 within twice the median, or the machine is too noisy to judge; 0",
+            tail <= 2 * median and not failures,
+        )
     for case, result in zip(cases, results, strict=True):
         report(card, case, result, quiet[case.probe], limit)
     card.exit()

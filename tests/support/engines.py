@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.server.app import build_engine
+from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.job_building import JobBuilder
 from setpoint_engine.server.protocol import CompletionBody
@@ -27,9 +28,17 @@ def make_engine(model, *, seqs=None, budget=None, chunk=None, memory=None, **set
     return build_engine(EngineSettings(model=str(model), knobs=knobs, **defaults | settings))
 
 
-def submit(engine, **fields):
+def finish(work):
+    while True:
+        try:
+            next(work)
+        except StopIteration as stop:
+            return stop.value
+
+
+def submit(engine, caller=None, **fields):
     body = CompletionBody.model_validate({"temperature": 0, "ignore_eos": True} | fields)
-    job = JobBuilder(engine.model).completion(body)
+    job = finish(JobBuilder(engine.model, caller=caller or Caller()).completion(body))
     engine.steps.submit(job.families)
     return job.generations
 
@@ -59,14 +68,15 @@ class Http:
     def openai(self):
         return OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=60)
 
-    def send(self, method, path, body=None, *, token=None):
+    def send(self, method, path, body=None, *, token=None, headers=None):
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
-        connection.request(method, path, data, {"Authorization": f"Bearer {token}"} if token else {})
+        key = {"Authorization": f"Bearer {token}"} if token else {}
+        connection.request(method, path, data, key | (headers or {}))
         return connection
 
-    def call(self, method, path, body=None, *, token=None):
-        connection = self.send(method, path, body, token=token)
+    def call(self, method, path, body=None, *, token=None, headers=None):
+        connection = self.send(method, path, body, token=token, headers=headers)
         try:
             response = connection.getresponse()
             response.text = response.read().decode()

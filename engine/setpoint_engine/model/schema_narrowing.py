@@ -19,10 +19,11 @@ _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4"
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _KEY_FORMATS = {"uuid": _UUID % 4, "date": "^[12][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])$"}
+_WORD = "[A-Za-z0-9]+"
 # The look-aheads that those libraries write, known by how they begin, and a plain pattern for each.
 _DECIMAL = "^(?!^[-+.]*$)"
 _PLAIN_PATTERNS = {
-    r"^(?!\.)(?!.*\.\.)": r"^[A-Za-z0-9]+([._+-][A-Za-z0-9]+)*@([A-Za-z0-9]+(-[A-Za-z0-9]+)*\.)+[A-Za-z]{2,}$",
+    r"^(?!\.)(?!.*\.\.)": rf"^{_WORD}([._+-]{_WORD})*@({_WORD}(-{_WORD})*\.)+[A-Za-z]{{2,}}$",
     r"^P(?:(\d+W)|(?!.*W)": r"^P[0-9YMWDTHS]+$",  # beside the format `duration`
     r"^(?=.{1,253}\.?$)": r"^.{1,253}$",  # beside the format `hostname`
 }

@@ -43,10 +43,11 @@ def compile_schema(schema: str, vocabulary: LLTokenizer) -> LLMatcher:
 
 def _report() -> None:
     """Each line is a better answer than the last, in case a limit ends us before the best."""
-    schema, vocabulary = json.load(sys.stdin), LLTokenizer("byte")
+    schema, vocabulary = json.load(sys.stdin.buffer), LLTokenizer("byte")
     # What is malformed is left as it is, for llguidance to name.
     with suppress(TypeError, AttributeError, re.error, RecursionError):
         narrow(schema, strict=STRICT_FLAG in sys.argv)
+    compile_schema("{}", vocabulary)  # so that the library's own pages aren't taken for the grammar's
     text, before = json.dumps(schema), psutil.Process().memory_info().rss
     try:
         _held = compile_schema(text, vocabulary)

@@ -57,7 +57,7 @@ class AdminRoutes:
     async def usage(self, request: Request) -> Response:
         if not (usage := self._engine.usage_of(request.query_params.get("request", ""))):
             raise ApiError(404, "no recent request had that X-Request-Id", param="request")
-        return _json(usage._asdict())
+        return _json((await usage)._asdict())
 
     async def set_access(self, request: Request) -> Response:
         match await read_json(request):

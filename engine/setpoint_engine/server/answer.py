@@ -1,35 +1,42 @@
-"""Sends a job's answer, streamed or whole, and stops the job if the client hangs up."""
+"""Sends a job's answer, streamed or whole. All but small parts of it are written by the workers."""
 
 import asyncio
 import time
 import uuid
+from collections.abc import Iterator
 
-from fastapi import Response
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import Send
 
-from setpoint_engine.core.wire import USAGE_COMMENT, USAGE_HEADER, Usage
-from setpoint_engine.server.caller import Caller
+from setpoint_engine.core.wire import USAGE_COMMENT, USAGE_HEADER
 from setpoint_engine.server.choices import ChoiceWriter, Json
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta
 from setpoint_engine.server.job import Job
+from setpoint_engine.server.json_pieces import Lazy, pieces
 from setpoint_engine.server.protocol import GenerationBody
+from setpoint_engine.server.transcript import Transcript
+from setpoint_engine.server.visits import Visit
+from setpoint_engine.server.workers import Work
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_INLINE_ENTRIES = 128  # tokens and their alternatives
+_PART_BYTES, _KEPT_BYTES = 64 << 10, 1 << 20
+UNREAD_SECONDS = 60
 
 
-class Answer(Response):
+class Answer:
     def __init__(
-        self, engine: Engine, job: Job, body: GenerationBody, writer: ChoiceWriter, caller: Caller
+        self, engine: Engine, visit: Visit, job: Job, body: GenerationBody, writer: ChoiceWriter, send: Send
     ) -> None:
-        super().__init__()
-        self._engine = engine
+        self._workers = engine.workers
+        self._visit = visit
         self._job = job
         self._body = body
         self._writer = writer
-        self._caller = caller
+        self._send = send
         self._output_tokens = 0
         self._envelope = {
             "id": f"{writer.id_prefix}-{uuid.uuid4().hex}",
@@ -38,90 +45,120 @@ class Answer(Response):
             "model": body.model or engine.settings.names[0],
         }
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._engine.submit(self._job)
-        # Listening is the only way to notice a hang-up while a request is queued or unstreamed.
-        listener = asyncio.create_task(self._cancel_on_disconnect(receive))
+    async def send(self) -> None:
+        await (self._stream() if self._body.stream else self._whole())
+
+    async def _whole(self) -> None:
+        transcripts = await self._job.take(whole=True)
+        self._output_tokens = sum(map(len, transcripts.values()))
+
+        def written() -> Iterator[bytes]:
+            self._writer.rewind()
+            ordered = sorted(transcripts.items())
+            choices = (self._writer.write(index, each, each.text, each.last) for index, each in ordered)
+            return pieces(self._envelope | {"choices": Lazy(choices), "usage": self._usage()})
+
+        if self._is_small(transcripts):
+            body = b"".join(written())
+            length = len(body)
+        else:
+            # One that is too large to keep is written twice, since a proxy would hold all of it for a length.
+            body, length = await self._workers.run(self._visit.caller, _measure(written()))
+        await self._start([(b"content-type", b"application/json"), (b"content-length", b"%d" % length)])
+        if not body:
+            await self._write_in_parts(written())
+        await self._write(body, more=False)
+
+    async def _stream(self) -> None:
+        await self._start(_STREAM_HEADERS)
         try:
-            if self._body.stream:
-                await self._stream(send)
-            else:
-                body = await self._whole()
-                response = Response(body, media_type="application/json")
-                response.raw_headers += self._usage_headers()
-                await response(scope, receive, send)
-        finally:
-            listener.cancel()
-            self._cancel()
-
-    async def _cancel_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._cancel()
-
-    def _cancel(self) -> None:
-        self._engine.cancel(self._job, ApiError(499, "the client hung up"))
-
-    async def _whole(self) -> bytes:
-        choices: list[list[Delta]] = [[] for _ in self._job.generations]
-        async for delta in self._job:
-            choices[self._job.choice_of[delta.request_id]].append(delta)
-            self._output_tokens += 1
-
-        def serialise() -> bytes:
-            written = [self._writer.write(index, deltas) for index, deltas in enumerate(choices)]
-            return to_json(self._envelope | {"choices": written, "usage": self._usage()})
-
-        # Thousands of tokens with log probabilities would hold up the probes.
-        return await asyncio.to_thread(serialise)
-
-    async def _stream(self, send: Send) -> None:
-        async def event(data: bytes, *, more: bool = True) -> None:
-            body = b"data: %b\n\n" % data
-            if not more and self._caller.is_gateway:
-                body = USAGE_COMMENT + f"{self._counts()}\n\n".encode() + body  # which it takes out
-            await send({"type": "http.response.body", "body": body, "more_body": more})
-
-        # An echoed prompt's log probabilities are thousands of entries in one event.
-        is_large = self._job.families[0][0].sampler.params.scores_prompt
-        headers = _STREAM_HEADERS + self._usage_headers()
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        try:
-            async for delta in self._job:
-                self._output_tokens += 1
-                await event(await asyncio.to_thread(self._chunk, delta) if is_large else self._chunk(delta))
+            while not self._job.is_read:
+                if self._is_small(transcripts := await self._job.take()):
+                    chunks = (
+                        self._chunk(index, delta) for index, each in transcripts.items() for delta in each
+                    )
+                    await self._write(b"".join(_event(to_json(chunk)) for chunk in chunks))
+                else:
+                    await self._write_in_parts(self._events(transcripts))
         except ApiError as error:
             # No [DONE] follows, so that no client takes this for a whole answer.
-            await event(to_json(error.body()), more=False)
+            await self._end_stream(to_json(error.body()))
             return
         if self._body.stream_options.include_usage:
-            await event(to_json(self._envelope | {"choices": [], "usage": self._usage()}))
-        await event(b"[DONE]", more=False)
+            await self._write(_event(to_json(self._envelope | {"choices": [], "usage": self._usage()})))
+        await self._end_stream(b"[DONE]")
 
-    def _chunk(self, delta: Delta) -> bytes:
+    def _is_small(self, transcripts: dict[int, Transcript]) -> bool:
+        tokens = sum(len(each) + self._writer.echoed_tokens(index) for index, each in transcripts.items())
+        return tokens * (1 + (self._job.params.logprobs or 0)) <= _INLINE_ENTRIES
+
+    def _events(self, transcripts: dict[int, Transcript]) -> Iterator[bytes]:
+        for index, transcript in transcripts.items():
+            for delta in transcript:
+                chunk = self._chunk(index, delta)
+                yield b"data: "
+                yield from pieces(chunk | {"choices": Lazy(iter(chunk["choices"]))})
+                yield b"\n\n"
+
+    def _chunk(self, index: int, delta: Delta) -> Json:
+        self._output_tokens += 1
         options = self._body.stream_options
-        chunk: Json = {"choices": [self._writer.write(self._job.choice_of[delta.request_id], [delta])]}
+        chunk: Json = {"choices": [self._writer.write(index, [delta], delta.text, delta)]}
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return to_json(self._envelope | chunk)
-
-    def _usage_headers(self) -> list[tuple[bytes, bytes]]:
-        """So that a gateway can charge for an answer without parsing it."""
-        return [(USAGE_HEADER.encode(), str(self._counts()).encode())] if self._caller.is_gateway else []
-
-    def _counts(self) -> Usage:
-        prompts = [family[0].request for family in self._job.families]
-        return Usage(
-            sum(request.prompt_length for request in prompts),
-            sum(request.cached_tokens or 0 for request in prompts),
-            self._output_tokens if self._writer.counts_output else 0,
-        )
+        return self._envelope | chunk
 
     def _usage(self) -> Json:
-        counts = self._counts()
+        prompt_tokens, cached_tokens = self._job.prompt_tokens, self._job.cached_tokens
+        output_tokens = self._output_tokens * self._job.counts_output
         return {
-            "prompt_tokens": counts.prompt_tokens,
-            "completion_tokens": counts.output_tokens,
-            "total_tokens": counts.prompt_tokens + counts.output_tokens,
-            "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+    async def _start(self, headers: list[tuple[bytes, bytes]]) -> None:
+        if self._visit.caller.is_gateway:  # so that it can charge for an answer without parsing it
+            headers = [*headers, (USAGE_HEADER.encode(), str(self._visit.bill(whole_prompt=True)).encode())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _end_stream(self, data: bytes) -> None:
+        comment = USAGE_COMMENT + f"{self._visit.bill()}\n\n".encode()  # which a gateway takes out
+        await self._write(comment * self._visit.caller.is_gateway + _event(data), more=False)
+
+    async def _write_in_parts(self, source: Iterator[bytes]) -> None:
+        while part := await self._workers.run(self._visit.caller, _next_part(source)):
+            await self._write(part)
+
+    async def _write(self, body: bytes, *, more: bool = True) -> None:
+        try:
+            # Others may be waiting for the memory that it claimed.
+            async with asyncio.timeout(UNREAD_SECONDS if self._visit.claimed_bytes else None):
+                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+        except TimeoutError:
+            raise ClientDisconnect from None
+
+
+def _event(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data
+
+
+def _next_part(source: Iterator[bytes]) -> Work[bytes]:
+    part = bytearray()
+    for piece in source:
+        part += piece
+        if len(part) >= _PART_BYTES:
+            break
+        yield
+    return bytes(part)
+
+
+def _measure(source: Iterator[bytes]) -> Work[tuple[bytes, int]]:
+    """The whole, unless it is too large to keep, and its length."""
+    kept, length = bytearray(), 0
+    for piece in source:
+        if (length := length + len(piece)) <= _KEPT_BYTES:
+            kept += piece
+        yield
+    return bytes(kept) if length <= _KEPT_BYTES else b"", length

@@ -9,6 +9,9 @@ from starlette.datastructures import Headers
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.wire import GATEWAY_HEADER, PRIORITY_HEADER, TENANT_HEADER
 
+_PRIORITIES_PER_CLASS = 2  # a gateway tells apart the tenants of a class that are within their share
+_LOWEST_RANK = 3
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -26,6 +29,11 @@ class Caller:
             headers.get(TENANT_HEADER, ""),
             None if priority is None else int(priority),
         )
+
+    @property
+    def rank(self) -> int:
+        """Of its class, from 0 for the best."""
+        return min((self.priority or 0) // _PRIORITIES_PER_CLASS, _LOWEST_RANK)
 
     def cache_salt(self, asked: str) -> str:
         """No header can hold a line end, so no choice of salt reaches another tenant's prefixes."""

@@ -3,8 +3,8 @@
 import asyncio
 import time
 import uuid
-from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
 from setpoint_engine.core.errors import RequestError
@@ -21,6 +21,7 @@ from setpoint_engine.core.records import (
 )
 from setpoint_engine.core.wire import NOT_READY, Load, Usage
 from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
@@ -28,8 +29,12 @@ from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import Results, StepLoop
+from setpoint_engine.server.visits import Visits
+from setpoint_engine.server.workers import Workers
 
-_USAGES_KEPT = 4096
+_WORKER_THREADS = 2
+# For bodies, and again for jobs. On a CPU they come out of what the memory plan sets aside for serving.
+_REQUEST_BYTES, _REQUEST_BYTES_BESIDE_A_GPU = 32 << 20, 512 << 20
 
 
 class Engine:
@@ -42,15 +47,19 @@ class Engine:
         self._metrics = metrics
         self.config = steps.scheduler.config
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
-        self.schemas = Schemas(model.grammars)
+        on_gpu = model.shards.local.device.has_own_memory
+        self.visits = Visits(_REQUEST_BYTES_BESIDE_A_GPU if on_gpu else _REQUEST_BYTES)
+        self.workers = Workers(_WORKER_THREADS, self.visits.presence)
+        self.schemas = Schemas(model.grammars, self.workers, self.visits.presence)
         self.draining = False
         self.gateway_only = settings.gateway_only
         self._instance = uuid.uuid4().hex
-        self._open: dict[int, Job] = {}
+        self._open: dict[int, Job] = {}  # by request id, as is the next
+        self._in_step_loop: dict[int, Job] = {}  # also those that are cancelled, until it has heard
+        self._open_by_rank: Counter[int] = Counter()
         self._stalled = False
         self._step_records: Ring[StepRecord] = Ring(STEP_RING)
         self._request_records: Ring[RequestRecord] = Ring(REQUEST_RING)
-        self._usages: OrderedDict[str, Usage] = OrderedDict()  # of jobs that have ended, by trace id
         self._prefill_rate = PrefillRate()
         self._is_short_of_memory = False
 
@@ -73,26 +82,35 @@ class Engine:
         finally:
             watchdog.cancel()
             self.steps.stop()
-            self.schemas.close()
+            self.workers.close()
 
     def check_ready(self) -> None:
         if self.problem or self.draining:
             cause = self.problem or "it is shutting down"
             raise ApiError(503, f"the engine takes no requests: {cause}", code=NOT_READY)
 
-    def check_room(self, choices: int) -> None:
+    def check_served(self, name: str) -> None:
+        if name not in (names := self.settings.names):
+            message = f"model {name[:200]!r} is not served here; use {' or '.join(names)}"
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def check_room(self, caller: Caller, choices: int) -> None:
+        """A lower class can't fill the queue against a better one."""
         self.check_ready()
         room = self.knobs.current.max_num_seqs + self.settings.max_waiting
         if choices > room:
             raise RequestError(f"prompts times n must be at most {room} on this engine, not {choices}", "n")
-        if len(self._open) + choices > room:
+        # Requests that are still being read or written count too.
+        taken = (self._open_by_rank, self.visits.presence.open)
+        sequences, visits = (sum(each[rank] for rank in range(caller.rank + 1)) for each in taken)
+        if sequences + choices > room or visits > 2 * room:
             self._metrics.observe_refusal()
             raise ApiError(
                 503, f"the queue is full at {self.settings.max_waiting} requests", code="queue_full"
             )
 
     def submit(self, job: Job) -> None:
-        self.check_room(len(job.generations))
+        self.check_room(job.caller, len(job.generations))
         if job.length_gives_way:
             longest = self.config.longest_request(self.knobs.current)
             for each in job.generations:
@@ -101,16 +119,17 @@ class Engine:
         for first, *_ in job.families:
             self.config.check_fits(self.knobs.current, first.request.prompt_length, first.request.max_tokens)
         self._open |= dict.fromkeys(job.choice_of, job)
+        self._in_step_loop |= dict.fromkeys(job.choice_of, job)
+        self._open_by_rank[job.caller.rank] += len(job.generations)
+        job.enter_step_loop()
         self.steps.submit(job.families)
 
     def cancel(self, job: Job, reason: ApiError) -> None:
         """Stops whatever is left of a job. Harmless on one that has ended."""
         if unfinished := [key for key in job.choice_of if self._open.pop(key, None)]:
             self.steps.abort(unfinished)
-            job.inbox.put_nowait(reason)
-        self._usages[job.trace_id] = job.usage()
-        if len(self._usages) > _USAGES_KEPT:
-            self._usages.popitem(last=False)
+            self._open_by_rank[job.caller.rank] -= len(unfinished)
+            job.fail(reason)
 
     def cancel_all(self, reason: str) -> None:
         for job in set(self._open.values()):
@@ -121,9 +140,9 @@ class Engine:
         waiting = max(0, len(self._open) - len(self.steps.scheduler.running))
         return self._metrics.render(self.knobs.current, waiting)
 
-    def usage_of(self, trace_id: str) -> Usage | None:
-        job = next((job for job in self._open.values() if job.trace_id == trace_id), None)
-        return job.usage() if job else self._usages.get(trace_id)
+    def usage_of(self, trace_id: str) -> Awaitable[Usage] | None:
+        """It comes when all work for that request has stopped."""
+        return self.visits.final_bill(trace_id)
 
     def load(self) -> Load:
         knobs, pool = self.knobs.current, self.steps.scheduler.kv.pool
@@ -168,10 +187,22 @@ class Engine:
             self._prefill_rate.observe(results.step)
             self._is_short_of_memory = Knob.MEMORY in results.step.held_by
         for delta in results.deltas:
-            if job := (self._open.pop if delta.ending else self._open.get)(delta.request_id, None):
-                job.inbox.put_nowait(delta)
+            if job := self._open.get(delta.request_id):
+                if failure := job.put(delta):
+                    self.cancel(job, failure)
+                elif delta.ending:
+                    del self._open[delta.request_id]
+                    self._open_by_rank[job.caller.rank] -= 1
+        self._let_go(results.ended)
         if self.steps.failure:
             self.cancel_all(self.steps.failure)
+        if self.steps.has_died:
+            self._let_go(list(self._in_step_loop))
+
+    def _let_go(self, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            if job := self._in_step_loop.pop(request_id, None):
+                job.leave_step_loop(request_id)
 
     async def _watch_progress(self) -> None:
         # Counting checks, not seconds, so that a suspended laptop doesn't wake up to a stall.

@@ -35,7 +35,7 @@ async def respond_to_error(request: Request, error: Exception) -> JSONResponse:
         case ApiError():
             return error.response()
         case RequestError():
-            return ApiError(400, str(error), param=error.param).response()
+            return ApiError(400, str(error), param=error.param, code=error.code).response()
         case SettingError():
             return ApiError(400, str(error)).response()
         case HTTPException():

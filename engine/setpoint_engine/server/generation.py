@@ -7,6 +7,7 @@ from setpoint_engine.core.records import Ending, RequestRecord
 from setpoint_engine.core.request import Request
 from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.model.sampling import Sampler, Token
+from setpoint_engine.server.caller import Caller
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +19,12 @@ class Delta:
     token: Token | None = None
     ending: Ending | None = None
     detail: str | int | None = None  # the stop string or token, or the error
+    is_models_fault: bool = False
 
 
 @dataclass(eq=False)
 class Generation:
-    """Once it is submitted, only the step loop changes it."""
+    """Once it is submitted, only the step loop changes it, until it has ended."""
 
     request: Request
     sampler: Sampler
@@ -30,13 +32,16 @@ class Generation:
     stop_strings: StopStrings
     keeps_stop_token: bool = False
     eos_token_ids: frozenset[int] = frozenset()
+    caller: Caller = field(default_factory=Caller)
     trace_id: str = ""
     arrival: float = 0.0
     revision: int = 0
     first_scheduled: float | None = None
     token_times: list[float] = field(default_factory=list)
+    output_tokens: int = 0
 
     def add(self, token: Token, now: float) -> Delta:
+        self.output_tokens += 1
         self.token_times.append(now)
         request, params = self.request, self.sampler.params
         stopped = token.id in params.stop_token_ids
@@ -54,6 +59,13 @@ class Generation:
         if not stopped:
             return Delta(request.id, text, token, "length")
         return Delta(request.id, text, token, "stop", None if token.id in self.eos_token_ids else token.id)
+
+    def release(self) -> None:
+        """Once it has ended, since its job may go on for a thousand more choices."""
+        self.request.tokens.clear()
+        self.request.block_hashes.clear()
+        del self.token_times[1:]
+        self.sampler.release()
 
     def record(self, ending: Ending, now: float, revision: int) -> RequestRecord:
         times: Sequence[float] = self.token_times

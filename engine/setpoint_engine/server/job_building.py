@@ -1,8 +1,8 @@
-"""Builds a request's generations. It tokenizes, so it runs on a worker thread."""
+"""Builds a request's generations. It tokenizes, so it is work for the workers."""
 
 import sys
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from setpoint_engine.core.errors import RequestError
@@ -23,6 +23,7 @@ from setpoint_engine.server.protocol import (
     CompletionBody,
     GenerationBody,
 )
+from setpoint_engine.server.workers import Work
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -36,27 +37,30 @@ class JobBuilder:
     arrival: float = 0.0
     caller: Caller = field(default_factory=Caller)
 
-    def completion(self, body: CompletionBody, grammar: Grammar | None = None) -> Job:
+    def completion(self, body: CompletionBody, grammar: Grammar | None = None) -> Work[Job]:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
-        special = body.add_special_tokens
-        prompts = [encode_prompt(self.model, prompt, add_special_tokens=special) for prompt in body.prompt]
+        prompts, tokens, special = [], 0, body.add_special_tokens
+        for prompt in body.prompt:
+            prompts.append((yield from encode_prompt(self.model, prompt, add_special_tokens=special)))
+            _check_prompt_tokens(tokens := tokens + len(prompts[-1]), body.n)
+            yield
         scores_prompt = body.echo and body.logprobs is not None
         params = replace(self._params(body), logprobs=body.logprobs, scores_prompt=scores_prompt)
         max_tokens = _COMPLETION_TOKENS if body.asked_tokens is None else body.asked_tokens
         # Echo alone needs a step all the same. Its one token is left out of the response.
-        return self._job(body, prompts, params, grammar, max(max_tokens, body.echo))
+        return (yield from self._job(body, prompts, params, grammar, max(max_tokens, body.echo)))
 
-    def chat(self, body: ChatBody, grammar: Grammar | None = None) -> Job:
+    def chat(self, body: ChatBody, grammar: Grammar | None = None) -> Work[Job]:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         params = replace(self._params(body), logprobs=body.top_logprobs if body.logprobs else None)
-        prompt = encode_conversation(self.model, body)
+        prompt = yield from encode_conversation(self.model, body, self.model.max_model_len)
         check_length(self.model, len(prompt), "messages")
+        _check_prompt_tokens(len(prompt), body.n)
         default = self.model.generation.max_new_tokens or self.model.max_model_len
-        return self._job(
-            body, [prompt], params, grammar, default if body.asked_tokens is None else body.asked_tokens
-        )
+        max_tokens = default if body.asked_tokens is None else body.asked_tokens
+        return (yield from self._job(body, [prompt], params, grammar, max_tokens))
 
     def _job(
         self,
@@ -65,11 +69,9 @@ class JobBuilder:
         params: SamplingParams,
         grammar: Grammar | None,
         max_tokens: int,
-    ) -> Job:
+    ) -> Work[Job]:
         if max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
-        if sum(map(len, prompts)) * body.n > MAX_PROMPT_TOKENS:
-            raise RequestError(f"prompt tokens times n must be at most {MAX_PROMPT_TOKENS}", "n")
         affordable = _tokens_within_logprob_limit(prompts, body.n, params)
         if is_default := body.asked_tokens is None:
             max_tokens = max(1, body.min_tokens, min(max_tokens, affordable))
@@ -81,17 +83,19 @@ class JobBuilder:
         if body.min_tokens > max_tokens:
             raise RequestError(f"min_tokens must be at most max_tokens ({max_tokens})", "min_tokens")
 
-        families = []
+        families: list[list[Generation]] = []
         for prompt in prompts:
             leader = Sampler(params, prompt, grammar)
-            samplers = [leader, *map(leader.sibling, range(1, body.n))]
-            families.append([self._generation(body, prompt, max_tokens, sampler) for sampler in samplers])
-        return Job(families, length_gives_way=is_default)
+            families.append([])
+            for sampler in chain([leader], map(leader.sibling, range(1, body.n))):
+                reads_cache = not (params.scores_prompt and sampler is leader)
+                families[-1].append(self._generation(body, prompt, max_tokens, sampler, reads_cache))
+                yield
+        return Job(families, length_gives_way=is_default, counts_output=body.asked_tokens != 0)
 
     def _generation(
-        self, body: GenerationBody, prompt: list[int], max_tokens: int, sampler: Sampler
+        self, body: GenerationBody, prompt: list[int], max_tokens: int, sampler: Sampler, reads_cache: bool
     ) -> Generation:
-        reads_cache = not sampler.params.scores_prompt
         # A completion goes on from its prompt's text; a chat answer starts afresh.
         after = prompt if isinstance(body, CompletionBody) else []
         return Generation(
@@ -109,6 +113,7 @@ class JobBuilder:
             StopStrings(body.stop, keep=body.include_stop_str_in_output),
             keeps_stop_token=body.include_stop_str_in_output,
             eos_token_ids=self.model.eos_token_ids,
+            caller=self.caller,
             trace_id=self.trace_id,
             arrival=self.arrival,
         )
@@ -127,6 +132,11 @@ class JobBuilder:
             min_tokens=body.min_tokens,
             stop_token_ids=stops if body.ignore_eos else stops | self.model.eos_token_ids,
         )
+
+
+def _check_prompt_tokens(tokens: int, n: int) -> None:
+    if tokens * n > MAX_PROMPT_TOKENS:
+        raise RequestError(f"prompt tokens times n must be at most {MAX_PROMPT_TOKENS}", "n")
 
 
 def _tokens_within_logprob_limit(prompts: list[list[int]], n: int, params: SamplingParams) -> int:

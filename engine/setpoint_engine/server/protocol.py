@@ -1,10 +1,14 @@
 """The request bodies that the API takes, and their limits."""
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+import sys
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_BODY_BYTES = 4 << 20
+MAX_BODY_CONTAINERS, MAX_BODY_STRINGS = 1 << 15, 1 << 17
+MAX_UNSENT_BYTES = 32 << 20  # of one answer, packed
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_PROMPT_TOKENS = 1 << 21  # over all choices
@@ -18,10 +22,10 @@ MAX_SCHEMA_BYTES = 128 << 10
 _MAX_FIELDS = 64
 
 # These never change an answer.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id"} | {
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
+_IGNORED = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
+    *("parallel_tool_calls", "prediction", "include_reasoning", "keep_alive", "usage", "timeout"),
 }
 # Not supported, but clients send them with values that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -34,7 +38,11 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "tools": ([],),
     "tool_calls": ([],),
-    "annotations": ([],),
+    "verbosity": ("medium",),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "prefix": (False,),
+    "partial": (False,),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
     "modalities": (["text"],),
@@ -51,6 +59,8 @@ TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    # The unknown fields that would change the answer. None means any, since it may be a misspelt setting.
+    _refused: ClassVar[frozenset[str] | None] = None
 
     @model_validator(mode="before")
     @classmethod
@@ -60,14 +70,28 @@ class Body(BaseModel):
             raise ValueError("must be a JSON object")
         if len(fields) > _MAX_FIELDS:
             raise ValueError(f"must have at most {_MAX_FIELDS} fields")
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known, given = _names_in(cls), {}
         for name, value in fields.items():
-            if not (name in known or name in _IGNORED or value is None or value in _NEUTRAL.get(name, ())):
-                reason = f"is not supported; the fields here are {', '.join(sorted(known))}"
-                raise UnsupportedFieldError(name[:64], reason)
-        given = {name: value for name, value in fields.items() if name in known and value is not None}
-        # Some clients write every number as a float.
-        return given | {name: int(x) for name, x in given.items() if isinstance(x, float) and x.is_integer()}
+            if value is None:
+                continue
+            if name in known:
+                # Some clients write every number as a float.
+                given[name] = int(value) if isinstance(value, float) and value.is_integer() else value
+            elif cls._would_change_the_answer(name, value):
+                raise UnsupportedFieldError(
+                    name[:64], f"is not supported; the fields here are {', '.join(known)}"
+                )
+        return given
+
+    @classmethod
+    def _would_change_the_answer(cls, name: str, value: object) -> bool:
+        is_suspect = name not in _IGNORED if cls._refused is None else name in cls._refused
+        return is_suspect and value not in _NEUTRAL.get(name, ())
+
+
+@cache
+def _names_in(kind: type[BaseModel]) -> dict[str, None]:
+    return dict.fromkeys(sorted(field.alias or name for name, field in kind.model_fields.items()))
 
 
 class UnsupportedFieldError(ValueError):
@@ -77,16 +101,17 @@ class UnsupportedFieldError(ValueError):
 
 
 class StreamOptions(Body):
+    _refused = frozenset()
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = False
 
 
 class JsonSchema(Body):
     name: str = ""
     description: str = ""
-    strict: bool = True
-    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Body):
@@ -143,6 +168,11 @@ class GenerationBody(ModelBody):
     def asked_tokens(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
+    def forget_input(self) -> int:
+        """Lets go of what a job no longer needs once it is built. Returns the bytes of what it must keep."""
+        self.response_format, self.logit_bias, self.stop_token_ids = None, {}, []
+        return 0
+
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _count_biases_first(cls, biases: object) -> object:
@@ -166,38 +196,61 @@ class CompletionBody(GenerationBody):
             prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
         )
 
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+    def forget_input(self) -> int:
+        self.prompt = [each if self.echo and isinstance(each, str) else None for each in self.prompt]
+        return super().forget_input() + sum(map(sys.getsizeof, self.prompt))
 
 
 class Message(Body):
+    """Clients send back what they were given, with whatever they or another server added to it."""
+
+    _refused = frozenset({"tool_calls", "function_call", "audio", "images", "prefix", "partial"})
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[TextPart] = Field([], max_length=MAX_MESSAGES)
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: Any = None
     name: str | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
     def _needs_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.role != "assistant" and self.content is None:
             raise ValueError("must have content")
         return self
 
     @field_validator("content", mode="before")
     @classmethod
-    def _text_is_one_part(cls, content: object) -> object:
-        if isinstance(content, str):
-            return [{"type": "text", "text": content}]
-        if not isinstance(content, list):
+    def _parts_are_joined(cls, content: object) -> object:
+        if isinstance(content, list):
+            return "\n".join(text for part in content if (text := _text_of(part)) is not None)
+        if not isinstance(content, str):
             raise ValueError("must be a string or a list of text parts")
         return content
 
     def for_template(self) -> dict[str, str]:
-        return self.model_dump(include={"name", "tool_call_id"}, exclude_none=True) | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content),
+        optional = {
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content,
         }
+        return {key: value for key, value in optional.items() if isinstance(value, str)} | {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self.content or self.refusal or "",
+        }
+
+
+def _text_of(part: object) -> str | None:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"type": "thinking" | "redacted_thinking" | "reasoning"}:
+            return None
+        case {"type": str(kind)} if kind != "text":
+            raise UnsupportedFieldError(kind[:64], "is not supported; a part must be text")
+    raise ValueError('must have parts such as {"type": "text", "text": "Hello"}')
 
 
 class Conversation(Body):
@@ -205,11 +258,25 @@ class Conversation(Body):
     add_generation_prompt: bool = True
     add_special_tokens: bool | None = None  # by default not to messages, whose template writes them
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = Field(None, max_length=64)
+
+    def template_variables(self) -> dict[str, Any]:
+        """A template that has no use for a variable ignores it."""
+        effort = {
+            "reasoning_effort": self.reasoning_effort,
+            "enable_thinking": self.reasoning_effort != "none",
+        }
+        variables = (effort if self.reasoning_effort else {}) | self.chat_template_kwargs
+        return variables | {"add_generation_prompt": self.add_generation_prompt}
 
 
 class ChatBody(GenerationBody, Conversation):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def forget_input(self) -> int:
+        self.messages, self.chat_template_kwargs = [], {}
+        return super().forget_input()
 
 
 class TokenizeBody(ModelBody, Conversation):

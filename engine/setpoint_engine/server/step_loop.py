@@ -13,9 +13,10 @@ from setpoint_engine.core.records import Ending, RequestRecord, StepRecord
 from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.model.host import return_freed_memory
 from setpoint_engine.model.runner import Runner
-from setpoint_engine.model.sampling import Token
+from setpoint_engine.model.sampling import BrokenModelError, Token
 from setpoint_engine.server.generation import Delta, Generation
 from setpoint_engine.server.metrics import Metrics
+from setpoint_engine.server.yielding import YieldingScheduler
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ class Results:
 
     deltas: list[Delta] = field(default_factory=list)
     requests: list[RequestRecord] = field(default_factory=list)
+    ended: list[int] = field(default_factory=list)  # ids of those requests
     step: StepRecord | None = None
 
 
@@ -33,7 +35,7 @@ class StepLoop:
     """`submit`, `abort`, `set_knobs` and `stop` may be called from any thread, and act between two steps."""
 
     def __init__(self, scheduler: Scheduler, runner: Runner, metrics: Metrics) -> None:
-        self.scheduler = scheduler
+        self.scheduler = YieldingScheduler(scheduler.config, scheduler.knobs)
         self.runner = runner
         self.turns = 0
         self._metrics = metrics
@@ -49,6 +51,10 @@ class StepLoop:
     def failure(self) -> str | None:
         return self.runner.shards.problem or self._failure
 
+    @property
+    def has_died(self) -> bool:
+        return self._failure is not None
+
     def start(self, publish: Callable[[Results], object]) -> None:
         threading.Thread(target=self._run, args=(publish,), name="step-loop", daemon=True).start()
 
@@ -60,7 +66,7 @@ class StepLoop:
                 for generation in family:
                     generation.revision = self._revision
                     self._generations[generation.request.id] = generation
-                self.scheduler.add(family[0].request, [sibling.request for sibling in family[1:]])
+                self.scheduler.add_for(family[0].caller, [each.request for each in family])
 
         self._commands.put(command)
 
@@ -113,6 +119,7 @@ class StepLoop:
                 held_by=tuple(sorted(plan.held_by)),
                 out_of_memory=self.runner.ran_out_of_memory,
             )
+            self.scheduler.observe_step(plan, self._results.step.seconds)
             self._metrics.observe_step(plan, self.scheduler.knobs)
         self._metrics.mark_changed()
         self.turns += 1
@@ -158,7 +165,8 @@ class StepLoop:
                 delta = generation.add(outcome, now)
                 self._metrics.observe_token(generation)
             else:
-                delta = Delta(request_id, ending="error", detail=str(outcome))
+                is_ours = isinstance(outcome, BrokenModelError)
+                delta = Delta(request_id, ending="error", detail=str(outcome), is_models_fault=is_ours)
             self._results.deltas.append(delta)
             if delta.ending:
                 self._end(generation, delta.ending)
@@ -167,6 +175,10 @@ class StepLoop:
     def _end(self, generation: Generation, ending: Ending) -> None:
         self.scheduler.finish(generation.request)
         del self._generations[generation.request.id]
-        record = generation.record(ending, time.monotonic(), self._revision)
+        now = time.monotonic()
+        record = generation.record(ending, now, self._revision)
+        if ending != "abort" and generation.first_scheduled is not None:
+            self.scheduler.observe_answer(generation.caller, now - generation.first_scheduled)
+        self._results.ended.append(generation.request.id)
         self._results.requests.append(record)
         self._metrics.observe_end(record)
