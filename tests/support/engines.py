@@ -138,9 +138,11 @@ class Gate:
 
     def __init__(self, engine):
         self._permits, self._is_open = threading.Semaphore(0), False
+        self.arrivals = 0
         forward = engine.model.decoder.forward
 
         def gated(*arguments):
+            self.arrivals += 1
             if not self._is_open:
                 self._permits.acquire(timeout=60)
             return forward(*arguments)
