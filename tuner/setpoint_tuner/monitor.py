@@ -10,9 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 import aiohttp
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter
 
-from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.records import EngineReport, FixedKnobs, RequestRecord, StepRecord
+from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.trial import LEASE_SECONDS
@@ -28,29 +29,8 @@ _OUTCOME_SECONDS_KEPT = 180
 _MOST_CHOICES = 128
 
 
-class _GatewayOutcome(BaseModel, allow_inf_nan=False):
-    id: str
-    arrival: float
-    engine: str | None
-    dispatch: float | None
-    first_token: float | None
-    last_token: float | None
-    end: float | None
-    ending: str | None
-    counted: bool = True
-
-
-class _GatewayPage(BaseModel, allow_inf_nan=False):
-    instance: str
-    now: float
-    cursor: int
-    ready_engines: int
-    ended: list[_GatewayOutcome]
-    open: list[_GatewayOutcome]
-
-
-Page = TypeVar("Page", EngineReport, _GatewayPage)
-_REPORT, _PAGE = TypeAdapter(EngineReport), TypeAdapter(_GatewayPage)
+Page = TypeVar("Page", EngineReport, GatewayReport)
+_REPORT, _PAGE, _FIXED = TypeAdapter(EngineReport), TypeAdapter(GatewayReport), TypeAdapter(FixedKnobs)
 
 
 @dataclass
@@ -59,6 +39,7 @@ class _Source:
 
     instance: str = ""
     is_silent: bool = False
+    fixed: FixedKnobs | None = None
     cursors: dict[str, int] = field(default_factory=dict)
     steps: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
 
@@ -74,6 +55,7 @@ class Monitor:
         # By trace id, until the gateway reports the request's end.
         self._records: dict[str, list[RequestRecord]] = {}
         self._first_tokens: dict[str, float] = {}
+        self._early: list[tuple[OutcomeRecord, float]] = []  # ended at a gateway, but not yet in its engine
 
     async def observe(
         self, engines: Mapping[str, str | None], gateways: Collection[str], token: str
@@ -87,16 +69,24 @@ class Monitor:
 
         if (size := _OUTCOMES_KEPT * min(max(1, len(engines)), _REPLICAS_AT_FULL_SIZE)) != self._ended.maxlen:
             self._ended = deque(self._ended, size)
-        still_open = []
+        waited, self._early, still_open = self._early, [], []
         for page, skew in filter(None, pages):
-            self._ended.extend(
-                _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
-                for each in page.ended
-            )
-            still_open += [_join(each, skew, self._first_tokens.get(each.id), ()) for each in page.open]
-        outcomes = [*self._ended, *still_open] if pages and all(pages) else None
+            for each in page.ended:
+                # vLLM's scheduler hears of a stop string only after the step that is running.
+                is_early = each.id in self._first_tokens and each.id not in self._records
+                (self._early if is_early and each.ending == "ok" else waited).append((each, skew))
+            still_open += [(each, skew) for each in page.open]
+        self._ended.extend(
+            _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
+            for each, skew in waited
+        )
+        unjoined = [
+            _join(each, skew, self._first_tokens.get(each.id), ()) for each, skew in self._early + still_open
+        ]
+        outcomes = [*self._ended, *unjoined] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
-        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable)
+        fixed = {name: found for name, url in urls.items() if (found := self._sources[url].fixed)}
+        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable, fixed)
 
     def forget_all_but(self, outcomes: int) -> None:
         """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
@@ -123,7 +113,7 @@ class Monitor:
             logger.warning("Setting knobs at %s failed, and will be retried: %r", action.url, error)
             return None
 
-    async def _read_gateway(self, url: str, token: str) -> tuple[_GatewayPage, float] | None:
+    async def _read_gateway(self, url: str, token: str) -> tuple[GatewayReport, float] | None:
         if (page := await self._read(url, "/admin/outcomes", _PAGE, token)) is None:
             return None
         self._sources[url].cursors = {"cursor": page.cursor}
@@ -184,8 +174,9 @@ class Monitor:
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
-                reply.raise_for_status()
                 content, source.is_silent = await reply.read(), False
+                source.fixed = _FIXED.validate_json(content) if reply.status == 501 else None
+                reply.raise_for_status()
                 return adapter.validate_json(content)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             source.is_silent = isinstance(error, TimeoutError)
@@ -197,7 +188,7 @@ def _bearer(token: str) -> dict[str, str]:
 
 
 def _join(
-    seen: _GatewayOutcome, skew: float, engine_wait: float | None, records: Sequence[RequestRecord]
+    seen: OutcomeRecord, skew: float, engine_wait: float | None, records: Sequence[RequestRecord]
 ) -> Outcome:
     """The gateway's view on our clock. The engine adds lengths, gaps and an unstreamed first token."""
 
