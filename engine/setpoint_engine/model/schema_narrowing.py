@@ -18,7 +18,9 @@ _OTHER_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalPropert
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
-_KEY_FORMATS = {"uuid": _UUID % 4, "date": "^[12][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])$"}
+_UUID_VERSIONS = {f"uuid{version}": _UUID % version for version in range(1, 9)}
+_DAYS = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_KEY_FORMATS = _UUID_VERSIONS | {"uuid": _UUID % "[1-8]", "date": f"^[12][0-9]{{3}}-({_DAYS})$"}
 _WORD = "[A-Za-z0-9]+"
 # The look-aheads that those libraries write, known by how they begin, and a plain pattern for each.
 _DECIMAL = "^(?!^[-+.]*$)"
@@ -37,6 +39,8 @@ def narrow(root: Schema, *, strict: bool) -> None:
         _narrow_keys(node, root)
         _narrow_union(node, root)
         _narrow_set(node, root)
+        if node.keys() & {"$ref", *_PARTS}:
+            node.pop("discriminator", None)  # only a note, but llguidance can't recurse beside it
         if node.get("not") in ({}, True):  # zod's `never` and `undefined`
             node.clear()
             node["allOf"] = [False]
@@ -100,8 +104,8 @@ def _values(node: Any, root: Schema) -> list[Any] | None:
 def _narrow_text(node: Schema) -> None:
     if isinstance(name := node.get("format"), str) and name not in _FORMATS:
         del node["format"]  # to JSON Schema, a format is only a note
-        if re.fullmatch("uuid[1-8]", name):
-            node.setdefault("pattern", _UUID % name[-1])
+        if name in _UUID_VERSIONS:
+            node.setdefault("pattern", _UUID_VERSIONS[name])
     if isinstance(pattern := node.get("pattern"), str):
         plain = (each for start, each in _PLAIN_PATTERNS.items() if pattern.startswith(start))
         node["pattern"] = _plain_decimal(pattern) if pattern.startswith(_DECIMAL) else next(plain, pattern)

@@ -8,7 +8,7 @@ import torch
 
 from setpoint_engine.kernels.device import Device
 from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling
-from setpoint_engine.model.sampling import Sampler, SamplingError, SamplingParams
+from setpoint_engine.model.sampling import BrokenModelError, Sampler, SamplingParams
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import make_engine
 
@@ -67,7 +67,7 @@ def test_a_row_that_allows_no_draw_fails_alone(settings):
         on_the_device, {row: Sampler(SamplingParams(**settings), [0]) for row in range(4)}, logits
     )
     assert outcomes.pop(1).id == 1
-    assert [type(outcome) for outcome in outcomes.values()] == [SamplingError] * 3
+    assert [type(outcome) for outcome in outcomes.values()] == [BrokenModelError] * 3
 
 
 def test_a_prompt_gets_the_same_scores():

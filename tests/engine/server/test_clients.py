@@ -29,7 +29,7 @@ def chat(server, **fields):
 def test_a_parsed_message_can_join_the_history(server):
     parse = server.openai.chat.completions.parse
     message = parse(model="tiny", messages=HELLO, response_format=Verdict).choices[0].message
-    for turn in (message, message.model_dump()):
+    for turn in (message, message.model_dump(warnings=False)):
         again = parse(model="tiny", messages=[*HELLO, turn, *HELLO], response_format=Verdict)
         assert isinstance(again.choices[0].message.parsed, Verdict)
 

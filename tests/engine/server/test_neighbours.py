@@ -143,19 +143,20 @@ def test_a_better_class_compiles_first_and_a_hang_up_ends_a_compile(server, monk
 
 
 def test_logprobs_take_so_little_that_the_limit_fits_the_allowance(tiny_model, monkeypatch):
-    monkeypatch.setattr(answer, "_KEPT_BYTES", 0)  # a fixed cost, which would hide the rest at this size
-    body = {"messages": HELLO, "n": 8, "max_tokens": 250, "logprobs": True, "top_logprobs": 20}
+    for fixed_cost in ("_KEPT_BYTES", "_PART_BYTES"):  # which would hide the rest at this size
+        monkeypatch.setattr(answer, fixed_cost, 4096)
+    body = {"messages": HELLO, "n": 8, "max_tokens": 100, "logprobs": True, "top_logprobs": 20}
     with serving(tiny_model) as server:
         server.call("POST", CHAT, body | {"max_tokens": 1})  # a first request loads what later ones share
         tracemalloc.start()
         try:
             response = server.send("POST", CHAT, body | {"ignore_eos": True}).getresponse()
-            length = sum(map(len, iter(lambda: response.read(1 << 16), b"")))
+            length = sum(map(len, iter(lambda: response.read(4096), b"")))
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
     assert length == int(response.getheader("Content-Length"))
-    assert peak / (8 * 250 * 21) * MAX_LOGPROB_ENTRIES < 96 << 20
+    assert peak / (8 * 100 * 21) * MAX_LOGPROB_ENTRIES < 96 << 20
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -30,9 +30,10 @@ class Steps:
             bytes_per_step_token=0,
             bytes_per_sequence=0,
             bytes_per_block=1 << 14,
+            block_size=16,
         )
         self.scheduler = YieldingScheduler(SchedulerConfig(memory, 4096), Knobs())
-        self.now, self._ids = 0.0, count()
+        self.now, self.tokens, self._ids = 0.0, 0, count()
 
     def add(self, caller, prompt, output, n=1):
         tokens = [next(self._ids)] * prompt
@@ -47,6 +48,7 @@ class Steps:
         self.scheduler.complete(plan, {chunk.request_id: 1 for chunk in plan.chunks})
         self.scheduler.observe_step(plan, seconds := FIXED_SECONDS + TOKEN_SECONDS * plan.tokens)
         self.now += seconds
+        self.tokens += plan.tokens
         return plan
 
     def latency(self, caller):
@@ -68,7 +70,7 @@ def test_a_lower_class_slows_the_best_by_less_than_twice_and_still_moves(prompts
     for _ in range(prompts):
         steps.add(BATCH, length, 90, n)
     assert max(steps.latency(BEST) for _ in range(40)) < 2 * quiet
-    assert sum(each.computed for each in steps.scheduler.running) > 500
+    assert steps.tokens > 2 * 41 * (20 + 8)
 
 
 def test_once_the_best_class_has_left_steps_are_full_again(monkeypatch):
