@@ -12,7 +12,7 @@ from tests.support.docs import PAGES, SUBCOMMANDS, Page
 from tests.support.processes import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-FOLDERS = "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|scripts|tests|tuner"
+FOLDERS = "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|plugins|scripts|tests|tuner"
 
 
 def flags_of(name):
@@ -67,7 +67,7 @@ def test_the_manifests_and_settings_are_valid():
 
 def test_the_vllm_page_sorts_flags_as_serve_does():
     def flags_in_table(heading):
-        section = (ROOT / "docs/vllm.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+        section = (ROOT / "docs/serve-flags.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
         return set(re.findall("`(--[a-z-]+[a-z])`", "".join(re.findall(r"(?m)^\|.*", section))))
 
     assert flags_in_table("Flags that carry over") - flags_of("serve") == {"--model"}

@@ -31,6 +31,8 @@ def test_the_api_server_gives_the_verdicts_of_validate(cluster):
         assert set(pool.map(refusal, RIGHT_SPECS)) == {""}
     assert "must be a duration above zero" in refusal({"slo": {"latency": "soon"}})
     assert "must name cpu, memory" in refusal({"resources": {"limits": {"memroy": "1Gi"}}})
+    owned = {"runtime": "vllm", "engine": {"extraArgs": ["--seed=1", "--max_num_seqs=8"]}}
+    assert "--max_num_seqs is set by Setpoint" in refusal(owned)
     assert "metadata.name must be" in refusal({}, "1.5b")
     cluster.kubectl("apply", "--dry-run=server", "-f", ROOT / "examples")
     assert "GPUs" in cluster.kubectl("explain", "llm.spec.engine.tensorParallelSize").stdout
