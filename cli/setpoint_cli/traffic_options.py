@@ -10,7 +10,8 @@ from typer import Option
 from setpoint_cli.support import CommandError
 
 TimeUnit = Annotated[
-    Literal["s", "ms", "us", "ns"] | None, Option(help="Of a trace's times, where they are plain numbers.")
+    Literal["s", "ms", "us", "ns", "d"] | None,
+    Option(help="Of a trace's times, where they are plain numbers; d is a spreadsheet's days."),
 ]
 
 

@@ -13,6 +13,7 @@ from tests.support.processes import ROOT
 ROWS = [(0.0, 374, 44), (4.25, 1396, 109), (9.5, 12879, 55), (70.75, 91, 1016)]
 START = datetime(2024, 3, 14, 23, 59, 30)
 HEADER = "timestamp,prompt_tokens,output_tokens"
+SWAPPED = "timestamp,output_tokens,prompt_tokens"
 
 
 def csv(header=HEADER, time=str, count=str, separator=",", rows=ROWS):
@@ -26,6 +27,24 @@ def dated(spelling):
 
 def records(**names):
     return [dict(zip(names or HEADER.split(","), row, strict=True)) for row in ROWS]
+
+
+def swapped(rows):
+    return [(t, o, p) for t, p, o in rows]
+
+
+def steady(start, pause, name="timestamp", time=str):
+    rows = [(start + pause * index, 100, 10) for index in range(50)]
+    return csv(f"{name},prompt_tokens,output_tokens", time, rows=rows)
+
+
+def with_ids(*shapes, **fields):
+    """Rows of so many tokens and ids, whose first four ids are shared."""
+    return lines(
+        {"timestamp": row, "input_length": tokens, "output_length": 30, **fields}
+        | {"hash_ids": [index if index < 4 else f"{row}-{index}" for index in range(ids)]}
+        for row, (tokens, ids) in enumerate(shapes)
+    )
 
 
 def lines(objects):
@@ -82,6 +101,24 @@ SAVED_FORMS = {
     "json-usage": lines(
         {"created": t, "usage": {"prompt_tokens": p, "completion_tokens": o}} for t, p, o in ROWS
     ),
+    "cp1252": csv(count=lambda n: f"{n:_}".replace("_", "\xa0"), separator=";").encode("cp1252"),
+    "title-like-a-header": "Prompt and output tokens by time\n" + csv(),
+    "plural": csv("timestamps,prompt_tokens,output_tokens", lambda t: str(int(1.7e12 + 1000 * t))),
+    "rate-beside-count": csv(HEADER + ",output tokens/s").replace("\n0.0,374,44", "\n0.0,374,44,9"),
+    "joined-reordered": csv(rows=ROWS[:2]) + csv(SWAPPED, rows=swapped(ROWS[2:])),
+    "joined-unalike": csv(rows=ROWS[:2])
+    + "# Second export\n"
+    + csv("time_ms,OSL,ISL", lambda t: str(int(1000 * t)), separator=";", rows=swapped(ROWS[2:])),
+    "joined-json": lines(records()[:2])
+    + "\n"
+    + lines({"osl": o, "isl": p, "timeMs": 1000 * t} for t, p, o in ROWS[2:]),
+    "batches": lines(
+        {"timestamp": t, "requests": [{"prompt_length": p, "output_length": o}]} for t, p, o in ROWS
+    ),
+    "batch-with-its-own-time-and-totals": json.dumps(
+        {"timestamp": 9, "time_unit": "ms", "prompt_tokens": 14740}
+        | {"requests": [{"offset": 1000 * t, "input_len": p, "output_len": o} for t, p, o in ROWS]}
+    ),
     "mooncake": lines({"timestamp": 1000 * t, "input_length": p, "output_length": o} for t, p, o in ROWS),
 }
 
@@ -116,6 +153,59 @@ def test_an_assumed_unit_is_said_and_can_be_set(read):
 
 
 @pytest.mark.parametrize(
+    ("content", "option", "pause"),
+    [
+        (steady(900_000_000, 15_000, "time_us"), None, 0.015),
+        (steady(1_700_000_000, 15_000, "Time (\N{MICRO SIGN}s)"), None, 0.015),
+        (steady(1_700_000_000, 15, "timestampMsec"), None, 0.015),
+        (steady(1_700_000_000_000, 15_000_000, "arrival_time_in_ns"), None, 0.015),
+        (steady(43_200, 0.015, "time_s"), None, 0.015),
+        (steady(43_200, 0.015), "s", 0.015),
+        (steady(43_200, 0.25), None, 0.25),
+        (steady(45_365, 0.015), "d", 1296),
+        (steady(0, 0.5, "time (minutes)"), None, 30),
+        (steady(0, 15, "time_s"), "ms", 0.015),
+        # As `export` writes them, from a quiet day and from a burst.
+        (steady(1_760_000_000.5, 7200), None, 7200),
+        (steady(1_760_000_000, 0.0001), None, 0.0001),
+    ],
+)
+def test_a_stated_unit_beats_any_guess(read, content, option, pause):
+    assert read(content, option).requests[-1].arrival == pytest.approx(49 * pause)
+
+
+def test_an_offset_from_gmt_is_east_of_it(read):
+    times = ["Sun Mar 31 2024 01:59:59 GMT+0100", "Sun Mar 31 2024 03:00:01 GMT+0200"]
+    assert read(csv(rows=[(time, 1, 1) for time in times])).requests[1].arrival == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "span"),
+    [
+        (with_ids((2048, 128), (2048, 128)), 16),
+        (with_ids((2050, 129), (999, 63)), 16),
+        (with_ids((2050, 32), (999, 15)), 64),  # with no id for a block that is part full
+        (with_ids((2000, 20), (2950, 30)), 100),
+        (with_ids((2100, 5), (6758, 14)), 512),
+        (with_ids((2048, 4), (9000, 4), block_size=32), 32),
+    ],
+)
+def test_an_ids_span_is_stated_or_follows_from_the_counts(read, content, span):
+    first, second = read(content).requests
+    assert (first.prefix_span, second.prefix_span) == (span, span)
+    assert set(first.prefix) & set(second.prefix) == set(first.prefix[:4])
+
+
+def test_a_long_line_that_is_cut_short_is_refused_in_one_pass(read, monkeypatch):
+    decode, passed = table._DECODER.raw_decode, []
+    monkeypatch.setattr(table._DECODER, "raw_decode", lambda *at: passed.append(len(at[0])) or decode(*at))
+    content = json.dumps(records() * 25_000)[:-20]
+    with pytest.raises(TraceError, match=r"JSON is damaged or cut short.* line 1 column"):
+        read(content)
+    assert 0 < sum(passed) <= len(content)
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "it is empty"),
@@ -126,6 +216,25 @@ def test_an_assumed_unit_is_said_and_can_be_set(read):
         (f"{HEADER}\n15:46.7,1,1", "lost their date and hour"),
         (csv(separator=";", rows=[("1,500", 1, 1)]), "could be a fraction or thousands"),
         (f"{HEADER}\n1,1,396,5", "line 2 has more cells than the header"),
+        (
+            csv(separator=";", rows=[("264", 1, 1), ("2.020", 1, 1)]),
+            "'2.020' could be a fraction or thousands",
+        ),
+        (steady(43_200, 0.015, time="{:.3f}".format), "seconds or a spreadsheet's days; give --time-unit"),
+        (steady(900_000_000, 15), "no clear unit; give --time-unit"),
+        (steady(1_700_000_000, 15_000), "15000 apart, have no clear unit"),
+        (steady(0, 200_000_000), "no clear unit"),
+        (steady(1_700_000_000, 1) + steady(1_700_000_050_000, 1000), "save all in one unit"),
+        (csv() + csv("timestamp,n_out,n_in"), "no prompt column.*'timestamp, n_out, n_in'"),
+        (csv(rows=ROWS * 5).rstrip() + csv(SWAPPED), "line 21 runs into another header"),
+        (lines(each | {"time_unit": "ticks"} for each in records()), "time unit 'ticks'"),
+        (with_ids((2048, 128), (2048, 4)), "4 for 2,048 tokens and 128 for 2,048 tokens"),
+        (with_ids((2048, 1), (3000, 1)), "add a block_size column"),
+        (dated("%d/%b/%Y:%H:%M:%S +0000"), r"times such as '14/Mar/2024:23:59:30 \+0000' can't be read"),
+        (dated("%F %T +0000 UTC m=+0.01"), "times such as '2024-03-14 23:59:30 "),
+        (dated("%a %b %d %Y %T GMT+0100 (Central European Standard Time)"), "times such as 'Thu Mar 14"),
+        (steady(0, 1) + steady(10, 0.5, time="2024-03-14 09:00:{}".format), "times such as '"),
+        (f"{HEADER}\n2024-11-03 01:59:00 PDT,1,1\n2024-11-03 01:00:00 PST,1,1", "in PDT and PST"),
         (b"PK\x03\x04....", "it is a workbook"),
     ],
 )

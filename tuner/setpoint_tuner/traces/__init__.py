@@ -1,17 +1,20 @@
 """Reads a trace: CSV or JSON Lines, with a time and two lengths for each request."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from pathlib import Path
 from statistics import median_low
+from typing import NamedTuple
 
-from setpoint_tuner.traces.columns import find_columns, unit_named
+from setpoint_tuner.traces.columns import find_columns, is_mooncakes, unit_in
 from setpoint_tuner.traces.errors import TraceError
-from setpoint_tuner.traces.table import Table, read_table
-from setpoint_tuner.traces.values import read_counts, read_times
+from setpoint_tuner.traces.numbers import read_counts
+from setpoint_tuner.traces.prefixes import USUAL_SPAN, span_of
+from setpoint_tuner.traces.table import Table, read_tables
+from setpoint_tuner.traces.times import read_times
 from setpoint_tuner.workload import Arrival
 
 __all__ = ["Trace", "TraceError", "read_trace"]
@@ -40,55 +43,102 @@ class Trace:
         return self
 
 
+class _Row(NamedTuple):
+    """Cells by their role."""
+
+    time: str
+    prompt: str
+    output: str
+    cached: str
+    prefix: str
+    span: str
+    date: str
+    unit: str
+
+
+class _Layout(NamedTuple):
+    """Rows that have this in common were written alike, so their spelling is judged together."""
+
+    time_name: str
+    unit: str | None
+    separator: str | None
+    is_mooncake: bool
+
+
 def read_trace(path: Path, time_unit: str | None = None) -> Trace:
     try:
-        return _from_table(read_table(Path(path)), time_unit)
+        parts = defaultdict[_Layout, list[_Row]](list)
+        for table in read_tables(Path(path)):
+            for layout, row in _rows_of(table):
+                parts[layout].append(row)
+        return _from_parts(parts, time_unit)
     except TraceError as error:
         raise TraceError(f"trace {path}: {error}") from None
 
 
-def _from_table(table: Table, time_unit: str | None) -> Trace:
+def _rows_of(table: Table) -> Iterator[tuple[_Layout, _Row]]:
     columns = find_columns(table.header)
-    if table.separator and table.rows and not re.search("[0-9]", "".join(units := table.rows[0][1])):
-        table = replace(table, rows=table.rows[1:])  # a row of units, under the header
-        named = unit_named("".join(units[columns.time : columns.time + 1]))
-        columns = replace(columns, time_unit=named or columns.time_unit)
-
-    def cells(index: int | None) -> list[str]:
-        return [row[index] if index is not None and index < len(row) else "" for _, row in table.rows]
-
-    moments = cells(columns.time)
-    if columns.date is not None and all(re.match(r"[0-9]{1,2}:|$", each) for each in moments):
-        moments = [f"{day} {time}" for day, time in zip(cells(columns.date), moments, strict=True)]
-    times, assumed = read_times(
-        moments,
-        unit=time_unit,
-        named_unit=columns.time_unit,
-        separator=table.separator,
-        is_mooncake=columns.is_mooncake,
-    )
-    counts = (read_counts(cells(index)) for index in (columns.prompt, columns.output, columns.cached))
-
-    requests, skipped, names = [], Counter[str](), dict[str, int]()
-    for time, prompt, output, cached, spans in zip(times, *counts, cells(columns.prefix), strict=True):
-        if time is None:
-            skipped["without a readable time"] += 1
-        elif prompt is None or output is None or prompt % 1 or output % 1:
-            skipped["without two whole lengths"] += 1
-        elif not (0 < prompt <= _MOST_TOKENS and 0 < output <= _MOST_TOKENS):
-            skipped[f"with a length outside 1 to {_MOST_TOKENS:,}"] += 1
+    positions = [columns.get(role) for role in _Row._fields]
+    name = table.header[columns["time"]] if "time" in columns else ""
+    layout = _Layout(name, unit_in(name), table.separator, is_mooncakes(table.header))
+    for number, cells in enumerate(table.rows):
+        row = _Row(*(cells[at] if at is not None and at < len(cells) else "" for at in positions))
+        if table.separator and not number and cells and not re.search("[0-9]", "".join(cells)):
+            layout = layout._replace(unit=unit_in(row.time) or layout.unit)  # a row of units
+        elif not row.unit:
+            yield layout, row
+        elif unit := unit_in(row.unit):
+            yield layout._replace(unit=unit), row
         else:
-            prefix = tuple(
-                names.setdefault(name, len(names)) for name in re.findall(r"(?<![\w.])-?\w+", spans)
-            )
-            hit = int(min(max(0, cached or 0), prompt - 1))
-            requests.append(Arrival(time, int(prompt), int(output), prefix, cached_tokens=hit))
+            raise TraceError(f"the time unit {row.unit[:40]!r} isn't one such as s, ms, us or ns")
 
-    notes = [f"Times are read as {assumed}; --time-unit changes that."] if assumed else []
+
+def _from_parts(parts: dict[_Layout, list[_Row]], time_unit: str | None) -> Trace:
+    requests, skipped, notes, names = list[Arrival](), Counter[str](), list[str](), dict[str, int]()
+    for layout, rows in parts.items():
+        times, assumed = read_times(
+            [
+                f"{row.date} {row.time}".strip() if re.match("[0-9]{1,2}:", row.time) else row.time
+                for row in rows
+            ],
+            unit=time_unit or layout.unit,
+            separator=layout.separator,
+            is_mooncake=layout.is_mooncake,
+        )
+        notes += [f"Times are read as {assumed}; --time-unit changes that."] * bool(assumed)
+        counts = (
+            read_counts([getattr(row, role) for row in rows])
+            for role in ("prompt", "output", "cached", "span")
+        )
+        for row, time, prompt, output, cached, span in zip(rows, times, *counts, strict=True):
+            if time is None:
+                skipped["without a readable time"] += 1
+            elif prompt is None or output is None or prompt % 1 or output % 1:
+                skipped["without two whole lengths"] += 1
+            elif not (0 < prompt <= _MOST_TOKENS and 0 < output <= _MOST_TOKENS):
+                skipped[f"with a length outside 1 to {_MOST_TOKENS:,}"] += 1
+            else:
+                prefix = tuple(names.setdefault(each, len(names)) for each in _ids_in(row.prefix))
+                hit, stated = (
+                    int(min(max(0, cached or 0), prompt - 1)),
+                    int(min(max(0, span or 0), _MOST_TOKENS)),
+                )
+                requests.append(Arrival(time, int(prompt), int(output), prefix, stated, hit))
+
+    unstated = [each for each in requests if each.prefix and not each.prefix_span]
+    if (counted := span_of(unstated) if unstated else USUAL_SPAN) != USUAL_SPAN:
+        notes.append(f"By their counts, each of the hash_ids stands for {counted:,} tokens.")
     requests, tick = _in_order(Trace(requests, skipped, notes)._usable().requests)
     if tick:
         notes.append(f"Times fall on ticks of {tick:g} s, so requests are spread evenly within each tick.")
-    return Trace(requests, skipped, notes)
+    requests = [replace(each, prefix_span=each.prefix_span or counted) for each in requests]
+    return Trace(requests, skipped, list(dict.fromkeys(notes)))
+
+
+def _ids_in(cell: str) -> list[str]:
+    if cell.lower() in ("nan", "none", "null", "n/a", "na", "-"):
+        return []
+    return [each.removesuffix(".0") for each in re.findall(r"[^][\s,;|(){}'\"]+", cell)]
 
 
 def _in_order(requests: Sequence[Arrival]) -> tuple[list[Arrival], float | None]:

@@ -1,4 +1,4 @@
-"""From a file's bytes to a header and rows of text, however it was saved."""
+"""From a file's bytes to headers, each with its rows of text, however the file was saved."""
 
 import csv
 import gzip
@@ -7,19 +7,22 @@ import json
 import re
 import unicodedata
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from setpoint_tuner.traces.columns import count_needed
+from setpoint_tuner.traces.columns import count_needed, require_columns, roles_of
 from setpoint_tuner.traces.errors import TraceError
 
 MOST_BYTES, MOST_ROWS = 64 << 20, 1_000_000
+_TOO_MANY_ROWS = f"a trace must have at most {MOST_ROWS:,} rows; a busy hour is enough"
 _SEPARATORS = ",;\t| "
 _HEADER_WITHIN_LINES, _LONGEST_HEADER = 50, 10_000
-_MOST_KEYS = 256
+_MOST_LAYOUTS = 1000
+_JSON_OPENING = re.compile(r"(\[\s*)?\{")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a workbook or a ZIP archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -30,24 +33,25 @@ _OTHER_FORMATS = {
 @dataclass(frozen=True)
 class Table:
     header: list[str]
-    rows: list[tuple[int, list[str]]]  # a line's number, and its cells; a damaged line has none
+    rows: list[list[str]]  # a damaged line has no cells
     separator: str | None  # None for JSON
 
 
-def read_table(path: Path) -> Table:
-    text = _decode(_read(path))
+def read_tables(path: Path) -> list[Table]:
+    """Files that were joined have a header each, and JSON records have one for each set of fields."""
+    content = _read(path)
+    # Only names and numbers are read, so what other cells hold needn't survive.
+    text = unicodedata.normalize("NFKC", content.decode(json.detect_encoding(content), errors="replace"))
+    text = re.sub("\r\n?", "\n", re.sub("[\ufeff\u200b-\u200f]", "", text)).rstrip("\0\x1a")
     if not text.strip():
         raise TraceError("it is empty")
     if text.count("\n") > 2 * MOST_ROWS:
         raise TraceError(_TOO_MANY_ROWS)
     is_json = re.match(r'(?:.*\n){0,5}?\s*(?:\[\s*)?\{\s*"', text[:_LONGEST_HEADER])
-    table = _from_json(text) if is_json else _from_csv(text)
-    if len(table.rows) > MOST_ROWS:
+    tables = _from_json(text) if is_json else _from_csv(text)
+    if sum(len(table.rows) for table in tables) > MOST_ROWS:
         raise TraceError(_TOO_MANY_ROWS)
-    return table
-
-
-_TOO_MANY_ROWS = f"a trace must have at most {MOST_ROWS:,} rows; a busy hour is enough"
+    return tables
 
 
 def _read(path: Path) -> bytes:
@@ -65,52 +69,64 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _decode(content: bytes) -> str:
+def _from_csv(text: str) -> list[Table]:
+    lines = text.split("\n")
+    starts = [_headed(line, _SEPARATORS) for line in lines[:_HEADER_WITHIN_LINES]]
+    tables = [max(starts, key=lambda each: count_needed(each.header))]
+    unread = islice(enumerate(lines, 1), starts.index(tables[0]) + 1, None)
     try:
-        text = content.decode(json.detect_encoding(content))  # knows UTF-16 and 32, with a BOM or without
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if not text.isascii():
-        text = re.sub("[\ufeff\u200b-\u200f]", "", unicodedata.normalize("NFKC", text))
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\0\x1a")
-
-
-def _from_csv(text: str) -> Table:
-    lines = io.StringIO(text)
-    start = [line[:_LONGEST_HEADER] for line in islice(lines, _HEADER_WITHIN_LINES)]
-    try:
-        guesses = (
-            (
-                count_needed(_cells(next(csv.reader([line], delimiter=separator, skipinitialspace=True)))),
-                number,
-                separator,
-            )
-            for number, line in enumerate(start)
-            for separator in _SEPARATORS
-        )
-        _, skipped, separator = max(guesses, key=lambda guess: guess[0])
-        lines.seek(0)
-        reader = csv.reader(islice(lines, skipped, None), delimiter=separator, skipinitialspace=True)
-        header, rows = _cells(next(reader)), []
-        overlong: list[int] = []  # the first and the last such line
-        for row in islice(reader, 2 * MOST_ROWS):
-            cells = _cells(row)
-            if any(cells) and cells != header and not _is_remark(cells):  # joined files repeat a header
-                if any(cells[len(header) :]):
-                    cells, overlong = [], [*overlong[:1], skipped + reader.line_num]
-                if separator.join(row).count("\n") > 1 and any(cell.count(separator) > 50 for cell in row):
-                    raise TraceError(
-                        f"a quote that is never closed runs on to line {skipped + reader.line_num}"
-                    )
-                rows.append((skipped + reader.line_num, cells))
+        while following := _fill(tables[-1], unread):
+            tables.append(following)
     except csv.Error as error:
         raise TraceError(f"it isn't valid CSV; look for a quote that is never closed ({error})") from None
-    if sum(not cells for _, cells in rows) > len(rows) / 10:  # more than a damaged line here and there
+    tables = [table for table in tables if table.rows] or tables[-1:]  # a title can look like a header
+    for table in tables:
+        require_columns(table.header)
+    return tables
+
+
+def _headed(line: str, separators: str) -> Table:
+    """With the separator that makes most of a header of the line."""
+    line = line[:_LONGEST_HEADER].replace("\n", " ")
+    readings = (
+        Table(_cells(next(csv.reader([line], delimiter=each, skipinitialspace=True))), [], each)
+        for each in separators
+    )
+    return max(readings, key=lambda each: count_needed(each.header))
+
+
+def _fill(table: Table, lines: Iterator[tuple[int, str]]) -> Table | None:
+    """Adds the rows up to the next header, and returns that header's table."""
+    separator, width, number, overlong, following = str(table.separator), len(table.header), 0, [], None
+    texts = (f"{line}\n" for at, line in lines if (number := at))
+    for row in csv.reader(texts, delimiter=separator, skipinitialspace=True):
+        cells, line = _cells(row), separator.join(row)
+        if line.count("\n") > 1 and any(cell.count(separator) > 50 for cell in row):
+            raise TraceError(f"a quote that is never closed runs on to line {number}")
+        if not any(cells) or cells == table.header:
+            continue
+        if following := _next_header(cells, line, separator):
+            break
+        if any(extra := cells[width:]):
+            if count_needed(extra) > 1 and extra != table.header[1:]:
+                raise TraceError(f"line {number} runs into another header; put a line break before it")
+            overlong.append(number)
+        if not _is_remark(cells):
+            table.rows.append([] if any(extra) else cells)
+    if sum(not cells for cells in table.rows) > len(table.rows) / 10:  # more than a damaged line or two
         raise TraceError(
             f"line {overlong[0]} has more cells than the header; "
             f"put quotes around values that hold {separator!r}"
         )
-    return Table(header, rows, separator)
+    return following
+
+
+def _next_header(cells: list[str], line: str, separator: str) -> Table | None:
+    """Even one with names that we don't know, since the columns may have moved."""
+    if any(re.fullmatch("[0-9][0-9.,]*", cell) for cell in cells):
+        return None
+    table = _headed(line, separator + _SEPARATORS.strip(" "))
+    return table if count_needed(table.header) and sum(map(bool, table.header)) > 2 else None
 
 
 def _is_remark(cells: list[str]) -> bool:
@@ -123,50 +139,55 @@ def _cells(row: list[str]) -> list[str]:
     return [cell.strip().removeprefix("=").strip("\"'").strip() for cell in row]
 
 
-def _from_json(text: str) -> Table:
-    records = [(number, dict(_flattened(record))) for number, record in islice(_records(text), MOST_ROWS + 1)]
-    header = list(dict.fromkeys(key for _, record in records for key in record))
-    if len(header) > _MOST_KEYS:
-        raise TraceError(f"its records must have at most {_MOST_KEYS} different fields")
-    return Table(header, [(n, [record.get(key, "") for key in header]) for n, record in records], None)
-
-
-def _records(text: str) -> Iterator[tuple[int, Any]]:
-    """One on each line, or spread over lines, or in an array, which may be an object's `requests`."""
-    decoder, start = json.JSONDecoder(parse_float=str, parse_int=str), re.compile(r"[\[{]")
-    position, line = 0, 1
-    while opening := start.search(text, position):
-        line += text.count("\n", position, opening.start())
-        line_end = text.find("\n", opening.start()) + 1 or len(text)
-        try:
-            # The line alone is tried first: an error in the whole text costs a pass over all of it.
-            piece = text[opening.start() : line_end]
-            is_whole = not piece.rstrip().endswith(("[", "{"))
-            value, end = decoder.raw_decode(piece) if is_whole else decoder.raw_decode(text, opening.start())
-            position = end + opening.start() * is_whole
-        except (ValueError, RecursionError):
-            if text[opening.start()] == "[":  # read its objects one by one
-                position = opening.end()
-                continue
-            if not is_whole:
-                raise TraceError(f"the JSON object that starts on line {line} is damaged") from None
-            value, position = _without_trailing_commas(decoder, piece), line_end
-        if isinstance(value, dict) and isinstance(value.get("requests"), list):
-            value = value["requests"]
-        yield from ((line, each) for each in (value if isinstance(value, list) else [value]))
-        line += text.count("\n", opening.start(), position)
-
-
-def _without_trailing_commas(decoder: json.JSONDecoder, line: str) -> Any:
+def _from_json(text: str) -> list[Table]:
+    text = re.sub(r",(?=\s*[]}])", "", text)
     try:
-        return decoder.raw_decode(re.sub(r",\s*(?=[]}])", "", line))[0]
+        records = list(islice(_records(text), MOST_ROWS + 1))
+    except (ValueError, RecursionError) as error:
+        if not re.search(r"(?m)^\{.*\},? *$", text):  # with a record on each line, the others are sound
+            raise TraceError(f"its JSON is damaged or cut short: {error}") from None
+        records = [each for line in text.split("\n") for each in _records_or_blank(line)]
+    layouts = defaultdict[tuple[str, ...], list[list[str]]](list)
+    for record in records:
+        layouts[tuple(record)].append(list(record.values()))
+    if len(layouts) > _MOST_LAYOUTS:
+        raise TraceError(f"its records must have at most {_MOST_LAYOUTS:,} different sets of fields")
+    require_columns(max(layouts, key=count_needed, default=()))
+    return [Table(list(header), rows, None) for header, rows in layouts.items()]
+
+
+def _records_or_blank(line: str) -> list[dict[str, str]]:
+    try:
+        return list(_records(line))
     except (ValueError, RecursionError):
-        return {}  # to be counted as skipped
+        return [{}]  # to be counted as skipped
+
+
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str)
+
+
+def _records(text: str) -> Iterator[dict[str, str]]:
+    """One after another or in an array. Each may be a batch, whose `requests` share its time."""
+    position = 0
+    while opening := _JSON_OPENING.search(text, position):
+        value, position = _DECODER.raw_decode(text, opening.start())
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict) and isinstance(each.get("requests"), list):
+                batch = dict(_flattened(each | {"requests": None}))
+                yield from (_inheriting(dict(_flattened(request)), batch) for request in each["requests"])
+            else:
+                yield dict(_flattened(each))
+
+
+def _inheriting(request: dict[str, str], batch: dict[str, str]) -> dict[str, str]:
+    """Not a batch's lengths, which would be totals."""
+    lacking = {"time", "unit", "span"}.difference(*map(roles_of, request))
+    return {name: value for name, value in batch.items() if lacking & roles_of(name).keys()} | request
 
 
 def _flattened(record: Any) -> Iterator[tuple[str, str]]:
     for key, value in record.items() if isinstance(record, dict) else ():
         if key.lower() in ("usage", "prompt_tokens_details"):
             yield from _flattened(value)
-        elif isinstance(value, str | list):
-            yield key.strip().lower(), str(value).strip()
+        else:
+            yield key.strip().lower(), str(value).strip() if isinstance(value, str | list) else ""
