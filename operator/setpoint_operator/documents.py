@@ -33,6 +33,15 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return node
 
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        """A comment may be in any encoding. A value's can't be guessed."""
+        node = super().compose_scalar_node(anchor)
+        if "\N{REPLACEMENT CHARACTER}" in node.value:
+            raise yaml.MarkedYAMLError(
+                problem="this text isn't UTF-8; save the file as UTF-8", problem_mark=node.start_mark
+            )
+        return node
+
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         if kind is yaml.ScalarNode and implicit[0]:
@@ -80,10 +89,7 @@ def read_documents(content: bytes, *, for_cluster: bool) -> list[object]:
     if len(content) > MAX_MANIFEST_BYTES:
         raise ManifestError(f"a manifest must be at most {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
-        try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
+        text = content.decode(json.detect_encoding(content), errors="replace")
         # Joined files have a BOM inside, and editors leave tabs at line ends. PyYAML takes neither.
         text = re.sub(r"(?m)^\ufeff|(?<![ \t])[ \t]+(?=\r?$)", "", text)
         # Text copied from a web page has no-break spaces where it had indents, and after colons.
