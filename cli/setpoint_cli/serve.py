@@ -12,6 +12,7 @@ from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
 from setpoint_cli.support import CommandError, Host, Port, admin_token, bind, require_engine, start_logging
+from setpoint_cli.termination import exit_on_sigterm
 from setpoint_cli.vllm_flags import translate
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import SettingError
@@ -23,7 +24,8 @@ DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
 
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        ours, notes = translate(args)
+        flags = [flag for each in self.get_params(ctx) for flag in (*each.opts, *each.secondary_opts)]
+        ours, notes = translate(args, flags)
         for note in notes:
             print(f"note: {note}", file=sys.stderr)
         return super().parse_args(ctx, ours)
@@ -137,6 +139,7 @@ def serve(
       setpoint serve HuggingFaceTB/SmolLM2-135M-Instruct --max-num-seqs 32
       setpoint serve Qwen/Qwen3-0.6B -tp 2 --max-model-len 8K --host 0.0.0.0
     """
+    exit_on_sigterm()
     require_engine()
     if context.args and not served_model_name:  # vLLM takes several names after that one flag
         raise CommandError(f"unexpected argument {context.args[0]!r}; give one MODEL")

@@ -1,6 +1,7 @@
 """Reads a vLLM command line as one of ours, or says what to do about each flag that has no match here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from difflib import get_close_matches
 from itertools import takewhile
 
 from setpoint_cli.support import CommandError
@@ -21,6 +22,11 @@ NEEDLESS = {
     "--enable-prompt-tokens-details": "usage always has them",
     "--disable-custom-all-reduce": "ranks use only NCCL or gloo",
 }
+# The same, for flags that take a value.
+_NEEDLESS_SETTINGS = {
+    "--uvicorn-log-level": "requests are never logged",
+    "--max-log-len": "requests are never logged",
+}
 # Values that ask for what the engine does anyway. These are dropped too.
 ALREADY_SO = {
     "--max-model-len": ("auto", "-1"),
@@ -33,21 +39,28 @@ ALREADY_SO = {
     "--generation-config": ("auto",),
     "--scheduling-policy": ("priority",),
 }
+_OR_VLLM = "; to have vLLM do it, set `runtime: vllm` in a manifest"
 _ADVICE = {
     "--config": "give its settings as flags, or write a manifest for `setpoint up`",
     "--data-parallel-size": "set spec.replicas in a manifest, for `setpoint up` or a cluster",
+    "--enforce-eager": "remove it; a GPU always decodes through CUDA graphs, and a CPU has none",
+    "--seed": "send `seed` with each request",
+    "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
+    "--download-dir": "set HF_HUB_CACHE",
+    "--hf-token": "set HF_TOKEN",
+    "--guided-decoding-backend --structured-outputs-config": "remove it; `response_format` always works",
+    "--ssl-keyfile --ssl-certfile --allowed-origins --root-path": "leave that to a proxy in front",
+    "--enable-log-requests": "remove it; requests are never logged",
+}
+# What vLLM can do and this engine can't.
+_MISSING = {
     "--pipeline-parallel-size --distributed-executor-backend": (
         "only --tensor-parallel-size divides a model, on one machine"
     ),
     "--enable-expert-parallel": "only dense models are served",
-    "--enforce-eager": "remove it; a GPU always decodes through CUDA graphs, and a CPU has none",
-    "--seed": "send `seed` with each request",
     "--generation-config --override-generation-config": (
         "defaults come from the model's generation_config.json; send others with each request"
     ),
-    "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
-    "--download-dir": "set HF_HUB_CACHE",
-    "--hf-token": "set HF_TOKEN",
     "--tokenizer --tokenizer-mode --chat-template --load-format --hf-overrides --rope-scaling": (
         "serve a folder with the safetensors, config.json, tokenizer.json and chat_template.jinja you want"
     ),
@@ -56,31 +69,35 @@ _ADVICE = {
     "--enable-lora --lora-modules --max-loras --max-lora-rank": "merge the adapter into the model first",
     "--enable-auto-tool-choice --tool-call-parser": "there are no tool calls; `response_format` gives JSON",
     "--reasoning-parser": "reasoning stays in the answer's content",
-    "--guided-decoding-backend --structured-outputs-config": "remove it; `response_format` always works",
     "--speculative-config --speculative-model --num-speculative-tokens": "there is no speculative decoding",
     "--task --runner --limit-mm-per-prompt": "only text generation is served",
-    "--ssl-keyfile --ssl-certfile --allowed-origins --root-path": "leave that to a proxy in front",
-    "--uvicorn-log-level --enable-log-requests --max-log-len": "remove it; requests are never logged",
 }
 LACKING = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
+LACKING |= {flag: advice + _OR_VLLM for flags, advice in _MISSING.items() for flag in flags.split()}
+_VLLMS = {"--model", *NEEDLESS, *_NEEDLESS_SETTINGS, *ALREADY_SO, *LACKING}
 
 
-def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our arguments, and notes on those that were dropped. All that we lack is refused at once."""
+def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[list[str], list[str]]:
+    """Our arguments, and notes on those that were dropped. All that we lack is refused at once.
+
+    Without `ours`, the flags that the command takes, one that isn't known here is left for it to judge.
+    """
     end = arguments.index("--") if "--" in arguments else len(arguments)
     first = list(takewhile(lambda word: not _is_flag(word), arguments[:end]))
-    models, kept, notes, problems = first, list[str](), [], []
-    for flag, values, as_given in _flags(arguments[len(first) : end]):
+    models, kept, notes, problems, known = first, list[str](), [], [], {*ours, *_VLLMS}
+    for flag, values, as_given in _flags(arguments[len(first) : end], known):
         if flag == "--model" and values:
             models = [*models, *values]
-        elif flag in NEEDLESS:
-            notes.append(f"{flag} isn't needed: {NEEDLESS[flag]}.")
-            kept += values  # a switch takes none, so this is the model
+        elif reason := NEEDLESS.get(flag) or _NEEDLESS_SETTINGS.get(flag):
+            notes.append(f"{flag} isn't needed: {reason}.")
+            kept += values[flag in _NEEDLESS_SETTINGS :]  # what the flag doesn't take is the model
         elif values and values[0] in ALREADY_SO.get(flag, ()):
             notes.append(f"{flag} {values[0]} isn't needed: it is the default.")
             kept += values[1:]
         elif problem := _problem(flag, values, has_model=bool(models)):
             problems.append(problem)
+        elif ours and flag not in known:
+            problems.append(_unknown(flag, known))
         else:
             kept += as_given
     if problems:
@@ -92,18 +109,34 @@ def _problem(flag: str, values: list[str], *, has_model: bool) -> str | None:
     if advice := LACKING.get(flag.partition(".")[0]):  # --speculative-config.method
         return f"vLLM's {flag} has no match here: {advice}"
     if flag == "--quantization" and values and values[0] not in ("none", "int8"):
-        return "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU"
+        return (
+            "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU"
+            + _OR_VLLM
+        )
     if flag == "--api-key" and has_model and len(values) > 1:  # or the rest could be listed as model names
         return "--api-key takes one key; for several, set spec.tenants in a manifest"
     return None
 
 
-def _flags(arguments: Sequence[str]) -> Iterator[tuple[str, list[str], list[str]]]:
+def _unknown(flag: str, known: set[str]) -> str:
+    if longer := _starting_with(flag, known):
+        return f"{flag} could be {' or '.join(longer)}; spell it out"
+    guess = "".join(f" (did you mean {each}?)" for each in get_close_matches(flag, known, n=1, cutoff=0.8))
+    return f"{flag} isn't a flag here{guess}{_OR_VLLM}"
+
+
+def _starting_with(flag: str, known: set[str]) -> list[str]:
+    return sorted(each for each in known if flag.startswith("--") and each.startswith(flag))
+
+
+def _flags(arguments: Sequence[str], known: set[str]) -> Iterator[tuple[str, list[str], list[str]]]:
     """Each flag in its long spelling, its values up to the next flag, and both as arguments."""
     position = 0
     while position < len(arguments):
         name, equals, attached = arguments[position].partition("=")
         flag = name.replace("_", "-") if name.startswith("--") else _SHORT.get(name, name)
+        if len(longer := _starting_with(flag, known)) == 1:  # as vLLM's argparse takes a prefix
+            flag = longer[0]
         position += 1
         # A key may start with a dash.
         start = position + (flag == "--api-key" and not equals)

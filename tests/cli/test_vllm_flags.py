@@ -2,6 +2,7 @@ import pytest
 
 from setpoint_cli.support import CommandError
 from setpoint_cli.vllm_flags import translate
+from tests.support.docs import parse_setpoint
 
 
 @pytest.mark.parametrize(
@@ -28,3 +29,35 @@ def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
     advice = ("merge the adapter", "spec.replicas", "only int8", "no speculative", "spec.tenants")
     for line, words in zip(str(error.value).splitlines(), advice, strict=True):
         assert words in line and "hush" not in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        ("m --max-num-batched-token=8192", "max_num_batched_tokens", 8192),
+        ("m --gpu_memory 0.5", "gpu_memory_utilization", 0.5),
+        ("m --no-enable-prefix", "enable_prefix_caching", False),
+        ("m --api --a_key", "api_key", "--a_key"),
+        ("--trust-remote m", "model", "m"),
+        ("--uvicorn-log-level warning m", "model", "m"),
+        ("m --uvicorn-log-level=warning --max-log-len 100 --port 1", "port", 1),
+    ],
+)
+def test_serve_takes_prefixes_and_logging_flags(flags, name, value):
+    parsed = parse_setpoint(["serve", *flags.split()])
+    assert (parsed[name], parsed["model"]) == (value, "m")
+
+
+def test_every_unmatched_flag_is_named_together():
+    flags = "m --async-scheduling --max-num 4 --enable-lora --max-num-sequs=hush -O3 --port 1"
+    with pytest.raises(CommandError) as error:
+        parse_setpoint(["serve", *flags.split()])
+    expected = (
+        ("--async-scheduling isn't a flag here", "`runtime: vllm`"),
+        ("--max-num could be --max-num-batched-tokens or --max-num-seqs",),
+        ("--enable-lora has no match", "`runtime: vllm`"),
+        ("--max-num-sequs", "did you mean --max-num-seqs?"),
+        ("-O3",),
+    )
+    for line, parts in zip(str(error.value).splitlines(), expected, strict=True):
+        assert all(part in line for part in parts) and "hush" not in line
