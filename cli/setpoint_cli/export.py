@@ -1,6 +1,7 @@
 """`setpoint export`."""
 
 import asyncio
+import csv
 import json
 import time
 from pathlib import Path
@@ -14,7 +15,9 @@ from setpoint_cli.traffic_options import base_url, check_writable
 
 
 def export(
-    output: Annotated[Path, Option("--output", "-o", help="The trace to write, as JSON Lines.")],
+    output: Annotated[
+        Path, Option("--output", "-o", help="The trace to write: CSV if it ends in .csv, or else JSON Lines.")
+    ],
     urls: Annotated[
         list[str] | None,
         Argument(help="Engines, with SETPOINT_ADMIN_TOKEN set. By default, those that `setpoint up` runs."),
@@ -28,7 +31,7 @@ def export(
     \b
     Examples:
       setpoint export -o requests.jsonl
-      setpoint export -o requests.jsonl http://127.0.0.1:8001
+      setpoint export -o requests.csv http://127.0.0.1:8001
     """
     from setpoint_tuner.bench.run import open_session
     from setpoint_tuner.records import RecordsError, as_trace, read_report
@@ -43,8 +46,16 @@ def export(
     with explained(RecordsError, OSError):
         if not (rows := asyncio.run(read())):
             raise CommandError("no request has ended on these engines yet")
-        output.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        _write(rows, output)
     print(f"Wrote {len(rows):,} requests to {output}.")
+
+
+def _write(rows: list[dict[str, float]], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        if path.suffix.lower() == ".csv":
+            csv.writer(file, lineterminator="\n").writerows([rows[0], *(row.values() for row in rows)])
+        else:
+            file.writelines(f"{json.dumps(row)}\n" for row in rows)
 
 
 def _local_engines(folder: Path) -> tuple[list[str], str]:
