@@ -3,21 +3,27 @@
 import asyncio
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
+from setpoint_cli.bench_view import run_as_text, summary_as_text, sweep_as_text
 from setpoint_cli.progress import progress_bar
 from setpoint_cli.support import CommandError, explained
 from setpoint_cli.traffic_options import TimeUnit, base_url
 
 if TYPE_CHECKING:
+    from setpoint_tuner.bench.client import Client
     from setpoint_tuner.bench.run import Summary
+    from setpoint_tuner.bench.sweep import Sweep
+    from setpoint_tuner.slo import Slo
     from setpoint_tuner.workload import Workload
 
 _SYNTHETIC_REQUESTS = 64
+Traffic = Callable[[int | None], "Workload"]  # its first so many requests, or the usual number
 
 
 def bench(
@@ -43,20 +49,37 @@ def bench(
     timeout: Annotated[int, Option(min=1, help="Seconds until a request counts as failed.")] = 600,
     seed: Annotated[int, Option(help="For a mix's lengths and times.")] = 0,
     time_unit: TimeUnit = None,
+    latency: Annotated[
+        str | None, Option(metavar="DURATION", help="A target, from arrival to the last token, such as 8s.")
+    ] = None,
+    time_to_first_token: Annotated[
+        str | None, Option(metavar="DURATION", help="A target, from arrival to the first token.")
+    ] = None,
+    inter_token_latency: Annotated[
+        str | None, Option(metavar="DURATION", help="A target, between two tokens, such as 150ms.")
+    ] = None,
+    percentile: Annotated[
+        float | None, Option(help="The share that must meet each target.", show_default="95")
+    ] = None,
+    sweep: Annotated[
+        bool, Option("--sweep", help="Find the highest rate at which the targets hold, starting from --rate.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Send a synthetic mix or a trace to a server.
 
-    By default, a mix is sent all at once.
+    By default, a mix is sent all at once. With a target, the exit code is 1 if it is missed.
 
     \b
     Examples:
       setpoint bench http://127.0.0.1:8000 --workload chat --rate 0.5
       setpoint bench http://127.0.0.1:8000 --workload judge --concurrency 8
       setpoint bench http://127.0.0.1:8000 --trace requests.csv --requests 500
+      setpoint bench http://127.0.0.1:8000 --rate 0.5 --latency 8s
+      setpoint bench http://127.0.0.1:8000 --sweep --time-to-first-token 2s
     """
     from setpoint_tuner.bench.client import BenchError, Client
-    from setpoint_tuner.bench.run import open_session, send_all, summarise
+    from setpoint_tuner.bench.run import Summary, open_session
 
     if (workload and trace) or (rate is not None and concurrency):
         raise CommandError(
@@ -66,35 +89,94 @@ def bench(
         raise CommandError(f"--rate must be a number above 0, not {rate}")
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise CommandError("--api-key must be printable ASCII")
-    url = base_url(url)
-    traffic = (
-        _from_trace(trace, time_unit, requests) if trace else _from_mix(workload or "chat", requests, seed)
+    slo = _slo(
+        latency=latency,
+        time_to_first_token=time_to_first_token,
+        inter_token_latency=inter_token_latency,
+        percentile=percentile,
     )
-    if not (trace or rate or concurrency):
-        concurrency = 1 if workload == "single" else len(traffic.requests)
-    traffic = replace(traffic.at_rate(rate) if rate else traffic, clients=concurrency)
+    if (sweep or percentile is not None) and not slo:
+        raise CommandError(
+            "--sweep and --percentile need --latency, --time-to-first-token or --inter-token-latency"
+        )
+    if sweep and concurrency:
+        raise CommandError("--sweep tries open-loop rates, so it takes no --concurrency")
+    url = base_url(url)
+    first = _from_trace(trace, time_unit) if trace else _from_mix(workload or "chat", seed)
 
-    async def run() -> "Summary":
+    async def run() -> "Summary | Sweep":
         async with open_session(api_key, timeout) as session:
             client = await Client(session, url, model, prompts).adapted()
             if not client.fixes_length:
                 print("The server refuses ignore_eos, so answers may end early.", file=sys.stderr)
-            with progress_bar("Requests", len(traffic.requests)) as advance:
-                return summarise(await send_all(client, traffic, advance))
+            if sweep and slo:
+                return await _sweep(client, first, slo, rate, requests)
+            traffic = first(requests)
+            all_at_once = 1 if workload == "single" else len(traffic.requests)
+            clients = concurrency or (None if trace or rate else all_at_once)
+            return await _send(
+                client, replace(traffic.at_rate(rate) if rate else traffic, clients=clients), slo
+            )
 
     with explained(BenchError):
-        summary = asyncio.run(run())
-    print(summary.model_dump_json(indent=2) if as_json else _as_text(summary))
-    raise Exit(summary.failed == summary.requests)
+        found = asyncio.run(run())
+    if isinstance(found, Summary):
+        text, has_passed = (
+            summary_as_text(found),
+            found.slo.met if found.slo else found.failed < found.requests,
+        )
+    else:
+        text, has_passed = sweep_as_text(found), found.requests_per_second > 0
+    print(found.model_dump_json(indent=2) if as_json else text)
+    raise Exit(not has_passed)
 
 
-def _from_mix(name: str, requests: int | None, seed: int) -> "Workload":
+async def _send(client: "Client", traffic: "Workload", slo: "Slo | None") -> "Summary":
+    from setpoint_tuner.bench.run import send_all, summarise
+
+    with progress_bar("Requests", len(traffic.requests)) as advance:
+        return summarise(await send_all(client, traffic, advance), slo)
+
+
+async def _sweep(
+    client: "Client", first: Traffic, slo: "Slo", start: float | None, requests: int | None
+) -> "Sweep":
+    from setpoint_tuner.bench.sweep import sweep
+
+    return await sweep(
+        client,
+        first,
+        slo,
+        start=start,
+        requests=requests,
+        on_run=lambda run: print(run_as_text(run), file=sys.stderr),
+    )
+
+
+def _slo(**flags: str | float | None) -> "Slo | None":
+    """By the rules of a manifest's `slo`."""
+    from pydantic import ValidationError
+    from pydantic.alias_generators import to_camel
+
+    from setpoint_operator.spec import SloSpec
+
+    for name, value in flags.items():
+        try:
+            SloSpec.model_validate({to_camel(name): value})
+        except ValidationError as error:
+            rule = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "must")
+            raise CommandError(f"--{name.replace('_', '-')} {rule}, not {value!r}") from None
+    slo = SloSpec.model_validate({to_camel(name): value for name, value in flags.items()}).as_slo()
+    return slo if slo.targets else None
+
+
+def _from_mix(name: str, seed: int) -> Traffic:
     from setpoint_tuner.mixes import MIXES
 
-    return MIXES[name].draw(requests or _SYNTHETIC_REQUESTS, seed=seed)
+    return lambda count: MIXES[name].draw(count or _SYNTHETIC_REQUESTS, seed=seed)
 
 
-def _from_trace(path: Path, time_unit: str | None, requests: int | None) -> "Workload":
+def _from_trace(path: Path, time_unit: str | None) -> Traffic:
     from setpoint_tuner.traces import TraceError, read_trace
     from setpoint_tuner.workload import Workload
 
@@ -102,23 +184,4 @@ def _from_trace(path: Path, time_unit: str | None, requests: int | None) -> "Wor
         trace = read_trace(path, time_unit)
     for note in [*trace.notes, *([f"Skipped {trace.describe_skipped()}."] if trace.skipped else [])]:
         print(note, file=sys.stderr)
-    return Workload(trace.requests[:requests])
-
-
-def _as_text(summary: "Summary") -> str:
-    from setpoint_tuner.slo import format_seconds
-
-    kinds = ", ".join(f"{count} {kind}" for kind, count in summary.failures.items())
-    failed = f"{summary.failed} failed ({kinds})" if kinds else "none failed"
-    lines = [
-        f"{summary.requests} requests in {summary.seconds:g} s; {failed}.",
-        *([f"The first failure: {summary.first_failure!r}"] if kinds else []),
-        f"{summary.output_tokens} output tokens, {summary.tokens_per_second:g} a second.",
-        f"{'':18}{'p50':>9}{'p95':>9}{'p99':>9}",
-    ]
-    missing = "lost" if kinds else "-"
-    for name, row in summary.percentiles.items():
-        lines.append(
-            f"{name:18}" + "".join(f"{missing if v is None else format_seconds(v):>9}" for v in row.values())
-        )
-    return "\n".join(lines)
+    return lambda count: Workload(trace.requests[:count])

@@ -1,5 +1,6 @@
 """profile, export, plan, bench and report, as a user runs them."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -85,6 +86,7 @@ def test_traffic_is_sent_exported_and_planned_for_on_a_measured_profile(tiny_mod
             sent.output_tokens,
         )
         setpoint("export", engine.url, "-o", exported)
+        setpoint("export", engine.url, "-o", as_csv := tmp_path / "e.csv")
         assert "3 requests in" in setpoint(
             "bench", engine.url, "--concurrency=2", "--requests=3", "--prompts=chat"
         )
@@ -92,6 +94,8 @@ def test_traffic_is_sent_exported_and_planned_for_on_a_measured_profile(tiny_mod
     assert lengths[1:] == [
         (each.prompt_tokens, each.output_tokens) for each in sent.requests
     ]  # after the warm-up
+    assert as_csv.read_text().startswith("timestamp,prompt_tokens,output_tokens,cached_tokens\n")
+    assert sorted((each.prompt_tokens, each.output_tokens) for each in read_trace(as_csv).requests) == lengths
 
     setpoint("profile", tiny_model, "-o", profile, "--seconds=1", "--max-model-len=512")
     measured = load_profile(profile)
@@ -138,9 +142,33 @@ async def test_bench_takes_no_opening_or_closing_chunk_for_a_token(session):
     assert (sample.error, sample.output_tokens, len(sample.stamps)) == (None, 2, 2)
 
 
+async def test_bench_passes_or_fails_on_an_slo_and_sweeps():
+    async def handle(request):
+        if request.method == "GET" or (await request.json())["model"] == "overloaded":
+            return web.Response(status=503)
+        return web.Response(text='data: {"choices": [{"text": "x", "finish_reason": "stop"}]}\n\n')
+
+    async with fake_server(handle) as url:
+
+        async def bench(*flags, code=0):
+            return await asyncio.to_thread(setpoint, "bench", url, "--requests=3", *flags, code=code)
+
+        text = await bench("--model=m", "--latency=1h", "--percentile=99")
+        assert "The SLO is met: p99 latency" in text and "3 of 3 answers were shorter" in text
+        text = await bench("--model=m", "--latency=1h", "--time-to-first-token=0.0001ms", code=1)
+        assert "The SLO is missed" in text
+        found = json.loads(await bench("--model=m", "--sweep", "--rate=100", "--latency=1h", "--json"))
+        assert found["requestsPerSecond"] == found["tokensPerSecond"] == 409_600
+        assert found["missedAt"] is None and "may be higher" in found["warnings"][0]
+        text = await bench("--model=overloaded", "--sweep", "--rate=3200", "--latency=1h", code=1)
+        assert "The SLO held at no rate, down to 100 requests/s" in text
+
+
 def test_wrong_input_gets_one_line(tmp_path):
     assert "didn't answer a first request" in setpoint("bench", f"127.0.0.1:{free_port()}", code=2)
     assert "--rate must be a number above 0" in setpoint("bench", "127.0.0.1:1", "--rate=nan", code=2)
+    assert "--latency must be a duration" in setpoint("bench", "127.0.0.1:1", "--latency=8", code=2)
+    assert "need --latency" in setpoint("bench", "127.0.0.1:1", "--sweep", code=2)
     assert "can't be written" in setpoint("profile", "m", "-o", tmp_path / "no/p.json", code=2)
     assert "is not a folder" in setpoint("profile", "/no/model", "-o", tmp_path / "p.json", code=2)
 

@@ -9,6 +9,7 @@ from itertools import pairwise, product
 from typing import Any, Literal
 
 import aiohttp
+from aiohttp.http_exceptions import LineTooLong
 
 from setpoint_tuner.workload import Arrival
 
@@ -17,6 +18,9 @@ _STYLES: tuple[Style, ...] = ("tokens", "text", "chat")
 _IDS = range(10, 250)  # in every vocabulary
 # Each is one token in the common tokenizers.
 _WORDS = ("time", "year", "day", "way", "world", "life", "hand", "part", "place", "case", "work", "point")
+_GENERATED = ("content", "reasoning_content", "reasoning", "refusal", "tool_calls", "function_call")
+_LONGEST_EVENT = 16 << 20
+_REFUSALS = ("HTTP 400", "HTTP 404", "HTTP 405", "HTTP 422", "HTTP 500", "stream error")
 
 
 class BenchError(Exception):
@@ -26,10 +30,12 @@ class BenchError(Exception):
 @dataclass
 class Sample:
     sent: float  # when it was due, so that a client that falls behind hides nothing
-    stamps: list[float] = field(default_factory=list)
+    stamps: list[float] = field(default_factory=list)  # of the chunks that held tokens
     ended: float | None = None
     error: str | None = None
     output_tokens: int = 0
+    has_usage: bool = False  # without it, each chunk is counted as one token
+    is_short: bool = False  # it ended before the length that was asked for
 
     @property
     def latency(self) -> float:
@@ -46,21 +52,23 @@ class Client:
     url: str  # without /v1
     model: str | None = None
     style: Style = "tokens"
-    fixes_length: bool = True  # by fields that not every server takes
+    fixes_length: bool = True  # by `ignore_eos`, which not every server takes
     # Prompts differ from run to run, or the second would be served from the prefix cache.
     salt: float = field(default_factory=random.random)
+    asks_usage: bool = True  # by `stream_options`, which not every server takes either
 
     async def adapted(self) -> "Client":
         """Learns the model's name, warms the server up, and finds the most exact request that it takes."""
         named, errors = replace(self, model=self.model or await self._first_model()), list[str]()
-        for fixes_length, style in product((True, False), _STYLES[_STYLES.index(self.style) :]):
-            client = replace(named, style=style, fixes_length=fixes_length)
+        styles = _STYLES[_STYLES.index(self.style) :]
+        for fixes_length, asks_usage, style in product((True, False), (True, False), styles):
+            client = replace(named, style=style, fixes_length=fixes_length, asks_usage=asks_usage)
             error = (await client.send(Arrival(0, 8, 2), Sample(time.monotonic()))).error
             # After these it is there, and such failures are to be counted.
-            if error is None or error.startswith(("HTTP 429", "HTTP 502", "HTTP 503")):
+            if error is None or error.startswith(("HTTP 429", "HTTP 502", "HTTP 503", "an empty answer")):
                 return client
             errors.append(error)
-            if not error.startswith(("HTTP 400", "HTTP 404", "HTTP 405", "HTTP 422", "HTTP 500")):
+            if not error.startswith(_REFUSALS):
                 break
         if errors[0].startswith(("HTTP 5", "the stream was cut", "stream error")):
             return named
@@ -71,14 +79,16 @@ class Client:
         try:
             async with self.session.post(f"{self.url}/v1/{route}", json=self._body(what)) as reply:
                 if reply.status == 200:
-                    sample.error = await _read_stream(reply, sample)
+                    sample.error = await _read_stream(reply, sample, what.output_tokens)
                 else:
                     sample.error = f"HTTP {reply.status}: {await _complaint(reply)}"
         except TimeoutError:
             sample.error = "timeout"
         except aiohttp.ClientError as error:
             sample.error = f"connection: {error or type(error).__name__}"
-        except (ValueError, AttributeError, TypeError, LookupError):
+        except LineTooLong:
+            sample.error = f"an event is over {_LONGEST_EVENT >> 20} MiB"
+        except (ValueError, AttributeError, TypeError, LookupError, OverflowError, RecursionError):
             sample.error = "the stream isn't OpenAI's"
         sample.ended = time.monotonic()
         return sample
@@ -102,8 +112,9 @@ class Client:
             else {"prompt": prompt}
         )
         basic = {"stream": True, "max_tokens": what.output_tokens, "temperature": 0}
-        extra = {"ignore_eos": True, "stream_options": {"include_usage": True}} if self.fixes_length else {}
-        return ({"model": self.model} if self.model else {}) | asked | basic | extra
+        length = {"ignore_eos": True} if self.fixes_length else {}
+        usage = {"stream_options": {"include_usage": True}} if self.asks_usage else {}
+        return ({"model": self.model} if self.model else {}) | asked | basic | length | usage
 
     async def _first_model(self) -> str | None:
         try:
@@ -113,32 +124,34 @@ class Client:
             return None  # the first request will show what is wrong, if anything is
 
 
-async def _read_stream(reply: aiohttp.ClientResponse, sample: Sample) -> str | None:
+async def _read_stream(reply: aiohttp.ClientResponse, sample: Sample, asked: int) -> str | None:
     """Returns what went wrong."""
-    is_whole, counted, blanks = False, None, list[int]()
-    async for line in reply.content:
-        if not line.startswith(b"data:"):
-            continue
-        if (data := line[5:].strip()) == b"[DONE]":
-            is_whole = True
+    is_done, reason, counted, blanks = False, None, 0, list[float]()
+    while line := await reply.content.readline(max_line_length=_LONGEST_EVENT):
+        now, data = time.monotonic(), line[5:].strip() if line.startswith(b"data:") else b""
+        is_done |= data == b"[DONE]"
+        if data in (b"", b"[DONE]"):
             continue
         event = json.loads(data)
         if event.get("error"):
             return f"stream error: {_message(event)}"
-        counted = (event.get("usage") or {}).get("completion_tokens", counted)
+        counted = max(counted, int((event.get("usage") or {}).get("completion_tokens") or 0))
         for choice in event.get("choices") or ():
-            is_whole |= bool(choice.get("finish_reason"))
-            delta = choice.get("delta") or {}
-            has_content = choice.get("text") or any(value for name, value in delta.items() if name != "role")
-            if not has_content and (delta.get("role") or choice.get("finish_reason")):
-                blanks.append(len(sample.stamps))
-            sample.stamps.append(time.monotonic())
-    # Servers open and close with chunks that hold no token. But a token may have no text, so usage decides.
-    surplus = len(sample.stamps) - max(1, int(counted or 0))
-    for index in reversed(blanks[: max(0, surplus)]):
-        del sample.stamps[index]
-    sample.output_tokens = int(counted or len(sample.stamps))
-    return None if is_whole and sample.stamps else "the stream was cut short"
+            reason, delta = choice.get("finish_reason") or reason, choice.get("delta") or {}
+            if choice.get("text") or any(map(delta.get, _GENERATED)):
+                sample.stamps.append(now)
+            elif sample.stamps or blanks or not delta.get("role"):  # that one only opens the answer
+                blanks.append(now)
+    if not (is_done or reason):
+        return "the stream was cut short"
+    # A token may have no text. But blank chunks are tokens only if usage shows one token for every chunk.
+    if counted == len(sample.stamps) + len(blanks):
+        sample.stamps = sorted(sample.stamps + blanks)
+    elif counted and not sample.stamps:
+        sample.stamps = [time.monotonic()]
+    sample.output_tokens, sample.has_usage = counted or len(sample.stamps), bool(counted)
+    sample.is_short = sample.output_tokens < asked and (sample.has_usage or reason != "length")
+    return None if sample.stamps else "an empty answer"
 
 
 async def _complaint(reply: aiohttp.ClientResponse) -> str:

@@ -3,17 +3,20 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
+from itertools import takewhile
 
 import aiohttp
-import numpy as np
 
 from setpoint_tuner.bench.client import Client, Sample
+from setpoint_tuner.bench.waits import Judgement, judge, percentile, shown, waits
 from setpoint_tuner.forecast import rounded
-from setpoint_tuner.slo import Target
+from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored
 from setpoint_tuner.workload import Arrival, Workload
+
+_BUNCHED = 1.5  # tokens a chunk; fewer are a character in two tokens, or an end of text
 
 
 class Summary(Stored):
@@ -26,6 +29,8 @@ class Summary(Stored):
     tokens_per_second: float
     # p50, p95 and p99 in seconds. A failure counts as slowest, and a percentile that falls on one is None.
     percentiles: dict[Target, dict[str, float | None]]
+    warnings: list[str] = []  # where the figures aren't of the traffic that was asked for
+    slo: Judgement | None = None
 
 
 @asynccontextmanager
@@ -39,13 +44,21 @@ async def open_session(api_key: str | None, patience: float) -> AsyncIterator[ai
 
 
 async def send_all(
-    client: Client, workload: Workload, on_end: Callable[[], None] = lambda: None
+    client: Client,
+    workload: Workload,
+    on_end: Callable[[], None] = lambda: None,
+    *,
+    give_up: Callable[[Sample], bool] = lambda _: False,
 ) -> list[Sample]:
-    samples, unsent, start = list[Sample](), iter(workload.requests), time.monotonic()
+    """`give_up` sees each request as it ends. Once it agrees, no more are sent."""
+    samples, start, has_given_up = list[Sample](), time.monotonic(), False
+    unsent = takewhile(lambda _: not has_given_up, workload.requests)
 
     async def send(what: Arrival, due: float) -> None:
+        nonlocal has_given_up
         samples.append(sample := Sample(due))
         await client.send(what, sample)
+        has_given_up |= give_up(sample)
         on_end()
 
     async def one_after_another() -> None:
@@ -62,18 +75,13 @@ async def send_all(
     return samples
 
 
-def summarise(samples: Sequence[Sample]) -> Summary:
+def summarise(samples: Sequence[Sample], slo: Slo | None = None) -> Summary:
     good, errors = (
         [each for each in samples if not each.error],
         [each.error for each in samples if each.error],
     )
     seconds = max(each.ended or 0 for each in samples) - min(each.sent for each in samples)
-    tokens, lost = sum(each.output_tokens for each in good), [np.inf] * len(errors)
-    waits = {
-        Target.FIRST_TOKEN: [each.stamps[0] - each.sent for each in good] + lost,
-        Target.INTER_TOKEN: [gap for each in good for gap in each.gaps],
-        Target.LATENCY: [each.latency for each in samples],
-    }
+    tokens = sum(each.output_tokens for each in good)
     return Summary(
         requests=len(samples),
         failed=len(errors),
@@ -83,11 +91,19 @@ def summarise(samples: Sequence[Sample]) -> Summary:
         output_tokens=tokens,
         tokens_per_second=rounded(tokens / seconds),
         percentiles={
-            name: {f"p{p}": _percentile(values, p) for p in (50, 95, 99)} for name, values in waits.items()
+            target: {f"p{p}": shown(percentile(values, p)) for p in (50, 95, 99)}
+            for target, values in waits(samples).items()
         },
+        warnings=list(_warnings(good)),
+        slo=judge(samples, slo) if slo else None,
     )
 
 
-def _percentile(values: Sequence[float], percentile: float) -> float | None:
-    value = float(np.percentile(values, percentile, method="inverted_cdf")) if values else np.inf
-    return rounded(value) if np.isfinite(value) else None
+def _warnings(answers: Sequence[Sample]) -> Iterator[str]:
+    if short := sum(each.is_short for each in answers):
+        yield f"{short} of {len(answers)} answers were shorter than asked for, so the load was lighter."
+    if uncounted := sum(not each.has_usage for each in answers):
+        yield f"{uncounted} of {len(answers)} answers had no usage, so each chunk is counted as one token."
+    tokens, chunks = sum(each.output_tokens for each in answers), sum(len(each.stamps) for each in answers)
+    if tokens >= _BUNCHED * chunks > 0:
+        yield f"{tokens} tokens came in {chunks} chunks, and {Target.INTER_TOKEN} is between chunks."
