@@ -212,7 +212,8 @@ spec:
                     description: Most tokens in a prompt and its answer together. By default, the model's own limit.
                   dtype:
                     default: auto
-                    description: The precision of weights and KV cache. auto is the checkpoint's.
+                    description: The precision of weights and KV cache. auto is the checkpoint's, and 16 bits on
+                      a GPU.
                     enum:
                     - auto
                     - float32

@@ -56,9 +56,6 @@ def _from_command(words: list[str], name: str | None) -> "Draft":
 
 def _from_file(file: str) -> list["Draft"]:
     from setpoint_operator.importing.workload import import_workloads
-    from setpoint_operator.manifest import _objects_in, _read, read_documents
+    from setpoint_operator.manifest import read_objects
 
-    return _read(
-        Path("/dev/stdin" if file == "-" else file),
-        lambda c: import_workloads([e for d in read_documents(c, for_cluster=False) for e in _objects_in(d)]),
-    )
+    return read_objects(Path("/dev/stdin" if file == "-" else file), import_workloads)

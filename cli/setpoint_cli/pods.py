@@ -20,6 +20,7 @@ from setpoint_cli.support import (
     require_engine,
     start_logging,
 )
+from setpoint_cli.termination import exit_on_sigterm
 
 ENGINE_IMAGE, CUDA_IMAGE, GATEWAY_IMAGE = (
     "setpoint-engine:0.1.0",
@@ -122,6 +123,7 @@ def fetch(
     Examples:
       setpoint fetch s3://models/llama models/llama
     """
+    exit_on_sigterm()
     require_engine()
     from setpoint_operator.fetch import FetchError
     from setpoint_operator.fetch import fetch as copy

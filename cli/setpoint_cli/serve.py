@@ -17,6 +17,7 @@ from setpoint_cli.vllm_flags import translate
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
 from setpoint_engine.server.settings import EngineSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
@@ -42,7 +43,7 @@ def serve(
     gateway_only: Annotated[
         bool,
         Option(
-            envvar="SETPOINT_GATEWAY_ONLY",
+            envvar=GATEWAY_ONLY_VARIABLE,
             help="Refuse requests that don't come through a gateway with the admin token.",
         ),
     ] = False,
@@ -71,7 +72,9 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, Option(help="The name that clients use. May be repeated.")
     ] = None,
-    dtype: Annotated[DType, Option(help="Of weights and KV; auto is the checkpoint's.")] = "auto",
+    dtype: Annotated[
+        DType, Option(help="Of weights and KV; auto is the checkpoint's, and 16 bits on a GPU.")
+    ] = "auto",
     max_model_len: Annotated[
         str | None,
         Option(metavar="TOKENS", help="Most in prompt and answer together, such as 4096 or 4K."),
@@ -214,7 +217,7 @@ def _knobs_from_environment(capacity: Capacity) -> dict[Knob, float | None]:
     In a rollout they may be meant for a larger engine, and an old one that restarts must still serve.
     """
     try:
-        given = json.loads(os.environ.get("SETPOINT_KNOBS", "{}"))
+        given = json.loads(os.environ.get(KNOBS_VARIABLE, "{}"))
         return {
             Knob(name): min(value, capacity.ceiling(Knob(name)), capacity.max_num_batched_tokens)
             if isinstance(value, int)
@@ -223,5 +226,5 @@ def _knobs_from_environment(capacity: Capacity) -> dict[Knob, float | None]:
         }
     except (ValueError, AttributeError):
         raise CommandError(
-            f"SETPOINT_KNOBS must be a JSON object with keys among {', '.join(Knob)}"
+            f"{KNOBS_VARIABLE} must be a JSON object with keys among {', '.join(Knob)}"
         ) from None

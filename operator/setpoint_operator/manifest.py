@@ -45,6 +45,16 @@ def read_manifests(path: Path) -> list[Manifest]:
     return _read(path, partial(parse_manifests, for_cluster=True))
 
 
+def read_objects(path: Path, convert: Callable[[list[dict[Any, Any]]], Parsed]) -> Parsed:
+    """Kubernetes objects of any kind."""
+    return _read(path, lambda content: convert(_objects(content, for_cluster=False)))
+
+
+def _objects(content: bytes, *, for_cluster: bool) -> list[dict[Any, Any]]:
+    documents = read_documents(content, for_cluster=for_cluster)
+    return [each for document in documents for each in _objects_in(document)]
+
+
 def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
     try:
         with path.open("rb") as file:
@@ -66,11 +76,7 @@ def parse_manifest(content: bytes) -> Manifest:
 
 def parse_manifests(content: bytes, *, for_cluster: bool = False) -> list[Manifest]:
     """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
-    documents = [
-        each
-        for document in read_documents(content, for_cluster=for_cluster)
-        for each in _objects_in(document)
-    ]
+    documents = _objects(content, for_cluster=for_cluster)
     ours = [document for document in documents if document.get("kind") == KIND]
     if not ours:
         found = "".join(

@@ -98,7 +98,7 @@ class EngineSpec(Section):
     max_model_len: Annotated[int, Field(ge=2, le=1 << 24, strict=True)] | None = None
     """Most tokens in a prompt and its answer together. By default, the model's own limit."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of weights and KV cache. auto is the checkpoint's."""
+    """The precision of weights and KV cache. auto is the checkpoint's, and 16 bits on a GPU."""
     quantization: Literal["int8"] | None = None
     """On a CPU, stores weights in 8 bits, which about halves their memory. By default, off."""
     kernels: Literal["auto", "reference", "cpu", "triton"] = "auto"

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from tests.support import s3
 from tests.support.processes import SETPOINT
 
 
@@ -27,6 +28,15 @@ def test_serve_exits_while_it_loads(tmp_path):
         with deaf_to_sigterm(*SETPOINT, "serve", "org/model", "--port=0", env=env) as serve, hub.accept()[0]:
             serve.terminate()
             assert serve.wait(60) == 128 + signal.SIGTERM
+
+
+def test_fetch_exits_while_it_downloads(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as store:
+        store.settimeout(120)
+        env = os.environ | s3.CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{store.getsockname()[1]}"}
+        with deaf_to_sigterm(*SETPOINT, "fetch", s3.URL, tmp_path, env=env) as fetch, store.accept()[0]:
+            fetch.terminate()
+            assert fetch.wait(60) == 128 + signal.SIGTERM
 
 
 def test_an_exit_does_not_wait_for_a_thread_that_is_stuck():

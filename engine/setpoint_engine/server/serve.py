@@ -14,8 +14,8 @@ from setpoint_engine.server.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients keep idle connections, so that we never close one as a request sets out on it.
-KEEP_ALIVE_SECONDS = 120
+# Longer than load balancers keep idle connections, so that we never close one as a request sets out on it.
+KEEP_ALIVE_SECONDS = 620
 # How long a client that has stopped reading can hold up the exit, once its answer is complete.
 _FLUSH_SECONDS = 10
 
