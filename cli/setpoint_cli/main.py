@@ -12,7 +12,20 @@ from typing import Annotated
 
 import typer
 
-from setpoint_cli import bench, export, importing, manifests, plan, pods, profile, report, serve, status, up
+from setpoint_cli import (
+    bench,
+    export,
+    importing,
+    manifests,
+    plan,
+    pods,
+    profile,
+    report,
+    save,
+    serve,
+    status,
+    up,
+)
 from setpoint_cli.support import CommandError
 from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 
@@ -53,6 +66,7 @@ for command in (
     up.up,
     status.status,
     report.report,
+    save.save,
     serve.serve,
     plan.plan,
     profile.profile,

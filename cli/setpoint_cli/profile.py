@@ -39,10 +39,14 @@ def profile(
       setpoint profile Qwen/Qwen3-0.6B -o qwen.json --quantization int8
       setpoint profile Qwen/Qwen3-8B -o qwen.json --runtime vllm --max-model-len 8192
     """
+    from setpoint_operator.extra_args import owned_flag
     from setpoint_operator.manifest import ManifestError, parse_spec
 
     with explained(ManifestError):
-        spec = parse_spec({"model": model, "runtime": runtime})
+        # The flag itself is passed on. This only keeps the runtime from setting the memory in its place.
+        has_share = any(owned_flag(each) == "--gpu-memory-utilization" for each in context.args)
+        engine = {"gpuMemoryUtilization": 1} if has_share else {}
+        spec = parse_spec({"model": model, "runtime": runtime, "engine": engine})
     require_runtime(spec)
     check_writable(output)
     from setpoint_tuner.bench.client import BenchError

@@ -35,9 +35,14 @@ def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_S
     if status.tuning and status.tuning.trials and trials:
         parts += ["", _trials(status.tuning.trials[-trials:])]
     if status.tuning and status.tuning.patch:
+        aim = (
+            "apply the recommendation,"
+            if status.tuning.recommendation
+            else "keep these in Git, `setpoint save` or"
+        )
         parts += [
             "",
-            "To apply the recommendation, merge this into the manifest:",
+            f"To {aim} merge this into the manifest:",
             status.tuning.patch.rstrip(),
         ]
     return Group(*parts)

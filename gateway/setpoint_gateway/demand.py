@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -36,15 +36,16 @@ LOOK_UP = Demand(sequences=0)
 
 def read_demand(body: bytes, tenant: str, *, is_pooling: bool = False) -> Demand:
     """Pooling, such as embedding and reranking, reads its prompts and generates nothing."""
+    by_size = Demand(prompt_tokens=len(body) // BYTES_PER_TOKEN)
     if body.count(b"{") + body.count(b"[") > _MOST_CONTAINERS or body.count(b",") > _MOST_VALUES:
-        return Demand(prompt_tokens=len(body) // BYTES_PER_TOKEN)
+        return by_size
     try:
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+        by_size = replace(by_size, usage_options=_usage_options(fields))
         given = _pooled_prompts(fields) if is_pooling else _prompts(fields)
         prompts = [each.encode() if isinstance(each, str) else array("I", each).tobytes() for each in given]
-        usage_options = _usage_options(fields)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
-        return Demand()
+        return by_size  # a server may still take it
     asked = 1 if is_pooling else next(filter(None, (_count(fields.get(name)) for name in _LIMITS)), None)
     return Demand(
         sequences=min(len(prompts) * (_count(fields.get("n")) or 1), _MOST_SEQUENCES),
@@ -52,7 +53,7 @@ def read_demand(body: bytes, tenant: str, *, is_pooling: bool = False) -> Demand
         is_text=isinstance(given[0], str),
         max_tokens=asked or (None if _is_conversation(fields) else _COMPLETION_TOKENS),
         blocks=_hash_blocks(prompts[0], hash((tenant, str(fields.get("cache_salt") or "")))),
-        usage_options=usage_options,
+        usage_options=by_size.usage_options,
     )
 
 
@@ -63,7 +64,7 @@ def asking_for_usage(body: bytes, demand: Demand) -> bytes:
 
 def _usage_options(fields: Any) -> bytes:
     options = fields.get("stream_options") or {}
-    is_silent = fields.get("stream") is True and not options.get("include_usage")
+    is_silent = fields.get("stream") and not options.get("include_usage")
     return to_json(options | {"include_usage": True}) if is_silent else b""
 
 
@@ -73,6 +74,8 @@ def _is_conversation(fields: Any) -> bool:
 
 def _prompts(fields: Any) -> list[Any]:
     if _is_conversation(fields):
+        if "prompt" in fields:
+            raise ValueError("which of the two a server reads depends on the route")
         return [_text([fields.get(name) for name in _CONVERSATION])]
     return _one_or_many(fields["prompt"])
 

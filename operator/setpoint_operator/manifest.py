@@ -45,6 +45,10 @@ def read_manifests(path: Path) -> list[Manifest]:
     return _read(path, partial(parse_manifests, for_cluster=True))
 
 
+def read_any_manifests(path: Path) -> list[Manifest]:
+    return _read(path, parse_manifests)
+
+
 def read_objects(path: Path, convert: Callable[[list[dict[Any, Any]]], Parsed]) -> Parsed:
     """Kubernetes objects of any kind."""
     return _read(path, lambda content: convert(_objects(content, for_cluster=False)))

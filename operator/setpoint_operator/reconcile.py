@@ -20,6 +20,7 @@ from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec
 from setpoint_tuner.monitor import Monitor
 from setpoint_tuner.observation import Observation
+from setpoint_tuner.policy import Mode
 
 PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
@@ -116,7 +117,16 @@ class Reconciler:
 
         lane = None if tuner.trial else self._slow_lane
         status, actions = await asyncio.get_running_loop().run_in_executor(lane, think)
+        before = self.status.tuning
         await self._save(status)  # first, so that no trial runs unrecorded
+        if (
+            before
+            and before.has_unsaved_knobs
+            and policy.mode is not Mode.APPLY
+            and before.knobs != tuner.knobs
+        ):
+            message = f"Leaving Apply dropped promoted knobs that the spec doesn't have: {before.knobs}"
+            await self._backend.warn("KnobsDropped", message)
         await self._set_knobs(actions, workloads)
         if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:
             await self._backend.ensure(_scaled(spec, status.autoscaling), knobs)

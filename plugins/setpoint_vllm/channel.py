@@ -54,6 +54,8 @@ def admin_token() -> str:
 
 
 def listen(config: Any, answer: Callable[[Call], Reply]) -> None:
+    if not admin_token():  # the admin routes are closed
+        return
     listener = Listener(_address(config), authkey=admin_token().encode())
 
     def answer_safely(call: Call) -> Reply:
@@ -72,7 +74,7 @@ def listen(config: Any, answer: Callable[[Call], Reply]) -> None:
     threading.Thread(target=serve, name="setpoint", daemon=True).start()
 
 
-class Caller:
+class SchedulerClient:
     def __init__(self, config: Any) -> None:
         self._config = config
         self._thread = ThreadPoolExecutor(1, "setpoint")

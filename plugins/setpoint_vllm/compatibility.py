@@ -32,6 +32,17 @@ def stock_scheduler(config: Any) -> Any:
 
 
 def why_not_tunable(config: Any) -> str | None:
+    try:
+        return _first_obstacle(config)
+    except Exception as error:
+        return plugin_fault(error)
+
+
+def plugin_fault(error: Exception) -> str:
+    return f"the plugin failed on vLLM {vllm_version()} with {error!r:.200}"
+
+
+def _first_obstacle(config: Any) -> str | None:
     name = f"vLLM {vllm_version()}"
     if not OLDEST <= release() <= NEWEST:
         return f"{name} isn't one that the plugin knows, which are {KNOWN}"

@@ -8,11 +8,12 @@ from typing import Any
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import RequestError, SettingError
-from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, Lease, query_number
 from setpoint_engine.core.records import RECORDS_PER_REPORT, EngineReport, FixedKnobs
 from setpoint_engine.core.wire import Load
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
+from setpoint_vllm.limits import capacity_of, starting_knobs
 from setpoint_vllm.recorder import Recorder
 
 logger = logging.getLogger("vllm.setpoint")
@@ -111,6 +112,14 @@ class Control:
             return error(STILL_RUNNING, "that request is still running")
         usage = self.recorder.usage_of(trace_id) if trace_id else None
         return reply(usage._asdict()) if usage else error(404, "no recent request had that X-Request-Id")
+
+
+def fixed_knobs_reply(config: Any, why: str) -> Reply:
+    """For a vLLM that serves at the knobs that it started with."""
+    try:
+        return reply(FixedKnobs(why, starting_knobs(config), capacity_of(config)), 501)
+    except Exception:  # its settings have changed too
+        return reply(FixedKnobs(why, Knobs(), Capacity()), 501)
 
 
 def _changes_in(body: bytes) -> dict[str, Any]:

@@ -33,9 +33,11 @@ def starting_knobs(config: Any) -> Knobs:
     budget = within(Knob.BUDGET, settings.max_num_batched_tokens)
     if not settings.enable_chunked_prefill:
         budget = max(budget, config.model_config.max_model_len)
-    share = getattr(cache, "resolved_gpu_memory_utilization", None) or cache.gpu_memory_utilization
+    share = getattr(cache, "resolved_gpu_memory_utilization", None) or getattr(
+        cache, "gpu_memory_utilization", None
+    )
     sequences = within(Knob.SEQUENCES, min(settings.max_num_seqs, budget))
-    return Knobs(sequences, budget, within(Knob.CHUNK, budget), share)
+    return Knobs(sequences, budget, within(Knob.CHUNK, budget), share or Knobs.gpu_memory_utilization)
 
 
 def scheduler_config(config: Any, cache: Any, block_size: int) -> SchedulerConfig:
@@ -69,25 +71,32 @@ class Floors:
     """The least that a step must allow for every request to advance."""
 
     per_stream: int  # a token, and the drafts that come with it
-    per_prompt: int  # the smallest piece that a prompt can be cut into
+    block: int  # where prompts can be cut only at whole blocks, as for Mamba
+    whole_prompt: int  # where they can't be cut at all
+    keeps_images_whole: bool
     most_tokens: int
 
     @classmethod
-    def of(cls, config: Any) -> Self:
-        settings, cache = config.scheduler_config, config.cache_config
-        drafts = getattr(config.speculative_config, "num_speculative_tokens", None) or 0
-        most = getattr(settings, "max_num_scheduled_tokens", None) or settings.max_num_batched_tokens
-        piece = 1 + drafts
-        if getattr(cache, "mamba_cache_mode", None) == "align":
-            piece = max(piece, cache.block_size)
-        if not settings.enable_chunked_prefill:
-            piece = config.model_config.max_model_len
-        elif settings.disable_chunked_mm_input and config.model_config.is_multimodal_model:
-            piece = most  # vLLM has checked that an image fits in that
-        return cls(1 + drafts, piece, most)
+    def of(cls, config: Any, *, cuts_at_blocks: bool = False) -> Self:
+        settings, cache, model = config.scheduler_config, config.cache_config, config.model_config
+        cuts_at_blocks = cuts_at_blocks or getattr(cache, "mamba_cache_mode", None) == "align"
+        return cls(
+            per_stream=1 + (getattr(config.speculative_config, "num_speculative_tokens", None) or 0),
+            block=cache.block_size if cuts_at_blocks else 0,
+            whole_prompt=0 if settings.enable_chunked_prefill else model.max_model_len,
+            keeps_images_whole=getattr(settings, "disable_chunked_mm_input", False)
+            and model.is_multimodal_model,
+            most_tokens=getattr(settings, "max_num_scheduled_tokens", None)
+            or settings.max_num_batched_tokens,
+        )
 
-    def limits(self, knobs: Knobs, running: int) -> Limits:
-        """vLLM asserts that no more run than may, and serves the oldest first until its budget is spent."""
-        budget = max(knobs.max_num_batched_tokens, running * self.per_stream, self.per_prompt)
-        budget, chunk = min(budget, self.most_tokens), max(knobs.chunk_size, self.per_prompt)
+    def limits(self, knobs: Knobs, running: int, image: int = 0) -> Limits:
+        """vLLM asserts that no more run than may, and serves the oldest first until its budget is spent.
+
+        `image` is the tokens of the largest that is yet to be read, if it must be read whole.
+        """
+        piece = max(self.block, image and image + self.per_stream)
+        least = max(running * self.per_stream + piece, self.per_stream, self.whole_prompt)
+        budget = min(max(knobs.max_num_batched_tokens, least), self.most_tokens)
+        chunk = max(knobs.chunk_size, piece, self.per_stream, self.whole_prompt)
         return Limits(max(knobs.max_num_seqs, running), budget, chunk if chunk < budget else 0)

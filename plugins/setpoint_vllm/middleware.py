@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import os
 import re
 import signal
@@ -12,17 +13,17 @@ from hmac import compare_digest
 from typing import Any
 from urllib.parse import parse_qsl
 
-from setpoint_engine.core.records import FixedKnobs
 from setpoint_engine.core.wire import (
     GATEWAY_HEADER,
     GATEWAY_ONLY_VARIABLE,
     NOT_READY,
     SUPERVISED_VARIABLE,
+    TENANT_HEADER,
 )
-from setpoint_vllm.channel import STILL_RUNNING, Call, Caller, Reply, admin_token, error, reply
+from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, SchedulerClient, admin_token, error, reply
 from setpoint_vllm.compatibility import can_tag_requests, why_not_tunable
-from setpoint_vllm.limits import capacity_of, starting_knobs
-from setpoint_vllm.tagging import headers_of_caller, tag_requests
+from setpoint_vllm.control import fixed_knobs_reply
+from setpoint_vllm.tagging import Caller, current_caller, tag_requests, with_own_media_ids
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -52,17 +53,20 @@ class Middleware:
         if answer := await self._own_answer(scope, headers, receive):
             return await _respond(scope, answer, send)
         self._open += 1
-        caller = headers_of_caller.set(headers)
+        caller = current_caller.set(Caller(headers))
         try:
+            if self._takes_media and (tenant := headers.get(TENANT_HEADER)) and scope.get("method") == "POST":
+                receive = _replaying(with_own_media_ids(await _read_body(receive), tenant), receive)
             return await self._app(scope, receive, send)
         finally:
-            headers_of_caller.reset(caller)
+            current_caller.reset(caller)
             self._open -= 1
 
     def _start(self, client: Any) -> None:
-        self._client, self._scheduler = client, Caller(client.vllm_config)
+        self._client, self._scheduler = client, SchedulerClient(client.vllm_config)
         why, config = why_not_tunable(client.vllm_config), client.vllm_config
-        self._fixed = FixedKnobs(why, starting_knobs(config), capacity_of(config)) if why else None
+        self._fixed = fixed_knobs_reply(config, why) if why else None
+        self._takes_media = getattr(config.model_config, "is_multimodal_model", True)
         if can_tag_requests():
             tag_requests(client.engine_core)
         logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
@@ -109,7 +113,7 @@ class Middleware:
         return None
 
     async def _admin(self, scope: Message, receive: Receive) -> Reply:
-        if (body := await _read_body(receive)) is None:
+        if len(body := await _read_body(receive, _MOST_ADMIN_BYTES)) > _MOST_ADMIN_BYTES:
             return error(413, f"the body must be at most {_MOST_ADMIN_BYTES >> 10} KiB")
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
         call = Call(scope.get("method", ""), scope["path"], query, body)
@@ -133,19 +137,29 @@ class Middleware:
 
     async def _ask(self, call: Call) -> Reply:
         if self._fixed:
-            return reply(self._fixed, 501)
+            return self._fixed
         return await self._scheduler.ask(call) or error(503, "the plugin's scheduler doesn't answer")
 
     def _is_token(self, given: str) -> bool:
         return bool(self._token) and compare_digest(given.encode("latin-1"), self._token.encode())
 
 
-async def _read_body(receive: Receive) -> bytes | None:
-    body, message = b"", Message(more_body=True)
-    while message.get("more_body") and len(body) <= _MOST_ADMIN_BYTES:
+async def _read_body(receive: Receive, limit: float = math.inf) -> bytes:
+    """It stops once it is past the limit."""
+    body, message = bytearray(), Message(more_body=True)
+    while message.get("more_body") and len(body) <= limit:
         message = await receive()
         body += message.get("body", b"")
-    return body if len(body) <= _MOST_ADMIN_BYTES else None
+    return bytes(body)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread = [Message(type="http.request", body=body)]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 async def _respond(scope: Message, answer: Reply, send: Send) -> None:

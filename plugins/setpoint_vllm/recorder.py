@@ -18,6 +18,7 @@ from setpoint_engine.core.records import (
 )
 from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage
 from setpoint_vllm.limits import Limits
+from setpoint_vllm.tagging import REPEAT_TAG
 
 _USAGES_KEPT = 4096
 _ENDINGS: dict[str, Ending] = {
@@ -66,10 +67,14 @@ class Recorder:
         self._last_end = 0.0
 
     def arrived(self, request: Any, arrival: float, revision: int) -> None:
-        tags, choice = request.trace_headers or {}, request.request_id.partition("_")[0]
-        is_first = not (choice.isdecimal() and int(choice))  # with n > 1, ids start with 0_, 1_ and so on
+        tags = request.trace_headers or {}
         track = Track(
-            request, tags.get(REQUEST_ID_HEADER, ""), arrival, revision, PRIORITY_HEADER in tags, is_first
+            request,
+            tags.get(REQUEST_ID_HEADER, ""),
+            arrival,
+            revision,
+            PRIORITY_HEADER in tags,
+            REPEAT_TAG not in tags,
         )
         self.tracks.setdefault(request.request_id, track)
 

@@ -9,8 +9,14 @@ from itertools import chain
 from typing import Any
 
 from setpoint_vllm import channel
-from setpoint_vllm.compatibility import can_tag_requests, stock_scheduler, vllm_version, why_not_tunable
-from setpoint_vllm.control import Control
+from setpoint_vllm.compatibility import (
+    can_tag_requests,
+    plugin_fault,
+    stock_scheduler,
+    vllm_version,
+    why_not_tunable,
+)
+from setpoint_vllm.control import Control, fixed_knobs_reply
 from setpoint_vllm.limits import Floors, Limits, scheduler_config, starting_knobs
 
 logger = logging.getLogger("vllm.setpoint")
@@ -18,33 +24,43 @@ logger = logging.getLogger("vllm.setpoint")
 
 def build_scheduler(*, vllm_config: Any, clock: Callable[[], float] = time.monotonic, **settings: Any) -> Any:
     """What `--scheduler-cls` names. vLLM only calls it, so it needn't be a class."""
-    stock = stock_scheduler(vllm_config)
+    stock, cache, block_size = (
+        stock_scheduler(vllm_config),
+        settings.get("kv_cache_config"),
+        settings.get("block_size"),
+    )
     # Copies, since the model runner may share these and must keep the capacity.
     config = copy(vllm_config)
     config.scheduler_config, config.cache_config = copy(config.scheduler_config), copy(config.cache_config)
-    if why := why_not_tunable(config):
-        logger.warning("Tuning is off, because %s.", why)
-        _fix_knobs(config)
-        return stock(vllm_config=config, **settings)
+    if not (why := why_not_tunable(config)):
+        scheduler = type(f"Tuned{stock.__name__}", (Tuned, stock), {})(vllm_config=config, **settings)
+        try:
+            scheduler.attach(vllm_config, cache, block_size, clock)
+            channel.listen(config, scheduler.control.answer)
+            return scheduler
+        except Exception as error:
+            why = plugin_fault(error)
+            channel.listen(config, lambda _: fixed_knobs_reply(vllm_config, str(why)))
 
-    scheduler = type(f"Tuned{stock.__name__}", (Tuned, stock), {})(vllm_config=config, **settings)
-    scheduler.attach(vllm_config, settings["kv_cache_config"], settings["block_size"], clock)
-    if channel.admin_token():
-        channel.listen(config, scheduler.control.answer)
-    return scheduler
+    logger.warning("Tuning is off, because %s.", why)
+    if not can_tag_requests():  # tenants would share it
+        config.cache_config.enable_prefix_caching = False
+    try:
+        _fix_knobs(config)
+    except Exception:
+        logger.exception("The promoted knobs can't be set, so vLLM keeps its own")
+    return stock(vllm_config=config, **settings)
 
 
 def _fix_knobs(config: Any) -> None:
     """Through the settings that vLLM's flags have, and nothing private."""
-    knobs, settings = starting_knobs(config), config.scheduler_config
-    limits = Floors.of(config).limits(knobs, running=knobs.max_num_seqs)
+    knobs, settings, floors = starting_knobs(config), config.scheduler_config, Floors.of(config)
+    limits = floors.limits(knobs, knobs.max_num_seqs, image=floors.most_tokens * floors.keeps_images_whole)
     settings.max_num_seqs, settings.long_prefill_token_threshold = limits.sequences, limits.chunk
     if hasattr(settings, "max_num_scheduled_tokens"):
         settings.max_num_scheduled_tokens = limits.budget
     else:
         settings.max_num_batched_tokens = limits.budget
-    if not can_tag_requests():  # tenants would share it
-        config.cache_config.enable_prefix_caching = False
     logger.info("Knobs: %s", knobs)
 
 
@@ -52,6 +68,7 @@ class Tuned:
     """Mixed into whichever scheduler vLLM chose. Signatures differ between versions, so they pass through."""
 
     running: list[Any]
+    requests: dict[str, Any]
     kv_cache_manager: Any
     scheduler_config: Any
     max_num_scheduled_tokens: int
@@ -60,7 +77,8 @@ class Tuned:
         knobs = starting_knobs(config)
         twins = scheduler_config(config, cache, block_size)
         self.control = Control(twins, knobs, lambda: self.kv_cache_manager.usage, clock)
-        self._floors, self._clock = Floors.of(config), clock
+        cuts_at_blocks = getattr(self, "need_mamba_block_aligned_split", False)
+        self._floors, self._clock = Floors.of(config, cuts_at_blocks=cuts_at_blocks), clock
         dtype, device = (
             str(config.model_config.dtype).removeprefix("torch."),
             config.device_config.device_type,
@@ -78,7 +96,7 @@ class Tuned:
 
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         knobs, start = self.control.knobs, self._clock()
-        self._obey(limits := self._floors.limits(knobs.current, len(self.running)))
+        self._obey(limits := self._floors.limits(knobs.current, len(self.running), self._largest_image()))
         with self._displacing(is_full=len(self.running) >= limits.sequences):
             plan = super().schedule(*arguments, **options)  # type: ignore[misc]
         with self._recording():
@@ -98,6 +116,14 @@ class Tuned:
         with self._recording():
             self.control.recorder.sweep_finished(self.control.knobs.revision, self._clock())
         return finished
+
+    def _largest_image(self) -> int:
+        if not self._floors.keeps_images_whole:
+            return 0
+        unread = (
+            each for each in self.requests.values() if each.num_computed_tokens < each.num_prompt_tokens
+        )
+        return max((item.mm_position.length for each in unread for item in each.mm_features or ()), default=0)
 
     def _obey(self, limits: Limits) -> None:
         has_own_limit = hasattr(self, "max_num_active_reqs")  # from 0.32
@@ -146,6 +172,6 @@ class Tuned:
         except Exception as error:
             if not self.control.fault:
                 logger.exception("Tuning is off, because the plugin failed")
-                self.control.fault = f"the plugin failed on vLLM {vllm_version()} with {error!r:.200}"
+                self.control.fault = plugin_fault(error)
         if self.control.fault:
             self.control.recorder.forget_open_work()

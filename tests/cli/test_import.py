@@ -45,6 +45,7 @@ def imported(*beside, **fields):
     [
         {"args": ["org/m", *FLAGS]},
         {"args": [*FLAGS, "org/m"]},
+        {"args": [*FLAGS[:2], "org/m", *FLAGS[2:]]},
         {"command": ["vllm", "serve", "org/m"], "args": FLAGS},
         {
             "command": ["python3", "-m", "vllm.entrypoints.openai.api_server"],
@@ -52,7 +53,7 @@ def imported(*beside, **fields):
         },
         {"command": ["/bin/bash", "-ec"], "args": [SCRIPT]},
     ],
-    ids=["entry-point", "model-last", "command", "module", "script"],
+    ids=["entry-point", "model-last", "model-between", "command", "module", "script"],
 )
 def test_each_way_to_start_vllm_means_the_same(container):
     draft = imported(env=[{"name": "MODEL", "value": "org/m"}], **container)

@@ -75,4 +75,10 @@ def test_a_null_field_hides_no_demand():
     ids=lambda body: body[:20].decode(),
 )
 def test_a_body_that_makes_no_sense_is_left_for_the_engine_to_refuse(body):
-    assert read_demand(body, "") == Demand()
+    assert read_demand(body, "") == Demand(prompt_tokens=len(body) // 4)
+
+
+@pytest.mark.parametrize("stray", [{"input": 1}, {"prompt": "a"}, {"stream": "true"}])
+def test_a_stray_field_makes_no_request_look_free(stray):
+    read = demand(**{"messages": OPENING, "stream": True} | stray)
+    assert read.prompt_tokens > 1000 and b'"include_usage":true' in read.usage_options

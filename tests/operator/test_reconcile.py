@@ -5,11 +5,13 @@ from unittest.mock import AsyncMock
 
 import pytest
 
+from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.backend import StalledError
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.status import Status
 from setpoint_operator.workloads import Member, Workloads
+from setpoint_tuner.controller import follow_spec
 from tests.support.engines import serving
 from tests.support.gateways import gateway_for
 from tests.support.processes import ADMIN_TOKEN
@@ -100,6 +102,16 @@ async def test_a_pod_that_is_only_starting_waits_for_the_next_write(backend, ses
     for backend.engines in ([], [Member("new", None, False)], [Member("new", None, False, problem="OOM")]):
         await reconciler.reconcile(parse_spec({"model": "m"}), 1)
     assert [true_conditions(status)[0][0] for status in backend.saved] == ["Reconciling", "Stalled"]
+
+
+async def test_leaving_apply_warns_once_of_knobs_that_were_not_saved(backend, session):
+    spec, backend.warn = parse_spec({"model": "m", "slo": {"latency": "1s"}}), AsyncMock()
+    tuned = follow_spec(None, spec.policy(), 0).model_copy(update={"knobs": Knobs(7)})
+    reconciler = Reconciler(backend, session, Status(tuning=tuned))
+    for mode in ("Apply", "Recommend", "Recommend", "Disabled"):
+        await reconciler.reconcile(parse_spec(spec.model_dump() | {"tuning": {"mode": mode}}), 1)
+    ((reason, message),) = (call.args for call in backend.warn.await_args_list)
+    assert reason == "KnobsDropped" and "maxNumSeqs=7" in message
 
 
 async def test_knobs_change_only_once_they_are_saved(backend, reconcile):

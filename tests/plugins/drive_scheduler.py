@@ -35,7 +35,7 @@ from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
 from setpoint_tuner.twin.cost import CostModel  # noqa: E402
 from setpoint_vllm import SCHEDULER, compatibility, recorder  # noqa: E402
 from setpoint_vllm.channel import Call  # noqa: E402
-from setpoint_vllm.tagging import tag  # noqa: E402
+from setpoint_vllm.tagging import Caller  # noqa: E402
 
 BLOCK, LONGEST = 16, 16384
 
@@ -101,13 +101,12 @@ class Run:
 
     def arrive(self, moment, name, prompt, output, headers=None, text=None):
         rng = random.Random(text) if text else self.rng
-        asked = SimpleNamespace(cache_salt=None, priority=0, trace_headers=None)
-        tag(asked, {"x-request-id": name} | (headers or {}))
+        asked = SimpleNamespace(request_id=f"cmpl-{name}", cache_salt=None, priority=0, trace_headers=None)
+        Caller({"x-request-id": name} | (headers or {})).tag(asked)
         request = Request(
-            f"cmpl-{name}",
-            rng.choices(range(10, 250), k=prompt),
-            SamplingParams(max_tokens=output, ignore_eos=True),
-            None,
+            prompt_token_ids=rng.choices(range(10, 250), k=prompt),
+            sampling_params=SamplingParams(max_tokens=output, ignore_eos=True),
+            pooling_params=None,
             arrival_time=1e9 + moment,
             block_hasher=get_request_block_hasher(BLOCK, sha256),
             **vars(asked),

@@ -88,7 +88,7 @@ class Pod:
         for each in container.get("env", []):
             env[each["name"]] = local(each["value"]) if "value" in each else self.value_of(each["valueFrom"])
         # The machine's variables stand in for the image's: they say how to reach the model hub.
-        env = os.environ | env | {"PATH": str(Path(sys.executable).parent)} | self.credentials()
+        env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"} | self.credentials()
         program = [VLLM] if container["command"] == ["vllm"] else container["command"]
         command = [*program, *map(local, container["args"])]
         with (self.folder / "log").open("a") as log:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.controller import SetKnobs, decide
@@ -199,6 +200,18 @@ def test_an_edited_knob_wins_and_the_others_stay_as_promoted():
     assert plant.run(2).knobs == Knobs(2, 2, 2, 0.5)
     plant.policy = replace(POOR, subject="another model")
     assert plant.run(2).knobs == POOR.start
+
+
+def test_saving_the_promoted_knobs_changes_nothing_that_runs():
+    plant = Plant(POOR, rate=2.3)
+    before = plant.run(600, until=is_settled)
+    saved = yaml.safe_load(before.patch)["spec"]["engine"]
+    assert saved == before.knobs.by_name() != POOR.start.by_name()
+    plant.policy = replace(POOR, given={Knob(name): value for name, value in saved.items()})
+    assert plant.decide(plant.observe()) == []
+    assert plant.state.model_dump(exclude={"spec_knobs"}) == before.model_dump(exclude={"spec_knobs"}) | {
+        "patch": None
+    }
 
 
 def test_an_edit_voids_the_trial():

@@ -65,6 +65,8 @@ def decide(
         state = _watch_trial(state, state.trial, observation, now, policy, advice)
     if state.phase in (Phase.SETTLED, Phase.BACKING_OFF) and not state.settled_at:
         state = _update(state, settled_at=now)
+    if policy.mode is Mode.APPLY:
+        state = _update(state, patch=as_patch(state.knobs, policy) if state.knobs != policy.start else None)
     return state, _actions(state, observation)
 
 
@@ -81,8 +83,10 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
     if policy.mode is Mode.APPLY and state.subject == seen["subject"]:
         edited = [knob for knob in Knob if state.spec_knobs.get(knob) != policy.given.get(knob)]
         knobs = policy.fit(state.knobs, {knob: knobs[knob] for knob in edited})
-    state = _finish_trial(state, Conclusion(Result.VOIDED, "the spec changed"), now)
     is_new_problem = (state.subject, state.rules) != (seen["subject"], rules)
+    if not is_new_problem and policy.start == state.knobs == knobs:  # it has saved what was promoted
+        return _update(state, **seen)
+    state = _finish_trial(state, Conclusion(Result.VOIDED, "the spec changed"), now)
     forecast = state.forecast if state.subject == seen["subject"] else None
     return _update(
         state,

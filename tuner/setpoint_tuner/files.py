@@ -1,18 +1,21 @@
 """How stored files are written: whole or not at all, and never over a damaged one."""
 
 import os
+import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
 
 
-def write_atomically(path: Path, text: str, *, is_private: bool = False) -> None:
+def write_atomically(path: Path, content: str | bytes, *, is_private: bool = False) -> None:
     draft = path.with_name(f"{path.name}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with draft.open("wb") as file:
             if is_private:
                 draft.chmod(0o600)
-            file.write(text)
+            elif path.exists():
+                shutil.copymode(path, draft)
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

@@ -121,7 +121,7 @@ class TunerState(Stored):
     phase: Phase = Phase.WAITING
     message: str = ""
     recommendation: StoredKnobs | None = None
-    patch: str | None = None  # the recommendation, as YAML to merge into the manifest
+    patch: str | None = None  # YAML to merge into the manifest: the recommendation, or what was promoted
     forecast: Forecast | None = None
     trial: ActiveTrial | None = None
     trials: list[FinishedTrial] = []
@@ -135,3 +135,7 @@ class TunerState(Stored):
     subject: str = ""
     rules: str = ""
     spec_changed_at: Timestamp | None = None  # earlier trials teach nothing
+
+    @property
+    def has_unsaved_knobs(self) -> bool:
+        return bool(self.patch and not self.recommendation)

@@ -10,7 +10,7 @@ from typing import Self
 
 from setpoint_operator.extra_args import OWNED_FLAGS, owned_flag
 from setpoint_operator.importing.draft import Draft
-from setpoint_operator.manifest import ManifestError
+from setpoint_operator.manifest import ManifestError, parse_spec
 
 _NUMBERS = {
     "--max-num-seqs": ("engine.capacity.maxNumSeqs", "engine.maxNumSeqs"),
@@ -42,6 +42,7 @@ _LEFT_OUT = {
         "today's vLLM has no such flag",
     ),
 }
+_LISTS = ("--served-model-name", "--api-key")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
 _OPERATORS = set("&|;<>\n")
 
@@ -83,7 +84,9 @@ class VllmCommand:
         # A budget comes before the knobs that it limits.
         for flag in sorted(self.flags, key=lambda each: each.name != "--max-num-batched-tokens"):
             _add_flag(flag, draft)
-        if draft.get("engine.capacity"):
+        if draft.get("engine.capacity") and not any(parse_spec(draft.spec).engine.capacity.given):
+            draft.to_check.append("this engine.capacity counts as not set; make its maxNumSeqs 1025")
+        elif draft.get("engine.capacity"):
             draft.to_check.append(
                 "engine.capacity keeps vLLM's memory as it was, and the tuner can't go past it. "
                 "To give it room, raise that, or remove it for vLLM's default"
@@ -157,11 +160,12 @@ def _start_of_arguments(words: Sequence[str]) -> int | None:
 def _read(arguments: Sequence[str]) -> tuple[str | None, list[Flag]]:
     first, *flags = _grouped(arguments)
     models = first.values or [each.values[0] for each in flags if each.name == "--model" and each.values]
-    last = flags[-1] if flags else first
-    has_own_value = last.name in OWNED_FLAGS or "=" in "".join(last.words[:1])
-    if not models and len(last.values) > has_own_value:  # it comes after the flags
-        models = [last.values.pop()]
-        last.words.pop()
+    for flag in flags:  # it may be among them, or after them
+        takes_one = flag.name in OWNED_FLAGS or "=" in flag.words[0]
+        may_hold_it = flag is flags[-1] or (takes_one and flag.name not in _LISTS)
+        if not models and may_hold_it and len(flag.values) > takes_one:
+            models = [flag.values.pop()]
+            flag.words.pop()
     return models[-1] if models else None, [each for each in flags if each.name != "--model"]
 
 

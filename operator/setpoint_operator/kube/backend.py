@@ -131,6 +131,9 @@ class KubeBackend:
             is_warning=trial.result in (Result.CRASHED, Result.ROLLED_BACK),
         )
 
+    async def warn(self, reason: str, message: str) -> None:
+        await self._record(reason, message, is_warning=True)
+
     async def _record(self, reason: str, message: str, *, is_warning: bool = False) -> None:
         owner, now = self._owner, format_timestamp(self._cluster.clock())
         logger.info("%s: %s", reason, message, extra={"resource": f"{owner.namespace}/{owner.name}"})

@@ -102,6 +102,9 @@ class LocalBackend:
     async def announce(self, trial: FinishedTrial) -> None:
         self._say(describe(trial))
 
+    async def warn(self, reason: str, message: str) -> None:
+        self._say(f"Warning: {message}")
+
     def _ensure_gateway(self, spec: Spec) -> None:
         engines = [engine.url for engine in self._engines.values()]
         config = gateway_settings(spec, self._keys, gateways=1).model_copy(update={"engines": engines})

@@ -111,11 +111,8 @@ class Up:
             self._say(f"SLO {slo.reason.lower()}. {slo.message}")
         if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
             self._say_once("tuning", status.tuning.message)
-        self._say_once(
-            "patch",
-            status.tuning.patch
-            and f"To apply that, merge this into {self._path}:\n{status.tuning.patch.rstrip()}",
-        )
+        patch = status.tuning.patch if status.tuning.recommendation else None
+        self._say_once("patch", patch and f"To apply that, merge this into {self._path}:\n{patch.rstrip()}")
 
     def _say_once(self, topic: str, line: str | None) -> None:
         if line and self._said.get(topic) != line:

@@ -6,6 +6,8 @@ from importlib.resources import files
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
+from setpoint_tuner.files import write_atomically
+
 ARCHIVE = "setpoint-vllm.zip"
 _PACKAGES = ("setpoint_vllm", "setpoint_engine", "setpoint_engine.core")  # their own modules, none below
 
@@ -26,5 +28,5 @@ def plugin_archive() -> bytes:
 def write_plugin(folder: Path) -> Path:
     path = folder.absolute() / ARCHIVE
     if not path.is_file() or path.read_bytes() != plugin_archive():
-        path.write_bytes(plugin_archive())
+        write_atomically(path, plugin_archive())
     return path

@@ -1,0 +1,82 @@
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.local.store import Saved, Store
+from setpoint_operator.manifest import ManifestError
+from setpoint_operator.saving import with_knobs
+from setpoint_operator.status import Status
+from setpoint_tuner.state import TunerState
+from tests.support.manifests import resource
+from tests.support.processes import SETPOINT
+
+KNOBS = {"maxNumSeqs": 8, "chunkSize": 64}
+HEAD = """# café
+apiVersion: setpoint.dev/v1alpha1
+kind: LLMDeployment
+metadata: {name: chat}
+spec:
+    model: m
+"""
+TAIL = "\n# keys\n---\nkind: Secret\nmetadata: {name: chat}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("", "    engine:\n      maxNumSeqs: 8\n      chunkSize: 64\n"),
+        (
+            "    engine:\n        maxNumSeqs:  1  # few\n        dtype: auto # so\n    replicas: 2\n",
+            "    engine:\n        maxNumSeqs:  8  # few\n        dtype: auto # so\n        chunkSize: 64\n"
+            "    replicas: 2\n",
+        ),
+        ("    engine: {maxNumSeqs: 1}\n", "    engine: {chunkSize: 64, maxNumSeqs: 8}\n"),
+        ("    engine:\n", '    engine: {"chunkSize": 64, "maxNumSeqs": 8}\n'),
+        (
+            "    pod:\n      annotations:\n        a: |\n          text\n",
+            "    pod:\n      annotations:\n        a: |\n          text\n"
+            "    engine:\n      maxNumSeqs: 8\n      chunkSize: 64\n",
+        ),
+    ],
+    ids=["absent", "block", "flow", "empty", "after-text"],
+)
+def test_nothing_else_in_the_file_changes(before, after, newline, encoding):
+    def file(lines):
+        return (HEAD + lines + TAIL).replace("\n", newline).encode(encoding)
+
+    assert with_knobs(file(before), "chat", KNOBS) == file(after)
+
+
+def test_json_stays_json():
+    saved = with_knobs(json.dumps(resource(model="m"), indent=2).encode(), "chat", KNOBS)
+    assert json.loads(saved) == resource(model="m", engine=KNOBS)
+
+
+def test_a_value_that_an_anchor_shares_is_left_for_a_person():
+    shared = HEAD + "    engine: {maxNumSeqs: &n 2}\n    replicas: *n\n"
+    with pytest.raises(ManifestError, match="without changing something else"):
+        with_knobs(shared.encode(), "chat", KNOBS)
+
+
+def test_save_writes_what_was_promoted_to_that_deployment_alone(tmp_path):
+    def save(**spec):
+        file.write_text(yaml.safe_dump_all([resource("other", model="m"), resource(**spec)]))
+        command = [*SETPOINT, "save", file, f"--state-dir={tmp_path}"]
+        return subprocess.run(command, capture_output=True, text=True).stderr
+
+    file, promoted = tmp_path / "m.yaml", Knobs(8, 128, 64, 0.85)
+    (tmp_path / "chat").mkdir()
+    Store(tmp_path).save(Saved("chat", 1, {"model": "m"}, Status(tuning=TunerState(knobs=promoted))))
+    assert "tuned for another model" in save(model="another")
+    file.chmod(0o640)
+    assert save(model="m") == ""
+    assert [each["spec"].get("engine") for each in yaml.safe_load_all(file.read_text())] == [
+        None,
+        promoted.by_name(),
+    ]
+    assert file.stat().st_mode & 0o777 == 0o640
