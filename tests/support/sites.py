@@ -23,6 +23,7 @@ class Site:
 
         def is_ready():
             ready = (status := self.status()).condition("Ready")
+            assert not ready or ready.reason != "WorkloadFailing", f"{ready.message}\n{self.logs()}"
             return ready and ready.status == "True" and status.observed_generation == self.generation
 
         wait_for(is_ready, lambda: f"Ready: {self.status()}\n{self.logs()}", seconds=READY_SECONDS, every=0.5)

@@ -177,8 +177,6 @@ def _storage(owner: Owner, spec: Spec) -> tuple[list[Object], list[Object]]:
     if not is_ours:
         volumes += [{"name": _PLUGIN, "configMap": {"name": owner.child_name(_KNOBS)}}]
         mounts += [{"name": _PLUGIN, "mountPath": _PLUGIN_MOUNT, "readOnly": True}]
-        volumes += [{"name": "tmp", "emptyDir": {}}]
-        mounts += [{"name": "tmp", "mountPath": "/tmp"}]
     return volumes, mounts
 
 
@@ -188,7 +186,7 @@ def _engine_environment(spec: Spec) -> list[Object]:
     defaults, fixed = dict(environment.defaults), dict(environment.fixed)
     if not runtime.is_ours:
         # Its image has no entry for our user, so nothing can look up a name or a home.
-        defaults |= {"HOME": "/scratch/", "USER": "setpoint"}
+        defaults |= {"HOME": "/scratch/", "TMPDIR": "/scratch", "USER": "setpoint"}
         if spec.source.cache_claim_name:  # what it compiles at start is worth keeping too
             defaults["VLLM_CACHE_ROOT"] = f"{_CACHE_MOUNT}/vllm"
         theirs = [each["value"] for each in given if each["name"] == "PYTHONPATH" and each.get("value")]
