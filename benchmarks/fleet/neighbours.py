@@ -117,7 +117,7 @@ CASES = [
     ),
     Case(
         "a stream that is not read",
-        lambda rng: endless(rng, prompt=ids(rng, 300), n=128, echo=True, logprobs=20, stream=True),
+        lambda rng: endless(rng, prompt=ids(rng, 250), n=128, echo=True, logprobs=20, stream=True),
         reads=False,
     ),
     Case("top_p, top_k, min_p", lambda rng: endless(rng, temperature=50, top_p=0.99, top_k=45000, min_p=0.1)),

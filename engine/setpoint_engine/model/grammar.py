@@ -4,9 +4,11 @@ import json
 import math
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from functools import cached_property
 from threading import Event
+from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -18,21 +20,41 @@ from setpoint_engine.model import schema_trial
 from setpoint_engine.model.tokenizer import Tokenizer
 
 _POLL_SECONDS = 0.02
+# A matcher keeps every state that a mask has visited, and llguidance doesn't say how many. They grow by
+# about 50 MB for each second that masks take beyond a look-up, so all matchers share a fixed time.
+_LOOK_UP_SECONDS, _GROWTH_SECONDS = 0.00015, 0.4
+_in_use: "WeakSet[Grammar]" = WeakSet()
 
 
 class Grammar:
     """One request's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, size: int) -> None:
-        self._matcher = matcher
+    def __init__(self, start: LLMatcher, size: int) -> None:
         self.size = size  # in bytes, as compiled
+        self._start = start
+        self._tokens: list[int] = []
+        self._grown_seconds = self._replay_seconds = 0.0
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self.size)
+        """Back at the start."""
+        return Grammar(self._start, self.size)
+
+    @cached_property
+    def _matcher(self) -> LLMatcher:
+        began, matcher = time.thread_time(), self._start.deep_copy()
+        matcher.consume_tokens(self._tokens)
+        self._grown_seconds, self._replay_seconds = 0.0, time.thread_time() - began
+        _in_use.add(self)
+        return matcher
 
     def allowed_bits(self) -> np.ndarray:
         """One for each token, lowest first, packed in bytes."""
-        return np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._grown_seconds > self._replay_seconds + _GROWTH_SECONDS / max(1, len(_in_use)):
+            del self._matcher  # a fresh one has only the states that the tokens so far lead through
+        matcher, began = self._matcher, time.thread_time()
+        bits = matcher.compute_bitmask()
+        self._grown_seconds += max(0, time.thread_time() - began - _LOOK_UP_SECONDS)
+        return np.frombuffer(bits, np.uint8)
 
     def mask(self, logits: Tensor) -> None:
         allowed = np.unpackbits(self.allowed_bits(), count=len(logits), bitorder="little")
@@ -41,6 +63,7 @@ class Grammar:
     def accept(self, token: int) -> str | None:
         """Returns what went wrong, if anything."""
         self._matcher.consume_token(token)
+        self._tokens.append(token)
         return _first_line(self._matcher.get_error()) if self._matcher.is_error() else None
 
 

@@ -123,26 +123,21 @@ class Sampler:
             self.prompt_scores.append(Token(prompt[0]))
         self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
         self._penalises = self._prompt_ids is not None or params.presence_penalty or params.frequency_penalty
-        self._grammar = grammar
-        self._start(choice=0)
+        self._start(grammar, choice=0)
 
     def sibling(self, choice: int) -> "Sampler":
         """For another choice of the same request, before either has drawn. It shares `prompt_scores`."""
         sibling = copy(self)
-        sibling._start(choice)
+        sibling._start(self.grammar, choice)
         return sibling
-
-    @cached_property
-    def grammar(self) -> "Grammar | None":
-        """Copied at the first draw, so that choices which only wait hold none."""
-        return self._grammar and self._grammar.copy()
 
     def release(self) -> None:
         """Lets go of what only another draw would need."""
         self.grammar = None
         self._counts.clear()
 
-    def _start(self, choice: int) -> None:
+    def _start(self, grammar: "Grammar | None", choice: int) -> None:
+        self.grammar = grammar and grammar.copy()
         self._scores_prompt = self.params.scores_prompt and choice == 0
         self._counts: Counter[int] = Counter()
         self._random = random.Random(None if self.params.seed is None else f"{self.params.seed}/{choice}")

@@ -11,12 +11,13 @@ from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.model.grammar import Grammar, GrammarCompiler
+from setpoint_engine.model.host import return_freed_memory
 from setpoint_engine.server.presence import Presence
 from setpoint_engine.server.protocol import MAX_SCHEMA_BYTES, GenerationBody
 from setpoint_engine.server.visits import Visit
 from setpoint_engine.server.workers import Workers, in_thread
 
-_KEPT, _KEPT_BYTES = 64, 24 << 20
+_KEPT, _KEPT_BYTES = 64, 16 << 20
 _OUTRANKED_NICENESS = 10
 _PARAM, _ANY_OBJECT = "response_format", '{"type":"object"}'
 
@@ -54,7 +55,10 @@ class Schemas:
         def compile_it() -> Grammar:
             if is_outranked and sys.platform == "linux":  # where it bears on one thread, and what that starts
                 os.nice(_OUTRANKED_NICENESS)
-            return self._compiler.compile(key.schema, strict=key.strict, abandoned=abandoned)
+            grammar = self._compiler.compile(key.schema, strict=key.strict, abandoned=abandoned)
+            if grammar.size > _KEPT_BYTES / 4:
+                return_freed_memory()
+            return grammar
 
         thread = ThreadPoolExecutor(1, "schema")  # a new one, since niceness can't be taken back
         try:

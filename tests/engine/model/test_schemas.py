@@ -5,7 +5,9 @@ import random
 import re
 from decimal import Decimal
 from enum import IntEnum, StrEnum
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -14,6 +16,7 @@ from llguidance import LLTokenizer
 from pydantic import UUID4, BaseModel, Field, StringConstraints, create_model
 
 from setpoint_engine.core.errors import RequestError
+from setpoint_engine.model import grammar
 from setpoint_engine.model.schema_narrowing import narrow
 from setpoint_engine.model.schema_trial import compile_schema
 from tests.support.engines import make_engine
@@ -171,6 +174,24 @@ def test_strict_reaches_inner_objects_and_spares_open_ones():
 @pytest.fixture(scope="module")
 def compiler(tiny_model):
     return make_engine(tiny_model).model.grammars
+
+
+def test_a_matcher_that_has_grown_is_replaced_without_losing_its_place(compiler, monkeypatch):
+    start = compiler.compile(json.dumps({"type": "string", "pattern": "^(.*a.{20}){5}$"}))
+
+    def follow():
+        place, rng, masks, matchers = start.copy(), random.Random(0), [], []
+        for _ in range(60):
+            masks.append(np.unpackbits(place.allowed_bits(), bitorder="little").nonzero()[0].tolist())
+            assert place.accept(rng.choice(masks[-1])) is None
+            matchers.append(place._matcher)
+        return masks, len(set(map(id, matchers)))
+
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=lambda: 0))
+    masks, matchers = follow()
+    assert matchers == 1
+    monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=count().__next__))
+    assert follow() == (masks, 30)
 
 
 @pytest.mark.parametrize(
