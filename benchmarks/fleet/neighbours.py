@@ -221,6 +221,8 @@ def peak_bytes(process):
 
 
 async def watch_memory(process, result):
+    with suppress(psutil.Error):
+        peak_bytes(process)  # which is of what came before
     while True:
         with suppress(psutil.Error):  # a child has just ended
             result.peak_bytes = max(result.peak_bytes, peak_bytes(process))
@@ -306,6 +308,7 @@ def main():
     with running(
         "serve", args.model, *flags, *(["--threads", args.threads] if args.threads else [])
     ) as engine:
+        print(re.search(r"Kernels: .*", engine.log)[0], flush=True)
         fill_cache(engine, rng)
         with simulated.gateway([engine.url], tenants=TENANTS) as gateway:
             quiet, results = asyncio.run(measure(gateway, psutil.Process(engine.process.pid), cases, rng))
