@@ -216,7 +216,9 @@ def peak_bytes(process):
     folder = Path(f"/proc/{process.pid}")
     mark = re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
     (folder / "clear_refs").write_text("5")  # resets that mark
-    together = sum(each.memory_info().rss for each in (process, *process.children()))
+    # Until a new child has become another program, the memory that it reports is its parent's.
+    children = [each for each in process.children() if each.cmdline() != process.cmdline()]
+    together = sum(each.memory_info().rss for each in (process, *children))
     return max(together, int(mark[1]) << 10 if mark else 0)
 
 

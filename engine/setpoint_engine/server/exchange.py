@@ -22,6 +22,9 @@ from setpoint_engine.server.visits import SMALL_CLAIM_BYTES, Visit
 B = TypeVar("B", bound=ModelBody)
 _PARSED_BYTES_PER_BYTE = 10
 _INLINE_BODY_BYTES = 4 << 10
+_SMALL_BODY_BYTES = SMALL_CLAIM_BYTES // _PARSED_BYTES_PER_BYTE
+# Receiving is the event loop's work, even for a body that is refused unread, so it is charged by size.
+_RECEIVED_BYTES_PER_SECOND, _MOST_CHARGED_BYTES = 100 << 20, 32 << 20
 
 
 class Exchange(Response, Generic[B]):
@@ -42,10 +45,13 @@ class Exchange(Response, Generic[B]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         caller, trace_id = Caller.of(request.headers), request.headers.get(REQUEST_ID_HEADER, "")[:64]
+        length = min(int(request.headers.get("content-length", 0)), _MOST_CHARGED_BYTES)
         with self._engine.visits.open(caller, trace_id) as visit, suppress(ClientDisconnect):
             try:
                 if self._needs_steps:  # before any work is spent on a request that would be refused
                     self._engine.check_room(caller, 1)
+                if length > _SMALL_BODY_BYTES:
+                    await self._engine.workers.rest(caller)
                 await _until_hang_up(self._serve(visit, await self._read(visit, request), send), receive)
             except (ApiError, RequestError) as error:
                 response = await respond_to_error(request, error)
@@ -54,6 +60,7 @@ class Exchange(Response, Generic[B]):
                     response.headers[USAGE_HEADER] = str(visit.bill())
                 await response(scope, receive, send)
             finally:
+                self._engine.workers.charge(caller, length / _RECEIVED_BYTES_PER_SECOND)
                 if visit.job:
                     self._engine.cancel(visit.job, ApiError(499, "the client hung up"))
 
@@ -61,7 +68,7 @@ class Exchange(Response, Generic[B]):
         async def make_room() -> None:
             await visit.claim(self._engine.visits.bodies, declared_length(request) * _PARSED_BYTES_PER_BYTE)
 
-        return await read_body(request, SMALL_CLAIM_BYTES // _PARSED_BYTES_PER_BYTE, make_room)
+        return await read_body(request, _SMALL_BODY_BYTES, make_room)
 
     async def _serve(self, visit: Visit, data: bytearray, send: Send) -> None:
         def parsed() -> B:

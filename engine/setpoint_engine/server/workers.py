@@ -60,8 +60,19 @@ class Workers:
                 yield
             finally:
                 give_back()
-                share = OUTRANKED_SHARE if self.is_outranked(caller) else SHARE
-                account.rested_at = max(account.rested_at, start) + (time.monotonic() - start) / share
+                self.charge(caller, time.monotonic() - start)
+
+    async def rest(self, caller: Caller) -> None:
+        async with self.turn(caller):
+            pass
+
+    def charge(self, caller: Caller, seconds: float) -> None:
+        """For work that has just ended."""
+        account, share = (
+            self._account_of(caller.tenant),
+            OUTRANKED_SHARE if self.is_outranked(caller) else SHARE,
+        )
+        account.rested_at = max(account.rested_at, time.monotonic() - seconds) + seconds / share
 
     def is_outranked(self, caller: Caller) -> bool:
         return caller.rank > self._presence.best()

@@ -64,6 +64,13 @@ def test_a_body_of_many_parts_is_refused_unbuilt_and_charged(server, monkeypatch
     assert Usage.parse(response.getheader(USAGE_HEADER)) == (len(body) // 1024, 0, 0)
 
 
+def test_a_body_that_is_refused_unread_still_counts_as_its_tenants_work(server, monkeypatch):
+    charges = []
+    monkeypatch.setattr(server.engine.workers, "charge", lambda *charge: charges.append(charge))
+    assert server.call("POST", CHAT, b" " * (5 << 20), headers=sent_by("other")).status == 413
+    wait_for(lambda: ("other", 0.05) in [(caller.tenant, seconds) for caller, seconds in charges], "a charge")
+
+
 def test_brackets_and_quotes_inside_text_are_not_parts(server):
     assert server.complete(user='{["\\' * 300_000, max_tokens=1).status == 200
 
