@@ -133,7 +133,7 @@ class Sampler:
 
     def release(self) -> None:
         """Lets go of what only another draw would need."""
-        self.grammar = None
+        self.grammar: Grammar | None = None
         self._counts.clear()
 
     def _start(self, grammar: "Grammar | None", choice: int) -> None:
