@@ -100,10 +100,11 @@ async def test_an_abandoned_request_is_charged_for_what_was_done(tiny_model, tmp
             await eventually(lambda: engine.load()[1] == 1, "the other to wait")
             for request in requests:
                 request.cancel()
+            await eventually(lambda: engine.engine.is_idle, "the hang-ups to be noticed")
+            gate.open()  # the bill waits for the step that is under way, and includes it
             used = sorted((each.prompt_tokens, each.output_tokens) for each in await ended(gateway))
-            assert used == [(0, 0), (6, 7)]
-            assert await metric(session, gateway, "tenant_tokens_total", tenant="a", kind="output") == 7
-            gate.open()
+            assert used == [(0, 0), (6, 8)]
+            assert await metric(session, gateway, "tenant_tokens_total", tenant="a", kind="output") == 8
 
 
 async def test_if_the_engine_cannot_say_what_a_hang_up_used_its_last_report_counts(
