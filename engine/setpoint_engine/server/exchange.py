@@ -56,7 +56,7 @@ class Exchange(Response, Generic[B]):
             except (ApiError, RequestError) as error:
                 response = await respond_to_error(request, error)
                 _forget_frames(error)
-                if caller.is_gateway and response.status_code < 500:
+                if caller.is_gateway and response.status_code < 500 and any(visit.bill()):
                     response.headers[USAGE_HEADER] = str(visit.bill())
                 await response(scope, receive, send)
             finally:
