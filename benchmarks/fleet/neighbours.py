@@ -117,7 +117,7 @@ CASES = [
     ),
     Case(
         "a stream that is not read",
-        lambda rng: endless(rng, prompt=ids(rng, 300), n=128, echo=True, logprobs=20, stream=True),
+        lambda rng: endless(rng, prompt=ids(rng, 250), n=128, echo=True, logprobs=20, stream=True),
         reads=False,
     ),
     Case("top_p, top_k, min_p", lambda rng: endless(rng, temperature=50, top_p=0.99, top_k=45000, min_p=0.1)),
@@ -216,11 +216,15 @@ def peak_bytes(process):
     folder = Path(f"/proc/{process.pid}")
     mark = re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
     (folder / "clear_refs").write_text("5")  # resets that mark
-    together = sum(each.memory_info().rss for each in (process, *process.children()))
+    # Until a new child has become another program, the memory that it reports is its parent's.
+    children = [each for each in process.children() if each.cmdline() != process.cmdline()]
+    together = sum(each.memory_info().rss for each in (process, *children))
     return max(together, int(mark[1]) << 10 if mark else 0)
 
 
 async def watch_memory(process, result):
+    with suppress(psutil.Error):
+        peak_bytes(process)  # which is of what came before
     while True:
         with suppress(psutil.Error):  # a child has just ended
             result.peak_bytes = max(result.peak_bytes, peak_bytes(process))
@@ -306,6 +310,7 @@ def main():
     with running(
         "serve", args.model, *flags, *(["--threads", args.threads] if args.threads else [])
     ) as engine:
+        print(re.search(r"Kernels: .*", engine.log)[0], flush=True)
         fill_cache(engine, rng)
         with simulated.gateway([engine.url], tenants=TENANTS) as gateway:
             quiet, results = asyncio.run(measure(gateway, psutil.Process(engine.process.pid), cases, rng))
