@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 
 from setpoint_engine.core.wire import Usage
-from setpoint_gateway.client import MAX_BODY_BYTES, read_body
+from setpoint_gateway.client import read_body
 from setpoint_gateway.config import GatewayConfig, PriorityClass
 from setpoint_gateway.demand import LOOK_UP, read_demand
 from setpoint_gateway.dispatcher import Dispatcher
@@ -62,7 +62,7 @@ class Gateway:
             await self.site.stop()
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self._closing, _refusals_as_json])
+        app = web.Application(middlewares=[self._closing, _refusals_as_json])
         app.router.add_routes(web.post(path, self._infer) for path in (*_GENERATING, *_POOLING))
         app.router.add_routes(web.post(path, self._tokenize) for path in _TOKENIZING)
         app.router.add_get("/v1/models", self._look_up)
@@ -91,7 +91,7 @@ class Gateway:
         self.outcomes.open(ticket.outcome)
         try:
             visit.enter_context(tenant.visit(ticket.outcome.arrival))  # first: a refusal costs us no body
-            exchange.body = await read_body(request)
+            exchange.body = await read_body(request, self.fleet.most_body_bytes)
             demand = read_demand(exchange.body, tenant.name, is_pooling=request.path in _POOLING)
             ticket.reserve(demand, len(exchange.body))
             return await exchange.run()
@@ -115,7 +115,7 @@ class Gateway:
         exchange, visit = Exchange(request, ticket, self.dispatcher, self._link), ExitStack()
         visit.enter_context(ticket.tenant.visit(ticket.outcome.arrival))
         try:
-            exchange.body = await read_body(request)
+            exchange.body = await read_body(request, self.fleet.most_body_bytes)
             return await exchange.run()
         finally:
             if exchange.ending == "abandoned" and ticket.tried and ticket.tried[-1].load:

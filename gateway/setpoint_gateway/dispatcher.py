@@ -96,7 +96,7 @@ class Dispatcher:
             and self.queue.lead_of(lane) <= _BURST_REQUESTS * ticket.charged
             and self._places.is_within_share(ticket.tenant, ticket.demand.sequences)
         )
-        return 2 * lane.rank + (not is_modest)
+        return 2 * lane.rank + (not is_modest)  # an engine reads the class back from this
 
     def _start(self, ticket: Ticket, backend: Backend, now: float) -> Backend:
         backend.add(ticket)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import aiohttp
 from pydantic import TypeAdapter, ValidationError
 
-from setpoint_engine.core.wire import Load, Progress
+from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load, Progress
 from setpoint_gateway.link import READINESS_PATHS, Link
 from setpoint_gateway.load import Work, has_room, is_full
 from setpoint_gateway.prefixes import PrefixIndex
@@ -153,6 +153,12 @@ class Fleet:
         """Requests in the engines for each place in a batch."""
         places = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
         return sum(backend.work().sequences for backend in self.ready) / places if places else 0
+
+    @property
+    def most_body_bytes(self) -> int:
+        """A body that every engine would refuse isn't worth reading."""
+        limits = (each.load.most_body_bytes if each.load else MEDIA_BODY_BYTES for each in self.ready)
+        return max(limits, default=MEDIA_BODY_BYTES)
 
     def awaits_newcomer(self, since: float) -> bool:
         """A rollout stops an engine once the kubelet finds its successor ready, which we may not have yet."""

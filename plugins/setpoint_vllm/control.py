@@ -11,7 +11,7 @@ from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, Lease, query_number
 from setpoint_engine.core.records import RECORDS_PER_REPORT, EngineReport, FixedKnobs
-from setpoint_engine.core.wire import Load
+from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
 from setpoint_vllm.limits import capacity_of, starting_knobs
 from setpoint_vllm.recorder import Recorder
@@ -85,6 +85,7 @@ class Control:
             is_short_of_memory=self.recorder.is_short_of_memory and bool(requests),
             requests=requests,
             sends_usage=False,
+            most_body_bytes=MEDIA_BODY_BYTES,
         )
 
     def _report(self, query: Mapping[str, str]) -> EngineReport:

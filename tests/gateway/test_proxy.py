@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
+from setpoint_engine.core.wire import MEDIA_BODY_BYTES, TEXT_BODY_BYTES
 from setpoint_gateway import client, proxy, serve
-from setpoint_gateway.client import MAX_BODY_BYTES
 from setpoint_gateway.config import GatewayConfig
 from setpoint_gateway.fleet import ProbeTiming
 from setpoint_gateway.serve import running_gateway
@@ -62,7 +62,9 @@ async def test_a_real_engine_answers_through_it(tiny_model, tmp_path, session):
             assert (await (await post(session, gateway, n=0)).json())["error"]["param"] == "n"
             for name in ("org/tiny", "org%2Ftiny"):
                 assert (await session.get(URL(f"{gateway.url}/v1/models/{name}", encoded=True))).status == 200
-            assert await endings(gateway) == ["ok", "ok", "rejected"]
+            assert (await post(session, gateway, prompt="x" * TEXT_BODY_BYTES)).status == 413
+            assert await endings(gateway) == ["ok", "ok", "rejected", "rejected"]
+            assert gateway.outcomes.report().ended[-1].engine is None
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -226,7 +228,7 @@ async def test_admin_routes_never_pass_and_bodies_are_limited(tmp_path, session)
                 await session.get(URL(f"{gateway.url}/{path}", encoded=True), headers=ADMIN)
             ).status == 404
         assert (await session.get(f"{gateway.url}/admin/outcomes")).status == 401
-        assert (await post(session, gateway, prompt="x" * MAX_BODY_BYTES)).status == 413
+        assert (await post(session, gateway, prompt="x" * MEDIA_BODY_BYTES)).status == 413
         assert seen == []
 
 

@@ -11,6 +11,7 @@ TENANT_HEADER, PRIORITY_HEADER = "x-setpoint-tenant", "x-setpoint-priority"
 REQUEST_ID_HEADER = "x-request-id"
 USAGE_HEADER, USAGE_COMMENT = "x-setpoint-usage", b": usage "
 NOT_READY = "not_ready"  # the code of a 503 that is about the engine, and not about the one request
+TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 4 << 20, 32 << 20  # the most, without images and with them
 
 # What an engine starts with.
 ADMIN_TOKEN_VARIABLE, KNOBS_VARIABLE = "SETPOINT_ADMIN_TOKEN", "SETPOINT_KNOBS"
@@ -67,6 +68,7 @@ class Load:
     is_short_of_memory: bool
     requests: list[Progress]
     sends_usage: bool = True  # as USAGE_HEADER and USAGE_COMMENT, so that no answer needs parsing
+    most_body_bytes: int = TEXT_BODY_BYTES
 
 
 # "rejected" is the client's own fault, such as a bad field. "abandoned" is a hang-up.

@@ -9,7 +9,6 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MIB
-from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.host import read_host_limits
 from setpoint_engine.model.loading import load_model
@@ -22,6 +21,7 @@ from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.openai_routes import OpenAiRoutes
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import StepLoop
+from setpoint_engine.server.yielding import YieldingScheduler
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         chunked_prefill=settings.chunked_prefill,
         prefix_caching=settings.prefix_caching,
     )
-    scheduler, metrics = Scheduler(config, knobs), Metrics(settings.names[0], config)
+    scheduler, metrics = YieldingScheduler(config, knobs), Metrics(settings.names[0], config)
 
     dtype, blocks = str(model.dtype).removeprefix("torch."), memory.blocks(knobs)
     logger.info(

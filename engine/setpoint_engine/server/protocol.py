@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-MAX_BODY_BYTES = 4 << 20
+from setpoint_engine.core.wire import TEXT_BODY_BYTES
+
+MAX_BODY_BYTES = TEXT_BODY_BYTES
 MAX_BODY_CONTAINERS, MAX_BODY_STRINGS = 1 << 15, 1 << 17
 MAX_UNSENT_BYTES = 32 << 20  # of one answer, packed
 MAX_N = 128

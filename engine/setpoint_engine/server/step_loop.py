@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.records import Ending, RequestRecord, StepRecord
-from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.model.host import return_freed_memory
 from setpoint_engine.model.runner import Runner
 from setpoint_engine.model.sampling import BrokenModelError, Token
@@ -34,8 +33,8 @@ class Results:
 class StepLoop:
     """`submit`, `abort`, `set_knobs` and `stop` may be called from any thread, and act between two steps."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, metrics: Metrics) -> None:
-        self.scheduler = YieldingScheduler(scheduler.config, scheduler.knobs)
+    def __init__(self, scheduler: YieldingScheduler, runner: Runner, metrics: Metrics) -> None:
+        self.scheduler = scheduler
         self.runner = runner
         self.turns = 0
         self._metrics = metrics

@@ -122,12 +122,12 @@ class YieldingScheduler(Scheduler):
                 tokens = 1
                 plan.decodes += 1
                 plan.decode_context += len(request.tokens)
-            else:
-                tokens = self._first_grant(request, min(left, room) if self.config.chunked_prefill else room)
-                plan.prefill_tokens += tokens
-                plan.prefill_context += tokens * (2 * request.computed + tokens + 1) // 2
-            if tokens:
                 self._grant(request, tokens, plan)
+            elif tokens := self._first_grant(
+                request, min(left, room) if self.config.chunked_prefill else room
+            ):
+                self._grant_prefill(request, tokens, plan)
+            if tokens:
                 self._last_turn[self._callers[request].tenant] = next(self._turns)
                 self._rationed += tokens
                 left -= tokens
