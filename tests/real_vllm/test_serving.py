@@ -157,7 +157,7 @@ def test_a_tool_call_passes(shared):
     schema = {"type": "object", "properties": {"lit": {"type": "boolean"}}, "required": ["lit"]}
     tool = {
         "type": "function",
-        "function": {"name": "lamp", "parameters": schema | {"additionalProperties": False}},
+        "function": {"name": "lamp", "strict": True, "parameters": schema | {"additionalProperties": False}},
     }
     answer = OpenAI(base_url=f"{shared.url}/v1", api_key="sk-a").chat.completions.create(
         model="smol",
