@@ -71,7 +71,7 @@ class Run:
     def apply(self, *, mode, target=None):
         knobs = self.case.knobs[self.runtime]
         spec = (
-            vllm_spec(REAL_MODEL, **knobs)
+            vllm_spec(REAL_MODEL, spare_cores=self.site.cores_needed, **knobs)
             if self.runtime == "vllm"
             else {"model": REAL_MODEL, "engine": knobs}
         )

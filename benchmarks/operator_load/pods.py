@@ -16,8 +16,8 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.wire import OutcomeRecord
 from setpoint_gateway.config import pod_url
-from setpoint_gateway.outcomes import Outcome
 from setpoint_operator.kube.api import connect, path_of
 from setpoint_operator.kube.objects import COMPONENT_LABEL, DEPLOYMENT_LABEL, ENGINE, PORT
 from tests.support.node import NAME, addresses
@@ -90,7 +90,7 @@ class Deployment:
         times = {"arrival": arrival, "dispatch": arrival, "first_token": arrival + STEP_SECONDS}
         times |= {"last_token": end, "end": end}
         counts = {"prompt_tokens": PROMPT, "cached_tokens": 0, "output_tokens": OUTPUT}
-        return Outcome(id=f"{number:032}", engine=self.engine_url, ending="ok", **times, **counts)
+        return OutcomeRecord(id=f"{number:032}", engine=self.engine_url, ending="ok", **times, **counts)
 
     def set_knobs(self, values, lease):
         if (knobs := self.knobs.updated(values)) != self.knobs:

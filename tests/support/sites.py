@@ -30,6 +30,8 @@ class Site:
 
 
 class Local(Site):
+    cores_needed = 0
+
     def __init__(self, folder, stack, echo):
         self._folder, self._stack, self._echo = folder, stack, echo
         self._up, self._spec, self.generation = None, None, 0
@@ -74,6 +76,8 @@ class Local(Site):
 
 
 class OnCluster(Site):
+    cores_needed = 1  # for the control plane: vLLM's steps stall when one of its cores is shared
+
     def __init__(self, cluster):
         self._cluster, self.logs = cluster, cluster.node.logs
 

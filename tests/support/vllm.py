@@ -17,14 +17,14 @@ LOOPBACK_ONLY = {
 }
 
 
-def serving_variables():
+def serving_variables(spare_cores=0):
     """For the community build on a small machine. By default it would leave the model one core of two."""
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[spare_cores:]))
     preloaded = {"LD_PRELOAD": str(CPU_ENVIRONMENT / "lib/libiomp5.so")}
     return LOOPBACK_ONLY | preloaded | {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": cores}
 
 
-def vllm_spec(model, *flags, **engine):
-    variables = [{"name": name, "value": value} for name, value in serving_variables().items()]
+def vllm_spec(model, *flags, spare_cores=0, **engine):
+    variables = [{"name": name, "value": value} for name, value in serving_variables(spare_cores).items()]
     engine = {"extraArgs": ["--enforce-eager", *flags]} | engine
     return {"model": model, "runtime": "vllm", "engine": engine, "pod": {"env": variables}}

@@ -1,19 +1,20 @@
 """A profile: what one model costs on one kind of hardware. Measured by `setpoint profile`, or bundled."""
 
 import json
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_serializer, model_validator
 
-from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_tuner.files import set_aside, write_atomically
 from setpoint_tuner.twin.cost import CostModel
 
 FORMAT_VERSION = 1
 _BUNDLED = Path(__file__).parent
 _MOST_BYTES = 1 << 20
+_ONLY_FOR_VLLM = ("runtime", "schedules_ahead", "chunks_lone_prompts")
 
 
 class ProfileError(ValueError):
@@ -29,9 +30,15 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     on_cpu: bool = False  # then a manifest's memory limit is what the memory knob is a share of
     largest_step: int  # in tokens, as `most_decodes` is in requests. Beyond these, the model extrapolates.
     most_decodes: int
-    memory_share: float = Field(0.9, gt=0, le=1)  # that it was measured with
+    memory_share: float = Field(0.9, gt=0, le=1, exclude_if=lambda share: share == 0.9)  # as measured
     cost: CostModel
     config: SchedulerConfig
+
+    @field_serializer("config")
+    def _as_first_released(self, config: SchedulerConfig) -> dict[str, object]:
+        """The bundled engine's profiles keep the fields that they have always had."""
+        left_out = _ONLY_FOR_VLLM if config.runtime is Runtime.SETPOINT else ()
+        return {name: value for name, value in asdict(config).items() if name not in left_out}
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
