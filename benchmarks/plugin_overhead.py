@@ -1,7 +1,8 @@
 """What the plugin costs vLLM, in output tokens/s on the `chat` mix with every request sent at once.
 
-Two servers take turns, in the order ABBA, and the one that waits is frozen. The one with the plugin is
-asked for its load 20 times a second and for its records every 2 s, as under a gateway that has a queue.
+Two servers run the same requests in alternating half seconds, with the other frozen, so that the machine's
+drift falls on both. The one with the plugin is asked what a gateway and an operator would ask: its load
+20 times a second while requests wait and 4 times after, and its records every 2 s.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +19,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import hardware
-from setpoint_engine.core.wire import GATEWAY_HEADER
+from setpoint_engine.core.wire import GATEWAY_HEADER, Progress
+from setpoint_gateway.fleet import ProbeTiming
+from setpoint_operator.reconcile import PASS_SECONDS
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import Vllm
 from setpoint_tuner.bench.client import Client
@@ -26,42 +30,53 @@ from setpoint_tuner.mixes import MIXES
 from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running, status_of, wait_for
 from tests.support.vllm import VLLM, serving_variables
 
-MOST_COST = 0.02
+MOST_COST, SLICE_SECONDS = 0.02, 0.5
 FLAGS = ["--enforce-eager", "--host=127.0.0.1"]
 
 
 def tell(server, what):
-    for process in [leader := psutil.Process(server.process.pid), *leader.children(recursive=True)]:
+    for process in server.family:
         process.send_signal(what)
 
 
 async def watch(session, url):
-    cursors = {}
+    cursors, read_at = {}, 0.0
     while True:
-        for _ in range(40):
-            async with session.get(f"{url}/ready", headers={GATEWAY_HEADER: ADMIN_TOKEN}) as reply:
-                assert "requests" in await reply.json()
-            await asyncio.sleep(0.05)
-        async with session.get(f"{url}/admin/records", params=cursors) as reply:
-            report = await reply.json()
-        cursors = {"steps": report["step_cursor"], "requests": report["request_cursor"]}
+        async with session.get(f"{url}/ready", headers={GATEWAY_HEADER: ADMIN_TOKEN}) as reply:
+            requests = [Progress(*each) for each in (await reply.json())["requests"]]
+        if time.monotonic() - read_at > 2 * PASS_SECONDS:  # it is frozen for half of the time
+            async with session.get(f"{url}/admin/records", params=cursors) as reply:
+                report, read_at = await reply.json(), time.monotonic()
+            cursors = {"steps": report["step_cursor"], "requests": report["request_cursor"]}
+        is_queue = not all(each.has_started for each in requests)
+        await asyncio.sleep(ProbeTiming.urgent_interval if is_queue else ProbeTiming.busy_interval)
 
 
-async def tokens_per_second(url, workload, *, is_watched):
+async def tokens_per_second(servers, workload):
+    """For each server, over the time that it was let run."""
     async with open_session(ADMIN_TOKEN, patience=600) as session, asyncio.TaskGroup() as tasks:
-        watchers = [tasks.create_task(watch(session, url))] if is_watched else []
-        summary = summarise(await send_all(Client(session, url, REAL_MODEL), workload))
-        for watcher in watchers:
-            watcher.cancel()
-    assert not summary.failed, summary.first_failure
-    return summary.tokens_per_second
+        watcher = tasks.create_task(watch(session, servers["plugin"].url))
+        clients = {name: Client(session, server.url, REAL_MODEL) for name, server in servers.items()}
+        runs = {name: tasks.create_task(send_all(client, workload)) for name, client in clients.items()}
+        seconds = dict.fromkeys(servers, 0.0)
+        while unfinished := [name for name, run in runs.items() if not run.done()]:
+            for name in unfinished:
+                start = time.monotonic()
+                tell(servers[name], signal.SIGCONT)
+                await asyncio.wait([runs[name]], timeout=SLICE_SECONDS)
+                tell(servers[name], signal.SIGSTOP)
+                seconds[name] += time.monotonic() - start
+        watcher.cancel()
+    summaries = {name: summarise(run.result()) for name, run in runs.items()}
+    assert not any(each.failed for each in summaries.values()), summaries
+    return {name: each.output_tokens / seconds[name] for name, each in summaries.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--requests", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
@@ -71,23 +86,18 @@ def main():
         commands = {"stock": ["serve", REAL_MODEL, *FLAGS], "plugin": Vllm().by_hand(REAL_MODEL, FLAGS)}
         servers, env = {}, serving_variables() | {"PYTHONPATH": str(plugin)}
         for name, arguments in commands.items():
-            servers[name] = server = stack.enter_context(
-                running(*arguments, command=[VLLM], env=env, ready=False)
-            )
+            servers[name] = stack.enter_context(running(*arguments, command=[VLLM], env=env, ready=False))
+        for name, server in servers.items():
             wait_for(lambda url=server.url: status_of(f"{url}/health") == 200, name, seconds=900, every=1)
+            server.family = [leader := psutil.Process(server.process.pid), *leader.children(recursive=True)]
             tell(server, signal.SIGSTOP)
 
         rates = {name: [] for name in servers}
-        for index in range(args.rounds + 1):  # the first warms up
-            workload = replace(
-                MIXES["chat"].draw(args.requests, seed=args.seed + index), clients=args.requests
-            )
-            for name in sorted(servers, reverse=bool(index % 2)):
-                tell(servers[name], signal.SIGCONT)
-                rate = asyncio.run(
-                    tokens_per_second(servers[name].url, workload, is_watched=name == "plugin")
-                )
-                tell(servers[name], signal.SIGSTOP)
+        for index in range(args.rounds + 1):  # a short one warms up
+            count = args.requests if index else 8
+            workload = replace(MIXES["chat"].draw(count, seed=args.seed + index), clients=count)
+            in_turn = dict(sorted(servers.items(), reverse=bool(index % 2)))
+            for name, rate in asyncio.run(tokens_per_second(in_turn, workload)).items():
                 rates[name] += [rate] * bool(index)
                 print(f"{index} {name:7}{rate:8.1f}", flush=True)
 
