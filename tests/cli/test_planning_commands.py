@@ -21,10 +21,10 @@ from setpoint_tuner.state import Phase
 from setpoint_tuner.traces import read_trace
 from setpoint_tuner.twin import questions
 from setpoint_tuner.workload import Arrival, Workload
+from simulation.plant import Plant
 from tests.support.engines import serving
 from tests.support.gateways import fake_server
 from tests.support.manifests import write_manifest
-from tests.support.plant import Plant
 from tests.support.processes import ADMIN_TOKEN, SETPOINT, free_port
 
 

@@ -11,7 +11,7 @@ from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict
 from setpoint_tuner.state import MOST_TRIALS_KEPT, Goal, Phase, Result
-from tests.support.plant import NAME, URL, Plant
+from simulation.plant import NAME, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
 SEEDS = range(3)

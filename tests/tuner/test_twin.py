@@ -26,7 +26,7 @@ from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.twin.window import live_workload, since_last_shift
 from setpoint_tuner.workload import Workload
-from tests.support.plant import Plant
+from simulation.plant import Plant
 
 H100 = load_profile("llama2-70b-8xh100")
 NO_SLO = Slo()

@@ -10,7 +10,7 @@ from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import MOST_TRIALS_KEPT, Goal, Phase, Result
 from setpoint_tuner.twin import questions
-from tests.support.plant import Plant
+from simulation.plant import Plant
 
 CRAMPED = Policy(
     slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2, Knob.BUDGET: 64}, hourly_price=3.6
@@ -108,7 +108,7 @@ def test_when_the_twin_fails_live_results_carry_on(monkeypatch):
 
 
 def test_a_search_that_never_ends_does_not_hold_up_a_missed_slo(monkeypatch):
-    monkeypatch.setattr("tests.support.plant.SEARCH_SECONDS", 1e6)
+    monkeypatch.setattr("simulation.plant.SEARCH_SECONDS", 1e6)
     plant = Plant(replace(CRAMPED, given={Knob.SEQUENCES: 1, Knob.BUDGET: 32}), clients=16, twin=True)
     plant.advance(60)
     state = plant.run(400, until=lambda state: state.trials)
@@ -116,7 +116,7 @@ def test_a_search_that_never_ends_does_not_hold_up_a_missed_slo(monkeypatch):
 
 
 def test_a_change_of_knobs_does_not_make_a_young_search_overdue(monkeypatch):
-    monkeypatch.setattr("tests.support.plant.SEARCH_SECONDS", 1e6)
+    monkeypatch.setattr("simulation.plant.SEARCH_SECONDS", 1e6)
     plant = Plant(CRAMPED, clients=16, twin=True)
     plant.advance(60)
     state = plant.run(20)

@@ -1,0 +1,1 @@
+"""Simulated deployments, which tests and benchmarks share."""
