@@ -73,7 +73,7 @@ def plan(
 
 def _as_deployed(profile: "Profile", spec: "Spec", policy: "Policy") -> "SchedulerConfig":
     """The profile's engine, with what the manifest would change in it."""
-    from setpoint_operator.units import amount
+    from setpoint_operator.spec.units import amount
 
     config, limit = profile.config, spec.resources.limits.get("memory")
     memory = (

@@ -39,8 +39,8 @@ def profile(
       setpoint profile Qwen/Qwen3-0.6B -o qwen.json --quantization int8
       setpoint profile Qwen/Qwen3-8B -o qwen.json --runtime vllm --max-model-len 8192
     """
-    from setpoint_operator.extra_args import owned_flag
     from setpoint_operator.manifest import ManifestError, parse_spec
+    from setpoint_operator.spec.extra_args import owned_flag
 
     with explained(ManifestError):
         # The flag itself is passed on. This only keeps the runtime from setting the memory in its place.

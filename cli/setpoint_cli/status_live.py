@@ -14,8 +14,8 @@ from rich.text import Text
 
 from setpoint_cli.resources import Resource
 from setpoint_cli.status_view import TRIALS_SHOWN, plain_console, view
+from setpoint_operator.spec.units import seconds
 from setpoint_operator.status import Status
-from setpoint_operator.units import seconds
 from setpoint_tuner.slo import Verdict
 
 COLUMN_SECONDS = 5

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from setpoint_operator.documents import MAX_MANIFEST_BYTES, read_documents
 from setpoint_operator.documents import ManifestError as ManifestError
-from setpoint_operator.rules import LABEL_KEY, LABEL_VALUE
 from setpoint_operator.spec import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
-from setpoint_operator.spec_errors import explain, unknown_field
+from setpoint_operator.spec.errors import explain, unknown_field
+from setpoint_operator.spec.rules import LABEL_KEY, LABEL_VALUE
 
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA = (

@@ -9,7 +9,7 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
 from setpoint_gateway.config import GatewayConfig
 from setpoint_operator.spec import Spec
-from setpoint_operator.tenancy import TenantKeys, gateway_config
+from setpoint_operator.spec.tenancy import TenantKeys, gateway_config
 
 LOAD_SECONDS = 3600
 _COMPLAINT = re.compile(r"(?m)\b(\w*(?:Error|Exception|vllm.*: error): .+)$")

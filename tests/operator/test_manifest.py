@@ -13,7 +13,7 @@ from setpoint_operator.manifest import (
     parse_spec,
     read_manifest,
 )
-from setpoint_operator.units import amount, seconds
+from setpoint_operator.spec.units import amount, seconds
 from setpoint_tuner.policy import Mode
 from setpoint_tuner.slo import Target
 from tests.support.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled

@@ -3,7 +3,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from setpoint_gateway.config import GatewayConfig, key_digest
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.tenancy import AutoscalingSpec, Shedding, Tenants, gateway_config, tenant_keys
+from setpoint_operator.spec.tenancy import AutoscalingSpec, Shedding, Tenants, gateway_config, tenant_keys
 from setpoint_operator.workloads import gateway_settings
 from setpoint_tuner.controller import follow_spec
 from setpoint_tuner.slo import Slo, Target

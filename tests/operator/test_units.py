@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter, ValidationError
 
-from setpoint_operator.units import Duration, seconds
+from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.slo import format_seconds
 
 DURATION = TypeAdapter(Duration)

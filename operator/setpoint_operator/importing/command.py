@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Self
 
-from setpoint_operator.extra_args import OWNED_FLAGS, owned_flag
 from setpoint_operator.importing.draft import Draft
 from setpoint_operator.manifest import ManifestError, parse_spec
+from setpoint_operator.spec.extra_args import OWNED_FLAGS, owned_flag
 
 _NUMBERS = {
     "--max-num-seqs": ("engine.capacity.maxNumSeqs", "engine.maxNumSeqs"),

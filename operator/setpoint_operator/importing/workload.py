@@ -8,7 +8,7 @@ from typing import Any
 from setpoint_operator.importing.command import VllmCommand
 from setpoint_operator.importing.draft import Draft
 from setpoint_operator.manifest import ManifestError
-from setpoint_operator.pod_spec import PLACEMENT_FIELDS
+from setpoint_operator.spec.pod import PLACEMENT_FIELDS
 from setpoint_vllm.compatibility import KNOWN, OLDEST
 
 Object = dict[str, Any]

@@ -30,9 +30,9 @@ from setpoint_operator.kube.objects import (
     template_digest,
 )
 from setpoint_operator.spec import API_VERSION, KIND, Spec
+from setpoint_operator.spec.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.status import Status
 from setpoint_operator.summary import account_of
-from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.state import FinishedTrial, Result, format_timestamp
 

@@ -19,7 +19,7 @@ from setpoint_operator.kube.objects import (
 from setpoint_operator.runtimes import policy_of
 from setpoint_operator.runtimes.interface import Images
 from setpoint_operator.spec import Spec
-from setpoint_operator.tenancy import TenantKeys
+from setpoint_operator.spec.tenancy import TenantKeys
 
 _OPERATOR_LABELS = {"app.kubernetes.io/name": "setpoint-operator"}
 

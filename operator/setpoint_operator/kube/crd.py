@@ -6,25 +6,19 @@ from typing import Any
 import yaml
 
 from setpoint_engine.core.knobs import Capacity, Knob
-from setpoint_operator.pod_spec import ANY_GPU
-from setpoint_operator.rules import cel
-from setpoint_operator.spec import (
-    GROUP,
+from setpoint_operator.spec import GROUP, KIND, NAME_PATTERN, NAME_RULE, PLURAL, VERSION, Spec
+from setpoint_operator.spec.deployment import (
     INT8_ON_A_GPU,
-    KIND,
     MODEL_LIKE_A_FLAG,
-    NAME_PATTERN,
-    NAME_RULE,
     NOT_FOR_VLLM,
     NOT_IN_S3,
     NOT_ON_THE_HUB,
     ONLY_FOR_VLLM,
-    PLURAL,
     TOO_FEW_GPUS,
-    VERSION,
-    Spec,
     not_for_vllm,
 )
+from setpoint_operator.spec.pod import ANY_GPU
+from setpoint_operator.spec.rules import cel
 from setpoint_operator.status import Status
 
 Schema = dict[str, Any]

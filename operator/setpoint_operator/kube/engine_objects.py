@@ -22,12 +22,12 @@ from setpoint_operator.kube.objects import (
     probe,
     template_digest,
 )
-from setpoint_operator.pod_spec import PLACEMENT_FIELDS
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.interface import Images
 from setpoint_operator.runtimes.plugin import ARCHIVE, plugin_archive
-from setpoint_operator.source import S3Spec, claim_of, download_name, is_in_s3
 from setpoint_operator.spec import GROUP, Spec
+from setpoint_operator.spec.pod import PLACEMENT_FIELDS
+from setpoint_operator.spec.source import S3Spec, claim_of, download_name, is_in_s3
 from setpoint_operator.workloads import LOAD_SECONDS, live_variables
 
 _KNOBS, _PLUGIN = "knobs", "plugin"

@@ -13,7 +13,7 @@ from setpoint_operator.kube.objects import (
     probe,
 )
 from setpoint_operator.spec import Spec
-from setpoint_operator.tenancy import TenantKeys
+from setpoint_operator.spec.tenancy import TenantKeys
 from setpoint_operator.workloads import gateway_settings
 
 _CONFIG_FOLDER, _CONFIG_FILE = "/etc/setpoint", "gateway.json"

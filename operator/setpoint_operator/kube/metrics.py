@@ -19,8 +19,8 @@ from prometheus_client.registry import Collector
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.kube.objects import Owner
+from setpoint_operator.spec.units import seconds
 from setpoint_operator.status import Status
-from setpoint_operator.units import seconds
 from setpoint_tuner.state import Result, TunerState
 
 _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30)

@@ -18,10 +18,10 @@ from setpoint_operator.local.environment import Secrets, engine_environment, fet
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.bundled import SETPOINT
-from setpoint_operator.source import claim_of, download_name, is_in_s3
 from setpoint_operator.spec import Spec
+from setpoint_operator.spec.source import claim_of, download_name, is_in_s3
+from setpoint_operator.spec.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.status import Status
-from setpoint_operator.tenancy import TenantKeys, tenant_keys
 from setpoint_operator.workloads import (
     Workloads,
     gateway_settings,

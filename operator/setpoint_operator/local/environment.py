@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from setpoint_operator.backend import StalledError
-from setpoint_operator.source import S3Spec
 from setpoint_operator.spec import Spec
-from setpoint_operator.tenancy import SecretKeyRef
+from setpoint_operator.spec.source import S3Spec
+from setpoint_operator.spec.tenancy import SecretKeyRef
 
 Secrets = Mapping[str, Mapping[str, bytes]]
 

@@ -8,7 +8,7 @@ from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.runtimes.interface import Environment, Images, as_flags
 from setpoint_operator.spec import Spec
-from setpoint_operator.units import amount
+from setpoint_operator.spec.units import amount
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.profiles import Profile
 

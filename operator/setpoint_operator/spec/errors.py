@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from setpoint_operator.spec import Spec
+from setpoint_operator.spec.deployment import Spec
 
 
 def explain(problem: ErrorDetails) -> str:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from setpoint_operator.rules import LabelKey, LabelValue, ObjectName
-from setpoint_operator.section import Section
+from setpoint_operator.spec.rules import LabelKey, LabelValue, ObjectName
+from setpoint_operator.spec.section import Section
 
 Weight = Annotated[int, Field(ge=1, le=100, strict=True)]
 

@@ -7,9 +7,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from setpoint_operator.rules import SUBDOMAIN, ObjectName, cel, described, matching
-from setpoint_operator.section import Section
-from setpoint_operator.tenancy import SecretKeyRef
+from setpoint_operator.spec.rules import SUBDOMAIN, ObjectName, cel, described, matching
+from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tenancy import SecretKeyRef
 
 _URL = rf"(pvc)://({SUBDOMAIN})(?:/.*)?|(s3)://[a-z0-9][-a-z0-9.]+(?:/.*)?"
 _URL_RULE = "must be a Hugging Face id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER"

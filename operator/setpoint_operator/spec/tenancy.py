@@ -18,8 +18,8 @@ from setpoint_gateway.config import (
     Waking,
     key_digest,
 )
-from setpoint_operator.section import Count, Section, Share
-from setpoint_operator.units import Duration, seconds
+from setpoint_operator.spec.section import Count, Section, Share
+from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.autoscaler import ScalingPolicy
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from setpoint_operator.rules import matching
+from setpoint_operator.spec.rules import matching
 
 # Each with what to do instead.
 OWNED_FLAGS = {

@@ -5,11 +5,11 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from setpoint_operator.placement import Affinity, Toleration
-from setpoint_operator.rules import LABEL_KEY, LabelValue, ObjectName, cel, matching, shaped
-from setpoint_operator.section import Section
-from setpoint_operator.tenancy import SecretKeyRef
-from setpoint_operator.units import Quantity, amount
+from setpoint_operator.spec.placement import Affinity, Toleration
+from setpoint_operator.spec.rules import LABEL_KEY, LabelValue, ObjectName, cel, matching, shaped
+from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tenancy import SecretKeyRef
+from setpoint_operator.spec.units import Quantity, amount
 
 GPU = "nvidia.com/gpu"
 ANY_GPU = (GPU, "nvidia.com/mig-")  # as starts of names: a whole one, a shared one or a slice

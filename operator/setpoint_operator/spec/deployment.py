@@ -1,4 +1,4 @@
-"""The LLMDeployment type. It validates local manifests, and the CRD is generated from it."""
+"""The LLMDeployment type."""
 
 from functools import reduce
 from operator import getitem
@@ -8,20 +8,15 @@ from pydantic import Field, model_validator
 
 from setpoint_engine.core.config import Admission, Preemption, Runtime
 from setpoint_engine.core.knobs import Capacity, Knob
-from setpoint_operator.extra_args import ExtraArgs
-from setpoint_operator.pod_spec import GPU, PodSpec, Resources, RolloutSpec
-from setpoint_operator.section import Count, Section, Share
-from setpoint_operator.source import Model, SourceSpec, Word
-from setpoint_operator.tenancy import AutoscalingSpec, GatewaySpec, Tenants
-from setpoint_operator.units import Duration, seconds
+from setpoint_operator.spec.extra_args import ExtraArgs
+from setpoint_operator.spec.pod import GPU, PodSpec, Resources, RolloutSpec
+from setpoint_operator.spec.section import Count, Section, Share
+from setpoint_operator.spec.source import Model, SourceSpec, Word
+from setpoint_operator.spec.tenancy import AutoscalingSpec, GatewaySpec, Tenants
+from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
 
-GROUP, VERSION, KIND, PLURAL = "setpoint.dev", "v1alpha1", "LLMDeployment", "llmdeployments"
-API_VERSION = f"{GROUP}/{VERSION}"
-# It names a Service, and leaves room for the suffixes of its other children.
-NAME_PATTERN = "^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$"
-NAME_RULE = "must be at most 45 lower-case letters, digits and dashes, and start with a letter"
 TOO_FEW_GPUS = (
     f"engine.tensorParallelSize must be at most resources.limits['{GPU}']: a rank needs its own GPU"
 )
