@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks import hardware
 from setpoint_engine.core.wire import GATEWAY_HEADER, Progress
-from setpoint_gateway.fleet import ProbeTiming
+from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_operator.reconcile import PASS_SECONDS
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import Vllm

@@ -47,7 +47,7 @@ def gateway(
     """
     import uvloop  # each token costs the gateway a read and a write, which this makes cheaper
 
-    from setpoint_gateway.discovery import ConfigError
+    from setpoint_gateway.engines.discovery import ConfigError
     from setpoint_gateway.serve import serve
 
     start_logging()

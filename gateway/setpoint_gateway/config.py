@@ -7,6 +7,17 @@ from typing import Annotated, Self
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 TENANT_NAME_PATTERN = "^[a-z0-9]([-a-z0-9._]{0,61}[a-z0-9])?$"
+CANARY_ANNOTATION = "setpoint.dev/canary-percent"  # on a Pod, so that no gateway ever takes it for stable
+
+# The clients' routes, beside /v1/models. With a wildcard, a path such as /v1/../admin could reach an engine.
+GENERATING = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+POOLING = (
+    *("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score"),
+    *("/rerank", "/v1/rerank", "/v2/rerank"),
+)
+TOKENIZING = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
+TOKENIZER_INFO = "/tokenizer_info"
+LONGEST_SILENCE_SECONDS = 1800  # of an engine, in the middle of a request
 
 
 class PriorityClass(StrEnum):
@@ -31,6 +42,7 @@ class TenantConfig(BaseModel, frozen=True, allow_inf_nan=False):
     tokens_per_minute: PositiveInt | None = None
     requests_per_minute: PositiveInt | None = None
     max_concurrent_requests: PositiveInt | None = None
+    models: list[str] | None = None  # of `pools`, all that it may use
 
 
 class Targets(BaseModel, frozen=True, allow_inf_nan=False):
@@ -47,6 +59,29 @@ class Waking(BaseModel, frozen=True, allow_inf_nan=False):
     model: str  # what /v1/models lists meanwhile
 
 
+class Canary(BaseModel, frozen=True):
+    engines: list[str]
+    percent: float = Field(gt=0, le=100)  # of conversations
+
+
+class PoolConfig(BaseModel, frozen=True):
+    """One deployment, behind a gateway that it may share."""
+
+    name: str
+    admin_token: str = Field("", repr=False)  # its engines'
+    model: str | None = None
+    adapters: list[str] = []
+    engines: list[str] = []
+    canary: Canary | None = None
+    labels: dict[str, str] = {}  # which of the gateway's `pods` are its engines
+    targets: Targets = Targets()
+    waking: Waking | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [*filter(None, [self.model]), *self.adapters]
+
+
 class GatewayConfig(BaseModel, frozen=True):
     engines: list[str] = []  # base URLs
     pods: PodSelector | None = None  # instead of `engines`, to find them by watching Kubernetes
@@ -54,6 +89,27 @@ class GatewayConfig(BaseModel, frozen=True):
     targets: Targets = Targets()
     waking: Waking | None = None
     replicas: PositiveInt = 1  # gateways that share the tenants' quotas
+    model: str | None = None  # for the access log
+    adapters: list[str] = []  # requests for these go only to engines that have loaded them
+    canary: Canary | None = None
+    pools: list[PoolConfig] | None = None  # to route by the request's `model`, in place of one set of engines
+
+    def own_pool(self, admin_token: str) -> PoolConfig:
+        shared = {
+            name: getattr(self, name) for name in ("adapters", "engines", "canary", "targets", "waking")
+        }
+        model = self.model or (self.waking.model if self.waking else None)
+        return PoolConfig(name="", admin_token=admin_token, model=model, **shared)
+
+    @model_validator(mode="after")
+    def _pools_differ(self) -> Self:
+        pools = self.pools or []
+        for names in ([pool.name for pool in pools], [name for pool in pools for name in pool.names]):
+            if len(set(names)) < len(names) or not all(names):
+                raise ValueError("pools, and their models and adapters, must have names of their own")
+        if self.pools is not None and (self.engines or self.canary or self.waking or self.adapters):
+            raise ValueError("with pools, give engines, canary, waking and adapters in each pool")
+        return self
 
     @model_validator(mode="after")
     def _tenants_differ(self) -> Self:

@@ -1,9 +1,13 @@
 """What a request will ask of an engine, as far as its body shows. The engine is the one to validate it."""
 
+import json
+import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from hashlib import blake2b
+from itertools import islice
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -16,9 +20,20 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 # Parsing holds up every stream, so a body with more parts than this goes by its size.
 _MOST_CONTAINERS, _MOST_VALUES = 1 << 14, 1 << 18
 _CONVERSATION = ("system", "instructions", "messages", "input")
-_TEXT_OF_A_PART = ("role", "text", "content", "output")  # so an image's data isn't taken for text
+# Named, so that an image's data isn't taken for text.
+_TEXT_OF_A_PART = ("role", "text", "content", "output", "tool_calls", "function", "name", "arguments")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _POOLED = ("input", "documents", "text_2", "messages")
+_MODEL = re.compile(
+    rb'"model"\s*:\s*("(?:[^"\\]|\\.){1,1024}")'
+)  # inside a string, its quotes would be escaped
+
+
+class Conversation(NamedTuple):
+    """Hashes that are the same in every process, and in each of its turns."""
+
+    opening: int
+    with_answer: int | None  # the first answer too. None in the first turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +44,9 @@ class Demand:
     max_tokens: int | None = None  # for each sequence
     blocks: Sequence[int] = ()  # hashes, each of the whole prefix up to its block
     usage_options: bytes = b""  # for a stream that doesn't ask for its usage, stream_options that do
+    model: str | None = None
+    is_model_guessed: bool = False  # from a body that wasn't parsed
+    conversation: Conversation | None = None
 
 
 LOOK_UP = Demand(sequences=0)
@@ -38,28 +56,72 @@ def read_demand(body: bytes, tenant: str, *, is_pooling: bool = False) -> Demand
     """Pooling, such as embedding and reranking, reads its prompts and generates nothing."""
     by_size = Demand(prompt_tokens=len(body) // BYTES_PER_TOKEN)
     if body.count(b"{") + body.count(b"[") > _MOST_CONTAINERS or body.count(b",") > _MOST_VALUES:
-        return by_size
+        return _with_guessed_model(by_size, body)
     try:
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
+    except ValueError:
+        return _with_guessed_model(by_size, body)
+    try:
+        by_size = replace(by_size, model=model if isinstance(model := fields.get("model"), str) else None)
         by_size = replace(by_size, usage_options=_usage_options(fields))
         given = _pooled_prompts(fields) if is_pooling else _prompts(fields)
         prompts = [each.encode() if isinstance(each, str) else array("I", each).tobytes() for each in given]
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
         return by_size  # a server may still take it
     asked = 1 if is_pooling else next(filter(None, (_count(fields.get(name)) for name in _LIMITS)), None)
+    longest = _count(fields.get("truncate_prompt_tokens")) or len(body)
     return Demand(
         sequences=min(len(prompts) * (_count(fields.get("n")) or 1), _MOST_SEQUENCES),
-        prompt_tokens=sum(map(len, prompts)) // BYTES_PER_TOKEN,
+        prompt_tokens=sum(min(len(each) // BYTES_PER_TOKEN, longest) for each in prompts),
         is_text=isinstance(given[0], str),
         max_tokens=asked or (None if _is_conversation(fields) else _COMPLETION_TOKENS),
         blocks=_hash_blocks(prompts[0], hash((tenant, str(fields.get("cache_salt") or "")))),
         usage_options=by_size.usage_options,
+        model=by_size.model,
+        conversation=None if is_pooling else _conversation(fields, tenant),
     )
 
 
+def naming_model(body: bytes, model: str | None) -> bytes:
+    return _with_field(body, b"model", json.dumps(model).encode())
+
+
 def asking_for_usage(body: bytes, demand: Demand) -> bytes:
+    return _with_field(body, b"stream_options", demand.usage_options)
+
+
+def _with_field(body: bytes, name: bytes, value: bytes) -> bytes:
     """Of two fields with one name, the last counts."""
-    return b'%b,"stream_options":%b}' % (body.rstrip().removesuffix(b"}"), demand.usage_options)
+    return b'%b,"%b":%b}' % (body.rstrip().removesuffix(b"}"), name, value)
+
+
+def _with_guessed_model(demand: Demand, body: bytes) -> Demand:
+    """Only where the body has no second guess, at any depth."""
+    demand = replace(demand, is_model_guessed=True)
+    names = (match[1] for match in _MODEL.finditer(body))
+    first = next(names, None)
+    if first is None or any(name != first for name in islice(names, _MOST_SEQUENCES)):
+        return demand
+    try:
+        return replace(demand, model=json.loads(first))
+    except ValueError:
+        return demand
+
+
+def _conversation(fields: Any, tenant: str) -> Conversation | None:
+    turns = fields.get("messages") or fields.get("input")
+    if not (turns := [turns] if isinstance(turns, str) else turns) or not isinstance(turns, list):
+        return None
+    roles = [turn.get("role") if isinstance(turn, dict) else None for turn in turns]
+    # Instructions are left out: they may hold the time, or change from turn to turn.
+    first = roles.index("user") if "user" in roles else 0
+    is_answered = any(role not in ("user", "system", "developer") for role in roles[first + 1 :])
+
+    def digest(count: int) -> int:
+        text = f"{tenant}\n{_text(turns[first : first + count])}".encode()
+        return int.from_bytes(blake2b(text, digest_size=8).digest())
+
+    return Conversation(digest(1), digest(2) if is_answered else None)
 
 
 def _usage_options(fields: Any) -> bytes:
@@ -76,7 +138,8 @@ def _prompts(fields: Any) -> list[Any]:
     if _is_conversation(fields):
         if "prompt" in fields:
             raise ValueError("which of the two a server reads depends on the route")
-        return [_text([fields.get(name) for name in _CONVERSATION])]
+        tools = to_json(fields["tools"]).decode() if fields.get("tools") else None  # templates put them first
+        return [_text([tools, *(fields.get(name) for name in _CONVERSATION)])]
     return _one_or_many(fields["prompt"])
 
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections import deque
-from itertools import islice
+from itertools import chain, islice
 
 from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 
@@ -24,6 +24,14 @@ class OutcomeLog:
     @property
     def num_open(self) -> int:
         return len(self._open)
+
+    def resize(self, size: int) -> None:
+        if size != self._ended.maxlen:
+            self._ended = deque(self._ended, size)
+
+    def find(self, request_id: str) -> list[OutcomeRecord]:
+        everything = chain(self._ended, self._open.values())
+        return [each for each in everything if request_id in (each.id, each.client_id)]
 
     def open(self, outcome: OutcomeRecord) -> None:
         self._open[outcome.id] = outcome

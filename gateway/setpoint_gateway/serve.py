@@ -5,6 +5,7 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -15,9 +16,11 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.log import server_logger
 
 from setpoint_gateway.app import Gateway
-from setpoint_gateway.discovery import follow_file, follow_pods, read_config
-from setpoint_gateway.fleet import Fleet, ProbeTiming
-from setpoint_gateway.link import Link
+from setpoint_gateway.config import LONGEST_SILENCE_SECONDS
+from setpoint_gateway.engines.discovery import follow_file, follow_pods, read_config
+from setpoint_gateway.engines.fleet import ProbeTiming
+from setpoint_gateway.pool import Pools
+from setpoint_gateway.telemetry.access_log import AccessLog
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +29,6 @@ _KEEP_ALIVE_SECONDS = 4
 _CONNECT_SECONDS = 3
 _SURVEY_SECONDS = 30
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
-LONGEST_SILENCE_SECONDS = 1800
 # For a request's headers to arrive whole, from when its connection opened or its last answer ended. Load
 # balancers keep idle connections for up to 600 s, and we must not close one as a request sets out on it.
 HEADER_SECONDS = 620
@@ -43,8 +45,13 @@ class _StoppedError(Exception):
 
 @asynccontextmanager
 async def running_gateway(
-    config_path: Path, listener: socket.socket, admin_token: str, timing: ProbeTiming
+    config_path: Path,
+    listener: socket.socket,
+    admin_token: str,
+    timing: ProbeTiming,
+    log_to: int | None = None,
 ) -> AsyncIterator[Gateway]:
+    """`log_to` is the access log's file descriptor."""
     config = read_config(config_path)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS)
     timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=LONGEST_SILENCE_SECONDS)
@@ -54,17 +61,20 @@ async def running_gateway(
         read_bufsize=_READ_AHEAD_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
     ) as session:
+        log = AccessLog(log_to)
         try:
             async with asyncio.TaskGroup() as tasks:
-                link = Link(session, admin_token)
-                gateway = Gateway(Fleet(link, tasks, timing), link, tasks, admin_token)
+                pools = Pools(session, tasks, timing, admin_token)
+                gateway = Gateway(pools, tasks, log, admin_token)
                 gateway.configure(config)
                 tasks.create_task(follow_file(config_path, config, gateway.configure))
                 if config.pods:
-                    tasks.create_task(follow_pods(config.pods, gateway.fleet.replace))
+                    tasks.create_task(follow_pods(config.pods, pools.follow))
                 # Listening sooner would pass the probes, and draw requests only to refuse them.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(gateway.fleet.is_surveyed.wait(), _SURVEY_SECONDS)
+                    async with asyncio.timeout(_SURVEY_SECONDS):
+                        for pool in pools:
+                            await pool.fleet.is_surveyed.wait()
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
                 runner = web.AppRunner(
                     gateway.app(),
@@ -84,18 +94,22 @@ async def running_gateway(
                 raise _StoppedError
         except* _StoppedError:
             pass
+        finally:
+            log.close()
 
 
 async def serve(config_path: Path, listener: socket.socket, admin_token: str) -> None:
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-    async with running_gateway(config_path, listener, admin_token, ProbeTiming()) as gateway:
+    async with running_gateway(
+        config_path, listener, admin_token, ProbeTiming(), sys.stdout.fileno()
+    ) as gateway:
         logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
         gc.freeze()  # a full collection would otherwise walk every module in the middle of a stream
         await stop.wait()
         await gateway.drain()
         stop.clear()
-        while gateway.outcomes.num_open and not stop.is_set():  # a second signal doesn't wait
+        while gateway.num_open and not stop.is_set():  # a second signal doesn't wait
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.1)

@@ -1,18 +1,47 @@
-"""One request's way through the gateway, and what it has been charged."""
+"""One request's way through the gateway, what it has been charged, and the lane that it waits in."""
 
 import asyncio
+import math
 import time
+from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from setpoint_engine.core.wire import OutcomeRecord, Progress
+from setpoint_engine.core.wire import OutcomeRecord, Progress, Usage
+from setpoint_gateway.config import PriorityClass
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.tenants import Tenant
+from setpoint_gateway.tenancy.tenants import Tenant
 
-if TYPE_CHECKING:
-    from setpoint_gateway.fair_queue import Lane
-    from setpoint_gateway.fleet import Backend
+RANKS = {priority_class: rank for rank, priority_class in enumerate(PriorityClass)}
+LIMITED = "limited"  # an ending of its own for tenants: over quota
+_DEPARTURES_KEPT, _DEPARTURE_SECONDS = 64, 30
+
+
+class Lane:
+    """One tenant's requests, oldest first."""
+
+    def __init__(self, tenant: Tenant) -> None:
+        self.tenant = tenant
+        self.rank = RANKS[tenant.priority_class]
+        self.is_batch = tenant.priority_class is PriorityClass.BATCH
+        self.tickets: dict[Ticket, None] = {}
+        self.body_bytes = 0
+        self.served = 0.0
+        self.last_arrival = self.last_shed = -math.inf
+        self.departures: deque[float] = deque(maxlen=_DEPARTURES_KEPT)
+
+    @property
+    def first(self) -> "Ticket":
+        return next(iter(self.tickets))
+
+    def charge(self, tokens: int) -> None:
+        self.served += tokens / self.tenant.weight
+
+    def seconds_for(self, requests: int, now: float) -> float:
+        """How long so many would take to leave, at the recent pace. Zero where that is unknown."""
+        recent = [moment for moment in self.departures if moment > now - _DEPARTURE_SECONDS]
+        return requests * (now - recent[0]) / len(recent) if len(recent) > 1 else 0
 
 
 @dataclass(eq=False, slots=True)
@@ -21,18 +50,22 @@ class Ticket:
     tenant: Tenant
     demand: Demand = field(default_factory=Demand)
     body_bytes: int = 0
+    path: str = ""
+    adapter: str | None = None
+    is_for_canary: bool = False
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
 
     # While it waits.
-    lane: "Lane | None" = None
-    turn: "asyncio.Future[Backend | RefusalError] | None" = None
+    lane: Lane | None = None
+    turn: asyncio.Future[RefusalError | None] | None = None
     queued_at: float = 0.0
     stranded_at: float | None = None  # when it found no engine to go to
     found_lane_empty: bool = False
-    is_held: bool = False  # for an engine to wake, so its wait is no reason to shed it
-    tried: list["Backend"] = field(default_factory=list)
+    is_held: bool = False  # for an engine to wake or load its adapter, so its wait is no reason to shed it
+    tried: list[str] = field(default_factory=list)  # engines' URLs
 
     # While an engine has it.
-    backend: "Backend | None" = None
+    is_on_canary: bool = False
     priority: int | None = None
     progress: Progress | None = None
     is_reported: bool = False
@@ -47,8 +80,18 @@ class Ticket:
     charged: int = 0
     is_charged_to_lane: bool = False
 
-    def untried(self, backends: list["Backend"]) -> list["Backend"]:
-        return [backend for backend in backends if backend not in self.tried]
+    # How it ended.
+    status: int | None = None
+    retries: int = 0
+    is_limited: bool = False
+
+    @property
+    def ending(self) -> str | None:
+        return LIMITED if self.is_limited else self.outcome.ending
+
+    @property
+    def trace_id(self) -> str | None:
+        return self.trace_headers.get("traceparent", "")[3:35] or None
 
     def reserve(self, demand: Demand, body_bytes: int) -> None:
         """Charges a guess, so that requests sent together can't all spend the same allowance."""
@@ -69,3 +112,21 @@ class Ticket:
         self.output_tokens = max(self.output_tokens, output_tokens)
         if (used := self.prompt_tokens + self.output_tokens) > self.charged:
             self.charge(used)
+
+    def settle(self, usage: Usage | None) -> Usage:
+        """Charges what it used: by the engine's count, or else by our own."""
+        outcome = self.outcome
+        if usage:
+            outcome.prompt_tokens, outcome.cached_tokens, outcome.output_tokens = usage
+        elif (
+            outcome.ending == "ok"
+            or outcome.first_token
+            or (outcome.ending == "abandoned" and self.output_tokens)
+        ):
+            usage = Usage(self.prompt_tokens, 0, self.output_tokens)
+        else:
+            usage = Usage(0, 0, 0)
+        self.charge(usage.prompt_tokens + usage.output_tokens)
+        if outcome.ending == "ok":
+            self.tenant.learn(self.demand, usage.prompt_tokens, usage.output_tokens)
+        return usage

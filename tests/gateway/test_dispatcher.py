@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from setpoint_gateway import dispatcher as dispatcher_module
-from setpoint_gateway import shedding
 from setpoint_gateway.config import GatewayConfig, Targets
 from setpoint_gateway.demand import Demand
-from setpoint_gateway.dispatcher import Dispatcher
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.outcomes import new_outcome
-from setpoint_gateway.tenants import Tenant
+from setpoint_gateway.queueing import dispatcher as dispatcher_module
+from setpoint_gateway.queueing import shedding
+from setpoint_gateway.queueing.dispatcher import Dispatcher
+from setpoint_gateway.tenancy.tenants import Tenant
 from setpoint_gateway.ticket import Ticket
 from tests.support.gateways import backend_with, tenant
 
@@ -124,7 +124,7 @@ async def test_a_flood_is_shed_and_left_out_of_the_verdict_while_a_modest_tenant
     rig.set_slo(time_to_first_token=1)
     flood = await rig.send(someone("flood"), 20)
     (modest,) = await rig.send(someone("modest"))
-    assert modest.backend and modest.priority < flood[2].priority
+    assert modest.tried and modest.priority < flood[2].priority
     await rig.wait(0.9)
     assert not rig.refusals
     await rig.wait(0.2)
@@ -161,7 +161,7 @@ async def test_batch_work_waits_past_the_slo_but_is_the_first_to_go(rig):
     await rig.wait(60)
     assert not rig.refusals
     chat = await rig.send(someone("chat"), 4)
-    assert [bool(each.backend) for each in chat] == [True, True, True, False]
+    assert [bool(each.tried) for each in chat] == [True, True, True, False]
     await rig.wait(2)
     assert list(rig.refusals) == [*batch[3:], chat[3]]
 

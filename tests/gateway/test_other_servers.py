@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from setpoint_gateway.demand import read_demand
-from setpoint_gateway.events import EventReader
-from setpoint_gateway.usage import UsageScanner
-from setpoint_gateway.window import Window
+from setpoint_gateway.engines.window import Window
+from setpoint_gateway.relay.events import EventReader
+from setpoint_gateway.relay.usage import UsageScanner
 from tests.support.gateways import backend_with, fake_server, gateway_for, key_of, tenant
 from tests.support.processes import eventually
 

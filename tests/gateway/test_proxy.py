@@ -7,9 +7,10 @@ from aiohttp import web
 from yarl import URL
 
 from setpoint_engine.core.wire import MEDIA_BODY_BYTES, TEXT_BODY_BYTES
-from setpoint_gateway import client, proxy, serve
+from setpoint_gateway import serve
 from setpoint_gateway.config import GatewayConfig
-from setpoint_gateway.fleet import ProbeTiming
+from setpoint_gateway.engines.fleet import ProbeTiming
+from setpoint_gateway.relay import client, proxy
 from setpoint_gateway.serve import running_gateway
 from tests.support.engines import Gate, serving
 from tests.support.gateways import fake_server, gateway_for

@@ -2,8 +2,8 @@ import pytest
 
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.quota import Quota
-from setpoint_gateway.tenants import Tenant
+from setpoint_gateway.tenancy.quota import Quota
+from setpoint_gateway.tenancy.tenants import Tenant
 from tests.support.gateways import tenant
 
 

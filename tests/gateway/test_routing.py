@@ -5,8 +5,8 @@ import pytest
 
 from setpoint_engine.core.wire import Progress
 from setpoint_gateway.demand import Demand, read_demand
-from setpoint_gateway.prefixes import PrefixIndex
-from setpoint_gateway.routing import choose
+from setpoint_gateway.engines.prefixes import PrefixIndex
+from setpoint_gateway.engines.routing import choose
 from tests.support.gateways import backend_with
 
 OPENING = [{"role": "user", "content": "Tell me more. " * 400}]

@@ -7,7 +7,8 @@ from aiohttp import web
 
 from setpoint_engine.core.wire import Load
 from setpoint_gateway.config import GatewayConfig, TenantConfig, key_digest
-from setpoint_gateway.fleet import Backend, ProbeTiming
+from setpoint_gateway.engines.backend import Backend
+from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_gateway.serve import running_gateway
 from tests.support.processes import ADMIN_TOKEN, eventually
 
@@ -30,17 +31,23 @@ def key_of(name):
 
 
 @asynccontextmanager
-async def gateway_for(folder, urls, *, ready=None, **settings):
+async def gateway_for(folder, urls, *, ready=None, log_to=None, **settings):
     """Yields once `ready` engines, by default all of them, take requests."""
     config, listener = folder / "gateway.json", socket.create_server(("127.0.0.1", 0))
     config.write_text(GatewayConfig(engines=urls, **settings).model_dump_json())
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     async with running_gateway(
-        config, listener, ADMIN_TOKEN, ProbeTiming(interval=0.05, timeout=1.0)
+        config, listener, ADMIN_TOKEN, ProbeTiming(interval=0.05, timeout=1.0), log_to
     ) as gateway:
         gateway.url, gateway.config_path = url, config
+        if pool := gateway.pools.only:
+            gateway.fleet, gateway.dispatcher, gateway.outcomes = pool.fleet, pool.dispatcher, pool.outcomes
         await eventually(
-            lambda: len(gateway.fleet.ready) == (len(urls) if ready is None else ready), "ready engines"
+            lambda: (
+                sum(len(pool.fleet.ready) for pool in gateway.pools)
+                == (len(urls) if ready is None else ready)
+            ),
+            "ready engines",
         )
         yield gateway
 

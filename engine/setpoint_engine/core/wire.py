@@ -10,6 +10,7 @@ GATEWAY_HEADER = "x-setpoint-gateway"  # the admin token, since Authorization ma
 TENANT_HEADER, PRIORITY_HEADER = "x-setpoint-tenant", "x-setpoint-priority"
 REQUEST_ID_HEADER = "x-request-id"
 USAGE_HEADER, USAGE_COMMENT = "x-setpoint-usage", b": usage "
+TOKEN_COMMENT = b": token"  # in a stream, for a token that shows nothing yet
 NOT_READY = "not_ready"  # the code of a 503 that is about the engine, and not about the one request
 TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 4 << 20, 32 << 20  # the most, without images and with them
 
@@ -94,6 +95,8 @@ class OutcomeRecord:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    client_id: str | None = None  # the client's own X-Request-Id, which may not be unique
+    model: str | None = None
 
 
 @dataclass(frozen=True)

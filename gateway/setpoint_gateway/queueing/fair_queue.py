@@ -3,43 +3,13 @@
 This is start-time fair queueing. A request is charged a guess when it leaves, which real use corrects.
 """
 
-import math
-from collections import deque
 from collections.abc import Iterator
 
 from setpoint_gateway.config import PriorityClass
-from setpoint_gateway.tenants import Tenant
-from setpoint_gateway.ticket import Ticket
+from setpoint_gateway.tenancy.tenants import Tenant
+from setpoint_gateway.ticket import RANKS, Lane, Ticket
 
-_RANKS = {priority_class: rank for rank, priority_class in enumerate(PriorityClass)}
 _MOST_CREDIT_TOKENS = 8192
-_DEPARTURES_KEPT, _DEPARTURE_SECONDS = 64, 30
-
-
-class Lane:
-    """One tenant's requests, oldest first."""
-
-    def __init__(self, tenant: Tenant) -> None:
-        self.tenant = tenant
-        self.rank = _RANKS[tenant.priority_class]
-        self.is_batch = tenant.priority_class is PriorityClass.BATCH
-        self.tickets: dict[Ticket, None] = {}
-        self.body_bytes = 0
-        self.served = 0.0
-        self.last_arrival = self.last_shed = -math.inf
-        self.departures: deque[float] = deque(maxlen=_DEPARTURES_KEPT)
-
-    @property
-    def first(self) -> Ticket:
-        return next(iter(self.tickets))
-
-    def charge(self, tokens: int) -> None:
-        self.served += tokens / self.tenant.weight
-
-    def seconds_for(self, requests: int, now: float) -> float:
-        """How long so many would take to leave, at the recent pace. Zero where that is unknown."""
-        recent = [moment for moment in self.departures if moment > now - _DEPARTURE_SECONDS]
-        return requests * (now - recent[0]) / len(recent) if len(recent) > 1 else 0
 
 
 class FairQueue:
@@ -48,7 +18,7 @@ class FairQueue:
         self.body_bytes = 0
         self._lanes: dict[tuple[str, PriorityClass], Lane] = {}
         self._busy: set[Lane] = set()
-        self._clocks = [0.0] * len(_RANKS)  # how far each class has been served
+        self._clocks = [0.0] * len(RANKS)  # how far each class has been served
 
     def __iter__(self) -> Iterator[Lane]:
         """The lanes that have requests, the next to be served first."""

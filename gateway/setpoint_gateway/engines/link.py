@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
+from typing import Any
 
 import aiohttp
 from aiohttp import web
@@ -16,20 +17,28 @@ READINESS_PATHS = ("/ready", "/health", "/v1/models")
 _CLIENT_HEADERS = ("Accept", "Anthropic-Version", "Anthropic-Beta")
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 _USAGE_SECONDS = 60  # an engine answers once the request's work has stopped
+_RECORDS_SECONDS = 5
 
 
 class Link:
     def __init__(self, session: aiohttp.ClientSession, admin_token: str) -> None:
         self._session = session
-        self._identity = {GATEWAY_HEADER: admin_token}
-        self._admin: Mapping[str, str] = {"Authorization": f"Bearer {admin_token}"}
+        self.admin_token = admin_token
+
+    @property
+    def _identity(self) -> dict[str, str]:
+        return {GATEWAY_HEADER: self.admin_token}
+
+    @property
+    def _admin(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.admin_token}"}
 
     def forward(
         self, url: str, request: web.Request, body: bytes, ticket: Ticket
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         passed = _CLIENT_HEADERS if ticket.tenant.name else _CLIENT_HEADERS + KEY_HEADERS
         headers = {name: request.headers[name] for name in passed if name in request.headers}
-        headers |= self._identity | {REQUEST_ID_HEADER: ticket.outcome.id}
+        headers |= self._identity | {REQUEST_ID_HEADER: ticket.outcome.id, **ticket.trace_headers}
         headers["Content-Type"] = "application/json"  # vLLM insists, and curl says otherwise by default
         if ticket.tenant.name:
             headers |= self._admin  # in place of the tenant's key
@@ -51,18 +60,32 @@ class Link:
         ) as reply:
             reply.raise_for_status()
 
+    async def adapters_of(self, url: str) -> Mapping[str, str] | None:
+        """Each one's state, by name. None from an engine that can load none."""
+        try:
+            return {each["name"]: each["state"] for each in await self._ask(url, "adapters")}
+        except (TypeError, LookupError, ValueError):
+            return None
+
     async def usage_of(self, url: str, request_id: str) -> Usage | None:
         """Of a request whose answer didn't say."""
         try:
-            async with (
-                asyncio.timeout(_USAGE_SECONDS),
-                self._session.get(
-                    f"{url}/admin/usage",
-                    params={"request": request_id},
-                    headers=self._admin,
-                    allow_redirects=False,
-                ) as reply,
-            ):
-                return Usage(**await reply.json()) if reply.status == 200 else None
+            async with asyncio.timeout(_USAGE_SECONDS):
+                return Usage(**await self._ask(url, "usage", request=request_id))
         except (aiohttp.ClientError, TimeoutError, TypeError, ValueError):
             return None
+
+    async def records_of(self, url: str, request_id: str) -> list[Any]:
+        """One for each choice. An older engine sends all that it has."""
+        try:
+            async with asyncio.timeout(_RECORDS_SECONDS):
+                report = await self._ask(url, "records", request=request_id)
+            return [each for each in report["requests"] if each["trace_id"] == request_id]
+        except (aiohttp.ClientError, TimeoutError, TypeError, LookupError, ValueError):
+            return []
+
+    async def _ask(self, url: str, route: str, **query: str) -> Any:
+        async with self._session.get(
+            f"{url}/admin/{route}", params=query, headers=self._admin, allow_redirects=False
+        ) as reply:
+            return await reply.json(content_type=None) if reply.status == 200 else None

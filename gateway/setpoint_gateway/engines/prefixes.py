@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from setpoint_gateway.demand import BLOCK_TOKENS
 
-_MOST_BLOCKS = 1 << 16
+MOST_BLOCKS = 1 << 16
 
 
 class PrefixIndex:
     def __init__(self) -> None:
+        self.most_blocks = MOST_BLOCKS
         self._blocks: OrderedDict[int, None] = OrderedDict()
 
     def match(self, blocks: Sequence[int]) -> int:
@@ -21,7 +22,7 @@ class PrefixIndex:
         for block in reversed(blocks):
             self._blocks[block] = None
             self._blocks.move_to_end(block)
-        most = min(cache_tokens // BLOCK_TOKENS, _MOST_BLOCKS) if cache_tokens else _MOST_BLOCKS
+        most = min(cache_tokens // BLOCK_TOKENS, self.most_blocks) if cache_tokens else self.most_blocks
         while len(self._blocks) > most:
             self._blocks.popitem(last=False)
 

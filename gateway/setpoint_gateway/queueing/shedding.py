@@ -1,42 +1,46 @@
 """Decides which waiting requests are refused, lowest class first. One that found room never comes here."""
 
-from setpoint_gateway.config import GatewayConfig, Waking
+from setpoint_gateway.config import GatewayConfig, PoolConfig, Waking
+from setpoint_gateway.engines.backend import Backend, eligible
+from setpoint_gateway.engines.fleet import Fleet
+from setpoint_gateway.engines.load import spare
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.fair_queue import FairQueue, Lane
-from setpoint_gateway.fleet import Backend, Fleet
-from setpoint_gateway.load import spare
-from setpoint_gateway.patience import LONGEST_WAIT_SECONDS, Patience
-from setpoint_gateway.places import Places
-from setpoint_gateway.ticket import Ticket
+from setpoint_gateway.queueing.fair_queue import FairQueue
+from setpoint_gateway.queueing.fair_share import FairShare
+from setpoint_gateway.queueing.wait_budget import LONGEST_WAIT_SECONDS, WaitBudget
+from setpoint_gateway.ticket import Lane, Ticket
 
 MOST_WAITING, MOST_WAITING_BYTES = 4096, 64 << 20
 _OVERLOAD_SECONDS = 5  # how long after a shed a lane still counts as overloaded
-_SQUEEZE_SECONDS = 1  # and lower classes are turned away
+_LOWER_CLASSES_SECONDS = 1  # and lower classes are turned away
 _ACTIVE_SECONDS = 60
+_ADAPTER_SECONDS = 120  # for a running engine to load one
 
 
 class Shedder:
-    def __init__(self, queue: FairQueue, fleet: Fleet, places: Places) -> None:
-        self.patience = Patience()
+    def __init__(self, queue: FairQueue, fleet: Fleet, shares: FairShare) -> None:
+        self.budget = WaitBudget()
         self.waking: Waking | None = None
         self._queue = queue
         self._fleet = fleet
-        self._places = places
+        self._shares = shares
         self._last_sheds: dict[int, float] = {}  # by rank
 
-    def configure(self, config: GatewayConfig) -> None:
+    def configure(self, config: GatewayConfig | PoolConfig) -> None:
         self.waking = config.waking
-        self.patience.configure(config.targets)
+        self.budget.configure(config.targets)
 
     def judge_arrival(self, lane: Lane, ticket: Ticket, now: float) -> None:
         """Better to say so now than after a wait that can only end the same way."""
-        if not ticket.untried(self._fleet.ready):
+        if not eligible(self._fleet.ready, ticket):
             self._hold_or_refuse(lane, ticket, now)
-        elif any(rank < lane.rank and now - at < _SQUEEZE_SECONDS for rank, at in self._last_sheds.items()):
+        elif any(
+            rank < lane.rank and now - at < _LOWER_CLASSES_SECONDS for rank, at in self._last_sheds.items()
+        ):
             self._refuse(lane, ticket, self._overloaded(lane, ticket, now))
         elif not (lane.is_batch or ticket.found_lane_empty or ticket.tried) and _is_overloaded(lane, now):
             ahead = len(lane.tickets) + sum(spare(each.load) for each in self._fleet.ready if each.load)
-            if lane.seconds_for(ahead, now) > self.patience.under_overload and self._is_wait_to_blame(now):
+            if lane.seconds_for(ahead, now) > self.budget.under_overload and self._is_wait_to_blame(now):
                 self._shed(lane, ticket, now)
         self._keep_within_limits(now)
 
@@ -44,7 +48,7 @@ class Shedder:
         ready, is_wait_to_blame = self._fleet.ready, self._is_wait_to_blame(now)
         for lane in self._queue:
             for ticket in list(lane.tickets):
-                if not ticket.untried(ready):
+                if not eligible(ready, ticket):
                     self._hold_or_refuse(lane, ticket, now)
                 elif self._is_overdue(lane, ticket, now, by_slo=is_wait_to_blame):
                     self._shed(lane, ticket, now)
@@ -53,7 +57,7 @@ class Shedder:
 
     def recall_overdue(self, backend: Backend, now: float) -> None:
         """Takes back the requests that have waited too long inside a full engine."""
-        if not (backend.ready and backend.is_full):
+        if not (backend.ready and backend.is_full) or backend.is_canary:
             return
         for ticket in backend.tickets.values():
             lane, progress, deadline = ticket.lane, ticket.progress, ticket.deadline
@@ -62,11 +66,11 @@ class Shedder:
             if self._is_overdue(lane, ticket, now, by_slo=True) and not deadline.expired():
                 ticket.recall = self._overloaded(lane, ticket, now)
                 deadline.reschedule(0)
-                self._squeeze_below(lane, now)
+                self._shed_lower_classes(lane, now)
 
     def _is_overdue(self, lane: Lane, ticket: Ticket, now: float, *, by_slo: bool) -> bool:
         by_slo = by_slo and not (lane.is_batch or ticket.is_held)
-        return now - ticket.queued_at > (self.patience.limit if by_slo else LONGEST_WAIT_SECONDS)
+        return now - ticket.queued_at > (self.budget.limit if by_slo else LONGEST_WAIT_SECONDS)
 
     def _is_wait_to_blame(self, now: float) -> bool:
         """With places free, one burst that fits them is served, as is anything if the SLO is out of reach."""
@@ -74,11 +78,11 @@ class Shedder:
             return True
         free = sum(each.load.max_num_seqs - each.work().sequences for each in roomy if each.load)
         keeps_coming = any(
-            lane.last_arrival - lane.first.queued_at > self.patience.limit or _is_overloaded(lane, now)
+            lane.last_arrival - lane.first.queued_at > self.budget.limit or _is_overloaded(lane, now)
             for lane in self._queue
             if not lane.is_batch
         )
-        return self.patience.is_slo_in_reach and (keeps_coming or self._queue.length > free)
+        return self.budget.is_slo_in_reach and (keeps_coming or self._queue.length > free)
 
     def _keep_within_limits(self, now: float) -> None:
         queue = self._queue
@@ -89,8 +93,10 @@ class Shedder:
             self._refuse(lane, newest, self._overloaded(lane, newest, now, "so is the gateway's queue"))
 
     def _hold_or_refuse(self, lane: Lane, ticket: Ticket, now: float) -> None:
+        if ticket.adapter and self._fleet.ready and not ticket.tried:
+            self._hold_for_adapter(lane, ticket, ticket.adapter, now)
         # It is held only once, in case it is what brings engines down.
-        if not self.waking or self._fleet.ready or (ticket.is_held and ticket.tried):
+        elif not self.waking or self._fleet.ready or (ticket.is_held and ticket.tried):
             ticket.stranded_at = ticket.stranded_at or now
             if not self._fleet.awaits_newcomer(ticket.stranded_at):
                 self._refuse(lane, ticket, RefusalError(503, "no engine is ready"))
@@ -101,11 +107,18 @@ class Shedder:
             ticket.is_held = True
             ticket.tried.clear()  # the engine that wakes may have the address of the one that left
 
+    def _hold_for_adapter(self, lane: Lane, ticket: Ticket, adapter: str, now: float) -> None:
+        ticket.is_held, ticket.stranded_at = True, ticket.stranded_at or now
+        if self._fleet.has_failed(adapter) or now - ticket.stranded_at > _ADAPTER_SECONDS:
+            ticket.outcome.counted = False  # no knob or replica would mend it
+            message = f"adapter {adapter} isn't loaded; the deployment's status says why"
+            self._refuse(lane, ticket, RefusalError(503, message, code="adapter_not_loaded"))
+
     def _shed(self, lane: Lane, ticket: Ticket, now: float) -> None:
-        self._squeeze_below(lane, now)
+        self._shed_lower_classes(lane, now)
         self._refuse(lane, ticket, self._overloaded(lane, ticket, now))
 
-    def _squeeze_below(self, lane: Lane, now: float) -> None:
+    def _shed_lower_classes(self, lane: Lane, now: float) -> None:
         """No class loses a request while a lower one has any waiting."""
         self._last_sheds[lane.rank] = now
         for lower in self._queue:
@@ -118,7 +131,7 @@ class Shedder:
         lane.last_shed = now
         if self._is_excess(lane, now):
             ticket.outcome.counted = False
-        wait = min(self.patience.limit, lane.seconds_for(len(lane.tickets), now), _ACTIVE_SECONDS)
+        wait = min(self.budget.limit, lane.seconds_for(len(lane.tickets), now), _ACTIVE_SECONDS)
         return RefusalError(503, f"the engines are full, and {why}", code="overloaded", retry_after=wait)
 
     def _is_excess(self, lane: Lane, now: float) -> bool:
@@ -126,7 +139,7 @@ class Shedder:
         since = now - _ACTIVE_SECONDS
         others = (each for each in self._queue.lanes if each is not lane and not each.is_batch)
         is_any_served = any(each.last_arrival > since > each.last_shed for each in others)
-        return is_any_served and self._places.has_share(lane.tenant)
+        return is_any_served and self._shares.has_share(lane.tenant)
 
     def _refuse(self, lane: Lane, ticket: Ticket, refusal: RefusalError) -> None:
         self._queue.remove(lane, ticket)

@@ -3,18 +3,31 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from setpoint_gateway.config import GatewayConfig, PodSelector, pod_url
+from setpoint_gateway.config import CANARY_ANNOTATION, Canary, GatewayConfig, PodSelector, pod_url
 
 logger = logging.getLogger(__name__)
 
-Listener = Callable[[Collection[str]], None]
 _WATCH_SECONDS = 120
+
+
+class EnginePod(NamedTuple):
+    url: str
+    labels: Mapping[str, str]
+    canary_percent: int | None
+
+
+def among(pods: Sequence[EnginePod], labels: Mapping[str, str]) -> tuple[list[str], Canary | None]:
+    """The stable engines that have these labels, and the canary's."""
+    ours = [pod for pod in pods if labels.items() <= pod.labels.items()]
+    canaries = {pod.url: pod.canary_percent for pod in ours if pod.canary_percent}
+    canary = Canary(engines=list(canaries), percent=min(canaries.values())) if canaries else None
+    return [pod.url for pod in ours if not pod.canary_percent], canary
 
 
 class ConfigError(ValueError):
@@ -50,7 +63,7 @@ async def follow_file(path: Path, config: GatewayConfig, tell: Callable[[Gateway
         await asyncio.sleep(0.5)
 
 
-async def follow_pods(selector: PodSelector, tell: Listener) -> None:
+async def follow_pods(selector: PodSelector, tell: Callable[[Sequence[EnginePod]], None]) -> None:
     """While the API server is away, the last list stands. Each new watch starts from a fresh list."""
     from kubernetes.aio import client, config  # slow to import, and not needed without a cluster
 
@@ -62,7 +75,7 @@ async def follow_pods(selector: PodSelector, tell: Listener) -> None:
         while True:
             try:
                 async for pods in _watch(client.CoreV1Api(connection), selector):
-                    tell([pod_url(address, selector.port) for pod in pods if (address := _address(pod))])
+                    tell([engine for pod in pods if (engine := _as_engine(pod, selector.port))])
             except Exception as error:  # whatever broke the watch, serving goes on
                 logger.warning("Watching engine pods failed, and will be retried: %r", error)
             await asyncio.sleep(1)
@@ -79,7 +92,7 @@ async def _watch(api: Any, selector: PodSelector) -> AsyncIterator[Collection[di
         return reply
 
     listing = await (await request()).json()
-    pods = {pod["metadata"]["uid"]: pod for pod in listing["items"]}
+    pods = {pod["metadata"]["uid"]: _slim(pod) for pod in listing["items"]}
     yield pods.values()
     version = listing["metadata"]["resourceVersion"]
     async with await request(watch=True, resource_version=version, timeout_seconds=_WATCH_SECONDS) as events:
@@ -87,13 +100,20 @@ async def _watch(api: Any, selector: PodSelector) -> AsyncIterator[Collection[di
             event = json.loads(line)
             if event["type"] == "ERROR":
                 return
-            pods[event["object"]["metadata"]["uid"]] = event["object"]
+            pods[event["object"]["metadata"]["uid"]] = _slim(event["object"])
             if event["type"] == "DELETED":
                 del pods[event["object"]["metadata"]["uid"]]
             yield pods.values()
 
 
-def _address(pod: dict[str, Any]) -> str | None:
-    status = pod.get("status", {})
-    serving = status.get("phase") == "Running" and "deletionTimestamp" not in pod["metadata"]
-    return status.get("podIP") if serving else None
+def _slim(pod: dict[str, Any]) -> dict[str, Any]:
+    return {"metadata": pod["metadata"] | {"managedFields": None}, "status": pod.get("status", {})}
+
+
+def _as_engine(pod: dict[str, Any], port: int) -> EnginePod | None:
+    metadata, status = pod["metadata"], pod["status"]
+    if status.get("phase") != "Running" or "deletionTimestamp" in metadata or not status.get("podIP"):
+        return None
+    percent = metadata.get("annotations", {}).get(CANARY_ANNOTATION, "")
+    share = min(int(percent), 100) if percent.isdecimal() else None
+    return EnginePod(pod_url(status["podIP"], port), metadata.get("labels", {}), share)

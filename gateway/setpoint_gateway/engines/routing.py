@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from setpoint_gateway.demand import Demand
-from setpoint_gateway.fleet import Backend
+from setpoint_gateway.engines.backend import Backend
 
 # An engine may have this many times the requests of the least busy one, and this many more.
 _MOST_IMBALANCE, _FREE_IMBALANCE = 1.5, 4

@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from setpoint_engine.core.wire import USAGE_COMMENT, OutcomeEnding, Usage
+from setpoint_engine.core.wire import TOKEN_COMMENT, USAGE_COMMENT, OutcomeEnding, Usage
 from setpoint_gateway.demand import BYTES_PER_TOKEN
 from setpoint_gateway.errors import error_body
-from setpoint_gateway.usage import largest, read_usage
+from setpoint_gateway.relay.usage import largest, read_usage
 
 _EVENT_END = b"\n\n"
 _PLAIN_CHUNK = b'data: {"id"'
@@ -58,6 +58,9 @@ class EventReader:
         if self._sends_usage and event.startswith(_PLAIN_CHUNK):
             self.tokens += 1
             return True
+        if event == TOKEN_COMMENT:
+            self.tokens += 1
+            return False
         if event.startswith(USAGE_COMMENT):
             self.usage = Usage.parse(event.removeprefix(USAGE_COMMENT).decode("latin-1"))
             return False
@@ -80,7 +83,7 @@ class EventReader:
         holder = fields.get("response") or fields.get("message") or fields
         self.usage = largest(self.usage, read_usage(holder.get("usage")))
         if kind.endswith((".delta", "block_delta")):
-            self.tokens += _tokens_in(fields.get("delta"))
+            self.tokens += 1 if self._sends_usage else _tokens_in(fields.get("delta"))
         for choice in choices:
             self.tokens += _tokens_in(choice.get("delta") or choice.get("text"))
             self.has_finish_reason |= bool(choice.get("finish_reason"))

@@ -4,20 +4,20 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 import aiohttp
 from aiohttp import web
 
-from setpoint_engine.core.wire import NOT_READY, USAGE_HEADER, OutcomeEnding, Usage
-from setpoint_gateway.client import Stream, send
+from setpoint_engine.core.wire import NOT_READY, USAGE_HEADER, OutcomeEnding, OutcomeRecord, Usage
 from setpoint_gateway.demand import asking_for_usage
-from setpoint_gateway.dispatcher import Dispatcher
+from setpoint_gateway.engines.backend import Backend
 from setpoint_gateway.errors import RefusalError, error_response
-from setpoint_gateway.events import EventReader
-from setpoint_gateway.fleet import Backend
-from setpoint_gateway.link import Link
+from setpoint_gateway.pool import Pool
+from setpoint_gateway.relay.client import Stream, send
+from setpoint_gateway.relay.events import EventReader
+from setpoint_gateway.relay.usage import UsageScanner
 from setpoint_gateway.ticket import Ticket
-from setpoint_gateway.usage import UsageScanner
 
 logger = logging.getLogger(__name__)
 
@@ -30,41 +30,66 @@ _LAST_BYTES_SECONDS = 0.05
 class Exchange:
     """Until the client has been sent a byte, a failure just moves the request to another engine."""
 
-    def __init__(self, request: web.Request, ticket: Ticket, dispatcher: Dispatcher, link: Link) -> None:
+    def __init__(self, request: web.Request, ticket: Ticket) -> None:
         self.body = b""
         self.ending: OutcomeEnding = "abandoned"  # what stands if a hang-up cancels us
         self.usage: Usage | None = None  # the engine's own count, of a whole answer
-        self.retries = 0
-        self._request = request
+        self.engine_keeps_usage = False  # the last one that was tried
+        self.request = request
         self._ticket = ticket
-        self._dispatcher = dispatcher
-        self._link = link
         self._started: web.StreamResponse | None = None
         self._events: EventReader | None = None
+        self._canary_attempt: OutcomeRecord | None = None
 
-    async def run(self) -> web.StreamResponse:
+    async def run(self, pool: Pool) -> web.StreamResponse:
+        self._dispatcher, self._link = pool.dispatcher, pool.link
+        try:
+            return await self._try_engines(pool)
+        finally:
+            # The tuner must hear of a canary's failure, though its client never did.
+            if self._canary_attempt and (self._canary_attempt.ending == "failed" or self.ending == "ok"):
+                pool.outcomes.close(replace(self._canary_attempt, ending="failed"))
+
+    async def _try_engines(self, pool: Pool) -> web.StreamResponse:
+        ticket = self._ticket
         failure: web.StreamResponse | None = None
         while True:
             try:
-                backend = await self._dispatcher.place(self._ticket)
-                self.retries += failure is not None
+                backend = await self._dispatcher.place(ticket)
+                ticket.retries += failure is not None
+                self.engine_keeps_usage = bool(backend.load)
                 response = await self._try(backend)
             except RefusalError as refusal:
-                return self.ended(refusal.response() if failure is None or self._ticket.is_held else failure)
+                return self.ended(refusal.response() if failure is None or ticket.is_held else failure)
             finally:
-                self._dispatcher.release(self._ticket)
+                self._dispatcher.release(ticket)
             if self._started is not None:
                 return self._started
-            if response.status < 500:
+            # What a canary refuses is its own fault if a stable engine takes it.
+            has_second_opinion = backend.is_canary and backend not in pool.fleet.ready
+            if response.status < (400 if has_second_opinion else 500):
                 return self.ended(response)
+            if has_second_opinion:
+                self._note_canary_attempt("failed" if response.status >= 500 else "rejected")
             failure = response
+
+    def _note_canary_attempt(self, ending: OutcomeEnding) -> None:
+        outcome = self._ticket.outcome
+        self._canary_attempt = replace(
+            outcome,
+            id=f"{outcome.id}-canary",
+            client_id=None,
+            end=time.monotonic(),
+            ending=ending,
+            counted=False,
+        )
 
     def ended(self, response: web.StreamResponse) -> web.StreamResponse:
         if response.status < 500:
             self.ending = "ok" if response.status < 400 else "rejected"
         else:
             self.ending = "shed" if response.status == 503 else "failed"
-        response.headers.update(self._own_headers())
+        self._sign(response)
         return response
 
     async def _try(self, backend: Backend) -> web.StreamResponse:
@@ -91,7 +116,7 @@ class Exchange:
         return isinstance(error, aiohttp.ClientConnectionError if can_hold else aiohttp.ClientConnectorError)
 
     async def _forward(self, backend: Backend) -> web.StreamResponse:
-        request, ticket = self._request, self._ticket
+        request, ticket = self.request, self._ticket
         sends_usage = bool(backend.load and backend.load.sends_usage)
         if ticket.demand.usage_options and not sends_usage and request.path.endswith("/completions"):
             asking = self._link.forward(
@@ -177,10 +202,10 @@ class Exchange:
                 raise self._ticket.recall
             self._ticket.deadline = None  # it is too late to recall
             self._started, self.body = response, b""
-            response.headers.update(self._own_headers())
+            self._sign(response)
         if ending:
             self.ending = ending  # now, because a client may hang up the moment it reads this
-        return await send(self._request, response, data, is_last=ending is not None)
+        return await send(self.request, response, data, is_last=ending is not None)
 
     async def _break_off(self, response: web.StreamResponse) -> web.StreamResponse:
         if self.ending != "abandoned":
@@ -189,14 +214,16 @@ class Exchange:
             await self._send(
                 response, self._events.failure("the engine failed in mid-answer"), ending="failed"
             )
-        elif self._request.transport:
+        elif self.request.transport:
             self.ending = "failed"
-            self._request.transport.abort()
+            self.request.transport.abort()
         return response
 
-    def _own_headers(self) -> dict[str, str]:
+    def _sign(self, response: web.StreamResponse) -> None:
         ticket = self._ticket
-        return {"X-Request-Id": ticket.outcome.id} | ticket.tenant.rate_limit_headers(time.monotonic())
+        ticket.status = response.status
+        response.headers["X-Request-Id"] = ticket.outcome.client_id or ticket.outcome.id
+        response.headers.update(ticket.tenant.rate_limit_headers(time.monotonic()))
 
 
 async def _read_to_end(reply: aiohttp.ClientResponse) -> None:

@@ -14,7 +14,7 @@ _LEAST_SHARE = 0.2  # of a target, however slow the engines are
 _OVERLOAD_MARGIN = 0.6
 
 
-class Patience:
+class WaitBudget:
     def __init__(self) -> None:
         self.limit = LONGEST_WAIT_SECONDS  # past this wait, a typical request would miss
         self.under_overload = LONGEST_WAIT_SECONDS  # within this one, nearly every request would not

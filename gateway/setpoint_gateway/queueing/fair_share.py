@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from setpoint_gateway.tenants import Tenant
+from setpoint_gateway.tenancy.tenants import Tenant
 
 
-class Places:
+class FairShare:
     def __init__(self) -> None:
         self._held: Counter[Tenant] = Counter()
 

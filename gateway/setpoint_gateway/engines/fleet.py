@@ -1,22 +1,23 @@
-"""The engines behind the gateway: which are ready, and what each one is working on."""
+"""The engines of one pool, each probed for as long as it is listed or has requests."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
 
 import aiohttp
 from pydantic import TypeAdapter, ValidationError
 
-from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load, Progress
-from setpoint_gateway.link import READINESS_PATHS, Link
-from setpoint_gateway.load import Work, has_room, is_full
-from setpoint_gateway.prefixes import PrefixIndex
-from setpoint_gateway.ticket import Ticket
-from setpoint_gateway.window import Window
+from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load
+from setpoint_gateway.config import Canary
+from setpoint_gateway.engines.backend import Backend
+from setpoint_gateway.engines.canary import Split
+from setpoint_gateway.engines.link import READINESS_PATHS, Link
+from setpoint_gateway.engines.prefixes import MOST_BLOCKS
+from setpoint_gateway.engines.window import Window
 
 logger = logging.getLogger(__name__)
 
@@ -35,107 +36,16 @@ class ProbeTiming:
     urgent_interval: float = 0.05  # while requests wait for room
 
 
-@dataclass(eq=False)
-class Backend:
-    url: str
-    listed: bool = True
-    ready: bool = False
-    is_new: bool = True  # it has yet to be ready
-    asked_at: float = -math.inf  # when its last finished probe was sent
-    readiness_path: str | None = None  # once it has answered on one
-    load: Load | None = None  # None from a server that doesn't tell
-    window: Window | None = None  # in place of the load, where tenants compete
-    prefixes: PrefixIndex = field(default_factory=PrefixIndex)
-    tickets: dict[str, Ticket] = field(default_factory=dict)
-    deadlines: set[asyncio.Timeout] = field(default_factory=set)  # one for each open request
-    _strangers: list[Progress] = field(default_factory=list)  # other gateways' requests
-    _work: dict[float, Work] = field(default_factory=dict)
-
-    def work(self, priority: float = math.inf) -> Work:
-        """Leaves out requests of a worse priority, which would make way."""
-        if priority not in self._work:
-            requests = [*self._strangers, *(each.progress for each in self.tickets.values())]
-            self._work[priority] = Work.of(each for each in requests if each and each.priority <= priority)
-        return self._work[priority]
-
-    @property
-    def is_full(self) -> bool:
-        return self.load is not None and is_full(self.load, self.work())
-
-    def has_room(self, priority: int | None) -> bool:
-        work = self.work(math.inf if priority is None else priority)
-        if self.load:
-            return has_room(self.load, work)
-        return not self.window or work.waiting < self.window.size
-
-    def add(self, ticket: Ticket) -> None:
-        demand = ticket.demand
-        uncached = max(0, ticket.prompt_tokens - self.prefixes.match(demand.blocks))
-        self.prefixes.add(demand.blocks, self.load.kv_tokens if self.load else None)
-        self.tickets[ticket.outcome.id] = ticket
-        ticket.backend, ticket.is_reported = self, False
-        self._note(
-            ticket, Progress(ticket.outcome.id, ticket.priority or 0, demand.sequences, False, uncached, 0)
-        )
-
-    def saw_first_output(self, ticket: Ticket, tokens: int, now: float) -> None:
-        if self.window:
-            seconds, waiting = now - ticket.started_at, self.work().waiting
-            self.window.observe(seconds, ticket.prompt_tokens, tokens, unanswered=waiting)
-        if ticket.progress:
-            self._note(ticket, ticket.progress._replace(is_running=True, prompt_left=0, output_tokens=1))
-
-    def remove(self, ticket: Ticket) -> None:
-        del self.tickets[ticket.outcome.id]
-        ticket.backend = None
-        self._note(ticket, None)
-
-    def hear(self, load: Load | None, ours: Collection[str], now: float) -> None:
-        """`ours` are the requests that it had from us when we asked, some of which have ended since."""
-        self.load = load
-        reported = {each.trace_id: each for each in load.requests} if load else {}
-        for ticket in self.tickets.values():
-            if progress := reported.get(ticket.outcome.id):
-                ticket.is_reported = True
-                if progress.output_tokens:
-                    ticket.saw_output(progress.output_tokens, now)
-                elif ticket.first_token_at:  # the stream is ahead of this report
-                    continue
-                elif not progress.has_started:
-                    ticket.started_at = now
-                ticket.progress = progress
-            elif ticket.is_reported:  # it is done, but for a client that reads slowly
-                ticket.progress = None
-        requests = load.requests if load else []
-        self._strangers = [
-            each for each in requests if each.trace_id not in self.tickets and each.trace_id not in ours
-        ]
-        self._work.clear()
-
-    @asynccontextmanager
-    async def serving(self) -> AsyncIterator[asyncio.Timeout]:
-        """Raises TimeoutError if the engine is found hung meanwhile."""
-        async with asyncio.timeout(None) as deadline:
-            self.deadlines.add(deadline)
-            try:
-                yield deadline
-            finally:
-                self.deadlines.discard(deadline)
-
-    def give_up_requests(self) -> None:
-        for deadline in self.deadlines:
-            if not deadline.expired():
-                deadline.reschedule(0)
-
-    def _note(self, ticket: Ticket, progress: Progress | None) -> None:
-        ticket.progress = progress
-        self._work.clear()
-
-
 class Fleet:
+    MOST_BODY_BYTES = MEDIA_BODY_BYTES
+
     def __init__(self, link: Link, tasks: asyncio.TaskGroup, timing: ProbeTiming) -> None:
         self.closes_engines = False  # to all but gateways
         self.is_contended = False  # by several tenants
+        self.has_adapters = False
+        self.most_prefix_blocks: int | None = None  # over all its engines
+        self.canary_percent = 0.0
+        self.split = Split()
         self.is_urgent = asyncio.Event()  # requests are waiting for news of room
         self.on_news: Callable[[Backend], None] = lambda _: None
         self.is_surveyed = asyncio.Event()  # an engine is ready, or all that were first listed are not
@@ -146,7 +56,20 @@ class Fleet:
 
     @property
     def ready(self) -> list[Backend]:
-        return [backend for backend in self._backends.values() if backend.listed and backend.ready]
+        """Canaries only while there is no other, as when a promoted revision is replacing the last."""
+        stable = [
+            each for each in self._backends.values() if each.listed and each.ready and not each.is_canary
+        ]
+        return stable or self.canaries
+
+    @property
+    def canaries(self) -> list[Backend]:
+        return [each for each in self._backends.values() if each.listed and each.ready and each.is_canary]
+
+    def has_failed(self, adapter: str) -> bool:
+        """To load, on every engine."""
+        failures = [each.adapters is None or each.adapters.get(adapter) == "Failed" for each in self.ready]
+        return bool(failures) and all(failures)
 
     @property
     def occupancy(self) -> float:
@@ -164,13 +87,18 @@ class Fleet:
         """A rollout stops an engine once the kubelet finds its successor ready, which we may not have yet."""
         return any(each.listed and each.is_new and each.asked_at < since for each in self._backends.values())
 
-    def replace(self, urls: Collection[str]) -> None:
+    def replace(self, stable: Collection[str], canary: Canary | None = None) -> None:
         """An engine that leaves the list gets no new requests, and finishes those it has."""
-        for url in set(urls) - self._backends.keys():
+        canaries, self.canary_percent = (canary.engines, canary.percent) if canary else ([], 0)
+        urls = {*stable, *canaries}
+        blocks = self.most_prefix_blocks and self.most_prefix_blocks // max(1, len(urls))
+        for url in urls - self._backends.keys():
             self._backends[url] = Backend(url)
             self._tasks.create_task(self._follow(self._backends[url]))
         for backend in self._backends.values():
             backend.listed = backend.url in urls
+            backend.is_canary = backend.url in canaries if backend.listed else backend.is_canary
+            backend.prefixes.most_blocks = min(blocks or MOST_BLOCKS, MOST_BLOCKS)
         self._note_survey()
 
     def _note_survey(self) -> None:
@@ -226,9 +154,18 @@ class Fleet:
                     backend.window = (backend.window or Window()) if needs_window else None
                     if self.closes_engines and _OPEN_TO_ALL in body:
                         await self._link.close_to_others(backend.url)
+                    await self._read_adapters(backend)
                 return status
         except (aiohttp.ClientError, TimeoutError):
             return None
+
+    async def _read_adapters(self, backend: Backend) -> None:
+        """At once from one that wasn't ready: a new process has none of the last one's."""
+        now = time.monotonic()
+        if self.has_adapters and (
+            not backend.ready or now - backend.adapters_read_at >= self._timing.interval
+        ):
+            backend.adapters, backend.adapters_read_at = await self._link.adapters_of(backend.url), now
 
     async def _ask_if_ready(self, backend: Backend) -> tuple[int, bytes]:
         known, backend.readiness_path = backend.readiness_path, None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from setpoint_gateway.config import GatewayConfig, PriorityClass, TenantConfig, key_digest
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.quota import Quota
+from setpoint_gateway.tenancy.quota import Quota
 
 _LEARNING_RATE = 0.2
 
@@ -19,6 +19,7 @@ class Tenant:
         self.name = name  # empty for everyone, where there are no tenants
         self.weight = 1.0
         self.priority_class = PriorityClass.STANDARD
+        self.models: frozenset[str] | None = None  # None for all
         self.open_requests = 0
         self.tokens = Quota()
         self._requests = Quota()
@@ -28,6 +29,7 @@ class Tenant:
 
     def configure(self, config: TenantConfig, gateways: int, now: float) -> None:
         self.weight, self.priority_class = config.weight, config.priority_class
+        self.models = None if config.models is None else frozenset(config.models)
         self.tokens.set_limit(config.tokens_per_minute and config.tokens_per_minute / gateways, now)
         self._requests.set_limit(config.requests_per_minute and config.requests_per_minute / gateways, now)
         most = config.max_concurrent_requests

@@ -3,13 +3,14 @@
 import asyncio
 import time
 
+from setpoint_gateway.engines.backend import Backend, eligible
+from setpoint_gateway.engines.fleet import Fleet
+from setpoint_gateway.engines.routing import choose
 from setpoint_gateway.errors import RefusalError
-from setpoint_gateway.fair_queue import FairQueue, Lane
-from setpoint_gateway.fleet import Backend, Fleet
-from setpoint_gateway.places import Places
-from setpoint_gateway.routing import choose
-from setpoint_gateway.shedding import Shedder
-from setpoint_gateway.ticket import Ticket
+from setpoint_gateway.queueing.fair_queue import FairQueue
+from setpoint_gateway.queueing.fair_share import FairShare
+from setpoint_gateway.queueing.shedding import Shedder
+from setpoint_gateway.ticket import Lane, Ticket
 
 _SWEEP_SECONDS = 0.05
 _BURST_REQUESTS = 8  # how far ahead of its turn a tenant that holds few places may get
@@ -19,8 +20,9 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self.queue = FairQueue()
         self._fleet = fleet
-        self._places = Places()
-        self.shedder = Shedder(self.queue, fleet, self._places)
+        self._shares = FairShare()
+        self.shedder = Shedder(self.queue, fleet, self._shares)
+        self._placed: dict[Ticket, Backend] = {}
         self._sweeper: asyncio.TimerHandle | None = None
         fleet.on_news = self._hear_from
 
@@ -28,14 +30,14 @@ class Dispatcher:
         """Waits for an engine that it hasn't tried, or raises RefusalError. `release` must follow."""
         now = time.monotonic()
         if not ticket.demand.sequences:
-            while not (backends := ticket.untried(self._fleet.ready)):
+            while not (backends := [each for each in self._fleet.ready if each.url not in ticket.tried]):
                 if not self._fleet.awaits_newcomer(now):
                     raise RefusalError(503, "no engine is ready")
                 await asyncio.sleep(_SWEEP_SECONDS)
             return self._start(ticket, choose(backends, ticket.demand), now)
 
         lane = ticket.lane = ticket.lane or self.queue.lane_of(ticket.tenant)
-        turn: asyncio.Future[Backend | RefusalError] = asyncio.get_running_loop().create_future()
+        turn: asyncio.Future[RefusalError | None] = asyncio.get_running_loop().create_future()
         ticket.turn, ticket.stranded_at = turn, None
         lane.last_arrival = ticket.queued_at = now
         self.queue.push(lane, ticket)
@@ -43,48 +45,55 @@ class Dispatcher:
         if not turn.done():
             self.shedder.judge_arrival(lane, ticket, now)
             self._keep_sweeping()
-        if isinstance(result := await turn, RefusalError):
-            raise result
-        return result
+        if refusal := await turn:
+            raise refusal
+        return self._placed[ticket]
 
     def release(self, ticket: Ticket) -> None:
         """Takes it out of the queue or its engine, whichever it is in."""
         if ticket.lane:
             self.queue.remove(ticket.lane, ticket)
-        if ticket.backend:
-            ticket.backend.remove(ticket)
-            self._places.change(ticket.tenant, -ticket.demand.sequences)
+        if backend := self._placed.pop(ticket, None):
+            backend.remove(ticket)
+            self._shares.change(ticket.tenant, -ticket.demand.sequences)
             self._dispatch(time.monotonic())
 
     def observe_first_output(self, ticket: Ticket, tokens: int, now: float) -> None:
-        if backend := ticket.backend:
+        if backend := self._placed.get(ticket):
             backend.saw_first_output(ticket, tokens, now)
             if backend.window:
                 self._dispatch(now)
 
     def observe_answer(self, ticket: Ticket, now: float) -> None:
-        if ticket.lane and not ticket.lane.is_batch:
+        if ticket.lane and not (ticket.lane.is_batch or ticket.is_on_canary):
             start = ticket.started_at
-            self.shedder.patience.observe((ticket.first_token_at or now) - start, now - start)
+            self.shedder.budget.observe((ticket.first_token_at or now) - start, now - start)
 
     def _dispatch(self, now: float) -> None:
         while self.queue.length and any(self._offer(lane, now) for lane in self.queue):
             pass
 
     def _offer(self, lane: Lane, now: float) -> bool:
-        """Whether the lane's first request left it."""
-        ticket = lane.first
+        """Whether a request left the lane: its first, or else the first whose adapter has loaded."""
+        ready = self._fleet.ready
+        loaded = (each for each in lane.tickets if any(backend.serves(each.adapter) for backend in ready))
+        if not ready or not (ticket := next(loaded, None)):
+            return False
         if ticket.turn is None or ticket.turn.done():  # its client has just hung up
             self.queue.remove(lane, ticket)
             return True
         priority = self._priority(lane, ticket)
-        if not (backends := [each for each in ticket.untried(self._fleet.ready) if each.has_room(priority)]):
+        # Nothing waits for a canary, or a slow one would hold up those behind it.
+        arms = [self._fleet.canaries, ready] if ticket.is_for_canary and not ticket.tried else [ready]
+        roomy = ([each for each in eligible(arm, ticket) if each.has_room(priority)] for arm in arms)
+        if not (backends := next(filter(None, roomy), None)):
             return False
         self.queue.serve(lane, ticket, now)
         ticket.priority = priority
         # Better a free place than one that another request must give up.
         backend = choose([each for each in backends if each.has_room(None)] or backends, ticket.demand)
-        ticket.turn.set_result(self._start(ticket, backend, now))
+        self._start(ticket, backend, now)
+        ticket.turn.set_result(None)
         return True
 
     def _priority(self, lane: Lane, ticket: Ticket) -> int | None:
@@ -94,14 +103,15 @@ class Dispatcher:
         is_modest = (
             ticket.found_lane_empty
             and self.queue.lead_of(lane) <= _BURST_REQUESTS * ticket.charged
-            and self._places.is_within_share(ticket.tenant, ticket.demand.sequences)
+            and self._shares.is_within_share(ticket.tenant, ticket.demand.sequences)
         )
         return 2 * lane.rank + (not is_modest)  # an engine reads the class back from this
 
     def _start(self, ticket: Ticket, backend: Backend, now: float) -> Backend:
         backend.add(ticket)
-        self._places.change(ticket.tenant, ticket.demand.sequences)
-        ticket.tried.append(backend)
+        self._shares.change(ticket.tenant, ticket.demand.sequences)
+        self._placed[ticket] = backend
+        ticket.tried.append(backend.url)
         ticket.outcome.engine, ticket.outcome.dispatch = backend.url, now
         ticket.started_at = now
         return backend

@@ -1,0 +1,76 @@
+"""The routes under /admin. A deployment's token opens its own pool, and no other."""
+
+import asyncio
+import time
+from dataclasses import asdict
+from hmac import compare_digest
+from typing import Any
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from setpoint_engine.core.wire import GATEWAY_HEADER, OutcomeRecord
+from setpoint_gateway.errors import RefusalError
+from setpoint_gateway.pool import Pool, Pools
+
+_MOST_MATCHES = 8  # clients may give one id to many requests
+
+
+class AdminRoutes:
+    def __init__(self, pools: Pools, admin_token: str) -> None:
+        self._pools = pools
+        self._admin_token = admin_token
+        self.routes = [
+            web.get("/admin/health", self._health),
+            web.get("/admin/outcomes", self._read_outcomes),
+            web.get("/admin/requests", self._find_requests),
+        ]
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._opened_by(request)
+        return web.json_response({"status": "ok"})
+
+    async def _read_outcomes(self, request: web.Request) -> web.Response:
+        theirs = (each for each in self._opened_by(request) if _has_token(request, each.config.admin_token))
+        if not (pool := next(theirs, None)):
+            raise RefusalError(400, "outcomes are kept by deployment; give that deployment's token")
+        if not (cursor := request.query.get("cursor", "0")).isdecimal() or len(cursor) > 18:
+            raise RefusalError(400, "cursor must be a whole number of at least 0")
+        return _json(pool.outcomes.report(int(cursor), len(pool.fleet.ready)))
+
+    async def _find_requests(self, request: web.Request) -> web.Response:
+        """Recent ones with this id, ours or their client's, each with its engine's records of it."""
+        wanted = request.query.get("id", "")
+        found = [(pool, each) for pool in self._opened_by(request) for each in pool.outcomes.find(wanted)]
+        newest = sorted(found, key=lambda match: match[1].arrival)[-_MOST_MATCHES:]
+        return _json({"requests": await asyncio.gather(*(_account(*match) for match in newest))})
+
+    def _opened_by(self, request: web.Request) -> list[Pool]:
+        if _has_token(request, self._admin_token):
+            return list(self._pools)
+        if pools := [pool for pool in self._pools if _has_token(request, pool.config.admin_token)]:
+            return pools
+        if not self._admin_token:
+            raise RefusalError(403, "/admin is closed, because SETPOINT_ADMIN_TOKEN is not set")
+        raise RefusalError(401, "/admin needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`")
+
+
+def _has_token(request: web.Request, token: str) -> bool:
+    """Also in our own header, since the API server's proxy keeps Authorization for itself."""
+    given = request.headers.get("Authorization") or f"Bearer {request.headers.get(GATEWAY_HEADER, '')}"
+    return bool(token) and compare_digest(given.encode(errors="replace"), f"Bearer {token}".encode())
+
+
+async def _account(pool: Pool, outcome: OutcomeRecord) -> dict[str, Any]:
+    records = await pool.link.records_of(outcome.engine, outcome.id) if outcome.engine else []
+    return {
+        "deployment": pool.config.name,
+        "now": (now := time.monotonic()),
+        "time": time.time() - (now - outcome.arrival),
+        "outcome": asdict(outcome),
+        "records": records,
+    }
+
+
+def _json(content: object) -> web.Response:
+    return web.Response(body=to_json(content), content_type="application/json")

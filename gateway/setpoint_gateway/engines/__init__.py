@@ -1,0 +1,1 @@
+"""The engines of a pool: finding them, following their load, and choosing one."""

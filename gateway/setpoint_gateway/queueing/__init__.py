@@ -1,0 +1,1 @@
+"""Who waits, who goes next, and who is shed. Start at `dispatcher`."""

@@ -1,0 +1,1 @@
+"""Carries bytes between a client and an engine. Start at `proxy`."""

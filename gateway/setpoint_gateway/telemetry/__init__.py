@@ -1,0 +1,1 @@
+"""What the gateway tells of its requests: metrics, the access log and spans. Never text or keys."""
