@@ -168,7 +168,7 @@ class Gateway:
         ticket.adapter = model if model in pool.config.adapters else None
         ticket.outcome.model = ticket.adapter or pool.config.model
         # So that the engine serves what was allowed, and not its base model or a name that we missed.
-        if not self.pools.only and (demand.is_model_guessed or (ticket.adapter and not demand.model)):
+        if not self.pools.only and (demand.is_model_guessed or not demand.model):
             exchange.body = naming_model(exchange.body, ticket.outcome.model)
         if percent := pool.fleet.canary_percent:
             ticket.is_for_canary = pool.fleet.split.takes(demand.conversation, percent)

@@ -97,13 +97,12 @@ def _with_field(body: bytes, name: bytes, value: bytes) -> bytes:
 
 def _with_guessed_model(demand: Demand, body: bytes) -> Demand:
     """Only where the body has no second guess, at any depth."""
-    demand = replace(demand, is_model_guessed=True)
     names = (match[1] for match in _MODEL.finditer(body))
     first = next(names, None)
     if first is None or any(name != first for name in islice(names, _MOST_SEQUENCES)):
         return demand
     try:
-        return replace(demand, model=json.loads(first))
+        return replace(demand, model=json.loads(first), is_model_guessed=True)
     except ValueError:
         return demand
 
