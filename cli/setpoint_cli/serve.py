@@ -4,7 +4,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal
 
@@ -18,6 +18,7 @@ from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
+from setpoint_engine.server.chat.formats import CALL_FORMATS, THINKING_FORMATS
 from setpoint_engine.server.settings import EngineSettings
 
 DType = Literal["auto", "float32", "bfloat16", "float16", "float", "half"]
@@ -78,6 +79,22 @@ def serve(
     max_model_len: Annotated[
         str | None,
         Option(metavar="TOKENS", help="Most in prompt and answer together, such as 4096 or 4K."),
+    ] = None,
+    tool_call_parser: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help=f"How the model writes calls: {', '.join(CALL_FORMATS)}.",
+            show_default="from its template",
+        ),
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help=f"How it marks its thinking: {', '.join(THINKING_FORMATS)}.",
+            show_default="from its template",
+        ),
     ] = None,
     quantization: Annotated[
         Literal["none", "int8"], Option(help="Round weights to 8 bits as they load. For CPUs.")
@@ -165,6 +182,8 @@ def serve(
         tensor_parallel_size=tensor_parallel_size,
         threads=threads,
         max_model_len=_token_count(max_model_len),
+        tool_call_parser=_one_of(CALL_FORMATS, "--tool-call-parser", tool_call_parser),
+        reasoning_parser=_one_of(THINKING_FORMATS, "--reasoning-parser", reasoning_parser),
         knobs=_knobs_from_environment(capacity) | {knob: value for knob, value in flags if value is not None},
         capacity=capacity,
         admission=admission,
@@ -198,6 +217,14 @@ def _naming_flags() -> Iterator[None]:
     except SettingError as error:
         flags = [f"{knob} is --{knob.attribute.replace('_', '-')}" for knob in Knob if knob in str(error)]
         raise CommandError(f"{error} ({', '.join(flags)})" if flags else str(error)) from None
+
+
+def _one_of(names: Collection[str], flag: str, name: str | None) -> str | None:
+    if name is not None and name not in names:
+        raise CommandError(
+            f"{flag} takes {', '.join(names)}; for {name!r}, set `runtime: vllm` in a manifest"
+        )
+    return name
 
 
 def _token_count(text: str | None) -> int | None:

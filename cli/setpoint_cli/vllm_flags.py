@@ -21,6 +21,9 @@ NEEDLESS = {
     "--disable-log-stats": "statistics are only at /metrics",
     "--enable-prompt-tokens-details": "usage always has them",
     "--disable-custom-all-reduce": "ranks use only NCCL or gloo",
+    "--enable-auto-tool-choice": "a model whose template has tools always takes them",
+    "--exclude-tools-when-tool-choice-none": "they are always left out then",
+    "--enable-tokenizer-info-endpoint": "/tokenizer_info is always there",
 }
 # The same, for flags that take a value.
 _NEEDLESS_SETTINGS = {
@@ -48,7 +51,7 @@ _ADVICE = {
     "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
     "--download-dir": "set HF_HUB_CACHE",
     "--hf-token": "set HF_TOKEN",
-    "--guided-decoding-backend --structured-outputs-config": "remove it; `response_format` always works",
+    "--guided-decoding-backend --structured-outputs-config": "remove it; structured outputs always work",
     "--ssl-keyfile --ssl-certfile --allowed-origins --root-path": "leave that to a proxy in front",
     "--enable-log-requests": "remove it; requests are never logged",
 }
@@ -67,8 +70,7 @@ _MISSING = {
     "--kv-cache-dtype": "the KV cache has the precision of --dtype",
     "--cpu-offload-gb": "weights stay on the device",
     "--enable-lora --lora-modules --max-loras --max-lora-rank": "merge the adapter into the model first",
-    "--enable-auto-tool-choice --tool-call-parser": "there are no tool calls; `response_format` gives JSON",
-    "--reasoning-parser": "reasoning stays in the answer's content",
+    "--tool-parser-plugin --reasoning-parser-plugin": "only the built-in formats are read",
     "--speculative-config --speculative-model --num-speculative-tokens": "there is no speculative decoding",
     "--task --runner --limit-mm-per-prompt": "only text generation is served",
 }

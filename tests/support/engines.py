@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.server.app import build_engine
+from setpoint_engine.server.bodies.generation import CompletionBody
 from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.engine import Engine
-from setpoint_engine.server.job_building import JobBuilder
-from setpoint_engine.server.protocol import CompletionBody
+from setpoint_engine.server.jobs.building import JobBuilder
 from setpoint_engine.server.serve import Server
 from setpoint_engine.server.settings import EngineSettings
 from tests.support.processes import ADMIN_TOKEN, wait_for
@@ -38,7 +38,7 @@ def finish(work):
 
 def submit(engine, caller=None, **fields):
     body = CompletionBody.model_validate({"temperature": 0, "ignore_eos": True} | fields)
-    job = finish(JobBuilder(engine.model, caller=caller or Caller()).completion(body))
+    job = finish(JobBuilder(engine.model, engine.dialect, caller=caller or Caller()).completion(body))
     engine.steps.submit(job.families)
     return job.generations
 

@@ -1,43 +1,68 @@
-"""Holds output to a JSON schema, with llguidance."""
+"""Holds output to a JSON schema or another grammar, with llguidance."""
 
 import json
 import math
 import subprocess
 import sys
 import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from threading import Event
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
-import torch
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
-from setpoint_engine.core.errors import RequestError
 from setpoint_engine.model import schema_trial
+from setpoint_engine.model.schema_trial import Kind
 from setpoint_engine.model.tokenizer import Tokenizer
 
 _POLL_SECONDS = 0.02
 # A matcher keeps every state that a mask has visited, and llguidance doesn't say how many. They grow by
 # about 50 MB for each second that masks take beyond a look-up, so all matchers share a fixed time.
 _LOOK_UP_SECONDS, _GROWTH_SECONDS = 0.00015, 0.4
-_in_use: "WeakSet[Grammar]" = WeakSet()
+_in_use: "WeakSet[CompiledGrammar]" = WeakSet()
+# What to add to eight logits, by the byte of a mask that covers them.
+_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).astype(np.float32)
 
 
-class Grammar:
-    """One request's place in its grammar."""
+class GrammarError(ValueError):
+    """What a client sent can't be enforced."""
 
+
+class Grammar(ABC):
+    """One answer's place in its grammar."""
+
+    @abstractmethod
+    def copy(self) -> "Grammar":
+        """Back at the start."""
+
+    @abstractmethod
+    def allowed_bits(self) -> np.ndarray:
+        """One for each token, lowest first, packed in bytes."""
+
+    @abstractmethod
+    def accept(self, token: int) -> str | None:
+        """Returns what went wrong, if anything."""
+
+    def mask(self, logits: Tensor) -> None:
+        values = logits.numpy()
+        values += _BIASES.take(self.allowed_bits(), axis=0).ravel()[: len(values)]
+
+
+class CompiledGrammar(Grammar):
     def __init__(self, start: LLMatcher, size: int) -> None:
         self.size = size  # in bytes, as compiled
         self._start = start
         self._tokens: list[int] = []
         self._grown_seconds = self._replay_seconds = 0.0
 
-    def copy(self) -> "Grammar":
-        """Back at the start."""
-        return Grammar(self._start, self.size)
+    def copy(self) -> "CompiledGrammar":
+        return CompiledGrammar(self._start, self.size)
 
     @cached_property
     def _matcher(self) -> LLMatcher:
@@ -48,7 +73,6 @@ class Grammar:
         return matcher
 
     def allowed_bits(self) -> np.ndarray:
-        """One for each token, lowest first, packed in bytes."""
         if self._grown_seconds > self._replay_seconds + _GROWTH_SECONDS / max(1, len(_in_use)):
             del self._matcher  # a fresh one has only the states that the tokens so far lead through
         matcher, began = self._matcher, time.thread_time()
@@ -56,63 +80,150 @@ class Grammar:
         self._grown_seconds += max(0, time.thread_time() - began - _LOOK_UP_SECONDS)
         return np.frombuffer(bits, np.uint8)
 
-    def mask(self, logits: Tensor) -> None:
-        allowed = np.unpackbits(self.allowed_bits(), count=len(logits), bitorder="little")
-        logits.masked_fill_(torch.from_numpy(allowed == 0), -math.inf)
-
     def accept(self, token: int) -> str | None:
-        """Returns what went wrong, if anything."""
         self._matcher.consume_token(token)
         self._tokens.append(token)
         return _first_line(self._matcher.get_error()) if self._matcher.is_error() else None
 
 
+class AnyOf(Grammar):
+    """Follows each of several for as long as the answer fits it."""
+
+    def __init__(self, options: Sequence[Grammar]) -> None:
+        self._all = self._options = options
+
+    def copy(self) -> "AnyOf":
+        return AnyOf([each.copy() for each in self._all])
+
+    def allowed_bits(self) -> np.ndarray:
+        return reduce(np.bitwise_or, (each.allowed_bits() for each in self._options))
+
+    def accept(self, token: int) -> str | None:
+        problems = [each.accept(token) for each in self._options]
+        self._options = [each for each, problem in zip(self._options, problems, strict=True) if not problem]
+        return None if self._options else problems[0]
+
+
+class _Exactly(Grammar):
+    """These tokens, after which its user must put another in its place."""
+
+    def __init__(self, tokens: Sequence[int], bits_of: Callable[[Iterable[int]], np.ndarray]) -> None:
+        self._tokens, self._bits_of, self._written = tokens, bits_of, 0
+
+    def copy(self) -> "_Exactly":
+        return _Exactly(self._tokens, self._bits_of)
+
+    def allowed_bits(self) -> np.ndarray:
+        return self._bits_of(self._tokens[self._written : self._written + 1])
+
+    def accept(self, token: int) -> str | None:
+        self._written += 1
+        return None if token in self._tokens[self._written - 1 : self._written] else "another token was due"
+
+
+class _Always(Grammar):
+    def __init__(self, bits: np.ndarray) -> None:
+        self._bits = bits
+
+    def copy(self) -> "_Always":
+        return self
+
+    def allowed_bits(self) -> np.ndarray:
+        return self._bits
+
+    def accept(self, token: int) -> None:
+        return None
+
+
+class _SpellingOut:
+    """Encodes the text that a grammar forces. llguidance would make "</s>" in an enum a token it forbids."""
+
+    def __init__(self, whole: LLTokenizer) -> None:
+        self._whole = whole
+        self.eos_token_id, self.bos_token_id = whole.eos_token, None
+        self.tokens = [whole.decode_bytes([token]) for token in range(whole.vocab_size)]
+        self.special_token_ids = list(filter(whole.is_special_token, range(whole.vocab_size)))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return [each for token in self._whole.tokenize_bytes(text) for each in self._spelled(token)]
+
+    def _spelled(self, token: int) -> list[int]:
+        is_special = self._whole.is_special_token(token)
+        return self._whole.greedy_tokenize(self.tokens[token].decode()) if is_special else [token]
+
+
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
+        self._vocab_size = max(vocab_size, tokenizer.size)
         self._eos_token_ids = eos_token_ids
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
-        return LLTokenizer(
-            self._tokenizer.serialised(),
-            n_vocab=max(self._vocab_size, self._tokenizer.size),
-            eos_token=sorted(self._eos_token_ids) or None,
-        )
+        ends = sorted(self._eos_token_ids) or None
+        whole = LLTokenizer(self._tokenizer.serialised(), n_vocab=self._vocab_size, eos_token=ends, slices=[])
+        return LLTokenizer(TokenizerWrapper(_SpellingOut(whole)), eos_token=ends)
 
-    def compile(self, schema: str, *, strict: bool = False, abandoned: Event | None = None) -> Grammar:
+    def compile(
+        self, text: str, *, kind: Kind = "json", strict: bool = False, abandoned: Event | None = None
+    ) -> CompiledGrammar:
         """Slow, so it is for a worker thread, not for the step. Setting `abandoned` cuts it short."""
+        return self._compiled(*_try_apart(kind, text, strict, abandoned or Event()))
+
+    def compile_calls(
+        self, tools: str, lay_out: Callable[[Mapping[str, str]], str], abandoned: Event | None = None
+    ) -> CompiledGrammar:
+        """`tools` is JSON: by name, a function's schema and whether to pass over what can't be enforced.
+
+        `lay_out` writes the Lark grammar around each function's rule for its arguments.
+        """
+        rules, size = _try_apart("tools", tools, True, abandoned or Event())
+        return self._compiled(lay_out(rules), size)
+
+    def spell(self, text: str) -> list[int]:
+        """Tokens that come to just that text, to move a grammar past it."""
+        return self._vocabulary.greedy_tokenize(text)
+
+    def exactly(self, tokens: Sequence[int]) -> Grammar:
+        return _Exactly(tokens, self._bits_of)
+
+    @cached_property
+    def unending(self) -> Grammar:
+        return _Always(~self._bits_of(self._eos_token_ids))
+
+    def _compiled(self, grammar: str, size: int) -> CompiledGrammar:
         try:
-            narrowed, size = _try_apart(schema, strict, abandoned or Event())
-            return Grammar(schema_trial.compile_schema(narrowed, self._vocabulary), size)
+            return CompiledGrammar(schema_trial.compile_grammar(grammar, self._vocabulary), size)
         except ValueError as error:
-            raise RequestError(
-                f"response_format can't be used: {_first_line(str(error))}", "response_format"
-            ) from None
+            raise GrammarError(_first_line(str(error))) from None
+
+    def _bits_of(self, tokens: Iterable[int]) -> np.ndarray:
+        allowed = np.zeros(-(-self._vocab_size // 32) * 32, bool)  # llguidance fills whole words
+        allowed[[token for token in tokens if token < self._vocab_size]] = True
+        return np.packbits(allowed, bitorder="little")
 
 
-def _try_apart(schema: str, strict: bool, abandoned: Event) -> tuple[str, int]:
-    command = [sys.executable, "-P", "-m", schema_trial.__name__, *[schema_trial.STRICT_FLAG] * strict]
+def _try_apart(kind: Kind, text: str, strict: bool, abandoned: Event) -> tuple[Any, int]:
+    command = [sys.executable, "-P", "-m", schema_trial.__name__, kind, *[schema_trial.STRICT_FLAG] * strict]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
     ) as trial:
         assert trial.stdin
         with suppress(BrokenPipeError):  # not by `communicate`, which stops writing once it has timed out
-            trial.stdin.write(schema.encode())
+            trial.stdin.write(text.encode())
         output = None
         while output is None:
             if abandoned.is_set():
                 trial.kill()
-                raise ValueError("its request was abandoned")
+                raise GrammarError("its request was abandoned")
             with suppress(subprocess.TimeoutExpired):
                 output, _ = trial.communicate(timeout=_POLL_SECONDS)
     if not (whole_lines := output.split(b"\n")[:-1]):
         limits = f"{schema_trial.CPU_SECONDS} s and {schema_trial.MEMORY_BYTES >> 20} MiB"
-        raise ValueError(f"its schema is too deep, or takes more than {limits} to compile")
+        raise GrammarError(f"its schema is too deep, or takes more than {limits} to compile")
     if "problem" in (report := json.loads(whole_lines[-1])):
-        raise ValueError(report["problem"])
-    return report["schema"], report["bytes"]
+        raise GrammarError(_first_line(report["problem"]))
+    return report["grammar"], report["bytes"]
 
 
 def _first_line(message: str) -> str:

@@ -1,4 +1,4 @@
-"""Narrows and compiles the JSON schema on stdin, as a process of its own, and prints how that went.
+"""Narrows and compiles the schema or grammar on stdin, as a process of its own, and prints how that went.
 
 A few kilobytes of schema can cost llguidance gigabytes, or overflow its stack. Here that kills only us.
 """
@@ -8,17 +8,23 @@ import re
 import resource
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any, Literal
 
 import psutil
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from setpoint_engine.model.schema_narrowing import Schema, narrow, walk
+
+Kind = Literal["json", "regex", "choice", "grammar", "tools"]
 
 CPU_SECONDS, MEMORY_BYTES = 3, 64 << 20
 STRICT_FLAG = "--strict"
 # Smaller than the engine's stacks, so that what passes here can't overflow there.
 _STACK_BYTES = 1 << 20
+# Free whitespace would let a weak model pad its answer until it runs out of tokens.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # By a word of llguidance's reason: what a client can do about it.
 _WAYS_ROUND = {
     "oneOf": "its oneOf has members that may overlap; use anyOf, or give each member a tag with const",
@@ -28,12 +34,8 @@ _WAYS_ROUND = {
 }
 
 
-def compile_schema(schema: str, vocabulary: LLTokenizer) -> LLMatcher:
+def compile_grammar(grammar: str, vocabulary: LLTokenizer) -> LLMatcher:
     """Raises ValueError with llguidance's reason."""
-    # Free whitespace would let a weak model pad its answer until it runs out of tokens.
-    grammar = LLMatcher.grammar_from_json_schema(
-        schema, defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    )
     matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # where a schema past llguidance's own work limits shows itself
     if matcher.is_error():
@@ -41,22 +43,64 @@ def compile_schema(schema: str, vocabulary: LLTokenizer) -> LLMatcher:
     return matcher
 
 
-def _report() -> None:
+def compile_schema(schema: str, vocabulary: LLTokenizer) -> LLMatcher:
+    return compile_grammar(LLMatcher.grammar_from_json_schema(schema, defaults=_LAYOUT), vocabulary)
+
+
+def _report(kind: str) -> None:
     """Each line is a better answer than the last, in case a limit ends us before the best."""
-    schema, vocabulary = json.load(sys.stdin.buffer), LLTokenizer("byte")
+    text, vocabulary = sys.stdin.buffer.read().decode(), LLTokenizer("byte")
+    compile_schema("{}", vocabulary)  # so that the library's own pages aren't taken for the grammar's
+    schemas: Mapping[str, Schema] = {}  # by what an error is to call each
+    rules: dict[str, str] = {}
+    try:
+        if kind == "tools":
+            arguments = {name: _arguments(*tool) for name, tool in json.loads(text).items()}
+            schemas = {f"in {name}, ": schema for name, schema in arguments.items()}
+            rules = {name: f"%json {json.dumps(schema)}" for name, schema in arguments.items()}
+            grammar = "start: " + " | ".join(f"{json.dumps(name)} {rule}" for name, rule in rules.items())
+        elif kind == "json":
+            schemas = {"": _narrowed(json.loads(text), strict=STRICT_FLAG in sys.argv)}
+            grammar = LLMatcher.grammar_from_json_schema(json.dumps(schemas[""]), defaults=_LAYOUT)
+        else:
+            grammar = grammar_from(kind, text)  # type: ignore[arg-type]
+        before = psutil.Process().memory_info().rss
+        _held = compile_grammar(grammar, vocabulary)
+    except ValueError as error:
+        _say(problem=_explained(str(error)) if schemas else _first_line(str(error)))
+        _name_the_fault(schemas, vocabulary)
+    else:
+        _say(grammar=rules or grammar, bytes=max(0, psutil.Process().memory_info().rss - before))
+
+
+def _narrowed(schema: Schema, *, strict: bool) -> Schema:
     # What is malformed is left as it is, for llguidance to name.
     with suppress(TypeError, AttributeError, re.error, RecursionError):
-        narrow(schema, strict=STRICT_FLAG in sys.argv)
-    compile_schema("{}", vocabulary)  # so that the library's own pages aren't taken for the grammar's
-    text, before = json.dumps(schema), psutil.Process().memory_info().rss
-    try:
-        _held = compile_schema(text, vocabulary)
-    except ValueError as error:
-        _say(problem=_explained(str(error)))
-        if place := _place_of(str(error), schema, vocabulary):
-            _say(problem=f"at {place}, {_explained(str(error))}")
-    else:
-        _say(schema=text, bytes=max(0, psutil.Process().memory_info().rss - before))
+        narrow(schema, strict=strict)
+    return schema
+
+
+def _arguments(parameters: Schema, is_lenient: bool) -> Schema:
+    """A function takes no argument that it doesn't list, unless it says so."""
+    if not parameters or (parameters.get("properties") == {} and not parameters.get("required")):
+        parameters.setdefault("additionalProperties", False)
+    options = _LAYOUT | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+    schema = _narrowed(parameters | {"type": "object"}, strict=True)
+    for _, node in walk(schema) if is_lenient else ():
+        if re.search(r"\(\?<?[=!]", str(node.get("pattern"))):  # a look-around, which even so is an error
+            del node["pattern"]
+    return schema | {"x-guidance": options}
+
+
+def _name_the_fault(schemas: Mapping[str, Schema], vocabulary: LLTokenizer) -> None:
+    for whose, schema in schemas.items():
+        try:
+            compile_schema(json.dumps(schema), vocabulary)
+        except ValueError as error:
+            _say(problem=whose + _explained(str(error)))
+            if place := _place_of(str(error), schema, vocabulary):
+                _say(problem=f"{whose}at {place}, {_explained(str(error))}")
+            return
 
 
 def _place_of(reason: str, root: Schema, vocabulary: LLTokenizer) -> str | None:
@@ -97,4 +141,4 @@ if __name__ == "__main__":
         with suppress(ValueError):  # a limit that this OS doesn't have, or one that is already lower
             resource.setrlimit(kind, (limit, limit))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_report).start()
+    threading.Thread(target=_report, args=[sys.argv[1]]).start()

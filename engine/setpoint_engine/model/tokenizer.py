@@ -8,6 +8,8 @@ import tokenizers
 
 from setpoint_engine.model.description import Description
 
+# No token spans it, and it comes to none itself. Unicode keeps these two for a program's own use.
+TOKEN_BREAK = "\ufdd0\ufdd1"
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -18,6 +20,7 @@ class Tokenizer:
         self._backend = backend
         self._byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         self._added = backend.get_added_tokens_decoder()
+        self.added_tokens: dict[str, int] = {each.content: token for token, each in self._added.items()}
         self.size: int = backend.get_vocab_size()
         self.longest_token = max(map(len, backend.get_vocab()))
 
@@ -31,6 +34,20 @@ class Tokenizer:
         # The batch call releases Python's lock; the single one would hold up the step.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
+
+    def encode_with_breaks(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Where a `TOKEN_BREAK` stands inside an added token, that is spelled out as ordinary text."""
+        first, *others = text.split(TOKEN_BREAK)
+        tokens = self.encode(first, add_special_tokens=add_special_tokens)
+        if others:
+            # Led by an added token, a piece doesn't get the space that SentencePiece puts at a text's start.
+            lead = min(self.added_tokens, key=self.added_tokens.__getitem__, default="")
+            skipped = len(self.encode(lead, add_special_tokens=False))
+            pieces = self._backend.encode_batch_fast(
+                [lead + each for each in others], add_special_tokens=False
+            )
+            tokens += (token for piece in pieces for token in piece.ids[skipped:])
+        return tokens
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)

@@ -13,12 +13,12 @@ from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.host import read_host_limits
 from setpoint_engine.model.loading import load_model
 from setpoint_engine.model.sizing import build_runner, plan_memory
-from setpoint_engine.server.admin_routes import AdminRoutes
-from setpoint_engine.server.auth import BearerAuth
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import HANDLED, respond_to_error
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.openai_routes import OpenAiRoutes
+from setpoint_engine.server.routes.admin import AdminRoutes
+from setpoint_engine.server.routes.auth import BearerAuth
+from setpoint_engine.server.routes.openai import OpenAiRoutes
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import StepLoop
 from setpoint_engine.server.yielding import YieldingScheduler

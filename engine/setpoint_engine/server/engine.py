@@ -22,15 +22,16 @@ from setpoint_engine.core.records import (
 from setpoint_engine.core.wire import NOT_READY, Load, Usage
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.server.caller import Caller
+from setpoint_engine.server.chat.dialect import recognise
 from setpoint_engine.server.errors import ApiError
-from setpoint_engine.server.job import Job
+from setpoint_engine.server.jobs.grammars import GrammarCache
+from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.schemas import Schemas
 from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.sharing.visits import Visits
+from setpoint_engine.server.sharing.workers import Workers
 from setpoint_engine.server.step_loop import Results, StepLoop
-from setpoint_engine.server.visits import Visits
-from setpoint_engine.server.workers import Workers
 
 _WORKER_THREADS = 2
 # For bodies, and again for jobs. On a CPU they come out of what the memory plan sets aside for serving.
@@ -50,7 +51,11 @@ class Engine:
         on_gpu = model.shards.local.device.has_own_memory
         self.visits = Visits(_REQUEST_BYTES_BESIDE_A_GPU if on_gpu else _REQUEST_BYTES)
         self.workers = Workers(_WORKER_THREADS, self.visits.presence)
-        self.schemas = Schemas(model.grammars, self.workers, self.visits.presence)
+        parsers = (settings.tool_call_parser, settings.reasoning_parser)
+        self.dialect = recognise(model.chat_template, model.tokenizer, *parsers)
+        self.grammars = GrammarCache(
+            model.grammars, self.dialect, self.workers, self.visits.presence, metrics
+        )
         self.draining = False
         self.gateway_only = settings.gateway_only
         self._instance = uuid.uuid4().hex

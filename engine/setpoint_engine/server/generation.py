@@ -8,6 +8,7 @@ from setpoint_engine.core.request import Request
 from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.model.sampling import Sampler, Token
 from setpoint_engine.server.caller import Caller
+from setpoint_engine.server.chat.reader import CallPiece, Phase, Reader, Reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,8 @@ class Delta:
     ending: Ending | None = None
     detail: str | int | None = None  # the stop string or token, or the error
     is_models_fault: bool = False
+    reasoning: str = ""  # it comes before the text, and calls come after
+    calls: Sequence[CallPiece] = ()
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class Generation:
     sampler: Sampler
     detokenizer: Detokenizer
     stop_strings: StopStrings
+    reader: Reader | None = None  # where an answer may hold more than its text
     keeps_stop_token: bool = False
     eos_token_ids: frozenset[int] = frozenset()
     caller: Caller = field(default_factory=Caller)
@@ -39,6 +43,7 @@ class Generation:
     first_scheduled: float | None = None
     token_times: list[float] = field(default_factory=list)
     output_tokens: int = 0
+    reasoning_tokens: int = 0
 
     def add(self, token: Token, now: float) -> Delta:
         self.output_tokens += 1
@@ -46,25 +51,45 @@ class Generation:
         request, params = self.request, self.sampler.params
         stopped = token.id in params.stop_token_ids
         last = stopped or request.output_length >= request.max_tokens
+        read = self._read(None if stopped and not self.keeps_stop_token else token.id, last)
 
-        text = "" if stopped and not self.keeps_stop_token else self.detokenizer.push(token.id)
-        if last:
-            text += self.detokenizer.flush()
-        text = self.stop_strings.push(text, may_stop=request.output_length >= params.min_tokens)
-        if self.stop_strings.matched:
-            return Delta(request.id, text, token, "stop", self.stop_strings.matched)
-        if not last:
-            return Delta(request.id, text, token)
-        text += self.stop_strings.flush()
-        if not stopped:
-            return Delta(request.id, text, token, "length")
-        return Delta(request.id, text, token, "stop", None if token.id in self.eos_token_ids else token.id)
+        # Stop strings bear on the text alone, so that none cuts a thought or a call short.
+        text = self.stop_strings.push(read.text, may_stop=request.output_length >= params.min_tokens)
+        if matched := self.stop_strings.matched:
+            return Delta(request.id, text, token, "stop", matched, reasoning=read.reasoning)
+        if last or read.calls:
+            text += self.stop_strings.flush()
+        ending, detail = self._ending(token.id, stopped) if last else (None, None)
+        return Delta(request.id, text, token, ending, detail, reasoning=read.reasoning, calls=read.calls)
+
+    def _read(self, token: int | None, is_last: bool) -> Reading:
+        reader, detokenizer = self.reader, self.detokenizer
+        if token is None:
+            text = ""
+        elif reader and (sign := reader.expected.dialect.signs.get(token)):
+            text = detokenizer.flush() + sign
+        else:
+            text = detokenizer.push(token)
+        if is_last:
+            text += detokenizer.flush()
+        if not reader:
+            return Reading(text=text)
+        was_thinking = reader.phase is Phase.THINKING
+        reading = reader.read(text, is_last=is_last)
+        self.reasoning_tokens += was_thinking or reader.phase is Phase.THINKING
+        return reading
+
+    def _ending(self, token: int, stopped: bool) -> tuple[Ending, int | None]:
+        if not stopped or (self.reader and self.reader.is_within_a_call):
+            return "length", None
+        return "stop", None if token in self.eos_token_ids else token
 
     def release(self) -> None:
         """Once it has ended, since its job may go on for a thousand more choices."""
         self.request.tokens.clear()
         self.request.block_hashes.clear()
         del self.token_times[1:]
+        self.reader = None
         self.sampler.release()
 
     def record(self, ending: Ending, now: float, revision: int) -> RequestRecord:

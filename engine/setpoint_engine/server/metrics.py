@@ -51,6 +51,7 @@ class Metrics:
         self._ended = self._counters("vllm:request_success", "Ended.", "finished_reason", get_args(Ending))
 
         self._refused = counter("setpoint_requests_refused", "Requests refused because the queue was full.")
+        self._compiles = counter("setpoint_grammar_compiles", "Schemas and tool lists that were compiled.")
         self._kv_waste = gauge("setpoint_kv_cache_waste_ratio", "Share of held KV slots with no token.")
         self._occupancy = histogram("setpoint_batch_occupancy_ratio", "Of maxNumSeqs.", _SHARE_BUCKETS)
         self._budget_use = histogram("setpoint_budget_use_ratio", "Of maxNumBatchedTokens.", _SHARE_BUCKETS)
@@ -82,6 +83,10 @@ class Metrics:
 
     def observe_refusal(self) -> None:
         self._refused.inc()
+        self.mark_changed()
+
+    def observe_compile(self) -> None:
+        self._compiles.inc()
         self.mark_changed()
 
     def observe_scheduler(self, scheduler: Scheduler) -> None:

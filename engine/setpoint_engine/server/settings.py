@@ -18,6 +18,8 @@ class EngineSettings:
     tensor_parallel_size: int = 1
     threads: int | None = None
     max_model_len: int | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
 
     knobs: dict[Knob, float | None] = field(default_factory=dict)
     capacity: Capacity = field(default_factory=Capacity)

@@ -15,7 +15,6 @@ import pytest
 from llguidance import LLTokenizer
 from pydantic import UUID4, BaseModel, Field, StringConstraints, create_model
 
-from setpoint_engine.core.errors import RequestError
 from setpoint_engine.model import grammar
 from setpoint_engine.model.schema_narrowing import narrow
 from setpoint_engine.model.schema_trial import compile_schema
@@ -205,5 +204,5 @@ def test_a_matcher_that_has_grown_is_replaced_without_losing_its_place(compiler,
 )
 def test_what_cannot_be_honoured_is_named_with_a_way_round(compiler, part, advice):
     schema = having(fine=FLAG, outer=having(culprit=part)) | {"$defs": {"Number": {"type": "number"}}}
-    with pytest.raises(RequestError, match=f"at properties.outer.properties.culprit, .*{advice}"):
+    with pytest.raises(grammar.GrammarError, match=f"at properties.outer.properties.culprit, .*{advice}"):
         compiler.compile(json.dumps(schema))

@@ -4,7 +4,10 @@ import math
 
 import pytest
 
-from setpoint_engine.server.protocol import MAX_BODY_BYTES, ChatBody, CompletionBody
+from setpoint_engine.server.bodies.chat import ChatBody
+from setpoint_engine.server.bodies.generation import CompletionBody
+from setpoint_engine.server.bodies.limits import MAX_BODY_BYTES
+from setpoint_engine.server.bodies.responses import ResponsesBody
 from tests.support.checkpoints import VOCAB
 from tests.support.engines import Gate, serving
 
@@ -72,7 +75,8 @@ def test_a_wrong_field_is_named_with_what_is_allowed(server, fields, message):
             {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
             "image_url is not",
         ),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "chat template has no tools"),
+        ({"functions": [{"name": "f"}]}, "functions is not supported; use tools"),
         ({"top_logprobs": 2}, "needs logprobs"),
     ],
 )
@@ -140,8 +144,10 @@ def test_odd_values_in_every_field_leave_a_running_stream_unharmed(tiny_model):
         routes = {
             "/v1/completions": (CompletionBody, {"prompt": "Hi"}),
             "/v1/chat/completions": (ChatBody, {"messages": HELLO}),
+            "/v1/responses": (ResponsesBody, {"input": "Hi"}),
         }
         for path, (kind, valid) in routes.items():
+            short = {"max_output_tokens" if kind is ResponsesBody else "max_tokens": 2}
             for field in kind.model_fields:
                 with server.openai.completions.create(
                     model="tiny",
@@ -152,7 +158,7 @@ def test_odd_values_in_every_field_leave_a_running_stream_unharmed(tiny_model):
                     extra_body={"ignore_eos": True},
                 ) as stream:
                     for value in ODD_VALUES:
-                        response = server.call("POST", path, valid | {"max_tokens": 2, field: value})
+                        response = server.call("POST", path, valid | short | {field: value})
                         assert response.status in (200, 400, 404), (field, value, response.text)
                     assert "".join(chunk.choices[0].text for chunk in stream) == expected
         assert server.call("GET", "/health").status == 200

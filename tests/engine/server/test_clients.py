@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
-from setpoint_engine.server.protocol import ChatBody
+from setpoint_engine.server.bodies.chat import ChatBody
 from tests.support.engines import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -69,11 +69,13 @@ def test_what_cannot_change_an_answer_is_ignored(server):
 def test_reasoning_reaches_a_template_that_has_a_use_for_it():
     turn = {"role": "assistant", "content": "Hi", "reasoning_content": "Greet."}
     body = ChatBody.model_validate({"messages": [turn], "reasoning_effort": "none"})
-    assert body.messages[0].for_template() == turn
+    assert body.messages[0].for_template() == turn | {"reasoning": "Greet."}
     assert body.template_variables().items() >= {"reasoning_effort": "none", "enable_thinking": False}.items()
 
 
-@pytest.mark.parametrize("field", [{"tool_calls": [{"id": "1"}]}, {"audio": {"id": "1"}}, {"prefix": True}])
+@pytest.mark.parametrize(
+    "field", [{"function_call": {"name": "f"}}, {"audio": {"id": "1"}}, {"prefix": True}]
+)
 def test_what_would_change_a_turn_is_refused_by_name(server, field):
     response = chat(server, messages=[*HELLO, {"role": "assistant", "content": "Hi"} | field])
     assert (response.status, f"messages.1.{next(iter(field))} is not" in response.text) == (400, True)

@@ -10,8 +10,9 @@ import pytest
 
 from setpoint_engine.core.wire import USAGE_HEADER, Usage
 from setpoint_engine.model import grammar
-from setpoint_engine.server import answer, job
-from setpoint_engine.server.protocol import MAX_LOGPROB_ENTRIES
+from setpoint_engine.server.answers import answer
+from setpoint_engine.server.bodies.limits import MAX_LOGPROB_ENTRIES
+from setpoint_engine.server.jobs import job
 from tests.support.engines import Gate, serving
 from tests.support.processes import ADMIN_TOKEN, wait_for
 
@@ -57,7 +58,7 @@ def held_to(constant):
     ids=["empty parts", "an ignored field", "after escapes"],
 )
 def test_a_body_of_many_parts_is_refused_unbuilt_and_charged(server, monkeypatch, fields, message):
-    monkeypatch.delattr("setpoint_engine.server.parsing.from_json")
+    monkeypatch.delattr("setpoint_engine.server.bodies.parsing.from_json")
     body = json.dumps(fields, separators=(",", ":")).encode()
     response = server.call("POST", CHAT, body, headers=sent_by("other"))
     assert (response.status, message in response.text) == (400, True)

@@ -10,9 +10,10 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request, Stage
-from setpoint_engine.server import presence, workers
+from setpoint_engine.server import presence
 from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.gate import Gate
+from setpoint_engine.server.sharing import workers
+from setpoint_engine.server.sharing.gate import Gate
 from setpoint_engine.server.yielding import YieldingScheduler
 from tests.support.engines import make_engine, output_of, run_until_idle, submit
 

@@ -2,28 +2,32 @@
 
 import sys
 from dataclasses import dataclass, field, replace
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.request import Request
 from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
-from setpoint_engine.model.grammar import Grammar
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.sampling import Sampler, SamplingParams
+from setpoint_engine.server.bodies.chat import ChatBody
+from setpoint_engine.server.bodies.generation import CompletionBody, GenerationBody
+from setpoint_engine.server.bodies.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES, MAX_PROMPT_TOKENS
 from setpoint_engine.server.caller import Caller
+from setpoint_engine.server.chat.dialect import Dialect
+from setpoint_engine.server.chat.history import render
+from setpoint_engine.server.chat.reader import Expected
+from setpoint_engine.server.chat.steering import Grammars, expectation, steered_reader
 from setpoint_engine.server.generation import Generation
-from setpoint_engine.server.job import Job
-from setpoint_engine.server.prompts import check_length, checked_ids, encode_conversation, encode_prompt
-from setpoint_engine.server.protocol import (
-    MAX_CHOICES,
-    MAX_LOGPROB_ENTRIES,
-    MAX_PROMPT_TOKENS,
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
+from setpoint_engine.server.jobs.job import Job
+from setpoint_engine.server.jobs.prompts import (
+    Truncation,
+    check_length,
+    checked_ids,
+    encode_conversation,
+    encode_prompt,
 )
-from setpoint_engine.server.workers import Work
+from setpoint_engine.server.sharing.workers import Work
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -33,42 +37,51 @@ _request_ids = count()
 @dataclass(frozen=True)
 class JobBuilder:
     model: LoadedModel
+    dialect: Dialect
+    grammars: Grammars = field(default_factory=Grammars)
     trace_id: str = ""
     arrival: float = 0.0
     caller: Caller = field(default_factory=Caller)
 
-    def completion(self, body: CompletionBody, grammar: Grammar | None = None) -> Work[Job]:
+    def completion(self, body: CompletionBody) -> Work[Job]:
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise RequestError(f"prompts times n must be at most {MAX_CHOICES}", "prompt")
         prompts, tokens, special = [], 0, body.add_special_tokens
+        truncation = Truncation.asked_by(body, self.model.max_model_len)
         for prompt in body.prompt:
-            prompts.append((yield from encode_prompt(self.model, prompt, add_special_tokens=special)))
+            prompts.append(
+                (yield from encode_prompt(self.model, prompt, truncation, add_special_tokens=special))
+            )
             _check_prompt_tokens(tokens := tokens + len(prompts[-1]), body.n)
             yield
         scores_prompt = body.echo and body.logprobs is not None
         params = replace(self._params(body), logprobs=body.logprobs, scores_prompt=scores_prompt)
         max_tokens = _COMPLETION_TOKENS if body.asked_tokens is None else body.asked_tokens
         # Echo alone needs a step all the same. Its one token is left out of the response.
-        return (yield from self._job(body, prompts, params, grammar, max(max_tokens, body.echo)))
+        return (yield from self._job(body, prompts, params, max(max_tokens, body.echo)))
 
-    def chat(self, body: ChatBody, grammar: Grammar | None = None) -> Work[Job]:
+    def chat(self, body: ChatBody) -> Work[Job]:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         params = replace(self._params(body), logprobs=body.top_logprobs if body.logprobs else None)
-        prompt = yield from encode_conversation(self.model, body, self.model.max_model_len)
+        truncation = Truncation.asked_by(body, most := self.model.max_model_len)
+        text = yield from render(self.model.chat_template, self.dialect, body)
+        yield
+        prompt = yield from encode_conversation(self.model, body, text, most, truncation)
         check_length(self.model, len(prompt), "messages")
         _check_prompt_tokens(len(prompt), body.n)
         default = self.model.generation.max_new_tokens or self.model.max_model_len
         max_tokens = default if body.asked_tokens is None else body.asked_tokens
-        return (yield from self._job(body, [prompt], params, grammar, max_tokens))
+        expected = expectation(self.model, self.dialect, body, text)
+        return (yield from self._job(body, [prompt], params, max_tokens, expected))
 
     def _job(
         self,
         body: GenerationBody,
         prompts: list[list[int]],
         params: SamplingParams,
-        grammar: Grammar | None,
         max_tokens: int,
+        expected: Expected | None = None,
     ) -> Work[Job]:
         if max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
@@ -85,19 +98,21 @@ class JobBuilder:
 
         families: list[list[Generation]] = []
         for prompt in prompts:
-            leader = Sampler(params, prompt, grammar)
+            leader = Sampler(params, prompt, None if expected else self.grammars.answer)
             families.append([])
-            for sampler in chain([leader], map(leader.sibling, range(1, body.n))):
+            for sampler in [leader, *map(leader.sibling, range(1, body.n))]:
                 reads_cache = not (params.scores_prompt and sampler is leader)
                 families[-1].append(self._generation(body, prompt, max_tokens, sampler, reads_cache))
+                if expected:
+                    families[-1][-1].reader = steered_reader(self.model, expected, self.grammars, sampler)
                 yield
         return Job(families, length_gives_way=is_default, counts_output=body.asked_tokens != 0)
 
     def _generation(
         self, body: GenerationBody, prompt: list[int], max_tokens: int, sampler: Sampler, reads_cache: bool
     ) -> Generation:
-        # A completion goes on from its prompt's text; a chat answer starts afresh.
-        after = prompt if isinstance(body, CompletionBody) else []
+        # A completion goes on from its prompt's text; a new turn starts afresh.
+        after = [] if isinstance(body, ChatBody) and not body.continue_final_message else prompt
         return Generation(
             Request(
                 next(_request_ids),

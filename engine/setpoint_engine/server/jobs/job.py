@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 from setpoint_engine.core.request import Stage
 from setpoint_engine.core.wire import Progress, Usage
+from setpoint_engine.server.bodies.limits import MAX_UNSENT_BYTES
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.generation import Delta, Generation
-from setpoint_engine.server.protocol import MAX_UNSENT_BYTES
-from setpoint_engine.server.transcript import Transcript, delta_bytes
+from setpoint_engine.server.jobs.transcript import Transcript, delta_bytes
 
 # For estimates: a choice's objects, a prompt token in a choice's list and its hashes, and a token's text.
 _CHOICE_BYTES, _PROMPT_TOKEN_BYTES, _TEXT_BYTES = 8 << 10, 12, 8
+_READ_TEXT_BYTES = 32  # a token of a thought or a call
 
 
 class Job:
@@ -42,7 +43,8 @@ class Job:
     def footprint(self) -> int:
         """The most bytes that it should come to hold. One choice's output is small beside its KV blocks."""
         each_token = delta_bytes(self.params.logprobs or 0)
-        output = sum(each.request.max_tokens for each in self.generations[1:]) * (each_token + _TEXT_BYTES)
+        each_text = _READ_TEXT_BYTES if self.generations[0].reader else _TEXT_BYTES
+        output = sum(each.request.max_tokens for each in self.generations[1:]) * (each_token + each_text)
         return (
             len(self.generations) * _CHOICE_BYTES
             + self.prompt_tokens * _PROMPT_TOKEN_BYTES * (1 + len(self.families[0]))
@@ -61,6 +63,10 @@ class Job:
             sum(each.cached_tokens or 0 for each in prompts),
             sum(each.output_tokens for each in self.generations) * self.counts_output,
         )
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(each.reasoning_tokens for each in self.generations)
 
     def progress(self) -> Progress:
         requests = [each.request for each in self.generations]

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.gate import Gate
 from setpoint_engine.server.presence import Presence
+from setpoint_engine.server.sharing.gate import Gate
 
 T = TypeVar("T")
 Work = Generator[None, None, T]  # it yields wherever it can be set aside

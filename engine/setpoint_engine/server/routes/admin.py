@@ -6,10 +6,10 @@ from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.lease import Lease, query_number
-from setpoint_engine.server.auth import is_from_gateway
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
-from setpoint_engine.server.parsing import read_json
+from setpoint_engine.server.routes.auth import is_from_gateway
+from setpoint_engine.server.routes.receiving import read_json
 
 
 class AdminRoutes:

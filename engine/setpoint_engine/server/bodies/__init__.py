@@ -1,0 +1,1 @@
+"""What clients send: each API's body, and its limits."""

@@ -1,0 +1,106 @@
+"""Puts the right grammar on a sampler as its answer moves from thinking to text to calls.
+
+Free text and thinking have none, so they cost what they would without tools.
+"""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from setpoint_engine.model.grammar import AnyOf, CompiledGrammar, Grammar
+from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.model.sampling import Sampler
+from setpoint_engine.server.bodies.chat import ChatBody
+from setpoint_engine.server.chat.dialect import Dialect
+from setpoint_engine.server.chat.reader import Expected, Phase, Reader
+
+
+@dataclass(frozen=True)
+class Grammars:
+    answer: CompiledGrammar | None = None
+    calls: CompiledGrammar | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(each.size for each in (self.answer, self.calls) if each)
+
+
+def expectation(model: LoadedModel, dialect: Dialect, body: ChatBody, prompt: str) -> Expected | None:
+    """None if all of an answer is its text."""
+    functions = [each.name for each in body.callable_functions()]
+    if not functions and not dialect.thinking:
+        return None
+    hidden = (tag for tag, token in dialect.tag_tokens.items() if model.tokenizer.is_hidden(token))
+    return Expected(
+        dialect,
+        _first_phase(dialect, body, prompt),
+        functions,
+        must_call=body.tool_choice.mode == "required",
+        is_structured=bool(body.structures()),
+        hidden_tags=frozenset(hidden if body.skip_special_tokens else ()),
+    )
+
+
+def _first_phase(dialect: Dialect, body: ChatBody, prompt: str) -> Phase:
+    """Some templates open the thinking themselves, and some close it to turn it off."""
+    if not dialect.thinking:
+        return Phase.LEAD
+    opening, closing = dialect.thinking
+    if body.continue_final_message and (begun := (body.messages[-1].content or "").strip()):
+        return Phase.THINKING if begun.startswith(opening) and closing not in begun else Phase.LEAD
+    if (end := prompt.rstrip()).endswith(opening):
+        return Phase.THINKING
+    return Phase.LEAD if end.endswith(closing) else Phase.MAY_THINK
+
+
+def steered_reader(model: LoadedModel, expected: Expected, grammars: Grammars, sampler: Sampler) -> Reader:
+    steering = GrammarSteering(model, expected, grammars, sampler)
+    steering.begin()
+    return Reader(expected, steering)
+
+
+class GrammarSteering:
+    def __init__(self, model: LoadedModel, expected: Expected, grammars: Grammars, sampler: Sampler) -> None:
+        self._model = model
+        self._expected = expected
+        self._sampler = sampler
+        self._calls = grammars.calls
+        # What binds an answer from its first token. With tools beside a structure, it may be either.
+        either = (
+            [grammars.calls] if expected.must_call else [grammars.answer, grammars.answer and grammars.calls]
+        )
+        self._beginnings = [each for each in either if each]
+
+    def begin(self) -> None:
+        if self._expected.phase is Phase.THINKING:
+            self.think()
+        elif self._beginnings:
+            options: list[Grammar] = [each.copy() for each in self._beginnings]
+            if self._expected.phase is Phase.MAY_THINK and (thinking := self._expected.dialect.thinking):
+                opening = self._model.tokenizer.encode(thinking.opening, add_special_tokens=False)
+                options.append(self._model.grammars.exactly(opening))
+            self._sampler.grammar = AnyOf(options)
+
+    def think(self) -> None:
+        """A model that owes a structure or a call may not end before it."""
+        self._sampler.grammar = self._model.grammars.unending if self._beginnings else None
+
+    def answer(self, written: str) -> bool:
+        if not self._beginnings:
+            return True
+        begun = [each for start in self._beginnings if (each := self._after(start, written))]
+        self._sampler.grammar = AnyOf(begun or [each.copy() for each in self._beginnings])
+        return bool(begun)
+
+    def call(self, written: str) -> bool:
+        if grammar := self._calls and self._after(self._calls, written):
+            self._sampler.grammar = grammar
+        return bool(grammar)
+
+    def _after(self, start: CompiledGrammar, written: str) -> CompiledGrammar | None:
+        token_of = {sign: token for token, sign in self._expected.dialect.signs.items()}
+        tokens: list[int] = []
+        for tag, letters in groupby(written, token_of.get):
+            text = "".join(letters)
+            tokens += self._model.grammars.spell(text) if tag is None else [tag] * len(text)
+        grammar = start.copy()
+        return None if any(map(grammar.accept, tokens)) else grammar
