@@ -32,7 +32,9 @@ def decode_attention(device, scale):
     )
     cache = torch.randn(len(blocks), *shape.block_shape(BLOCK_SIZE), **on_device)
     qkv = torch.randn(sequences, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_dim, **on_device)
-    seconds = _seconds(device.capture(lambda: attention(qkv, cache[:, 0], batch, None)), device, scale)
+    seconds = _seconds(
+        device.capture(lambda: attention(qkv, cache[:, 0], batch, None, shape.head_dim**-0.5)), device, scale
+    )
     read = sequences * context * 2 * shape.num_kv_heads * shape.head_dim * DTYPE.itemsize
     return _share(f"{sequences} contexts of {context} tokens", read, seconds, device, 0.8)
 

@@ -51,6 +51,10 @@ class SchedulerConfig:
     runtime: Runtime = Runtime.SETPOINT
     schedules_ahead: bool = False  # a step is planned while the one before it runs
     chunks_lone_prompts: bool = True
+    window: int | None = None  # the most positions that a token sees, if every layer has a limit
+    # In each layer of a mixture of experts. A step reads only those in use, which the twin prices.
+    experts: int = 0
+    experts_per_token: int = 0
 
     def check(self, knobs: Knobs) -> None:
         self.capacity.check(knobs)

@@ -18,8 +18,9 @@ class KVCache:
         self._blocks_for = config.memory.blocks_for
 
     def try_admit(self, request: Request, plan: StepPlan) -> bool:
-        hits = self._prefix_hits(request)
-        fresh = self._blocks_for(self._tokens_to_fit(request)) - len(hits)
+        skipped = request.first_block  # it was swapped out, less the blocks behind its window
+        hits = [] if skipped else self._prefix_hits(request)
+        fresh = self._blocks_for(self._tokens_to_fit(request)) - len(hits) - skipped
         revived = sum(self.pool.references(block) == 0 for block in hits)
         # An empty pool takes any request: each one fitted when it was accepted.
         if self.pool.used and self.pool.used + fresh + revived > self.pool.limit:
@@ -28,14 +29,15 @@ class KVCache:
         for block in hits:
             self.pool.share(block)
         reserved = self._blocks_for(self._tokens_to_reserve(request))
-        request.blocks = hits + [self.pool.allocate() for _ in range(reserved - len(hits))]
+        held = hits + [self.pool.allocate() for _ in range(reserved - len(hits) - skipped)]
+        request.blocks = held[-1:] * skipped + held
         request.block_ceiling = max(self.pool.limit, self._blocks_for(request.most_kv_tokens))
-        plan.swap_in += list(zip(request.swapped_blocks, request.blocks, strict=False))[len(hits) :]
+        plan.swap_in += list(zip(request.swapped_blocks, held, strict=False))[len(hits) :]
         self._drop_swapped(request)
         request.computed = max(request.computed, len(hits) * self._block_size)
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
-        self.publish(request, since=len(hits) * self._block_size)
+        self.publish(request, since=(skipped + len(hits)) * self._block_size)
         return True
 
     def try_grow(self, request: Request) -> bool:
@@ -52,7 +54,8 @@ class KVCache:
                 self.pool.publish(request.blocks[index], self._hash(request, index))
 
     def preempt(self, request: Request, plan: StepPlan) -> None:
-        written = request.blocks[: self._blocks_for(request.computed)]
+        first = request.first_block
+        written = request.blocks[first : self._blocks_for(request.computed)]
         # Blocks that others hold will still be there, so recomputing wouldn't pay for them.
         shared = sum(self.pool.references(block) > 1 for block in written)
         fits = 0 < len(written) <= self.swap_pool.limit - self.swap_pool.used
@@ -60,6 +63,7 @@ class KVCache:
         swaps = fits and self._config.swap.prefers_swap(blocks=len(written), tokens=lost)
         self.free(request)
         if swaps:
+            request.first_block = first
             request.swapped_blocks = [self.swap_pool.allocate() for _ in written]
             plan.swap_out += zip(written, request.swapped_blocks, strict=True)
             plan.preempted_by_swap += 1
@@ -69,9 +73,9 @@ class KVCache:
 
     def free(self, request: Request) -> None:
         # Tail first, so that eviction takes the end of a prefix before its start.
-        for block in reversed(request.blocks):
+        for block in reversed(request.blocks[request.first_block :]):
             self.pool.release(block)
-        request.blocks = []
+        request.blocks, request.first_block = [], 0
         self._drop_swapped(request)
 
     def _tokens_to_fit(self, request: Request) -> int:
@@ -108,6 +112,6 @@ class KVCache:
         return hashes[index]
 
 
-def cache_scope(salt: str, family: int | None) -> bytes:
+def cache_scope(salt: str, family: int | None, adapter: int = 0) -> bytes:
     """The root of a hash chain. With a `family`, only that request's siblings can match it."""
-    return blake2b(f"{family}:{salt}".encode(errors="surrogatepass"), digest_size=16).digest()
+    return blake2b(f"{family}:{adapter}:{salt}".encode(errors="surrogatepass"), digest_size=16).digest()

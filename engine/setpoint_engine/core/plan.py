@@ -15,6 +15,7 @@ class Chunk:
     start: int
     blocks: Sequence[int]
     samples: bool  # it reaches the last known token, so the next one is drawn
+    adapter: int = 0
 
     @property
     def end(self) -> int:

@@ -26,6 +26,9 @@ class RequestRecord:
     latency: float
     ending: Ending
     revision: int | None  # of the knobs; None if they changed while it was open
+    queued: float | None = None  # seconds from arrival to the first step that ran it
+    preemptions: int = 0
+    lease: str | None = None  # the trial that was in force while it was open
 
 
 @dataclass(frozen=True, slots=True)

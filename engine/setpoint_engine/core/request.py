@@ -37,6 +37,8 @@ class Request:
     block_hashes: list[bytes] = field(default_factory=list)
     cache_scope: bytes | None = None  # the root of its hash chain; None keeps it out of the cache
     block_ceiling: int = 0  # the pool's size when it was admitted, so that a later cut lets it finish
+    first_block: int = 0  # places in `blocks` before this are behind the window, and only repeat a later one
+    adapter: int = 0  # the id of its LoRA adapter; 0 for the base model
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

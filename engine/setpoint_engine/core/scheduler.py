@@ -15,6 +15,7 @@ from setpoint_engine.core.kv import KVCache, cache_scope
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.core.request import Request, Stage
 from setpoint_engine.core.waiting import WaitingQueue
+from setpoint_engine.core.windowed import WindowedKVCache
 
 # Long prompts halve the room until this share of the budget is left, so a few advance at once, not dozens.
 SMALLEST_SPLIT = 1 / 8
@@ -25,7 +26,8 @@ class Scheduler:
         config.check(knobs)
         self.config = config
         self.knobs = knobs
-        self.kv = KVCache(config, config.memory.blocks(knobs))
+        blocks = config.memory.blocks(knobs)
+        self.kv = WindowedKVCache(config, blocks, config.window) if config.window else KVCache(config, blocks)
         self.running: list[Request] = []  # best rank first
         self._stepping = self.running  # those that each step looks at: all, unless a subclass lets some coast
         self._waiting = WaitingQueue()
@@ -51,7 +53,7 @@ class Scheduler:
         for request in (leader, *siblings):
             if self.config.prefix_caching or siblings:
                 request.cache_scope = cache_scope(
-                    request.cache_salt, None if self.config.prefix_caching else leader.id
+                    request.cache_salt, None if self.config.prefix_caching else leader.id, request.adapter
                 )
             request.arrival_order = next(self._arrivals)
             request.stage = Stage.HELD
@@ -195,8 +197,9 @@ class Scheduler:
         request.last_step = self._step
         if request.most_computed > start:
             plan.recomputed_tokens += min(end, request.most_computed) - start
+        samples = end == len(request.tokens)
         plan.chunks.append(
-            Chunk(request.id, request.tokens[start:end], start, request.blocks, end == len(request.tokens))
+            Chunk(request.id, request.tokens[start:end], start, request.blocks, samples, request.adapter)
         )
 
     def _enqueue(self, request: Request) -> None:

@@ -1,21 +1,43 @@
-"""The decoder on native CPU kernels. KV keeps its dtype, weights do unless `int8`, and sums are float32."""
+"""The operations on native CPU kernels. KV keeps its dtype, and sums are float32."""
 
+import ctypes
+import logging
 import weakref
+from collections.abc import Sequence
+from typing import Any, assert_never
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from setpoint_engine.kernels.interface import DecoderShape, DecoderWeights, FlatBatch, LayerWeights
-from setpoint_engine.kernels.library import DTYPE_CODES, Layer, Library, Linear, Model, Step, SumOverRanks
-from setpoint_engine.kernels.packing import Format, Packed, pack, pack_gated
+from setpoint_engine.kernels import library as native
+from setpoint_engine.kernels.interface import DecoderShape, FlatBatch
+from setpoint_engine.kernels.library import Epilogue, Kind, Library
+from setpoint_engine.kernels.operations import (
+    Activation,
+    Add,
+    Attention,
+    Experts,
+    Gated,
+    Linear,
+    Norm,
+    Operation,
+    Program,
+)
+from setpoint_engine.kernels.packing import Joining, Packer, gate_beside_up, side_by_side
 from setpoint_engine.kernels.ranks import ALONE, Ranks
+from setpoint_engine.kernels.weights import AdapterWeights, Quantized, Weight, widened
+
+logger = logging.getLogger(__name__)
+
+_GATES = {Activation.SILU: Epilogue.GATE_BY_SILU, Activation.GELU_TANH: Epilogue.GATE_BY_GELU}
 
 
 class CpuDecoder:
     def __init__(
         self,
         shape: DecoderShape,
-        weights: DecoderWeights,
+        program: Program,
         library: Library,
         threads: int,
         ranks: Ranks = ALONE,
@@ -23,27 +45,29 @@ class CpuDecoder:
         int8: bool = False,
     ) -> None:
         self.description = f"cpu ({library.name}{', int8 weights' if int8 else ''})"
-        self._ranks = ranks
-        self._format = Format(library.lanes, library.int8_group if int8 else None, library.pairs_bfloat16)
         self._shape = shape
         self._library = library
-        self._referenced: list[Tensor | Packed] = []  # native code holds their addresses
-        self._embedding = self._linear(pack(weights.embedding, self._format))
-        head = self._embedding if weights.head is None else self._linear(pack(weights.head, self._format))
-        self._model = Model(
-            layers=(Layer * shape.num_layers)(*map(self._layer, weights.layers)),
-            final_norm=self._floats(weights.final_norm),
-            rotations=self._floats(weights.rotations),
+        self._ranks = ranks
+        self._embedding_scale = program.embedding_scale
+        self._recording = recording = _Recording(shape, program.dtype, Packer(library), ranks, int8)
+        self._embedding = recording.matrix([program.embedding])
+        head = recording.matrix([program.head]) if program.head else self._embedding
+        for operation in program.operations:
+            recording.add(operation)
+        self._model = native.Model(
+            operations=_array(native.Operation, recording.operations),
+            final_norm=recording.packer.floats(program.final_norm),
             head=head,
-            dtype=DTYPE_CODES[weights.embedding.dtype],
+            num_operations=len(recording.operations),
+            cache_format=native.FLOAT_FORMATS[program.dtype],
             num_layers=shape.num_layers,
             hidden_size=shape.hidden_size,
             num_heads=shape.num_heads,
             num_kv_heads=shape.num_kv_heads,
             head_dim=shape.head_dim,
-            rank=ranks.rank,
             norm_eps=shape.norm_eps,
         )
+        self._adapters: dict[int, tuple[ctypes.Array[native.LowRank], Packer]] = {}
         self._pool = library.open_pool(threads)
         # Not at exit: joining the workers there would wait for a step that is stuck.
         weakref.finalize(self, library.close_pool, self._pool).atexit = False
@@ -52,12 +76,26 @@ class CpuDecoder:
     def layers_run(self) -> int:
         return int(self._model.layers_run)
 
+    def attach(self, adapter: int, weights: AdapterWeights) -> None:
+        parts, packer = (native.LowRank * self._model.num_operations)(), Packer(self._library)
+        for index, projections in self._recording.projections.items():
+            low_ranks = [weight.adapted_by(weights) for weight in projections]
+            if any(low_ranks):
+                parts[index].shrink = packer.pack([each.shrink for each in low_ranks if each])
+                for place, (weight, each) in enumerate(zip(projections, low_ranks, strict=True)):
+                    expand = packer.pack([each.expand]) if each else native.Matrix(outputs=weight.outputs)
+                    parts[index].expand[place] = expand
+        self._adapters[adapter] = parts, packer
+
+    def detach(self, adapter: int) -> None:
+        del self._adapters[adapter]
+
     def forward(self, batch: FlatBatch, cache: Tensor) -> Tensor:
         hidden = self._ranks.embed(self._embed, self._shape.vocab_size, batch.token_ids)
-        workspace = torch.empty(len(hidden), self._shape.activations_per_token, dtype=torch.float32)
-        step = Step(
+        if self._embedding_scale != 1:
+            hidden *= self._embedding_scale
+        step = native.Step(
             hidden=hidden.data_ptr(),
-            workspace=workspace.data_ptr(),
             cache=cache.data_ptr(),
             positions=batch.positions.data_ptr(),
             sequence_of=batch.sequence_of.data_ptr(),
@@ -68,18 +106,21 @@ class CpuDecoder:
             sequences=len(batch.query_starts) - 1,
             block_size=cache.shape[-1] // self._shape.head_dim,
         )
+        if any(adapters := batch.adapters.tolist()):
+            addresses = [each and ctypes.addressof(self._adapters[each][0]) for each in adapters]
+            step.adapters = _array(ctypes.c_void_p, addresses)
         failures: list[Exception] = []
 
-        def sum_over_ranks() -> bool:
+        def sum_over_ranks(partial: Any) -> bool:
             try:
-                self._ranks.sum(hidden)
+                self._ranks.sum(torch.from_numpy(np.ctypeslib.as_array(partial, hidden.shape)))
             except Exception as error:  # it can't be raised through native code
                 failures.append(error)
             return not failures
 
         if self._ranks.size > 1:
-            step.sum_over_ranks = SumOverRanks(sum_over_ranks)
-        self._library.forward(self._pool, self._model, step)
+            step.sum_over_ranks = native.SumOverRanks(sum_over_ranks)
+        self._library.run_operations(self._pool, self._model, step)
         if failures:
             raise failures[0]
         return hidden
@@ -95,31 +136,88 @@ class CpuDecoder:
         if ids.min() < 0 or ids.max() >= self._shape.vocab_size:  # native code would read what isn't its own
             raise IndexError("a token id is outside the vocabulary")
         hidden = torch.empty(len(ids), self._shape.hidden_size, dtype=torch.float32)
-        self._library.embed(self._model, self._embedding, token_ids.data_ptr(), len(ids), hidden.data_ptr())
+        self._library.embed(self._embedding, token_ids.data_ptr(), len(ids), hidden.data_ptr())
         return hidden
 
-    def _layer(self, weights: LayerWeights) -> Layer:
-        return Layer(
-            attention_norm=self._floats(weights.attention_norm),
-            mlp_norm=self._floats(weights.mlp_norm),
-            query_norm=self._floats(weights.query_norm),
-            key_norm=self._floats(weights.key_norm),
-            qkv=self._linear(pack(weights.qkv, self._format), weights.qkv_bias),
-            out=self._linear(pack(weights.out, self._format), weights.out_bias),
-            gate_up=self._linear(pack_gated(weights.gate, weights.up, self._format)),
-            down=self._linear(pack(weights.down, self._format)),
-            window=weights.window or 0,
+
+class _Recording:
+    """A program as native/decoder.cpp reads it, with its weights packed."""
+
+    def __init__(
+        self, shape: DecoderShape, dtype: torch.dtype, packer: Packer, ranks: Ranks, int8: bool
+    ) -> None:
+        self.packer = packer
+        self.operations: list[native.Operation] = []
+        self.projections: dict[int, Sequence[Weight]] = {}  # by their place among the operations
+        self._shape, self._dtype, self._ranks, self._int8 = shape, dtype, ranks, int8
+        self._rotations: list[Tensor] = []  # layers share them, so they stay where they are
+
+    def add(self, operation: Operation) -> None:
+        if isinstance(operation, Linear | Gated):
+            self.projections[len(self.operations)] = operation.weights
+        match operation:
+            case Norm(weight):
+                self._append(Kind.NORM, vector=self.packer.floats(weight))
+            case Linear(weights, bias, is_partial):
+                self._append(
+                    Kind.LINEAR, is_partial, matrix=self.matrix(weights), vector=self.packer.floats(bias)
+                )
+            case Gated(gate, up, activation):
+                self._append(
+                    Kind.LINEAR, matrix=self.matrix([gate, up], gate_beside_up), epilogue=_GATES[activation]
+                )
+            case Attention():
+                scale = operation.scale_for(self._shape.head_dim)
+                self._append(Kind.ATTENTION, attention=self._attention(operation), scale=scale)
+            case Experts():
+                experts, epilogue = self._experts(operation), _GATES[operation.activation]
+                self._append(Kind.EXPERTS, True, experts=experts, epilogue=epilogue)
+            case Add(scale):
+                last = self.operations[-1]
+                if (last.kind, last.epilogue) == (Kind.LINEAR, Epilogue.STORE):  # it can add as it goes
+                    last.epilogue, last.scale = Epilogue.ADD_TO_RESIDUAL, scale
+                else:
+                    self._append(Kind.ADD, scale=scale)
+            case _:
+                assert_never(operation)
+
+    def matrix(self, weights: Sequence[Weight], join: Joining = side_by_side) -> native.Matrix:
+        parts = [weight.read() for weight in weights]
+        if any(isinstance(part, Quantized) and not all(map(part.is_like, parts)) for part in parts):
+            names = " and ".join(weight.name for weight in weights)
+            logger.warning("%s run as one matrix, but aren't quantized alike, so they are widened.", names)
+            parts = [widened(part, self._dtype) for part in parts]
+        return self.packer.pack(parts, join, rounds=self._int8)
+
+    def _append(self, kind: Kind, is_partial: bool = False, **fields: object) -> None:
+        self.operations.append(native.Operation(kind=kind, **fields))
+        if is_partial and self._ranks.size > 1:
+            self._append(Kind.SUM_OVER_RANKS)
+
+    def _attention(self, attention: Attention) -> native.Attention:
+        self._rotations.append(attention.rotations.contiguous())
+        query_norm, key_norm = (None, None) if attention.head_norms is None else attention.head_norms
+        return native.Attention(
+            rotations=self._rotations[-1].data_ptr(),
+            query_norm=self.packer.floats(query_norm),
+            key_norm=self.packer.floats(key_norm),
+            layer=attention.layer,
+            rotated_dims=attention.rotations.shape[1],
+            window=attention.window or 0,
         )
 
-    def _linear(self, weight: Packed, bias: Tensor | None = None) -> Linear:
-        self._referenced.append(weight)
-        scales = None if weight.scales is None else weight.scales.data_ptr()
-        return Linear(weight.panels.data_ptr(), scales, self._floats(bias), weight.inputs, weight.outputs)
+    def _experts(self, routed: Experts) -> native.Experts:
+        experts = routed.experts
+        return native.Experts(
+            router=self.packer.pack([routed.router.read()]),  # never rounded: it is small, and decides much
+            gate_up=_array(
+                native.Matrix, [self.matrix([each.gate, each.up], gate_beside_up) for each in experts]
+            ),
+            down=_array(native.Matrix, [self.matrix([each.down]) for each in experts]),
+            per_token=routed.per_token,
+            normalizes=routed.normalizes,
+        )
 
-    def _floats(self, tensor: Tensor | None) -> int | None:
-        if tensor is None:
-            return None
-        # A copy, because a view would keep the whole checkpoint file mapped.
-        floats = tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        self._referenced.append(floats)
-        return floats.data_ptr()
+
+def _array(kind: Any, items: Sequence[object]) -> Any:
+    return (kind * len(items))(*items)

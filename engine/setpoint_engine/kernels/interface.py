@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from setpoint_engine.kernels.weights import AdapterWeights
+
 # Vector loads may run this far past the last block. The lanes are discarded, but the memory must exist.
 CACHE_SLACK_BYTES = 256
 
@@ -23,6 +25,9 @@ class DecoderShape:
     num_kv_heads: int
     head_dim: int
     norm_eps: float
+    experts: int = 0  # in a layer that has any
+    experts_per_token: int = 0
+    expert_size: int = 0
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
         """One KV block, contiguous across layers so that it can be swapped or given back whole.
@@ -34,34 +39,10 @@ class DecoderShape:
 
     @property
     def activations_per_token(self) -> int:
-        """A layer's normed input, QKV, attention output and gated MLP state."""
+        """A layer's normed input, QKV, attention output and gated MLP state, and those of its experts."""
         heads = 2 * self.num_heads + 2 * self.num_kv_heads
-        return self.hidden_size + heads * self.head_dim + self.intermediate_size
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    attention_norm: Tensor  # [hidden]
-    qkv: Tensor  # [(heads + 2 * kv_heads) * head_dim, hidden]
-    out: Tensor  # [hidden, heads * head_dim]
-    mlp_norm: Tensor  # [hidden]
-    gate: Tensor  # [intermediate, hidden]
-    up: Tensor  # [intermediate, hidden]
-    down: Tensor  # [hidden, intermediate]
-    qkv_bias: Tensor | None = None
-    out_bias: Tensor | None = None
-    query_norm: Tensor | None = None  # [head_dim]
-    key_norm: Tensor | None = None  # [head_dim]
-    window: int | None = None  # how many positions a token sees, itself included
-
-
-@dataclass(frozen=True)
-class DecoderWeights:
-    embedding: Tensor  # [vocab, hidden]
-    layers: Iterable[LayerWeights]  # read once, so that loading holds one unpacked layer at a time
-    final_norm: Tensor  # [hidden]
-    head: Tensor | None  # [vocab, hidden]; None when tied to the embedding
-    rotations: Tensor  # [positions, head_dim] in float32: RoPE's cosines, then its sines
+        routed = self.experts + self.experts_per_token * (2 * self.hidden_size + self.expert_size)
+        return self.hidden_size + heads * self.head_dim + self.intermediate_size + routed
 
 
 @dataclass(frozen=True)
@@ -71,6 +52,7 @@ class Span:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
+    adapter: int = 0  # 0 for the base model
 
 
 @dataclass(frozen=True)
@@ -83,6 +65,7 @@ class FlatBatch:
     query_starts: Tensor  # [sequences + 1], offsets into the tokens
     block_starts: Tensor  # [sequences + 1], offsets into `blocks`
     blocks: Tensor  # every sequence's block table
+    adapters: Tensor  # [sequences]
 
     def __reduce__(self) -> tuple[object, ...]:
         """Every step sends one to each other rank, and arrays pickle many times faster than tensors."""
@@ -104,11 +87,12 @@ class FlatBatch:
             query_starts=flat(accumulate((len(span.tokens) for span in spans), initial=0)),
             block_starts=flat(accumulate((len(span.blocks) for span in spans), initial=0)),
             blocks=flat(chain.from_iterable(span.blocks for span in spans)),
+            adapters=flat(span.adapter for span in spans),
         )
 
 
 class Decoder(Protocol):
-    """A stack of pre-norm transformer layers over a paged KV cache."""
+    """Runs a program of operations over a paged KV cache."""
 
     @property
     def description(self) -> str: ...
@@ -122,6 +106,11 @@ class Decoder(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocab], in float32."""
+
+    def attach(self, adapter: int, weights: AdapterWeights) -> None:
+        """From now on, a span may name this adapter."""
+
+    def detach(self, adapter: int) -> None: ...
 
 
 @runtime_checkable

@@ -1,7 +1,8 @@
 """Finds the native library that suits this CPU, and mirrors the structs of native/decoder.cpp."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_double, c_float, c_int64, c_void_p
+from enum import IntEnum, auto
 from importlib.util import find_spec
 
 import torch
@@ -11,48 +12,99 @@ class KernelsUnavailableError(Exception):
     pass
 
 
-class Linear(Structure):
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = auto()
+    FLOAT16 = auto()
+    ROUNDED_INT8 = auto()
+    INT4 = auto()
+    INT8 = auto()
+    FLOAT8 = auto()
+
+
+FLOAT_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.bfloat16: Format.BFLOAT16,
+    torch.float16: Format.FLOAT16,
+}
+
+
+class Kind(IntEnum):
+    NORM = 0
+    LINEAR = auto()
+    ATTENTION = auto()
+    EXPERTS = auto()
+    ADD = auto()
+    SUM_OVER_RANKS = auto()
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    ADD_TO_RESIDUAL = auto()
+    GATE_BY_SILU = auto()
+    GATE_BY_GELU = auto()
+
+
+class Matrix(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("panels", "scales", "bias")),
-        ("inputs", c_int64),
-        ("outputs", c_int64),
+        *((name, c_void_p) for name in ("panels", "scales", "zeros", "group_of")),
+        *((name, c_int64) for name in ("format", "inputs", "outputs", "groups")),
     )
 
 
-class Layer(Structure):
+class LowRank(Structure):
+    _fields_ = (("shrink", Matrix), ("expand", Matrix * 3))
+
+
+class Attention(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
-        *((name, Linear) for name in ("qkv", "out", "gate_up", "down")),
-        ("window", c_int64),
+        *((name, c_void_p) for name in ("rotations", "query_norm", "key_norm")),
+        *((name, c_int64) for name in ("layer", "rotated_dims", "window")),
+    )
+
+
+class Experts(Structure):
+    _fields_ = (
+        ("router", Matrix),
+        *((name, POINTER(Matrix)) for name in ("gate_up", "down")),
+        *((name, c_int64) for name in ("per_token", "normalizes")),
+    )
+
+
+class Operation(Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("kind", "epilogue")),
+        ("scale", c_double),
+        ("vector", c_void_p),
+        ("matrix", Matrix),
+        ("attention", Attention),
+        ("experts", Experts),
     )
 
 
 class Model(Structure):
     _fields_ = (
-        ("layers", POINTER(Layer)),
+        ("operations", POINTER(Operation)),
         ("final_norm", c_void_p),
-        ("rotations", c_void_p),
-        ("head", Linear),
-        *((name, c_int64) for name in ("dtype", "num_layers", "hidden_size")),
-        *((name, c_int64) for name in ("num_heads", "num_kv_heads", "head_dim", "rank")),
+        ("head", Matrix),
+        *((name, c_int64) for name in ("num_operations", "cache_format", "num_layers", "hidden_size")),
+        *((name, c_int64) for name in ("num_heads", "num_kv_heads", "head_dim")),
         ("norm_eps", c_double),
         ("layers_run", c_int64),
     )
 
 
-SumOverRanks = ctypes.CFUNCTYPE(c_bool)
+SumOverRanks = ctypes.CFUNCTYPE(c_bool, POINTER(c_float))
 
 
 class Step(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("hidden", "workspace", "cache", "positions", "sequence_of")),
+        *((name, c_void_p) for name in ("hidden", "cache", "positions", "sequence_of")),
         *((name, c_void_p) for name in ("query_starts", "block_starts", "blocks")),
+        ("adapters", POINTER(c_void_p)),
         *((name, c_int64) for name in ("tokens", "sequences", "block_size")),
         ("sum_over_ranks", SumOverRanks),
     )
-
-
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 
 class Library:
@@ -64,11 +116,11 @@ class Library:
         self.pairs_bfloat16 = bool(ctypes.CFUNCTYPE(c_int64)(("setpoint_pairs_bfloat16", native))())
         self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
         self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
-        self.embed = ctypes.CFUNCTYPE(None, POINTER(Model), POINTER(Linear), c_void_p, c_int64, c_void_p)(
+        self.embed = ctypes.CFUNCTYPE(None, POINTER(Matrix), c_void_p, c_int64, c_void_p)(
             ("setpoint_embed", native)
         )
-        self.forward = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), POINTER(Step))(
-            ("setpoint_forward", native)
+        self.run_operations = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), POINTER(Step))(
+            ("setpoint_run_operations", native)
         )
         self.logits = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Model), c_void_p, c_int64, c_void_p)(
             ("setpoint_logits", native)

@@ -1,41 +1,30 @@
 """Lays weight matrices out once, at load, in the order that the products in native/ read them."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from setpoint_engine.kernels import library as native
 from setpoint_engine.kernels.arena import Arena
+from setpoint_engine.kernels.weights import Codes, Matrix, Quantized
 
 # Rounding works in float32, a few panels at a time, so that loading never holds a wide copy of a matrix.
 _PANELS_AT_ONCE = 8
 
-
-@dataclass(frozen=True)
-class Format:
-    lanes: int
-    int8_group: int | None = None  # how many inputs share a scale; None keeps the weights as they are
-    pairs_bfloat16: bool = False
-    arena: Arena = field(default_factory=Arena)
+# Joins matrices of [outputs, n] as panels: [panel, half, lane, n].
+Joining = Callable[[Sequence[Tensor], int], Tensor]
 
 
-@dataclass(frozen=True)
-class Packed:
-    panels: Tensor  # [panel, input, half, lane], where an int8 or paired "input" is two of them
-    scales: Tensor | None  # [panel, group, half, lane]
-    inputs: int
-    outputs: int
+def side_by_side(parts: Sequence[Tensor], lanes: int) -> Tensor:
+    whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return _padded(whole, 2 * lanes).reshape(-1, 2, lanes, whole.shape[1])
 
 
-def pack(weight: Tensor, form: Format) -> Packed:
-    return _lay_out(_padded(weight, 2 * form.lanes).unflatten(0, (-1, 2, form.lanes)), len(weight), form)
-
-
-def pack_gated(gate: Tensor, up: Tensor, form: Format) -> Packed:
+def gate_beside_up(parts: Sequence[Tensor], lanes: int) -> Tensor:
     """Pairs each vector of the gate with its vector of the up projection, to be combined in registers."""
-    halves = [_padded(weight, form.lanes).unflatten(0, (-1, form.lanes)) for weight in (gate, up)]
-    return _lay_out(torch.stack(halves, dim=1), len(gate), form)
+    return torch.stack([_padded(part, lanes).unflatten(0, (-1, lanes)) for part in parts], dim=1)
 
 
 def round_to_int8(weight: Tensor, group: int) -> tuple[Tensor, Tensor]:
@@ -45,30 +34,87 @@ def round_to_int8(weight: Tensor, group: int) -> tuple[Tensor, Tensor]:
     return (groups / scales[..., None].float()).round_().clamp_(-127, 127).to(torch.int8), scales
 
 
+class Packer:
+    """Owns the memory that it packs into. Native code holds addresses there for as long as this lives."""
+
+    def __init__(self, library: native.Library) -> None:
+        self._library = library
+        self._arena = Arena()
+        self._kept: list[Tensor] = []
+
+    def floats(self, tensor: Tensor | None) -> int | None:
+        return None if tensor is None else self._keep(tensor.float())
+
+    def pack(
+        self, parts: Sequence[Matrix], join: Joining = side_by_side, *, rounds: bool = False
+    ) -> native.Matrix:
+        """The parts are all floats or all alike. `rounds` makes floats int8."""
+        if quantized := [part for part in parts if isinstance(part, Quantized)]:
+            tensors, matrix = [part.codes for part in quantized], self._quantized(quantized, join)
+        else:
+            tensors = [part for part in parts if isinstance(part, Tensor)]
+            panels = join(tensors, self._library.lanes)
+            matrix = self._rounded(panels) if rounds else self._plain(panels)
+        matrix.outputs, matrix.inputs = tensors[0].shape
+        if join is side_by_side:
+            matrix.outputs = sum(map(len, tensors))
+        return matrix
+
+    def _plain(self, panels: Tensor) -> native.Matrix:
+        if panels.dtype != torch.bfloat16:
+            ordered = panels.permute(0, 3, 1, 2)
+        elif self._library.pairs_bfloat16:
+            ordered = (
+                pad(panels, (0, panels.shape[-1] % 2)).contiguous().view(torch.int32).permute(0, 3, 1, 2)
+            )
+        else:  # its halves are interleaved: see load_panel_row
+            ordered = panels.permute(0, 3, 2, 1)
+        return native.Matrix(panels=self._keep(ordered), format=native.FLOAT_FORMATS[panels.dtype])
+
+    def _rounded(self, panels: Tensor) -> native.Matrix:
+        (count, _, lanes, inputs), size = panels.shape, self._library.int8_group
+        groups = -(-inputs // size)
+        pairs = self._room(count, groups * size // 2, 2, lanes, dtype=torch.int16)
+        scales = self._room(count, groups, 2, lanes, dtype=torch.bfloat16)
+        for first in range(0, count, _PANELS_AT_ONCE):
+            part = slice(first, first + _PANELS_AT_ONCE)
+            values, part_scales = round_to_int8(panels[part], size)
+            pairs[part] = values.flatten(-2).view(torch.int16).permute(0, 3, 1, 2)
+            scales[part] = part_scales.permute(0, 3, 1, 2)
+        return native.Matrix(
+            panels=pairs.data_ptr(),
+            scales=scales.data_ptr(),
+            format=native.Format.ROUNDED_INT8,
+            groups=groups,
+        )
+
+    def _quantized(self, parts: Sequence[Quantized], join: Joining) -> native.Matrix:
+        def ordered(field: str) -> Tensor:
+            """[panel, input or group, half, lane]"""
+            return join([getattr(part, field) for part in parts], self._library.lanes).permute(0, 3, 1, 2)
+
+        first, codes = parts[0], ordered("codes")
+        if first.kind is Codes.INT4:
+            codes = codes[:, :, 0] | codes[:, :, 1] << 4
+        elif first.kind is Codes.FLOAT8:
+            codes = codes.transpose(2, 3)
+        return native.Matrix(
+            panels=self._keep(codes),
+            scales=self._keep(ordered("scales")),
+            zeros=self._keep(ordered("zeros")),
+            group_of=self._keep(first.group_of.int()),
+            format=native.Format[first.kind.name],
+            groups=first.scales.shape[1],
+        )
+
+    def _keep(self, tensor: Tensor) -> int:
+        return self._room(*tensor.shape, dtype=tensor.dtype).copy_(tensor).data_ptr()
+
+    def _room(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        self._kept.append(self._arena.empty(*shape, dtype=dtype))
+        return self._kept[-1]
+
+
 def _padded(weight: Tensor, multiple: int) -> Tensor:
     missing = -len(weight) % multiple
     return pad(weight, (0, 0, 0, missing)) if missing else weight
-
-
-def _lay_out(panels: Tensor, outputs: int, form: Format) -> Packed:
-    """Takes [panel, half, lane, input]."""
-    count, _, lanes, inputs = panels.shape
-    if not form.int8_group:
-        if panels.dtype != torch.bfloat16:
-            ordered = panels.permute(0, 3, 1, 2)
-        elif form.pairs_bfloat16:
-            ordered = pad(panels, (0, inputs % 2)).unflatten(-1, (-1, 2)).permute(0, 3, 1, 2, 4)
-        else:  # its halves are interleaved: see load_panel_row
-            ordered = panels.permute(0, 3, 2, 1)
-        return Packed(
-            form.arena.empty(*ordered.shape, dtype=panels.dtype).copy_(ordered), None, inputs, outputs
-        )
-    groups = -(-inputs // form.int8_group)
-    pairs = form.arena.empty(count, groups * form.int8_group // 2, 2, lanes, dtype=torch.int16)
-    scales = form.arena.empty(count, groups, 2, lanes, dtype=torch.bfloat16)
-    for first in range(0, count, _PANELS_AT_ONCE):
-        part = slice(first, first + _PANELS_AT_ONCE)
-        values, part_scales = round_to_int8(panels[part], form.int8_group)
-        pairs[part] = values.flatten(-2).view(torch.int16).permute(0, 3, 1, 2)
-        scales[part] = part_scales.permute(0, 3, 1, 2)
-    return Packed(pairs, scales, inputs, outputs)

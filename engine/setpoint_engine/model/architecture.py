@@ -1,15 +1,29 @@
-"""The part of a config that decides what the decoder computes, once Transformers has filled it in."""
+"""What all families share: the config's common fields, and the frame that a family's layers go in."""
 
-from typing import Literal, Self
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Self
 
+import torch
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.interface import DecoderShape
-from setpoint_engine.model.rope import Rope
+from setpoint_engine.kernels.operations import Operation, Program
+from setpoint_engine.kernels.ranks import ALONE, Ranks
+from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.quantized import find_format
+from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.rope import Rope, RotationTables
+from setpoint_engine.model.tensors import Spellings, Tensors
 
 
 class Architecture(BaseModel):
+    """A config, once Transformers has filled it in. A family adds its own fields, and writes `layer`."""
+
+    spellings: ClassVar[Spellings] = Spellings()
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -24,13 +38,40 @@ class Architecture(BaseModel):
     sliding_window: PositiveInt | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     dtype: str | None = None
+    quantization_config: dict[str, Any] | None = None
     # Transformers obeys these too. The kernels compute only the values that are listed.
-    hidden_act: Literal["silu", "swish"]
+    hidden_act: Literal["silu", "swish"] = "silu"
     mlp_bias: Literal[False] = False
     is_causal: Literal[True] = True
     attention_chunk_size: None = None
     num_kv_shared_layers: Literal[0] | None = None
     per_layer_config: None = None
+
+    @abstractmethod
+    def layer(self, index: int, read: Reader) -> Iterator[Operation]:
+        """One layer's operations, in order. `read` is under that layer's name."""
+
+    def program(self, read: Reader) -> Program:
+        embedding, head = read.embedding_and_head(tied=self.tie_word_embeddings)
+        layers = (
+            self.layer(index, read.under(f"model.layers.{index}")) for index in range(self.num_hidden_layers)
+        )
+        operations = [operation for layer in layers for operation in layer]
+        return Program(read.dtype, embedding, operations, read.norm("model.norm").weight, head)
+
+    def read(
+        self, checkpoint: Checkpoint, dtype: torch.dtype, positions: int, ranks: Ranks = ALONE
+    ) -> Program:
+        """Checks every tensor against the config. Matrices stay in their files until the kernels ask."""
+        shape, tensors = self.shape, Tensors(checkpoint, self.spellings)
+        tables = RotationTables(
+            head_dim=shape.head_dim, positions=positions, stated=self.max_position_embeddings
+        )
+        program = self.program(
+            Reader(tensors, find_format(self.quantization_config), tables, shape, dtype, ranks)
+        )
+        tensors.check_all_used(self.num_hidden_layers)
+        return program
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -61,20 +102,11 @@ class Architecture(BaseModel):
 
     @property
     def context_length(self) -> int:
-        stretch = self.rope_parameters.factor if self.rope_parameters.rope_type == "linear" else 1
-        return int(self.max_position_embeddings * stretch)
+        return self.rope_parameters.reach(self.max_position_embeddings)
 
     @property
-    def has_qkv_bias(self) -> bool:
-        return False
-
-    @property
-    def has_out_bias(self) -> bool:
-        return False
-
-    @property
-    def has_head_norms(self) -> bool:
-        return False
+    def default_length(self) -> int:
+        return self.context_length
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"
@@ -86,3 +118,34 @@ class Architecture(BaseModel):
                 f"maxModelLen (--max-model-len) must be from 2 to {self.context_length} "
                 f"for this model, not {max_model_len}"
             )
+
+    def check_no_window(self, max_model_len: int, family: str) -> None:
+        """There Transformers ignores a window in the prompt, yet its cache forgets what is behind one."""
+        window = max(self.window(layer) or 0 for layer in range(self.num_hidden_layers))
+        if 0 < window < max_model_len:
+            raise SettingError(
+                f"config.json: a {family} has no sliding_window. Remove it, use a model_type that has one, "
+                f"such as mistral, or set maxModelLen (--max-model-len) to at most {window}"
+            )
+
+
+class MixtureArchitecture(Architecture):
+    num_local_experts: PositiveInt
+    num_experts_per_tok: PositiveInt
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.num_experts_per_tok > self.num_local_experts:
+            raise ValueError(f"num_experts_per_tok must be at most the {self.num_local_experts} experts")
+        return self
+
+    @property
+    def expert_size(self) -> int:
+        return self.intermediate_size
+
+    @property
+    def shape(self) -> DecoderShape:
+        experts, per_token = self.num_local_experts, self.num_experts_per_tok
+        return replace(
+            super().shape, experts=experts, experts_per_token=per_token, expert_size=self.expert_size
+        )

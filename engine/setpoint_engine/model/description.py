@@ -27,6 +27,7 @@ class Description:
     special_tokens: dict[str, str]
     eos_token_id: int | None
     chat_template: str | None
+    tool_chat_template: str | None  # for requests with tools, if they have one of their own
 
 
 def describe(checkpoint: Checkpoint) -> Description:

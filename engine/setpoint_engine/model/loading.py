@@ -9,8 +9,9 @@ import torch
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.cpu import CpuDecoder
 from setpoint_engine.kernels.device import CudaDevice, Device
-from setpoint_engine.kernels.interface import Decoder, DecoderShape, DecoderWeights
+from setpoint_engine.kernels.interface import Decoder, DecoderShape
 from setpoint_engine.kernels.library import KernelsUnavailableError, load_library
+from setpoint_engine.kernels.operations import Program
 from setpoint_engine.kernels.ranks import Ranks
 from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.model.architecture import Architecture
@@ -22,11 +23,13 @@ from setpoint_engine.model.families import find_family, read_architecture
 from setpoint_engine.model.generation_config import GenerationConfig, read_generation_config
 from setpoint_engine.model.grammar import GrammarCompiler
 from setpoint_engine.model.placement import Machine, Placement, place
+from setpoint_engine.model.quantized import find_format
+from setpoint_engine.model.quantized.format import QuantizedFormat
+from setpoint_engine.model.reader import EMBEDDING, HEAD, shard_shape
 from setpoint_engine.model.shard import Shard
 from setpoint_engine.model.shards import Shards, start_shards
-from setpoint_engine.model.tensor_check import check_tensors, stored_dtype
+from setpoint_engine.model.tensors import FLOATS, Spellings, Tensors
 from setpoint_engine.model.tokenizer import Tokenizer
-from setpoint_engine.model.weights import read_weights, shard_shape
 
 logger = logging.getLogger(__name__)
 
@@ -40,11 +43,32 @@ class LoadedModel:
     shape: DecoderShape
     dtype: torch.dtype
     max_model_len: int
+    window: int | None  # the widest, if every layer has one
+    adaptable: dict[str, tuple[int, int]]  # the shape of each matrix that an adapter may change
+    spellings: Spellings
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     grammars: GrammarCompiler
     eos_token_ids: frozenset[int]
     generation: GenerationConfig
+
+
+@dataclass(frozen=True)
+class _Opened:
+    architecture: Architecture
+    max_model_len: int
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    eos_token_ids: frozenset[int]
+    generation: GenerationConfig
+
+
+def check_model(checkpoint: Checkpoint, *, max_model_len: int | None, ranks: int) -> None:
+    """Makes each of `load_model`'s refusals that needs no device, and no download of weights."""
+    architecture = _open(checkpoint, max_model_len, ranks).architecture
+    checkpoint.check_weights_exist()
+    if checkpoint.commit is None:
+        architecture.read(checkpoint, torch.float32, positions=1)
 
 
 def load_model(
@@ -61,10 +85,45 @@ def load_model(
     placement = place(
         Machine.detect(kernels), device=device, kernels=kernels, ranks=ranks, quantization=quantization
     )
+    opened = _open(checkpoint, max_model_len, placement.ranks)
+    architecture, max_model_len = opened.architecture, opened.max_model_len
+    # This fetches and checks the tensors, once, before the ranks read them.
+    outline = architecture.read(checkpoint, torch.float32, positions=1)
+    saved_as = _DTYPES.get(architecture.dtype or "") or _stored_dtype(
+        Tensors(checkpoint, architecture.spellings)
+    )
+    precision = placement.dtype_for(saved_as) if dtype == "auto" else _DTYPES[dtype]
+    load = partial(_load_shard, checkpoint, architecture, precision, max_model_len, placement, threads)
+    shards = start_shards(load, placement.ranks)
+    if stored_format := find_format(architecture.quantization_config):
+        _log_how_it_runs(stored_format, shards.local.decoder, precision)
+    return LoadedModel(
+        decoder=shards.local.decoder,
+        shards=shards,
+        shape=architecture.shape,
+        dtype=precision,
+        max_model_len=max_model_len,
+        window=outline.window,
+        adaptable={
+            weight.name: weight.stored_shape for each in outline.projections for weight in each.weights
+        },
+        spellings=architecture.spellings,
+        tokenizer=opened.tokenizer,
+        chat_template=opened.chat_template,
+        grammars=GrammarCompiler(opened.tokenizer, architecture.vocab_size, opened.eos_token_ids),
+        eos_token_ids=opened.eos_token_ids,
+        generation=opened.generation,
+    )
+
+
+def _open(checkpoint: Checkpoint, max_model_len: int | None, ranks: int) -> _Opened:
+    """Reads all but the weights."""
     find_family(checkpoint.json("config.json"))  # first, or Transformers would advise on what it supports
     description = describe(checkpoint)
     architecture = read_architecture(description.config)
-    architecture.check_length(max_model_len := max_model_len or architecture.context_length)
+    architecture.check_length(max_model_len := max_model_len or architecture.default_length)
+    find_format(architecture.quantization_config)
+    shard_shape(architecture.shape, Ranks(0, ranks))  # refuses a size that doesn't divide the heads
     tokenizer = Tokenizer.load(description)
     chat_template = ChatTemplate(description.chat_template, description.special_tokens)
     generation = read_generation_config(checkpoint)
@@ -73,25 +132,27 @@ def load_model(
     eos = frozenset(
         token for token in named_eos if token is not None and 0 <= token < architecture.vocab_size
     )
+    return _Opened(architecture, max_model_len, tokenizer, chat_template, eos, generation)
 
-    shard_shape(architecture.shape, Ranks(0, placement.ranks))  # refuses a size that doesn't divide the heads
-    check_tensors(checkpoint, architecture)  # this fetches them, once, before the ranks read them
-    saved_as = _DTYPES.get(architecture.dtype or "") or stored_dtype(checkpoint)
-    precision = placement.dtype_for(saved_as) if dtype == "auto" else _DTYPES[dtype]
-    load = partial(_load_shard, checkpoint, architecture, precision, max_model_len, placement, threads)
-    shards = start_shards(load, placement.ranks)
-    return LoadedModel(
-        decoder=shards.local.decoder,
-        shards=shards,
-        shape=architecture.shape,
-        dtype=precision,
-        max_model_len=max_model_len,
-        tokenizer=tokenizer,
-        chat_template=chat_template,
-        grammars=GrammarCompiler(tokenizer, architecture.vocab_size, eos),
-        eos_token_ids=eos,
-        generation=generation,
+
+def _stored_dtype(tensors: Tensors) -> torch.dtype:
+    names = [f"{name}.weight" for name in (HEAD, EMBEDDING, "model.norm")]
+    return next(
+        FLOATS[tensors.dtype(name)] for name in names if name in tensors and tensors.dtype(name) in FLOATS
     )
+
+
+def _log_how_it_runs(stored_format: QuantizedFormat, decoder: Decoder, dtype: torch.dtype) -> None:
+    name = stored_format.quant_method
+    if isinstance(decoder, CpuDecoder):
+        logger.info("The %s weights stay quantized in memory.", name)
+    else:
+        logger.warning(
+            "The %s kernels multiply only floats, so the %s weights are widened to %s in memory.",
+            *(decoder.description, name, str(dtype).removeprefix("torch.")),
+        )
+    if stored_format.quantizes_activations:
+        logger.info("The checkpoint would also quantize activations or KV. Here they keep their precision.")
 
 
 def _load_shard(
@@ -104,22 +165,22 @@ def _load_shard(
     ranks: Ranks,
 ) -> Shard:
     shape = shard_shape(architecture.shape, ranks)
-    weights = read_weights(checkpoint, architecture, dtype, max_model_len, ranks)
+    program = architecture.read(checkpoint, dtype, max_model_len, ranks)
     device = CudaDevice(ranks.rank) if placement.on_gpu else Device()
     decoder: Decoder
     if placement.kernels == "triton":
         from setpoint_engine.kernels.gpu.decoder import TritonDecoder  # Triton may not be installed
 
         with fitting_on_the_device():
-            decoder = TritonDecoder(shape, weights, device, ranks)
+            decoder = TritonDecoder(shape, program, device, ranks)
         torch.set_num_threads(1)  # the host has only small copies left to make
     else:
-        decoder = _build_cpu_decoder(shape, weights, placement, max(1, threads // ranks.size), ranks)
+        decoder = _build_cpu_decoder(shape, program, placement, max(1, threads // ranks.size), ranks)
     return Shard(decoder, shape, dtype, device, ranks)
 
 
 def _build_cpu_decoder(
-    shape: DecoderShape, weights: DecoderWeights, placement: Placement, threads: int, ranks: Ranks
+    shape: DecoderShape, program: Program, placement: Placement, threads: int, ranks: Ranks
 ) -> Decoder:
     if placement.kernels != "reference":
         try:
@@ -134,6 +195,6 @@ def _build_cpu_decoder(
         else:
             # Torch is left with sampling only. Its own pool would spin against the kernels' pool.
             torch.set_num_threads(1)
-            return CpuDecoder(shape, weights, library, threads, ranks, int8=placement.quantization == "int8")
+            return CpuDecoder(shape, program, library, threads, ranks, int8=placement.quantization == "int8")
     torch.set_num_threads(threads)
-    return ReferenceDecoder(shape, weights, ranks)
+    return ReferenceDecoder(shape, program, ranks)

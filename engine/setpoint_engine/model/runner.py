@@ -1,15 +1,19 @@
 """Carries out one planned step: moves blocks, runs the decoder on one flat batch, and samples."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.memory import MIB
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.kernels.interface import CapturingDecoder, Decoder, FlatBatch, Span
+from setpoint_engine.kernels.weights import AdapterWeights
 from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling, Outcome
 from setpoint_engine.model.sampling import Sampler
 from setpoint_engine.model.shard import Shard
@@ -18,6 +22,20 @@ from setpoint_engine.model.slabs import SlabPool
 from setpoint_engine.model.storage import BlockStorage
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER_PADDING = 2  # kernels round a rank up to their tiles, and a step holds what adapters add
+
+
+@dataclass(frozen=True)
+class Adapter:
+    id: int  # new for each reading, so that other weights under an old name never hit its cached prefixes
+    source: str
+    rank: int
+    weights: AdapterWeights
+
+    @property
+    def bytes(self) -> int:
+        return sum(matrix.nbytes for pair in self.weights.values() for matrix in pair)
 
 
 class Runner:
@@ -29,6 +47,8 @@ class Runner:
         self._workspace_bytes = workspace_bytes
         self._rows_sampled = 0
         self._short_of_blocks = False
+        self._blocks_allowed = 0  # by the knobs, for KV and adapters together
+        self._adapter_blocks: dict[int, int] = {}
 
     @property
     def decoder(self) -> Decoder:
@@ -44,12 +64,40 @@ class Runner:
         return self.decoder.layers_run + self._rows_sampled
 
     def resize(self, blocks: int) -> int:
-        """Returns how many there is room for: fewer, if another process has taken the memory since."""
+        """Returns how many there is room for: fewer, if adapters or another process have the memory."""
+        self._blocks_allowed = blocks
+        blocks = max(1, blocks - sum(self._adapter_blocks.values()))
         granted = min(self.shards.ask(Shard.resize, blocks, sum(self._workspace_bytes)))
         self._short_of_blocks = granted < blocks
         if self._short_of_blocks:
             logger.warning("The device has room for only %d of %d KV blocks.", granted, blocks)
         return granted
+
+    def attach(self, adapter: Adapter) -> None:
+        """Its memory comes out of the KV pool at the next `resize`."""
+        block_bytes, allowed = self.cache.tensor[0].nbytes, self._blocks_allowed
+        needed, taken = (
+            math.ceil(_ADAPTER_PADDING * adapter.bytes / block_bytes),
+            sum(self._adapter_blocks.values()),
+        )
+        no_room = f"adapter {adapter.source!r} needs {math.ceil(needed * block_bytes / MIB)} MiB"
+        if taken + needed > allowed / 2:
+            raise SettingError(
+                f"{no_room}, but adapters may take only half of the KV cache's "
+                f"{allowed * block_bytes // MIB} MiB, and others have {taken * block_bytes // MIB}: "
+                "remove one, or give the engine more memory"
+            )
+        self.resize(allowed - needed)  # a device's pool makes way first
+        if not all(self.shards.ask(Shard.attach, adapter.id, adapter.weights)):
+            self.shards.run(Shard.detach, adapter.id)
+            self.resize(allowed)
+            raise SettingError(f"{no_room}, and the device has no room for it")
+        self._blocks_allowed, self._adapter_blocks[adapter.id] = allowed, needed
+
+    def detach(self, adapter: int) -> None:
+        """No unfinished request may name it."""
+        del self._adapter_blocks[adapter]
+        self.shards.run(Shard.detach, adapter)
 
     def execute(self, plan: StepPlan, samplers: Mapping[int, Sampler]) -> dict[int, Outcome]:
         """Returns, by request id, a result for each chunk that samples."""
@@ -69,7 +117,9 @@ class Runner:
         self, chunks: Sequence[Chunk], samplers: Mapping[int, Sampler], outcomes: dict[int, Outcome]
     ) -> bool:
         """False if memory ran out. Running a token again only writes the same KV again."""
-        batch = FlatBatch.of([Span(chunk.tokens, chunk.start, chunk.blocks) for chunk in chunks])
+        batch = FlatBatch.of(
+            [Span(chunk.tokens, chunk.start, chunk.blocks, chunk.adapter) for chunk in chunks]
+        )
         for_sampling, per_token = self._workspace_bytes
         if not all(self.shards.ask(Shard.prepare, batch, for_sampling + per_token * len(batch.token_ids))):
             return False

@@ -12,6 +12,7 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.device import Device, Usage
 from setpoint_engine.kernels.interface import CapturingDecoder, Decoder, DecoderShape, FlatBatch
 from setpoint_engine.kernels.ranks import ALONE, Ranks
+from setpoint_engine.kernels.weights import AdapterWeights
 from setpoint_engine.model.slabs import SLAB_BYTES, SlabPool
 from setpoint_engine.model.storage import BlockStorage
 
@@ -65,6 +66,18 @@ class Shard:
         held.clear()
         self.device.release_unused()
         return granted
+
+    def attach(self, adapter: int, weights: AdapterWeights) -> bool:
+        """Whether there was room for it."""
+        try:
+            self.decoder.attach(adapter, weights)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def detach(self, adapter: int) -> None:
+        with suppress(KeyError):  # this rank had no room for it
+            self.decoder.detach(adapter)
 
     def move_blocks(self, swap_out: Pairs, give_back: list[int], swap_in: Pairs) -> None:
         """The copies and the step share one stream, so none has to be waited for."""

@@ -33,6 +33,7 @@ def read(folder: str, model: str) -> dict[str, Any]:
             "special_tokens": tokenizer.special_tokens_map,
             "eos_token_id": tokenizer.eos_token_id,
             "chat_template": templates.get("default") if isinstance(templates, dict) else templates,
+            "tool_chat_template": templates.get("tool_use") if isinstance(templates, dict) else None,
         }
     except Exception as error:  # a wrong field can raise anything
         cause = " ".join(str(error).replace(folder, model).split())[:400]

@@ -22,8 +22,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         block_size=st.sampled_from([1, 2, 4]),
         prefix_caching=st.booleans(),
         chunked=st.sampled_from([True, True, False]),
+        window=st.sampled_from([None, None, 1, 3, 6]),
     )
-    def start(self, admission, preemption, block_size, prefix_caching, chunked):
+    def start(self, admission, preemption, block_size, prefix_caching, chunked, window):
         self.scheduler = make_scheduler(
             blocks=BLOCKS,
             block_size=block_size,
@@ -32,6 +33,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             swap=SwapConfig(preemption, 12, 1.5),
             prefix_caching=prefix_caching,
             chunked_prefill=chunked,
+            window=window,
         )
         self.block_size, self.requests, self.cancelled = block_size, {}, set()
         # Each slot holds the whole prefix that its keys were computed from, as real keys do.
@@ -43,9 +45,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         n=st.integers(1, 3),
         priority=st.integers(0, 2),
         salt=st.sampled_from(["", "a"]),
+        adapter=st.sampled_from([0, 0, 1, 2]),
     )
-    def arrive(self, prompt, max_tokens, n, priority, salt):
-        family = [new_request(prompt, max_tokens, priority=priority, cache_salt=salt) for _ in range(n)]
+    def arrive(self, prompt, max_tokens, n, priority, salt, adapter):
+        family = [
+            new_request(prompt, max_tokens, priority=priority, cache_salt=salt, adapter=adapter)
+            for _ in range(n)
+        ]
         try:
             self.scheduler.add(family[0], family[1:])
         except RequestError:
@@ -104,19 +110,29 @@ class SchedulerMachine(RuleBasedStateMachine):
                 "it writes to a shared block"
             )
             slots = self.memory.setdefault(block, {})
-            slots[position % self.block_size] = (request.cache_salt, request.tokens[: position + 1])
+            slots[position % self.block_size] = (
+                request.cache_salt,
+                chunk.adapter,
+                request.tokens[: position + 1],
+            )
 
     def read(self, chunk):
         request = self.requests[chunk.request_id]
-        for position in range(chunk.end):
+        assert all(map(self.scheduler.kv.pool.references, chunk.blocks)), "its table names a free block"
+        oldest = max(0, chunk.start + 1 - (self.scheduler.config.window or LONGEST))
+        for position in range(oldest, chunk.end):
             found = self.memory[chunk.blocks[position // self.block_size]][position % self.block_size]
-            assert found == (request.cache_salt, request.tokens[: position + 1])
+            assert found == (request.cache_salt, request.adapter, request.tokens[: position + 1])
 
     @invariant()
     def every_block_is_accounted_for(self):
         kv = self.scheduler.kv
-        for pool, table in ((kv.pool, "blocks"), (kv.swap_pool, "swapped_blocks")):
-            held = Counter(block for request in self.requests.values() for block in getattr(request, table))
+        tables = {
+            kv.pool: [request.blocks[request.first_block :] for request in self.requests.values()],
+            kv.swap_pool: [request.swapped_blocks for request in self.requests.values()],
+        }
+        for pool, lists in tables.items():
+            held = Counter(block for blocks in lists for block in blocks)
             assert pool.used == len(held)
             assert all(pool.references(block) == holders for block, holders in held.items())
         assert kv.swap_pool.used <= kv.swap_pool.limit

@@ -4,6 +4,7 @@ import math
 import random
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.library import KernelsUnavailableError, Library, load_library, runnable_variants
 from setpoint_engine.kernels.packing import round_to_int8
 from setpoint_engine.kernels.reference import ReferenceDecoder
+from setpoint_engine.kernels.weights import Codes, widened
 from setpoint_engine.model.storage import BlockStorage
 from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
 from tests.support.processes import ROOT
@@ -36,37 +38,65 @@ def library(request, tmp_path_factory):
     return Library(request.param, str(path))
 
 
-def random_model(rng, dtype):
-    """The same weights twice: in `dtype`, and widened to float32 for the reference."""
+def draw_model(rng, dtype, **features):
     kv_heads, head_dim = rng.choice([1, 2, 3]), rng.choice([2, 10, 16, 64, 96])
     hidden, inner, vocab = rng.randint(8, 70), rng.randint(1, 150), rng.randint(2, 99)
     shape = DecoderShape(vocab, hidden, inner, 2, kv_heads * rng.choice([1, 3, 7]), kv_heads, head_dim, 1e-5)
-    biased, normed, tied, window = *rng.choices([True, False], k=3), rng.choice([None, None, 1, 5, 33])
-    model = RandomModel(shape, dtype, LONGEST, biased, normed, tied, window, seed=rng.randrange(1 << 30))
-    return shape, model.weights(), model.weights(torch.float32)
+    if rng.random() < 0.5:
+        experts = rng.choice([1, 5, 37])
+        # In 16 bits a near tie between two experts may fall either way, so there all are chosen.
+        per_token = (
+            rng.randint(1, min(experts, 4)) if dtype == torch.float32 else (experts := min(experts, 5))
+        )
+        shape = replace(shape, experts=experts, experts_per_token=per_token, expert_size=rng.randint(1, 50))
+    flags = {name: rng.random() < 0.5 for name in ("biased", "normed", "tied", "unusual")}
+    window, seed = rng.choice([None, None, 1, 5, 33]), rng.randrange(1 << 30)
+    return RandomModel(shape, dtype, LONGEST, window=window, seed=seed, **flags, **features)
 
 
-def run(decoder, shape, dtype, block_size, sequences, rng):
-    storage = BlockStorage(
-        len(sequences) * math.ceil(LONGEST / block_size), shape.block_shape(block_size), dtype
-    )
-    return feed_raggedly(decoder, storage.tensor, block_size, sequences, rng, [1, 2, 7, 17, LONGEST])
+def random_model(rng, dtype):
+    model = draw_model(rng, dtype)
+    return model.shape, model.weights()
 
 
-def rounded_to_int8(weights, group):
+def run(decoder, model, dtype, block_size, sequences, rng):
+    """With two adapters beside the base model."""
+    for adapter in (1, 2):
+        decoder.attach(adapter, model.adapter(adapter, dtype))
+    blocks = len(sequences) * math.ceil(LONGEST / block_size)
+    cache = BlockStorage(blocks, model.shape.block_shape(block_size), dtype).tensor
+    return feed_raggedly(decoder, cache, block_size, sequences, rng, [1, 2, 7, 17, LONGEST], [1, 0, 2, 0, 2])
+
+
+def rounded_to_int8(group, name, matrix):
     """What the int8 kernels should be computing with, in float32."""
+    values, scales = round_to_int8(matrix, group)
+    result = (values * scales.float()[..., None]).flatten(1)[:, : matrix.shape[1]]
+    assert ((result - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
+    return matrix if name.endswith("router") else result
 
-    def rounded(matrix):
-        values, scales = round_to_int8(matrix, group)
-        result = (values * scales.float()[..., None]).flatten(1)[:, : matrix.shape[1]]
-        assert ((result - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
-        return result
 
-    def of(part, *names):
-        return replace(part, **{n: rounded(m) for n in names if (m := getattr(part, n)) is not None})
+def check_against_the_reference(library, rng, model, tolerance, *, int8=False):
+    shape, block_size = model.shape, rng.choice([1, 3, 8, 16, 32])
+    lengths = [1, block_size, block_size + 1, 17, rng.randint(2, LONGEST)]
+    sequences = [rng.choices(range(shape.vocab_size), k=length) for length in lengths]
 
-    layers = [of(layer, "qkv", "out", "gate", "up", "down") for layer in weights.layers]
-    return replace(of(weights, "embedding", "head"), layers=layers)
+    exact = replace(model, transform=partial(rounded_to_int8, library.int8_group)) if int8 else model
+    reference = ReferenceDecoder(shape, exact.weights(torch.float32))
+    expected = run(reference, model, torch.float32, block_size, sequences, rng)
+    one, other = (
+        run(
+            CpuDecoder(shape, model.weights(), library, threads, int8=int8),
+            model,
+            model.dtype,
+            block_size,
+            sequences,
+            rng,
+        )
+        for threads in (1, 3)
+    )
+    torch.testing.assert_close(one, expected, atol=tolerance, rtol=tolerance)
+    assert torch.equal(one, other)
 
 
 @pytest.mark.parametrize(
@@ -75,33 +105,52 @@ def rounded_to_int8(weights, group):
 @pytest.mark.parametrize("seed", range(8))
 def test_they_match_the_reference_and_never_depend_on_the_batch(library, dtype, int8, seed):
     rng = random.Random(f"{seed}{dtype}")
-    shape, weights, widened = random_model(rng, dtype)
-    block_size = rng.choice([1, 3, 8, 16, 32])
-    lengths = [1, block_size, block_size + 1, 17, rng.randint(2, LONGEST)]
-    sequences = [rng.choices(range(shape.vocab_size), k=length) for length in lengths]
+    tolerance = 1e-3 if int8 else TOLERANCES[dtype]  # int8's activations are rounded to 16 bits
+    check_against_the_reference(library, rng, draw_model(rng, dtype), tolerance, int8=int8)
 
-    if int8:  # its activations are rounded to 16 bits
-        widened = rounded_to_int8(widened, library.int8_group)
-    tolerance = 1e-3 if int8 else TOLERANCES[dtype]
-    expected = run(ReferenceDecoder(shape, widened), shape, torch.float32, block_size, sequences, rng)
-    one, other = (
-        run(CpuDecoder(shape, weights, library, threads, int8=int8), shape, dtype, block_size, sequences, rng)
-        for threads in (1, 3)
+
+@pytest.mark.parametrize("codes", Codes, ids=str)
+@pytest.mark.parametrize("seed", range(2))
+def test_so_do_quantized_weights(library, codes, seed):
+    rng = random.Random(f"{seed}{codes}")
+    model = replace(draw_model(rng, torch.float32, codes=codes), seed=seed)
+    check_against_the_reference(library, rng, model, TOLERANCES[torch.float32])
+
+
+def test_parts_of_one_product_that_are_quantized_differently_are_widened_and_logged(caplog):
+    def widen_keys(name, matrix):
+        return widened(matrix, torch.float32) if name == "0.k" else matrix
+
+    rng = random.Random(0)
+    model = draw_model(rng, torch.float32, codes=Codes.INT4, transform=widen_keys)
+    check_against_the_reference(load_library(), rng, model, TOLERANCES[torch.float32])
+    assert "0.q and 0.k and 0.v run as one matrix" in caplog.text and "1.q" not in caplog.text
+
+
+def test_an_expert_that_no_token_chooses_is_not_read():
+    def spoil(name, matrix):
+        if name.endswith("router"):  # all tie, and a tie goes to the first
+            return torch.zeros_like(matrix)
+        return matrix * math.nan if name.startswith("0.2.") else matrix
+
+    shape = DecoderShape(9, 16, 8, 1, 1, 1, 16, 1e-5, experts=3, experts_per_token=2, expert_size=8)
+    decoder = CpuDecoder(
+        shape, RandomModel(shape, torch.float32, 4, transform=spoil).weights(), load_library(), 2
     )
-    torch.testing.assert_close(one, expected, atol=tolerance, rtol=tolerance)
-    assert torch.equal(one, other)
+    cache = BlockStorage(1, shape.block_shape(4), torch.float32).tensor
+    assert decoder.forward(FlatBatch.of([Span([1, 2, 3], 0, [0])]), cache).isfinite().all()
 
 
 def test_a_batch_taller_than_one_band_of_the_matrix_multiply(library):
     rng = random.Random(0)
-    shape, weights, _ = random_model(rng, torch.float32)
+    shape, weights = random_model(rng, torch.float32)
     hidden = torch.randn(9000, shape.hidden_size)
     expected = ReferenceDecoder(shape, weights).logits(hidden)
     torch.testing.assert_close(CpuDecoder(shape, weights, library, 2).logits(hidden), expected)
 
 
 def test_int8_passes_on_a_value_that_is_not_finite(library):
-    shape, weights, _ = random_model(random.Random(0), torch.float32)
+    shape, weights = random_model(random.Random(0), torch.float32)
     hidden = torch.ones(3, shape.hidden_size)
     hidden[0, 1], hidden[1] = math.inf, 0
     logits = CpuDecoder(shape, weights, library, 1, int8=True).logits(hidden)
@@ -110,7 +159,7 @@ def test_int8_passes_on_a_value_that_is_not_finite(library):
 
 @pytest.mark.parametrize("token", [-1, 1000])
 def test_a_token_outside_the_vocabulary_never_reaches_native_code(token):
-    shape, weights, _ = random_model(random.Random(0), torch.float32)
+    shape, weights = random_model(random.Random(0), torch.float32)
     with pytest.raises(IndexError):
         CpuDecoder(shape, weights, load_library(), 1).forward(
             FlatBatch.of([Span([token], 0, [0])]), torch.empty(0)

@@ -51,6 +51,28 @@ def test_the_decoder_matches_the_reference_on_ragged_batches(dtype, head_dim, gr
     torch.testing.assert_close(ours, theirs, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("dtype", "per_token"), [(torch.float32, 2), (torch.bfloat16, 3)], ids=str)
+def test_experts_and_adapters_match_the_reference(dtype, per_token):
+    shape = DecoderShape(
+        40, 50, 70, 2, 2, 1, 12, 1e-5, experts=3, experts_per_token=per_token, expert_size=70
+    )
+    model = RandomModel(shape, dtype, 40, unusual=dtype == torch.float32, normed=True)
+    ours, theirs = (
+        TritonDecoder(shape, model.weights(), Device()),
+        ReferenceDecoder(shape, model.weights(torch.float32)),
+    )
+    for adapter in (5, 6, 7):
+        ours.attach(adapter, model.adapter(adapter))
+        theirs.attach(adapter, model.adapter(adapter, torch.float32))
+    ours.detach(5)
+    sequences, size = [list(range(length)) for length in (2, 3, 36)], (6, *shape.block_shape(16))
+    ours, theirs = (
+        feed_raggedly(decoder, cache, 16, sequences, random.Random(0), [2, 40], [7, 0, 6])
+        for decoder, cache in ((ours, torch.empty(size, dtype=dtype)), (theirs, torch.empty(size)))
+    )
+    torch.testing.assert_close(ours, theirs, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize(("head_dim", "window", "processors"), [(64, None, 1), (96, 70, 8), (128, None, 8)])
 def test_attention_over_long_split_contexts_beside_prefills(dtype, head_dim, window, processors):
@@ -68,7 +90,11 @@ def test_attention_over_long_split_contexts_beside_prefills(dtype, head_dim, win
 
     layout, array = lay_out(batch, 16, attention.tile_tokens)
     ours = attention(
-        qkv.flatten(1), cache.flatten(-2), DeviceBatch.over(torch.from_numpy(array), layout), window
+        qkv.flatten(1),
+        cache.flatten(-2),
+        DeviceBatch.over(torch.from_numpy(array), layout),
+        window,
+        head_dim**-0.5,
     )
     keys, values = cache.float().permute(2, 0, 3, 1, 4)
     theirs = paged_attention(qkv[:, :6].float(), keys, values, batch, window).flatten(1)
@@ -97,8 +123,9 @@ def test_offsets_hold_at_the_far_end_of_80_gb():
 
 def test_random_layers_are_unrelated_to_the_embedding():
     weights = RandomModel(DecoderShape(64, 32, 16, 1, 2, 1, 16, 1e-5), torch.float32, 1).weights()
-    (layer,) = weights.layers
-    assert torch.isin(layer.qkv, weights.embedding).float().mean() < 0.01
+    assert (
+        torch.isin(weights.projections[0].weights[0].read(), weights.embedding.read()).float().mean() < 0.01
+    )
 
 
 def test_the_ladder_reaches_capacity_and_pads_little():

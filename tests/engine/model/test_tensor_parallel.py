@@ -16,7 +16,6 @@ from setpoint_engine.model.families import read_architecture
 from setpoint_engine.model.runner import Runner
 from setpoint_engine.model.shard import Shard
 from setpoint_engine.model.shards import Shards
-from setpoint_engine.model.weights import read_weights
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import Http, serving
 from tests.support.processes import running, status_of, wait_for
@@ -153,10 +152,12 @@ def test_each_rank_holds_only_its_share(tiny_model):
     architecture = read_architecture(checkpoint.json("config.json"))
 
     def matrix_bytes(ranks):
-        weights = read_weights(checkpoint, architecture, torch.float32, 2, ranks)
+        weights = architecture.read(checkpoint, torch.float32, 2, ranks)
         matrices = [
-            getattr(layer, name) for layer in weights.layers for name in ("qkv", "out", "gate", "up", "down")
+            weights.embedding,
+            weights.head,
+            *(w for each in weights.projections for w in each.weights),
         ]
-        return sum(each.untyped_storage().nbytes() for each in (weights.embedding, weights.head, *matrices))
+        return sum(each.read().untyped_storage().nbytes() for each in matrices)
 
     assert [matrix_bytes(Ranks(rank, 2)) for rank in (0, 1)] == [matrix_bytes(Ranks()) / 2] * 2

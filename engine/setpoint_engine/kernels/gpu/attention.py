@@ -38,13 +38,15 @@ class PagedAttention:
         # The interpreter would multiply bfloat16's bits as integers.
         self._widens = dtype == torch.bfloat16 and triton.knobs.runtime.interpret
 
-    def __call__(self, qkv: Tensor, cache: Tensor, batch: DeviceBatch, window: int | None) -> Tensor:
+    def __call__(
+        self, qkv: Tensor, cache: Tensor, batch: DeviceBatch, window: int | None, scale: float
+    ) -> Tensor:
         """Takes rotated queries in `qkv` and one layer's cache. Returns [rows, heads * head_dim]."""
         shape = self._shape
         attended = qkv.new_empty(len(qkv), shape.num_heads * shape.head_dim)
         constants = {
             "window": window or 0,
-            "scale": math.log2(math.e) / math.sqrt(shape.head_dim),
+            "scale": math.log2(math.e) * scale,
             "kv_heads": shape.num_kv_heads,
             "group": self._group,
             "head_dim": shape.head_dim,

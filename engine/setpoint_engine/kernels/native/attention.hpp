@@ -36,8 +36,8 @@ template <class T> struct KeyCursor {
 
 // Lanes past the end of a block or of the sequence hold junk, which a later store or the mask replaces.
 template <int Rows, class T>
-__attribute__((noinline)) void score_keys(const PagedHead<T>& head, const float* queries, int64_t begin,
-                                          int64_t end, float* scores, int64_t stride) {
+NOINLINE void score_keys(const PagedHead<T>& head, const float* queries, int64_t begin, int64_t end, float* scores,
+                         int64_t stride) {
   int64_t spare = begin / head.block_size, last_block = (end - 1) / head.block_size;
   for (KeyCursor<T> cursor{head, spare}; cursor.position() < end;) {
     int64_t left_at = cursor.position();
@@ -89,9 +89,8 @@ INLINE float weigh_scores(const QueryRow& row, int64_t begin, int64_t end, float
 // written are read, so stale values in a reused block can't leak in. Meanwhile it fetches its share of the
 // blocks that lie `ahead`, up to `last_block`.
 template <int Rows, class T>
-__attribute__((noinline)) void mix_values(const PagedHead<T>& head, int64_t dim, int64_t begin, int64_t end,
-                                          int64_t ahead, int64_t last_block, const float* weights, int64_t stride,
-                                          float* mixed) {
+NOINLINE void mix_values(const PagedHead<T>& head, int64_t dim, int64_t begin, int64_t end, int64_t ahead,
+                         int64_t last_block, const float* weights, int64_t stride, float* mixed) {
   Vec sums[Rows][2];
   UNROLLED for (int row = 0; row < Rows; ++row)
     sums[row][0] = load(mixed + 2 * row * kLanes), sums[row][1] = load(mixed + (2 * row + 1) * kLanes);
@@ -112,7 +111,7 @@ __attribute__((noinline)) void mix_values(const PagedHead<T>& head, int64_t dim,
     store(mixed + 2 * row * kLanes, sums[row][0]), store(mixed + (2 * row + 1) * kLanes, sums[row][1]);
 }
 
-template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRow* rows) {
+template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRow* rows, float scale) {
   int64_t begin = rows[0].begin, end = rows[Rows - 1].end;
   int64_t stride = (ceil_div(end, kLanes) + 2) * kLanes;
   int64_t width = ceil_div(head.head_dim, 2 * kLanes) * 2 * kLanes;
@@ -120,7 +119,7 @@ template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRo
   scratch.resize(std::max<size_t>(scratch.size(), Rows * (stride + 2 * width)));
   float *scores = scratch.data(), *queries = scores + Rows * stride, *mixed = queries + Rows * width;
 
-  float scale = 1 / std::sqrt(float(head.head_dim)), totals[Rows];
+  float totals[Rows];
   for (int row = 0; row < Rows; ++row)
     for (int64_t dim = 0; dim < head.head_dim; ++dim) queries[dim * Rows + row] = rows[row].query[dim] * scale;
   score_keys<Rows>(head, queries, begin, end, scores, stride);

@@ -1,8 +1,6 @@
 // Products of bfloat16 weights and activations, two inputs to an instruction.
 #pragma once
-#include <memory>
-
-#include "linear.hpp"
+#include "product.hpp"
 
 #if defined(__AVX512BF16__) || defined(SETPOINT_PAIRED_BFLOAT16)
 constexpr bool kPairsBFloat16 = true;
@@ -20,23 +18,19 @@ INLINE Vec multiply_add_pairs(Words a, Words b, Vec sum) {
 #endif
 }
 
-class PairedProduct {
- public:
-  static constexpr int64_t kInputBytes = sizeof(BFloat16), kStepBytes = 2 * sizeof(Words);
+struct PairedProduct {
+  static constexpr int64_t kStepBytes = 2 * sizeof(Words);
 
-  PairedProduct(ThreadPool& pool, const Linear& weight, const float* x, int64_t rows)
-      : weight_(weight), width_(2 * ceil_div(weight.inputs, 2)), x_(new BFloat16[rows * width_]) {
-    for_each_row(pool, rows, [&](int64_t row) {
-      const int64_t inputs = weight.inputs;
-      BFloat16* out = x_.get() + row * width_;
-      out[width_ - 1] = {};
-      for (int64_t k = 0; k < inputs; ++k) narrow(x[row * inputs + k], out + k);
-    });
+  static int64_t steps(int64_t inputs) { return ceil_div(inputs, 2); }
+  static int64_t row_bytes(int64_t inputs) { return padded_row(steps(inputs) * 2 * sizeof(BFloat16)); }
+
+  static void prepare(const float* x, int64_t inputs, char* row) {
+    BFloat16* out = reinterpret_cast<BFloat16*>(row);
+    for (int64_t k = 0; k < inputs; ++k) narrow(x[k], out + k);
+    if (inputs % 2) out[inputs] = {};
   }
 
-  int64_t steps() const { return width_ / 2; }
-
-  static void unpack_row(const Linear& weight, int64_t row, float* out) {
+  static void unpack_row(const Matrix& weight, int64_t row, float* out) {
     int64_t panel = row / (2 * kLanes), lane = row % (2 * kLanes);
     auto weights = static_cast<const BFloat16*>(weight.panels) + panel * ceil_div(weight.inputs, 2) * 4 * kLanes;
     for (int64_t k = 0; k < weight.inputs; ++k) {
@@ -46,26 +40,20 @@ class PairedProduct {
   }
 
   template <int Rows>
-  __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
-    const char* weights = static_cast<const char*>(weight_.panels) + panel * steps() * kStepBytes;
-    const int64_t width = width_;
-    const BFloat16* x = x_.get() + first * width;
+  NOINLINE static void tile(const Matrix& weight, int64_t panel, const char* x, Prefetch ahead, Vec (*result)[2]) {
+    const int64_t pairs = steps(weight.inputs), stride = row_bytes(weight.inputs);
+    const char* weights = static_cast<const char*>(weight.panels) + panel * pairs * kStepBytes;
     Vec sums[Rows][2] = {};
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < width; k += 2, weights += kStepBytes) {
+    _Pragma("GCC unroll 2") for (int64_t pair = 0; pair < pairs; ++pair, x += 4, weights += kStepBytes) {
       __builtin_prefetch(ahead.at + ahead.stride / 2);  // a step reads two cache lines
       ahead.next();
       Words left = read_as<Words>(weights), right = read_as<Words>(weights + sizeof(Words));
       UNROLLED for (int row = 0; row < Rows; ++row) {
-        Words value = read_as<uint32_t>(x + row * width + k) - Words{};
+        Words value = read_as<uint32_t>(x + row * stride) - Words{};
         sums[row][0] = multiply_add_pairs(value, left, sums[row][0]);
         sums[row][1] = multiply_add_pairs(value, right, sums[row][1]);
       }
     }
     UNROLLED for (int row = 0; row < Rows; ++row) result[row][0] = sums[row][0], result[row][1] = sums[row][1];
   }
-
- private:
-  const Linear& weight_;
-  int64_t width_;
-  std::unique_ptr<BFloat16[]> x_;
 };

@@ -1,35 +1,44 @@
-// All of a step's layers in one call, so that Python's lock is free for HTTP throughout.
-// reference.py is the same computation in PyTorch. The structs are mirrored in library.py.
+// Runs a model's list of operations in one call, so that Python's lock is free for HTTP throughout.
+// operations.py defines them, reference.py is the same in PyTorch, and library.py mirrors the structs.
+#include "adapters.hpp"
 #include "attention.hpp"
-#include "bfloat16.hpp"
-#include "int8.hpp"
-#include "linear.hpp"
+#include "experts.hpp"
 
-enum DType : int64_t { kFloat32, kBFloat16, kFloat16 };
+enum Kind : int64_t { kNorm, kLinear, kAttention, kExperts, kAdd, kSumOverRanks };
 
-struct Layer {
-  const float *attention_norm, *mlp_norm;
+struct Attention {
+  const float* rotations;              // [position, cos then sin]
   const float *query_norm, *key_norm;  // null in most families
-  Linear qkv, out, gate_up, down;
+  int64_t layer, rotated_dims;
   int64_t window;  // 0 for no limit
 };
 
+struct Operation {
+  Kind kind;
+  Epilogue epilogue;    // of a linear, or of the experts' first
+  double scale;         // of attention's scores, or of what is added to the residual
+  const float* vector;  // a norm's weight, or a linear's bias
+  Matrix matrix;
+  Attention attention;
+  Experts experts;
+};
+
 struct Model {
-  const Layer* layers;
+  const Operation* operations;
   const float* final_norm;
-  const float* rotations;  // [position, cos then sin]
-  Linear head;
-  int64_t dtype, num_layers, hidden_size, num_heads, num_kv_heads, head_dim, rank;
+  Matrix head;
+  int64_t num_operations, cache_format, num_layers, hidden_size, num_heads, num_kv_heads, head_dim;
   double norm_eps;
   volatile int64_t layers_run;
 };
 
 struct Step {
-  float *hidden, *workspace;
+  float* hidden;
   void* cache;
   const int64_t *positions, *sequence_of, *query_starts, *block_starts, *blocks;
+  const LowRank* const* adapters;  // see Adapters; null if no sequence has one
   int64_t tokens, sequences, block_size;
-  bool (*sum_over_ranks)();  // of `hidden`; false if it failed. Null for a model that is whole.
+  bool (*sum_over_ranks)(float* partial);  // [tokens, hidden_size]; false if it failed
 };
 
 namespace {
@@ -52,27 +61,18 @@ void rotate(float* head, const float* rotation, int64_t half) {
   }
 }
 
-template <class T> constexpr bool kIsPaired = kPairsBFloat16 && std::is_same_v<T, BFloat16>;
-
-template <class T>
-void linear(ThreadPool& pool, const Linear& weight, Epilogue epilogue, const float* x, int64_t rows, float* out) {
-  if (weight.scales) multiply(pool, Int8Product(pool, weight, x, rows), weight, epilogue, rows, out);
-  else if constexpr (kIsPaired<T>) multiply(pool, PairedProduct(pool, weight, x, rows), weight, epilogue, rows, out);
-  else multiply(pool, FloatProduct<T>{weight, x}, weight, epilogue, rows, out);
-}
-
 void normalise(ThreadPool& pool, const Model& model, const float* weight, const float* x, int64_t rows, float* out) {
   int64_t size = model.hidden_size;
   for_each_row(pool, rows, [&](int64_t row) { rms_norm(x + row * size, weight, size, model.norm_eps, out + row * size); });
 }
 
+// T is the cache's type.
 template <class T> class Forward {
  public:
   Forward(ThreadPool& pool, Model& model, const Step& step)
-      : pool_(pool), model_(model), step_(step), group_(model.num_heads / model.num_kv_heads),
-        qkv_size_(model.layers[0].qkv.outputs), normed_(step.workspace),
-        qkv_(normed_ + step.tokens * model.hidden_size), attended_(qkv_ + step.tokens * qkv_size_),
-        gated_(attended_ + step.tokens * model.num_heads * model.head_dim) {
+      : pool_(pool), model_(model), step_(step), multiplier_(pool), mixer_(pool, multiplier_),
+        adapters_(step.adapters, step.sequence_of, step.tokens), group_(model.num_heads / model.num_kv_heads),
+        qkv_size_((model.num_heads + 2 * model.num_kv_heads) * model.head_dim) {
     for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
       int64_t end = step.query_starts[sequence + 1] * group_;
       for (int64_t kv_head = 0; kv_head < model.num_kv_heads; ++kv_head)
@@ -82,19 +82,17 @@ template <class T> class Forward {
   }
 
   void run() {
-    int64_t tokens = step_.tokens;
-    for (int64_t index = 0; index < model_.num_layers; ++index) {
-      const Layer& layer = model_.layers[index];
-      normalise(pool_, model_, layer.attention_norm, step_.hidden, tokens, normed_);
-      linear<T>(pool_, layer.qkv, Epilogue::kStore, normed_, tokens, qkv_);
-      for_each_row(pool_, tokens, [&](int64_t token) { rotate_and_cache(index, token); });
-      pool_.run(tiles_.size(), [&](int64_t tile) { attend_tile(index, tiles_[tile]); });
-      if (!add_to_residual(layer.out, attended_)) return;
-
-      normalise(pool_, model_, layer.mlp_norm, step_.hidden, tokens, normed_);
-      linear<T>(pool_, layer.gate_up, Epilogue::kGate, normed_, tokens, gated_);
-      if (!add_to_residual(layer.down, gated_)) return;
-      model_.layers_run = model_.layers_run + 1;
+    float* x = step_.hidden;
+    for (int64_t index = 0; index < model_.num_operations && x; ++index) {
+      const Operation& operation = model_.operations[index];
+      switch (operation.kind) {
+        case kNorm: x = norm(operation, x); break;
+        case kLinear: x = linear(operation, index, x); break;
+        case kAttention: x = attention(operation, x); break;
+        case kExperts: x = experts(operation, x); break;
+        case kAdd: x = add(operation, x); break;
+        case kSumOverRanks: x = step_.sum_over_ranks(x) ? x : nullptr; break;
+      }
     }
   }
 
@@ -102,10 +100,48 @@ template <class T> class Forward {
   // Rows count (token, query head within the KV head's group) pairs.
   struct Tile { int64_t sequence, kv_head, first_row, rows; };
 
-  // Only the first rank keeps the residual, so that the sum counts it once.
-  bool add_to_residual(const Linear& weight, const float* x) {
-    linear<T>(pool_, weight, model_.rank ? Epilogue::kStore : Epilogue::kAddToResidual, x, step_.tokens, step_.hidden);
-    return !step_.sum_over_ranks || step_.sum_over_ranks();
+  // An operation reads only the result before its own, so two buffers take turns.
+  float* result(int64_t width) { return results_[turn_ ^= 1].template hold<float>(step_.tokens * width); }
+
+  float* norm(const Operation& operation, const float* x) {
+    float* out = result(model_.hidden_size);
+    normalise(pool_, model_, operation.vector, x, step_.tokens, out);
+    return out;
+  }
+
+  float* linear(const Operation& operation, int64_t index, const float* x) {
+    int64_t width = operation.matrix.outputs;
+    Output output{operation.epilogue == kAddToResidual ? step_.hidden : result(width), width, operation.epilogue,
+                  operation.vector, nullptr, float(operation.scale)};
+    output.deltas = adapters_.deltas(pool_, index, x, output.is_gated() ? 2 * width : width);
+    multiplier_.run(operation.matrix, x, step_.tokens, output);
+    return output.at;
+  }
+
+  float* attention(const Operation& operation, float* qkv) {
+    float* out = result(model_.num_heads * model_.head_dim);
+    for_each_row(pool_, step_.tokens, [&](int64_t token) { rotate_and_cache(operation.attention, token, qkv); });
+    pool_.run(tiles_.size(), [&](int64_t tile) { attend_tile(operation, tiles_[tile], qkv, out); });
+    model_.layers_run = model_.layers_run + 1;
+    return out;
+  }
+
+  float* experts(const Operation& operation, const float* x) {
+    float* out = result(model_.hidden_size);
+    mixer_.run(operation.experts, operation.epilogue, x, step_.tokens, out);
+    return out;
+  }
+
+  float* add(const Operation& operation, const float* x) {
+    int64_t size = model_.hidden_size;
+    for_each_row(pool_, step_.tokens, [&](int64_t token) {
+      for (int64_t column = 0; column < size; column += kLanes) {
+        int64_t at = token * size + column, count = size - column;
+        Vec sum = multiply_add(load(x + at, count), splat(operation.scale), load(step_.hidden + at, count));
+        store(step_.hidden + at, sum, count);
+      }
+    });
+    return step_.hidden;
   }
 
   PagedHead<T> paged_head(int64_t layer, int64_t sequence, int64_t kv_head) const {
@@ -115,19 +151,18 @@ template <class T> class Forward {
             step_.block_size, model_.head_dim};
   }
 
-  void rotate_and_cache(int64_t index, int64_t token) const {
-    const Layer& layer = model_.layers[index];
+  void rotate_and_cache(const Attention& attention, int64_t token, float* qkv) const {
     int64_t size = model_.head_dim, position = step_.positions[token];
-    float* heads = qkv_ + token * qkv_size_;
+    float* heads = qkv + token * qkv_size_;
     for (int64_t head = 0; head < model_.num_heads + model_.num_kv_heads; ++head) {
       float* at = heads + head * size;
-      if (const float* norm = head < model_.num_heads ? layer.query_norm : layer.key_norm)
+      if (const float* norm = head < model_.num_heads ? attention.query_norm : attention.key_norm)
         rms_norm(at, norm, size, model_.norm_eps, at);
-      rotate(at, model_.rotations + position * size, size / 2);
+      rotate(at, attention.rotations + position * attention.rotated_dims, attention.rotated_dims / 2);
     }
     int64_t block = position / step_.block_size, slot = position % step_.block_size;
     for (int64_t kv_head = 0; kv_head < model_.num_kv_heads; ++kv_head) {
-      PagedHead<T> paged = paged_head(index, step_.sequence_of[token], kv_head);
+      PagedHead<T> paged = paged_head(attention.layer, step_.sequence_of[token], kv_head);
       const float *key = heads + (model_.num_heads + kv_head) * size, *value = key + model_.num_kv_heads * size;
       T *keys = paged.keys(block) + slot, *values = paged.values(block) + slot * size;
       for (int64_t dim = 0; dim < size; ++dim) narrow(key[dim], keys + dim * paged.block_size);
@@ -135,33 +170,30 @@ template <class T> class Forward {
     }
   }
 
-  void attend_tile(int64_t index, const Tile& tile) const {
-    int64_t window = model_.layers[index].window;
+  void attend_tile(const Operation& operation, const Tile& tile, const float* qkv, float* out) const {
+    int64_t window = operation.attention.window;
     QueryRow rows[kTileRows];
     for (int64_t i = 0; i < tile.rows; ++i) {
       int64_t token = (tile.first_row + i) / group_, head = tile.kv_head * group_ + (tile.first_row + i) % group_;
       int64_t end = step_.positions[token] + 1;
-      rows[i] = {qkv_ + token * qkv_size_ + head * model_.head_dim,
-                 attended_ + (token * model_.num_heads + head) * model_.head_dim,
+      rows[i] = {qkv + token * qkv_size_ + head * model_.head_dim,
+                 out + (token * model_.num_heads + head) * model_.head_dim,
                  window ? std::max<int64_t>(0, end - window) : 0, end};
     }
-    PagedHead<T> paged = paged_head(index, tile.sequence, tile.kv_head);
-    with_constant_rows(tile.rows, [&](auto constant) { attend<constant()>(paged, rows); });
+    PagedHead<T> paged = paged_head(operation.attention.layer, tile.sequence, tile.kv_head);
+    with_constant_rows(tile.rows, [&](auto constant) { attend<constant()>(paged, rows, operation.scale); });
   }
 
   ThreadPool& pool_;
   Model& model_;
   const Step& step_;
-  int64_t group_, qkv_size_;
-  float *normed_, *qkv_, *attended_, *gated_;
+  Multiplier multiplier_;
+  Mixer mixer_;
+  Adapters adapters_;
+  int64_t group_, qkv_size_, turn_ = 0;
+  Buffer results_[2];
   std::vector<Tile> tiles_;
 };
-
-template <class Body> void with_dtype(const Model& model, const Body& body) {
-  if (model.dtype == kBFloat16) body(BFloat16{});
-  else if (model.dtype == kFloat16) body(Float16{});
-  else body(float{});
-}
 
 }  // namespace
 
@@ -174,26 +206,21 @@ ThreadPool* setpoint_open_pool(int64_t threads) { return new ThreadPool(threads)
 void setpoint_close_pool(ThreadPool* pool) { delete pool; }
 
 // Reads rows of a packed matrix, so that an embedding that is tied to the head needs no second copy.
-void setpoint_embed(const Model* model, const Linear* embedding, const int64_t* ids, int64_t rows, float* out) {
-  with_dtype(*model, [&](auto stored) {
-    using T = decltype(stored);
-    using Product = std::conditional_t<kIsPaired<T>, PairedProduct, FloatProduct<T>>;
-    auto unpack_row = embedding->scales ? Int8Product::unpack_row : Product::unpack_row;
-    for (int64_t row = 0; row < rows; ++row) unpack_row(*embedding, ids[row], out + row * embedding->inputs);
-  });
+void setpoint_embed(const Matrix* embedding, const int64_t* ids, int64_t rows, float* out) {
+  for (int64_t row = 0; row < rows; ++row) product_of(*embedding).unpack_row(*embedding, ids[row], out + row * embedding->inputs);
 }
 
-void setpoint_forward(ThreadPool* pool, Model* model, const Step* step) {
+void setpoint_run_operations(ThreadPool* pool, Model* model, const Step* step) {
   ThreadPool::Awake awake(*pool);
-  with_dtype(*model, [&](auto stored) { Forward<decltype(stored)>(*pool, *model, *step).run(); });
+  if (model->cache_format == kBFloat16) Forward<BFloat16>(*pool, *model, *step).run();
+  else if (model->cache_format == kFloat16) Forward<Float16>(*pool, *model, *step).run();
+  else Forward<float>(*pool, *model, *step).run();
 }
 
 // Normalises `hidden` in place on the way.
 void setpoint_logits(ThreadPool* pool, const Model* model, float* hidden, int64_t rows, float* logits) {
   ThreadPool::Awake awake(*pool);
   normalise(*pool, *model, model->final_norm, hidden, rows, hidden);
-  with_dtype(*model, [&](auto stored) {
-    linear<decltype(stored)>(*pool, model->head, Epilogue::kStore, hidden, rows, logits);
-  });
+  Multiplier(*pool).run(model->head, hidden, rows, {logits, model->head.outputs});
 }
 }

@@ -1,11 +1,9 @@
-// Products with int8 weights, each group of a row's inputs having its own scale.
+// Products with weights that were rounded to int8 at load, each group of a row's inputs having its own scale.
 //
 // Activations are rounded to 16 bits, not 8. Without VNNI that multiplies just as fast, it keeps their
 // outliers, and sums are exact integers, so every instruction set and tile shape gives the same ones.
 #pragma once
-#include <memory>
-
-#include "linear.hpp"
+#include "product.hpp"
 
 constexpr int64_t kGroup = 64;  // a group's sum, at most 2^7 * 2^15 * 2^6, can't overflow.
 
@@ -39,42 +37,55 @@ INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints sum) {
 #endif
 }
 
-class Int8Product {
- public:
-  static constexpr int64_t kInputBytes = sizeof(int16_t), kStepBytes = 4 * kLanes;
+// A prepared row is its int16 values, in whole groups, and then their scale.
+struct Int8Product {
+  static constexpr int64_t kStepBytes = 4 * kLanes;
 
-  Int8Product(ThreadPool& pool, const Linear& weight, const float* x, int64_t rows)
-      : weight_(weight), width_(ceil_div(weight.inputs, kGroup) * kGroup), x_(new int16_t[rows * width_]),
-        x_scales_(new float[rows]) {
-    for_each_row(pool, rows, [&](int64_t row) { round_row(x + row * weight.inputs, row); });
+  static int64_t steps(int64_t inputs) { return ceil_div(inputs, kGroup) * kGroup / 2; }
+  static int64_t row_bytes(int64_t inputs) { return padded_row(4 * steps(inputs) + sizeof(float)); }
+
+  static void prepare(const float* x, int64_t inputs, char* row) {
+    Vec peaks{}, zeros{};  // `zeros` turns NaN on a value that isn't finite, and so then does the result
+    for (int64_t i = 0; i < inputs; i += kLanes) {
+      Vec magnitude = (Vec)((Words)load(x + i, inputs - i) & 0x7fffffff);
+      peaks = magnitude > peaks ? magnitude : peaks;
+      zeros += magnitude * 0.0f;
+    }
+    float scale = std::max(max_lane(peaks), 1e-30f) / 32767, inverse = 1 / scale;
+    int16_t *out = reinterpret_cast<int16_t*>(row), *end = out + 2 * steps(inputs);
+    for (int64_t i = 0; i < inputs; ++i) {
+      float shifted = x[i] * inverse + 0x1.8p23f;  // leaves the nearest integer in the low bits
+      out[i] = int16_t(read_as<int32_t>(&shifted));
+    }
+    std::fill(out + inputs, end, 0);
+    scale += sum_lanes(zeros);
+    std::memcpy(end, &scale, sizeof scale);
   }
 
-  int64_t steps() const { return width_ / 2; }
-
-  static void unpack_row(const Linear& weight, int64_t row, float* out) {
-    int64_t groups = ceil_div(weight.inputs, kGroup), panel = row / (2 * kLanes), lane = row % (2 * kLanes);
-    const int8_t* weights = static_cast<const int8_t*>(weight.panels) + panel * groups * kGroup * 2 * kLanes;
+  static void unpack_row(const Matrix& weight, int64_t row, float* out) {
+    int64_t panel = row / (2 * kLanes), lane = row % (2 * kLanes);
+    auto weights = static_cast<const int8_t*>(weight.panels) + panel * steps(weight.inputs) * kStepBytes;
+    auto scales = static_cast<const BFloat16*>(weight.scales) + panel * weight.groups * 2 * kLanes;
     for (int64_t k = 0; k < weight.inputs; ++k) {
-      uint32_t scale = uint32_t(weight.scales[(panel * groups + k / kGroup) * 2 * kLanes + lane].bits) << 16;
+      uint32_t scale = uint32_t(scales[k / kGroup * 2 * kLanes + lane].bits) << 16;
       out[k] = weights[k / 2 * kStepBytes + 2 * lane + k % 2] * read_as<float>(&scale);
     }
   }
 
   template <int Rows>
-  __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
-    const int8_t* weights = static_cast<const int8_t*>(weight_.panels) + panel * steps() * kStepBytes;
-    const BFloat16* scales = weight_.scales + panel * (width_ / kGroup) * 2 * kLanes;
-    const int64_t width = width_;
-    const int16_t* x = x_.get() + first * width;
+  NOINLINE static void tile(const Matrix& weight, int64_t panel, const char* x, Prefetch ahead, Vec (*result)[2]) {
+    const int64_t pairs = steps(weight.inputs), stride = row_bytes(weight.inputs);
+    auto weights = static_cast<const int8_t*>(weight.panels) + panel * pairs * kStepBytes;
+    auto scales = static_cast<const BFloat16*>(weight.scales) + panel * weight.groups * 2 * kLanes;
     UNROLLED for (int row = 0; row < Rows; ++row) result[row][0] = result[row][1] = Vec{};
-    for (const int16_t* end = x + width; x < end; scales += 2 * kLanes) {
+    for (const char* end = x + 4 * pairs; x < end; scales += 2 * kLanes) {
       Ints sums[Rows][2] = {};
       __builtin_prefetch(scales + 16 * kLanes);
-      _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroup / 2; ++pair, x += 2, weights += kStepBytes) {
+      _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroup / 2; ++pair, x += 4, weights += kStepBytes) {
         ahead.next();
         Ints left = widen_pairs(weights), right = widen_pairs(weights + 2 * kLanes);
         UNROLLED for (int row = 0; row < Rows; ++row) {
-          Ints value = read_as<int32_t>(x + row * width) - Ints{};
+          Ints value = read_as<int32_t>(x + row * stride) - Ints{};
           sums[row][0] = multiply_add_pairs(value, left, sums[row][0]);
           sums[row][1] = multiply_add_pairs(value, right, sums[row][1]);
         }
@@ -85,31 +96,9 @@ class Int8Product {
           result[row][half] = multiply_add(__builtin_convertvector(sums[row][half], Vec), scale, result[row][half]);
       }
     }
-    UNROLLED for (int row = 0; row < Rows; ++row)
-      result[row][0] *= x_scales_[first + row], result[row][1] *= x_scales_[first + row];
-  }
-
- private:
-  void round_row(const float* x, int64_t row) {
-    int64_t size = weight_.inputs;
-    Vec peaks{}, zeros{};  // `zeros` turns NaN on a value that isn't finite, and so then does the result
-    for (int64_t i = 0; i < size; i += kLanes) {
-      Vec magnitude = (Vec)((Words)load(x + i, size - i) & 0x7fffffff);
-      peaks = magnitude > peaks ? magnitude : peaks;
-      zeros += magnitude * 0.0f;
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      float scale = read_as<float>(x + row * stride);
+      result[row][0] *= scale, result[row][1] *= scale;
     }
-    float scale = std::max(max_lane(peaks), 1e-30f) / 32767, inverse = 1 / scale;
-    x_scales_[row] = scale + sum_lanes(zeros);
-    int16_t* out = x_.get() + row * width_;
-    for (int64_t i = 0; i < size; ++i) {
-      float shifted = x[i] * inverse + 0x1.8p23f;  // leaves the nearest integer in the low bits
-      out[i] = int16_t(read_as<int32_t>(&shifted));
-    }
-    std::fill(out + size, out + width_, 0);
   }
-
-  const Linear& weight_;
-  int64_t width_;
-  std::unique_ptr<int16_t[]> x_;
-  std::unique_ptr<float[]> x_scales_;
 };

@@ -1,13 +1,56 @@
-// Matrix multiplies over weights that packing.py laid out as panels, two vectors wide.
+// Matrix multiplies in any format, shared out among threads.
 #pragma once
-#include "simd.hpp"
+#include <memory>
+#include <vector>
+
+#include "bfloat16.hpp"
+#include "int8.hpp"
+#include "quantized.hpp"
 #include "threads.hpp"
 
-struct Linear {
-  const void* panels;      // [panel, input, 2 * kLanes]
-  const BFloat16* scales;  // [panel, group of inputs, 2 * kLanes] if the panels are int8, or null
-  const float* bias;       // [output], or null
-  int64_t inputs, outputs;
+// What one format of weights does.
+struct Product {
+  int64_t (*row_bytes)(int64_t inputs);
+  void (*prepare)(const float* x, int64_t inputs, char* row);
+  void (*multiply)(const Matrix& weight, int64_t begin, int64_t end, const char* x, int64_t rows, Output output);
+  void (*unpack_row)(const Matrix& weight, int64_t row, float* out);
+
+  template <class P> static constexpr Product of() { return {P::row_bytes, P::prepare, multiply_panels<P>, P::unpack_row}; }
+};
+
+// Not inside a function, where the linker would make all builds that one process loads share it.
+constexpr Product kByFormat[] = {
+    Product::of<FloatProduct<float>>(),
+    Product::of<std::conditional_t<kPairsBFloat16, PairedProduct, FloatProduct<BFloat16>>>(),
+    Product::of<FloatProduct<Float16>>(),
+    Product::of<Int8Product>(),
+    Product::of<QuantizedProduct<Int4Codec>>(),
+    Product::of<QuantizedProduct<Int8Codec>>(),
+    Product::of<QuantizedProduct<Float8Codec>>(),
+};
+
+INLINE const Product& product_of(const Matrix& weight) { return kByFormat[weight.format]; }
+
+inline int64_t count_panels(const Matrix& weight, const Output& output) {
+  return ceil_div(weight.outputs, output.is_gated() ? kLanes : 2 * kLanes);
+}
+
+// Memory that one operation after another reuses. Growing it loses what it held.
+class Buffer {
+ public:
+  template <class T> T* hold(int64_t count) {
+    if (int64_t lines = ceil_div(count * sizeof(T), sizeof(Line)); lines > lines_) {
+      memory_.reset();
+      memory_.reset(new Line[lines]);
+      lines_ = lines;
+    }
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+ private:
+  struct alignas(64) Line { char bytes[64]; };
+  std::unique_ptr<Line[]> memory_;
+  int64_t lines_ = -1;
 };
 
 template <class Body> void for_each_row(ThreadPool& pool, int64_t rows, const Body& body) {
@@ -17,112 +60,67 @@ template <class Body> void for_each_row(ThreadPool& pool, int64_t rows, const Bo
   });
 }
 
-enum class Epilogue {
-  kStore,
-  kAddToResidual,
-  kGate,  // a panel holds one vector of the gate and one of the up projection
+// A run of rows, and the matrix that they go through. A linear is one job, and routed experts are many.
+struct Job {
+  const Matrix* weight;
+  int64_t first, rows;
 };
 
-template <class T> INLINE void load_panel_row(const T* row, Vec& left, Vec& right) {
-  left = load(row);
-  right = load(row + kLanes);
-}
+class Multiplier {
+ public:
+  explicit Multiplier(ThreadPool& pool) : pool_(pool) {}
 
-// bfloat16 panels interleave their halves, so that widening takes one shift and one mask.
-INLINE void load_panel_row(const BFloat16* row, Vec& left, Vec& right) {
-  Words pairs = read_as<Words>(row);
-  left = (Vec)(pairs << 16);
-  right = (Vec)(pairs & 0xffff0000);
-}
+  // The jobs' runs lie end to end. `source(row)` gives a row's activations.
+  template <class Source> void run(const Job* jobs, int64_t count, const Source& source, const Output& output) {
+    plan(jobs, count, output);
+    char* prepared = prepared_.hold<char>(starts_.back());
+    for_each_row(pool_, jobs[count - 1].first + jobs[count - 1].rows, [&](int64_t row) {
+      const Job* job = std::partition_point(jobs, jobs + count, [&](const Job& each) { return each.first <= row; }) - 1;
+      const Product& product = product_of(*job->weight);
+      char* to = prepared + starts_[job - jobs] + (row - job->first) * product.row_bytes(job->weight->inputs);
+      product.prepare(source(row), job->weight->inputs, to);
+    });
+    pool_.run(tasks_.size(), [&](int64_t index) {
+      const Task& task = tasks_[index];
+      product_of(*task.job.weight)
+          .multiply(*task.job.weight, task.begin, task.end, prepared + task.start, task.job.rows,
+                    output.from_row(task.job.first));
+    });
+  }
 
-// Asks memory for weights that will be needed later, a little at each step of a tile.
-struct Prefetch {
-  const char* at;
-  int64_t stride;
+  void run(const Matrix& weight, const float* x, int64_t rows, const Output& output) {
+    Job job{&weight, 0, rows};
+    run(&job, 1, [&](int64_t row) { return x + row * weight.inputs; }, output);
+  }
 
-  INLINE void next() { __builtin_prefetch(at), at += stride; }
-};
+ private:
+  // Some panels, for a band of rows whose prepared form begins at `start`.
+  struct Task {
+    Job job;
+    int64_t start, begin, end;
+  };
 
-// Float32 activations times weights that are stored as T. int8.hpp and bfloat16.hpp have the other products.
-template <class T> struct FloatProduct {
-  static constexpr int64_t kInputBytes = sizeof(float), kStepBytes = 2 * kLanes * sizeof(T);
-  const Linear& weight;
-  const float* activations;
-
-  int64_t steps() const { return weight.inputs; }
-
-  static void unpack_row(const Linear& weight, int64_t row, float* out) {
-    const T* weights = static_cast<const T*>(weight.panels) + row / (2 * kLanes) * weight.inputs * 2 * kLanes;
-    for (int64_t k = 0; k < weight.inputs; ++k, weights += 2 * kLanes) {
-      Vec halves[2];
-      load_panel_row(weights, halves[0], halves[1]);
-      out[k] = halves[row / kLanes % 2][row % kLanes];
+  void plan(const Job* jobs, int64_t count, const Output& output) {
+    constexpr int64_t kBandBytes = 256 << 10;  // a band of activations stays in L2 while the panels pass over it
+    starts_.assign(1, 0);
+    tasks_.clear();
+    for (const Job* job = jobs; job < jobs + count; ++job) {
+      int64_t row_bytes = product_of(*job->weight).row_bytes(job->weight->inputs);
+      int64_t panels = count_panels(*job->weight, output), start = starts_.back();
+      int64_t bands = ceil_div(job->rows, std::max<int64_t>(4, kBandBytes / (row_bytes * kTileRows)) * kTileRows);
+      int64_t band = ceil_div(job->rows, bands * kTileRows) * kTileRows;
+      int64_t wanted = pool_.size() * (job->rows > kTileRows ? 6 : 3);
+      int64_t groups = std::min(panels, std::max<int64_t>(2, ceil_div(wanted, count)));
+      for (int64_t first = 0; first < job->rows; first += band)
+        for (int64_t group = 0; group < groups; ++group)
+          tasks_.push_back({{job->weight, job->first + first, std::min(band, job->rows - first)},
+                            start + first * row_bytes, panels * group / groups, panels * (group + 1) / groups});
+      starts_.push_back(start + job->rows * row_bytes);
     }
   }
 
-  template <int Rows>
-  __attribute__((noinline)) void tile(int64_t panel, int64_t first, Prefetch ahead, Vec (*result)[2]) const {
-    const int64_t inputs = weight.inputs;
-    const T* weights = static_cast<const T*>(weight.panels) + panel * inputs * 2 * kLanes;
-    const float* x = activations + first * inputs;
-    Vec sums[Rows][2] = {};
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < inputs; ++k, weights += 2 * kLanes) {
-      ahead.next();
-      Vec left, right;
-      load_panel_row(weights, left, right);
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        Vec value = splat(x[row * inputs + k]);
-        sums[row][0] = multiply_add(value, left, sums[row][0]);
-        sums[row][1] = multiply_add(value, right, sums[row][1]);
-      }
-    }
-    UNROLLED for (int row = 0; row < Rows; ++row) result[row][0] = sums[row][0], result[row][1] = sums[row][1];
-  }
+  ThreadPool& pool_;
+  Buffer prepared_;
+  std::vector<int64_t> starts_;  // of each job's prepared rows, and then their end
+  std::vector<Task> tasks_;
 };
-
-INLINE void finish_row(const Linear& weight, Epilogue epilogue, int64_t panel, const Vec* sums, float* out) {
-  if (epilogue == Epilogue::kGate) {
-    int64_t column = panel * kLanes;
-    return store(out + column, sums[0] / (1.0f + exponential(-sums[0])) * sums[1], weight.outputs - column);
-  }
-  for (int half = 0; half < 2; ++half) {
-    int64_t column = (2 * panel + half) * kLanes, count = weight.outputs - column;
-    Vec value = sums[half];
-    if (weight.bias) value += load(weight.bias + column, count);
-    if (epilogue == Epilogue::kAddToResidual) value += load(out + column, count);
-    store(out + column, value, count);
-  }
-}
-
-template <class Product>
-void multiply_panel(const Product& product, const Linear& weight, Epilogue epilogue, int64_t panel, int64_t start,
-                    int64_t rows, float* out) {
-  constexpr int64_t kPrefetchBytes = 2048;
-  int64_t panel_bytes = product.steps() * Product::kStepBytes;
-  // Tiles of even height: 7 rows run faster as 4 + 3 than as 6 + 1.
-  int64_t tiles = ceil_div(rows, kTileRows);
-  // A lone tile streams its own panel. Several share out the fetching of the next one.
-  Prefetch ahead{(const char*)weight.panels + panel * panel_bytes + (tiles == 1 ? kPrefetchBytes : panel_bytes),
-                 ceil_div(Product::kStepBytes, tiles)};
-  for (int64_t tile = 0; tile < tiles; ++tile, ahead.at += ahead.stride * product.steps()) {
-    int64_t first = start + rows * tile / tiles, height = start + rows * (tile + 1) / tiles - first;
-    Vec sums[kTileRows][2];
-    with_constant_rows(height, [&](auto constant) { product.template tile<constant()>(panel, first, ahead, sums); });
-    for (int64_t row = 0; row < height; ++row)
-      finish_row(weight, epilogue, panel, sums[row], out + (first + row) * weight.outputs);
-  }
-}
-
-template <class Product>
-void multiply(ThreadPool& pool, const Product& product, const Linear& weight, Epilogue epilogue, int64_t rows,
-              float* out) {
-  constexpr int64_t kBandBytes = 256 << 10;  // a band of activations stays in L2 while the panels pass over it
-  int64_t panels = ceil_div(weight.outputs, epilogue == Epilogue::kGate ? kLanes : 2 * kLanes);
-  int64_t band = std::max<int64_t>(4, kBandBytes / (Product::kInputBytes * weight.inputs * kTileRows)) * kTileRows;
-  int64_t groups = std::min(panels, pool.size() * (rows > kTileRows ? 6 : 3));
-  pool.run(ceil_div(rows, band) * groups, [&](int64_t task) {
-    int64_t first = task / groups * band, group = task % groups;
-    for (int64_t panel = panels * group / groups; panel < panels * (group + 1) / groups; ++panel)
-      multiply_panel(product, weight, epilogue, panel, first, std::min(band, rows - first), out);
-  });
-}

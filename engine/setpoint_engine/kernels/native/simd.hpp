@@ -19,6 +19,7 @@ constexpr int kLanes = 4, kTileRows = 6;
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));

@@ -1,26 +1,30 @@
 """Llama 2 and 3.x, and models in their shape such as SmolLM2."""
 
-from setpoint_engine.core.errors import SettingError
+from collections.abc import Iterator
+
+from setpoint_engine.kernels.operations import Add, Attention, Operation
 from setpoint_engine.model.architecture import Architecture
+from setpoint_engine.model.reader import Reader
 
 
 class Config(Architecture):
     attention_bias: bool
 
-    @property
-    def has_qkv_bias(self) -> bool:
-        return self.attention_bias
+    def layer(self, index: int, read: Reader) -> Iterator[Operation]:
+        yield read.norm("input_layernorm")
+        yield read.qkv("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=self.attention_bias)
+        yield Attention(
+            index,
+            read.rotations(self.rope_parameters),
+        )
+        yield read.attention_output("self_attn.o_proj", bias=self.attention_bias)
+        yield Add()
 
-    @property
-    def has_out_bias(self) -> bool:
-        return self.attention_bias
+        yield read.norm("post_attention_layernorm")
+        yield read.gated("mlp.gate_proj", "mlp.up_proj")
+        yield read.down("mlp.down_proj")
+        yield Add()
 
     def check_length(self, max_model_len: int) -> None:
         super().check_length(max_model_len)
-        # Transformers' Llama ignores a window in the prompt, yet its cache forgets what is behind one.
-        window = max(self.window(layer) or 0 for layer in range(self.num_hidden_layers))
-        if 0 < window < max_model_len:
-            raise SettingError(
-                "config.json: a Llama has no sliding_window. Remove it, make model_type mistral, "
-                f"or set maxModelLen (--max-model-len) to at most {window}"
-            )
+        self.check_no_window(max_model_len, "Llama")

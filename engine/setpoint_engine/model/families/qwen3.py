@@ -1,19 +1,24 @@
 """Qwen3: an RMS norm on each query and key head, and biases only if asked for."""
 
+from collections.abc import Iterator
+
+from setpoint_engine.kernels.operations import Add, Attention, Operation
 from setpoint_engine.model.architecture import Architecture
+from setpoint_engine.model.reader import Reader
 
 
 class Config(Architecture):
     attention_bias: bool
 
-    @property
-    def has_qkv_bias(self) -> bool:
-        return self.attention_bias
+    def layer(self, index: int, read: Reader) -> Iterator[Operation]:
+        yield read.norm("input_layernorm")
+        yield read.qkv("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", bias=self.attention_bias)
+        norms = read.head_norms("self_attn.q_norm", "self_attn.k_norm")
+        yield Attention(index, read.rotations(self.rope_parameters), self.window(index), head_norms=norms)
+        yield read.attention_output("self_attn.o_proj", bias=self.attention_bias)
+        yield Add()
 
-    @property
-    def has_out_bias(self) -> bool:
-        return self.attention_bias
-
-    @property
-    def has_head_norms(self) -> bool:
-        return True
+        yield read.norm("post_attention_layernorm")
+        yield read.gated("mlp.gate_proj", "mlp.up_proj")
+        yield read.down("mlp.down_proj")
+        yield Add()
