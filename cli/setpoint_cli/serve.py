@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
@@ -14,10 +15,11 @@ from typer.core import TyperCommand
 from setpoint_cli.support import CommandError, Host, Port, admin_token, bind, require_engine, start_logging
 from setpoint_cli.termination import exit_on_sigterm
 from setpoint_cli.vllm_flags import translate
+from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.config import Admission, Preemption
-from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
-from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
+from setpoint_engine.core.wire import COMMIT_VARIABLE, GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
 from setpoint_engine.server.chat.formats import CALL_FORMATS, THINKING_FORMATS
 from setpoint_engine.server.settings import EngineSettings
 
@@ -80,6 +82,13 @@ def serve(
         str | None,
         Option(metavar="TOKENS", help="Most in prompt and answer together, such as 4096 or 4K."),
     ] = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH", help="A PEFT adapter, by hub id or folder, served as that model name."),
+    ] = None,
+    enable_lora: Annotated[
+        bool, Option("--enable-lora", help="Taken as in vLLM. Adapters are served without it too.")
+    ] = False,
     tool_call_parser: Annotated[
         str | None,
         Option(
@@ -173,7 +182,7 @@ def serve(
     capacity = Capacity(capacity_num_seqs, capacity_num_batched_tokens)
     settings = EngineSettings(
         model=model,
-        revision=revision,
+        revision=os.environ.get(COMMIT_VARIABLE) or revision,
         served_model_names=(*(served_model_name or ()), *context.args),
         dtype={"float": "float32", "half": "float16"}.get(dtype, dtype),
         quantization=None if quantization == "none" else quantization,
@@ -182,6 +191,7 @@ def serve(
         tensor_parallel_size=tensor_parallel_size,
         threads=threads,
         max_model_len=_token_count(max_model_len),
+        adapters=_adapters(lora_modules or ()),
         tool_call_parser=_one_of(CALL_FORMATS, "--tool-call-parser", tool_call_parser),
         reasoning_parser=_one_of(THINKING_FORMATS, "--reasoning-parser", reasoning_parser),
         knobs=_knobs_from_environment(capacity) | {knob: value for knob, value in flags if value is not None},
@@ -217,6 +227,26 @@ def _naming_flags() -> Iterator[None]:
     except SettingError as error:
         flags = [f"{knob} is --{knob.attribute.replace('_', '-')}" for knob in Knob if knob in str(error)]
         raise CommandError(f"{error} ({', '.join(flags)})" if flags else str(error)) from None
+
+
+def _adapters(modules: Collection[str]) -> dict[str, str]:
+    try:
+        return sources_in(list(map(_adapter, modules)))
+    except RequestError as error:
+        raise CommandError(f"--lora-modules: {error}") from None
+
+
+def _adapter(module: str) -> dict[str, str]:
+    """vLLM takes JSON too."""
+    name, _, path = module.partition("=")
+    if module.lstrip().startswith("{"):
+        try:
+            name, path = itemgetter("name", "path")(json.loads(module))
+        except (ValueError, KeyError):
+            name = ""
+    if not (name and path):
+        raise CommandError(f"--lora-modules takes NAME=PATH, or JSON with a name and a path, not {module!r}")
+    return {"name": name, "model": path}
 
 
 def _one_of(names: Collection[str], flag: str, name: str | None) -> str | None:

@@ -29,6 +29,7 @@ NEEDLESS = {
 _NEEDLESS_SETTINGS = {
     "--uvicorn-log-level": "requests are never logged",
     "--max-log-len": "requests are never logged",
+    **dict.fromkeys(("--max-loras", "--max-cpu-loras", "--max-lora-rank"), "only memory limits adapters"),
 }
 # Values that ask for what the engine does anyway. These are dropped too.
 ALREADY_SO = {
@@ -60,7 +61,7 @@ _MISSING = {
     "--pipeline-parallel-size --distributed-executor-backend": (
         "only --tensor-parallel-size divides a model, on one machine"
     ),
-    "--enable-expert-parallel": "only dense models are served",
+    "--enable-expert-parallel": "ranks divide each expert, and don't share out whole ones",
     "--generation-config --override-generation-config": (
         "defaults come from the model's generation_config.json; send others with each request"
     ),
@@ -69,7 +70,6 @@ _MISSING = {
     ),
     "--kv-cache-dtype": "the KV cache has the precision of --dtype",
     "--cpu-offload-gb": "weights stay on the device",
-    "--enable-lora --lora-modules --max-loras --max-lora-rank": "merge the adapter into the model first",
     "--tool-parser-plugin --reasoning-parser-plugin": "only the built-in formats are read",
     "--speculative-config --speculative-model --num-speculative-tokens": "there is no speculative decoding",
     "--task --runner --limit-mm-per-prompt": "only text generation is served",
@@ -100,6 +100,9 @@ def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[lis
             problems.append(problem)
         elif ours and flag not in known:
             problems.append(_unknown(flag, known))
+        elif flag == "--lora-modules" and values:  # it takes several, and may be followed by the model
+            modules = values[:1] + list(takewhile(lambda word: "=" in word or "{" in word, values[1:]))
+            kept += [*(f"{flag}={each}" for each in modules), *values[len(modules) :]]
         else:
             kept += as_given
     if problems:

@@ -10,7 +10,7 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, Lease, query_number
-from setpoint_engine.core.records import RECORDS_PER_REPORT, EngineReport, FixedKnobs
+from setpoint_engine.core.records import RECORDS_PER_REPORT, REQUEST_RING, EngineReport, FixedKnobs
 from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
 from setpoint_vllm.limits import capacity_of, starting_knobs
@@ -93,6 +93,9 @@ class Control:
         first_tokens = recorder.first_tokens()  # first, so that a request that ends now is in one or both
         steps, step_cursor = recorder.steps.since(int(query_number(query, "steps")), RECORDS_PER_REPORT)
         requests, cursor = recorder.requests.since(int(query_number(query, "requests")), RECORDS_PER_REPORT)
+        if (only := query.get("request")) is not None:
+            steps, kept = [], recorder.requests.since(0, REQUEST_RING)[0]
+            requests = [each for each in kept if each.trace_id == only]
         return EngineReport(
             instance=self._instance,
             now=self._clock(),

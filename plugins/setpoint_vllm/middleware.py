@@ -8,11 +8,12 @@ import os
 import re
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from hmac import compare_digest
 from typing import Any
 from urllib.parse import parse_qsl
 
+from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.wire import (
     GATEWAY_HEADER,
     GATEWAY_ONLY_VARIABLE,
@@ -20,25 +21,23 @@ from setpoint_engine.core.wire import (
     SUPERVISED_VARIABLE,
     TENANT_HEADER,
 )
+from setpoint_engine.tracing import App, Message, Receive, Send, traced
+from setpoint_vllm.adapters import adapter_set
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, SchedulerClient, admin_token, error, reply
 from setpoint_vllm.compatibility import can_tag_requests, why_not_tunable
 from setpoint_vllm.control import fixed_knobs_reply
 from setpoint_vllm.tagging import Caller, current_caller, tag_requests, with_own_media_ids
 
-Message = dict[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
-
 _OPEN_PATHS = ("/health", "/metrics")
 _POLL = re.compile(r'"(GET /(ready|health)|\w+ /admin/\S*) HTTP/1.1" 200')
-_MOST_ADMIN_BYTES = 64 << 10
+_MOST_ADMIN_BYTES = 512 << 10  # a list of adapters at its limits
 _POLL_SECONDS, _USAGE_POLLS = 0.05, 1000
 _DRAINING = error(503, "the engine takes no requests: it is shutting down", NOT_READY)
 
 
 class Middleware:
-    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
-        self._app = app
+    def __init__(self, app: App) -> None:
+        self._app = traced(app)
         self._token = admin_token()
         self._gateway_only = os.environ.get(GATEWAY_ONLY_VARIABLE) == "true"
         self._open = 0
@@ -47,6 +46,7 @@ class Middleware:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             self._start(scope["app"].state.engine_client)
+            self._adapters = adapter_set(scope["app"].state)
         if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
@@ -67,6 +67,7 @@ class Middleware:
         why, config = why_not_tunable(client.vllm_config), client.vllm_config
         self._fixed = fixed_knobs_reply(config, why) if why else None
         self._takes_media = getattr(config.model_config, "is_multimodal_model", True)
+        self._commit = getattr(getattr(config.model_config, "hf_config", None), "_commit_hash", None)
         if can_tag_requests():
             tag_requests(client.engine_core)
         logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
@@ -117,8 +118,15 @@ class Middleware:
             return error(413, f"the body must be at most {_MOST_ADMIN_BYTES >> 10} KiB")
         query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
         call = Call(scope.get("method", ""), scope["path"], query, body)
-        if (call.method, call.path) == ("PUT", "/admin/access"):
-            return self._set_access(body)
+        match call.method, call.path:  # these need no scheduler of ours
+            case "PUT", "/admin/access":
+                return self._set_access(body)
+            case "GET", "/admin/model":
+                return reply({"commit": self._commit})
+            case "GET", "/admin/adapters":
+                return reply(self._adapters.report())
+            case "PUT", "/admin/adapters":
+                return self._set_adapters(body)
         for _ in range(_USAGE_POLLS):  # a hang-up reaches the scheduler only after its step
             if (answer := await self._ask(call)).status != STILL_RUNNING:
                 break
@@ -135,6 +143,13 @@ class Middleware:
         self._gateway_only = asked
         return reply({"gatewayOnly": asked})
 
+    def _set_adapters(self, body: bytes) -> Reply:
+        try:
+            self._adapters.want(sources_in(json.loads(body)))
+        except (ValueError, RecursionError) as refusal:
+            return error(400, f"the body can't be used: {refusal}")
+        return reply(self._adapters.report())
+
     async def _ask(self, call: Call) -> Reply:
         if self._fixed:
             return self._fixed
@@ -146,7 +161,8 @@ class Middleware:
 
 async def _read_body(receive: Receive, limit: float = math.inf) -> bytes:
     """It stops once it is past the limit."""
-    body, message = bytearray(), Message(more_body=True)
+    body = bytearray()
+    message: Message = {"more_body": True}
     while message.get("more_body") and len(body) <= limit:
         message = await receive()
         body += message.get("body", b"")
@@ -154,7 +170,7 @@ async def _read_body(receive: Receive, limit: float = math.inf) -> bytes:
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:
-    unread = [Message(type="http.request", body=body)]
+    unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()

@@ -1,5 +1,6 @@
 """Turns what vLLM's scheduler does into step records, request records, load and usage."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -7,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from setpoint_engine.core.knobs import Knob
+from setpoint_engine.core.lease import KnobsInForce
 from setpoint_engine.core.records import (
     REQUEST_RING,
     STEP_RING,
@@ -40,6 +42,8 @@ class Track:
     may_displace: bool  # a gateway gave it its priority, and it hasn't yet taken another's place
     is_first_choice: bool
     cached_tokens: int | None = None  # once it has started
+    queued: float | None = None
+    preemptions: int = 0
     most_computed: int = 0
     output_times: list[float] = field(default_factory=list)
 
@@ -65,6 +69,7 @@ class Recorder:
         self._usages: OrderedDict[str, Usage] = OrderedDict()  # of what has ended, by trace id
         self._in_flight: deque[tuple[object, StepRecord]] = deque()
         self._last_end = 0.0
+        self._lease: tuple[str | None, float] = (None, -math.inf)  # the last that a step ran under, and when
 
     def arrived(self, request: Any, arrival: float, revision: int) -> None:
         tags = request.trace_headers or {}
@@ -79,8 +84,12 @@ class Recorder:
         self.tracks.setdefault(request.request_id, track)
 
     def scheduled(
-        self, plan: Any, limits: Limits, revision: int, running: int, blocks: int, now: float
+        self, plan: Any, limits: Limits, knobs: KnobsInForce, running: int, blocks: int, now: float
     ) -> None:
+        if knobs.lease:
+            self._lease = (knobs.lease, now)
+        for request_id in plan.preempted_req_ids or ():
+            self.tracks[request_id].preemptions += 1
         prefill = recomputed = decodes = prefill_context = decode_context = 0
         held_by: set[Knob] = set()
         for request_id, tokens in plan.num_scheduled_tokens.items():
@@ -89,7 +98,7 @@ class Recorder:
             end = request.num_computed_tokens  # it already counts this step
             start = end - tokens
             if track.cached_tokens is None:
-                track.cached_tokens = start
+                track.cached_tokens, track.queued = start, max(0, now - track.arrival)
             if start >= request.num_prompt_tokens and start >= request.num_tokens - 1:
                 decodes, decode_context = decodes + 1, decode_context + start + 1
             else:
@@ -111,7 +120,7 @@ class Recorder:
         if plan.num_scheduled_tokens or preemptions:
             shape = (prefill, recomputed, decodes, 0, prefill_context + decode_context)
             crowd = (blocks, running, waiting, preemptions, tuple(sorted(held_by)))
-            self._in_flight.append((plan, StepRecord(now, 0, revision, *shape, *crowd, decode_context)))
+            self._in_flight.append((plan, StepRecord(now, 0, knobs.revision, *shape, *crowd, decode_context)))
 
     def completed(self, plan: Any, outputs: Iterable[Any], revision: int, now: float) -> None:
         sampled = 0
@@ -182,6 +191,9 @@ class Recorder:
             latency=now - track.arrival,
             ending=_ENDINGS.get(request.status.name, "stop"),
             revision=revision if revision == track.revision else None,
+            queued=track.queued,
+            preemptions=track.preemptions,
+            lease=self._lease[0] if self._lease[1] >= track.arrival else None,
         )
         self.requests.append(record)
         before = self._usages.get(track.trace_id, (0, 0, 0))

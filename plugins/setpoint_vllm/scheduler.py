@@ -101,7 +101,7 @@ class Tuned:
             plan = super().schedule(*arguments, **options)  # type: ignore[misc]
         with self._recording():
             blocks = round(self.kv_cache_manager.usage * self.control.blocks)
-            self.control.recorder.scheduled(plan, limits, knobs.revision, len(self.running), blocks, start)
+            self.control.recorder.scheduled(plan, limits, knobs, len(self.running), blocks, start)
         return plan
 
     def update_from_output(self, plan: Any, *arguments: Any, **options: Any) -> Any:

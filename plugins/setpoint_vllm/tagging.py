@@ -22,6 +22,9 @@ class Caller:
         if tenant := self.headers.get(TENANT_HEADER):
             # No header can hold a line end, so no choice of salt reaches another tenant's prefixes.
             request.cache_salt = f"{tenant}\n{request.cache_salt or ''}"
+        if adapter := getattr(request, "lora_request", None):
+            # vLLM keys prefixes by an adapter's name and path, which new weights may have too.
+            request.cache_salt = f"{adapter.lora_int_id}\n{request.cache_salt or ''}"
         ours = {REQUEST_ID_HEADER: self.headers.get(REQUEST_ID_HEADER, "")[:64]}
         if (priority := self.headers.get(PRIORITY_HEADER, "")[:9]).isdecimal():
             request.priority, ours[PRIORITY_HEADER] = int(priority), priority

@@ -23,10 +23,12 @@ def test_a_command_line_is_translated(theirs, ours, notes):
 
 
 def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
-    flags = "m --enable_lora -dp 2 -q awq --speculative-config.method ngram --api-key hush1 hush2 --port 1"
+    flags = (
+        "m --cpu_offload_gb 1 -dp 2 -q awq --speculative-config.method ngram --api-key hush1 hush2 --port 1"
+    )
     with pytest.raises(CommandError) as error:
         translate(flags.split())
-    advice = ("merge the adapter", "spec.replicas", "only int8", "no speculative", "spec.tenants")
+    advice = ("stay on the device", "spec.replicas", "only int8", "no speculative", "spec.tenants")
     for line, words in zip(str(error.value).splitlines(), advice, strict=True):
         assert words in line and "hush" not in line
 
@@ -48,14 +50,25 @@ def test_serve_takes_prefixes_and_logging_flags(flags, name, value):
     assert (parsed[name], parsed["model"]) == (value, "m")
 
 
+def test_an_agents_command_line_with_adapters_carries_over():
+    flags = "--enable-lora --max-loras 4 --enable-auto-tool-choice --tool-call-parser hermes"
+    modules = ["a=org/a", '{"name": "b", "path": "/b"}']
+    parsed = parse_setpoint(["serve", *flags.split(), "--lora-modules", *modules, "m"])
+    assert (list(parsed["lora_modules"]), parsed["tool_call_parser"], parsed["model"]) == (
+        modules,
+        "hermes",
+        "m",
+    )
+
+
 def test_every_unmatched_flag_is_named_together():
-    flags = "m --async-scheduling --max-num 4 --enable-lora --max-num-sequs=hush -O3 --port 1"
+    flags = "m --async-scheduling --max-num 4 --cpu-offload-gb 1 --max-num-sequs=hush -O3 --port 1"
     with pytest.raises(CommandError) as error:
         parse_setpoint(["serve", *flags.split()])
     expected = (
         ("--async-scheduling isn't a flag here", "`runtime: vllm`"),
         ("--max-num could be --max-num-batched-tokens or --max-num-seqs",),
-        ("--enable-lora has no match", "`runtime: vllm`"),
+        ("--cpu-offload-gb has no match", "`runtime: vllm`"),
         ("--max-num-sequs", "did you mean --max-num-seqs?"),
         ("-O3",),
     )

@@ -137,6 +137,13 @@ def test_the_records_say_what_happened(results, seed, ahead):
         assert record.output_tokens == len(times)
         assert record.first_token == (pytest.approx(times[0] - arrival, abs=1e-5) if times else None)
         assert record.gaps_ms == pytest.approx([1000 * (b - a) for a, b in pairwise(times)], abs=0.51)
+        first_step = next((step["at"] for step in real["steps"] if record.trace_id in step["grants"]), None)
+        assert record.queued == (
+            None if first_step is None else pytest.approx(first_step - arrival, abs=1e-3)
+        )
+    assert sum(each.preemptions for each in report.requests) == sum(
+        step["preemptions"] for step in real["steps"]
+    )
     steps = [step for step in real["steps"] if step["grants"] or step["preemptions"]][-len(report.steps) :]
     assert [each.seconds for each in report.steps] == pytest.approx([each["seconds"] for each in steps])
     assert [(each.prefill_tokens + each.decodes, each.preemptions) for each in report.steps] == [
@@ -151,6 +158,7 @@ def test_a_lease_ends_with_no_one_to_end_it(results, ahead):
     assert max(len(step["running"]) for step in real["steps"] if step["at"] > 5) == 2
     report = report_of(real)
     assert (report.knobs.max_num_seqs, report.lease, report.revision) == (2, None, 2)
+    assert {each.lease for each in report.requests} == {"trial-1"}
 
 
 def test_a_knob_past_the_capacity_or_fixed_at_start_is_refused_by_name(results):

@@ -94,6 +94,23 @@ class Http:
     def knobs(self):
         return self.call("GET", "/admin/knobs", token=ADMIN_TOKEN).json
 
+    def adapters(self):
+        return {
+            each["name"]: each
+            for each in json.loads(self.call("GET", "/admin/adapters", token=ADMIN_TOKEN).text)
+        }
+
+    def set_adapters(self, **sources):
+        """Returns each one's state, once none is loading."""
+        wanted = [{"name": name, "model": str(source)} for name, source in sources.items()]
+        assert self.call("PUT", "/admin/adapters", wanted, token=ADMIN_TOKEN).status == 200
+        wait_for(
+            lambda: all(each["state"] != "Loading" for each in self.adapters().values()),
+            "adapters",
+            seconds=300,
+        )
+        return {name: each["state"] for name, each in self.adapters().items()}
+
     def samples(self):
         families = text_string_to_metric_families(self.call("GET", "/metrics").text)
         return [sample for family in families for sample in family.samples]

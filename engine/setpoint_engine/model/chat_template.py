@@ -36,7 +36,7 @@ class ChatTemplate:
         context = {"tools": None, "documents": None, **variables, **self._variables, "messages": messages}
         try:
             return template.render(context)
-        except (TemplateError, TypeError, ValueError, LookupError, RecursionError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise RequestError(f"the chat template refuses these messages: {error}", "messages") from None
 
     def render_open(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:

@@ -22,6 +22,7 @@ from setpoint_engine.server.routes.openai import OpenAiRoutes
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import StepLoop
 from setpoint_engine.server.yielding import YieldingScheduler
+from setpoint_engine.tracing import traced
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def build_engine(settings: EngineSettings) -> Engine:
     host = read_host_limits()
     threads = settings.threads or host.threads
     model = load_model(
-        Checkpoint(settings.model, settings.revision),
+        checkpoint := Checkpoint(settings.model, settings.revision),
         dtype=settings.dtype,
         kernels=settings.kernels,
         max_model_len=settings.max_model_len,
@@ -64,6 +65,9 @@ def build_engine(settings: EngineSettings) -> Engine:
         swap=swap,
         chunked_prefill=settings.chunked_prefill,
         prefix_caching=settings.prefix_caching,
+        window=model.window,
+        experts=model.shape.experts,
+        experts_per_token=model.shape.experts_per_token,
     )
     scheduler, metrics = YieldingScheduler(config, knobs), Metrics(settings.names[0], config)
 
@@ -88,7 +92,18 @@ def build_engine(settings: EngineSettings) -> Engine:
         logger.warning(
             "The KV cache limits a request to %d tokens, of the model's %d.", longest, model.max_model_len
         )
-    return Engine(settings, model, StepLoop(scheduler, build_runner(model, memory, swap), metrics), metrics)
+    engine = Engine(
+        settings,
+        model,
+        StepLoop(scheduler, build_runner(model, memory, swap), metrics),
+        metrics,
+        checkpoint.commit,
+    )
+    if calls := engine.dialect.shows_tools and engine.dialect.calls:
+        logger.info("Tool calls start with %s.", calls.markers[0])
+    if thinking := engine.dialect.thinking:
+        logger.info("Thinking is returned apart, from between %s and %s.", *thinking)
+    return engine
 
 
 def create_app(engine: Engine) -> FastAPI:
@@ -96,6 +111,7 @@ def create_app(engine: Engine) -> FastAPI:
     app.include_router(AdminRoutes(engine).router)
     app.include_router(OpenAiRoutes(engine).router)
     app.add_middleware(BearerAuth, api_key=engine.settings.api_key, admin_token=engine.settings.admin_token)
+    app.add_middleware(traced, model=engine.settings.names[0])
     for kind in HANDLED:
         app.add_exception_handler(kind, respond_to_error)
     return app

@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
@@ -21,6 +22,7 @@ from setpoint_engine.core.records import (
 )
 from setpoint_engine.core.wire import NOT_READY, Load, Usage
 from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.server.adapters import starting_adapters
 from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.chat.dialect import recognise
 from setpoint_engine.server.errors import ApiError
@@ -40,9 +42,15 @@ _REQUEST_BYTES, _REQUEST_BYTES_BESIDE_A_GPU = 32 << 20, 512 << 20
 
 class Engine:
     def __init__(
-        self, settings: EngineSettings, model: LoadedModel, steps: StepLoop, metrics: Metrics
+        self,
+        settings: EngineSettings,
+        model: LoadedModel,
+        steps: StepLoop,
+        metrics: Metrics,
+        commit: str | None,
     ) -> None:
         self.settings = settings
+        self.commit = commit  # on the hub
         self.model = model
         self.steps = steps
         self._metrics = metrics
@@ -56,6 +64,7 @@ class Engine:
         self.grammars = GrammarCache(
             model.grammars, self.dialect, self.workers, self.visits.presence, metrics
         )
+        self.adapters = starting_adapters(settings, model, steps)
         self.draining = False
         self.gateway_only = settings.gateway_only
         self._instance = uuid.uuid4().hex
@@ -94,10 +103,25 @@ class Engine:
             cause = self.problem or "it is shutting down"
             raise ApiError(503, f"the engine takes no requests: {cause}", code=NOT_READY)
 
-    def check_served(self, name: str) -> None:
-        if name not in (names := self.settings.names):
-            message = f"model {name[:200]!r} is not served here; use {' or '.join(names)}"
-            raise ApiError(404, message, param="model", code="model_not_found")
+    @property
+    def served(self) -> dict[str, str]:
+        """By each name that clients can use, the hub id or folder behind it."""
+        ready = {name: each.source for name, each in self.adapters.entries.items() if each.state == "Ready"}
+        return dict.fromkeys(self.settings.names, self.settings.model) | ready
+
+    def adapter_named(self, name: str | None) -> int:
+        """The runner's id for it, or 0 for the base model."""
+        if name is None or name in self.settings.names:
+            return 0
+        if not (entry := self.adapters.entries.get(name)):
+            problem = f"is not served here; use {' or '.join(self.served)}"
+        elif entry.loaded is not None:
+            return entry.loaded
+        elif entry.state == "Loading":
+            raise ApiError(503, f"adapter {name!r} is still loading", param="model", code="model_loading")
+        else:
+            problem = "is an adapter that failed to load; the engine's log has the cause"
+        raise ApiError(404, f"model {name[:200]!r} {problem}", param="model", code="model_not_found")
 
     def check_room(self, caller: Caller, choices: int) -> None:
         """A lower class can't fill the queue against a better one."""
@@ -114,8 +138,13 @@ class Engine:
                 503, f"the queue is full at {self.settings.max_waiting} requests", code="queue_full"
             )
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, model: str | None) -> None:
         self.check_room(job.caller, len(job.generations))
+        adapter = self.adapter_named(
+            model
+        )  # only now, since it may have been dropped while the job was built
+        for each in job.generations:
+            each.request.adapter = adapter
         if job.length_gives_way:
             longest = self.config.longest_request(self.knobs.current)
             for each in job.generations:
@@ -162,9 +191,13 @@ class Engine:
             requests=[job.progress() for job in set(self._open.values())],
         )
 
-    def report(self, step_cursor: int, request_cursor: int) -> EngineReport:
+    def report(self, step_cursor: int, request_cursor: int, only: str | None = None) -> EngineReport:
+        """With `only`, it has no steps, and all the records that have that trace id."""
         steps, step_cursor = self._step_records.since(step_cursor, RECORDS_PER_REPORT)
         requests, request_cursor = self._request_records.since(request_cursor, RECORDS_PER_REPORT)
+        if only is not None:
+            steps, kept = [], self._request_records.since(0, REQUEST_RING)[0]
+            requests = [each for each in kept if each.trace_id == only]
         leaders = (job.generations[0] for job in self._open.values())
         return EngineReport(
             instance=self._instance,
@@ -186,7 +219,7 @@ class Engine:
     def _deliver(self, results: Results) -> None:
         # Records first: whoever sees a response end can then find its record.
         for record in results.requests:
-            self._request_records.append(record)
+            self._request_records.append(replace(record, lease=self.knobs.lease_since(record.arrival)))
         if results.step:
             self._step_records.append(results.step)
             self._prefill_rate.observe(results.step)

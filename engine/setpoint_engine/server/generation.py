@@ -105,4 +105,6 @@ class Generation:
             latency=now - self.arrival,
             ending=ending,
             revision=revision if revision == self.revision else None,
+            queued=None if self.first_scheduled is None else max(0.0, self.first_scheduled - self.arrival),
+            preemptions=self.request.preemptions,
         )

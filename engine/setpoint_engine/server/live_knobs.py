@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -18,14 +19,22 @@ class LiveKnobs:
         self._config = config
         self._apply = apply
         self._expiry: asyncio.TimerHandle | None = None
+        self._ended_lease: tuple[str | None, float] = (None, -math.inf)
 
     @property
     def current(self) -> Knobs:
         return self.in_force.current
 
+    def lease_since(self, moment: float) -> str | None:
+        """The latest trial that has been in force since then."""
+        name, end = self._ended_lease
+        return self.in_force.lease or (name if end >= moment else None)
+
     def set(self, knobs: Knobs, lease: Lease | None = None) -> None:
         self._config.check(knobs)
         before, self.in_force = self.in_force, self.in_force.set(knobs, lease, time.monotonic())
+        if before.lease:
+            self._ended_lease = (before.lease, time.monotonic())
         if self._expiry:
             self._expiry.cancel()
         if lease:

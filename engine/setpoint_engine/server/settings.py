@@ -18,6 +18,7 @@ class EngineSettings:
     tensor_parallel_size: int = 1
     threads: int | None = None
     max_model_len: int | None = None
+    adapters: dict[str, str] = field(default_factory=dict)  # a hub id or a folder, by name
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 

@@ -5,13 +5,15 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.records import Ending, RequestRecord, StepRecord
 from setpoint_engine.model.host import return_freed_memory
-from setpoint_engine.model.runner import Runner
+from setpoint_engine.model.runner import Adapter, Runner
 from setpoint_engine.model.sampling import BrokenModelError, Token
 from setpoint_engine.server.generation import Delta, Generation
 from setpoint_engine.server.metrics import Metrics
@@ -31,7 +33,7 @@ class Results:
 
 
 class StepLoop:
-    """`submit`, `abort`, `set_knobs` and `stop` may be called from any thread, and act between two steps."""
+    """From `submit` to `stop`, its methods may be called from any thread, and act between two steps."""
 
     def __init__(self, scheduler: YieldingScheduler, runner: Runner, metrics: Metrics) -> None:
         self.scheduler = scheduler
@@ -40,6 +42,7 @@ class StepLoop:
         self._metrics = metrics
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._generations: dict[int, Generation] = {}
+        self._retired: set[int] = set()  # adapters that are kept only until their last requests end
         self._results = Results()
         self._revision = 0
         self._stopping = False
@@ -79,21 +82,44 @@ class StepLoop:
 
     def set_knobs(self, knobs: Knobs, revision: int) -> None:
         def command() -> None:
-            self.scheduler.set_knobs(knobs)
-            self._fit_pool()
+            self._refit_pool(knobs)
             self._revision = revision
             return_freed_memory()
 
         self._commands.put(command)
 
+    def attach(self, adapter: Adapter) -> Future[int]:
+        attached: Future[int] = Future()
+
+        def command() -> None:
+            try:
+                attached.set_result(self.attach_now(adapter))
+            except SettingError as error:
+                attached.set_exception(error)
+
+        self._commands.put(command)
+        return attached
+
+    def retire(self, adapter: int) -> None:
+        """Nothing that names it may be submitted after this."""
+        self._commands.put(lambda: self._retired.add(adapter))
+
     def stop(self) -> None:
         self._commands.put(lambda: setattr(self, "_stopping", True))
+
+    def attach_now(self, adapter: Adapter) -> int:
+        """Between two steps, or before the first."""
+        self._detach_the_unused()
+        self.runner.attach(adapter)
+        self._refit_pool(self.scheduler.knobs)
+        return adapter.id
 
     def turn(self) -> Results:
         """One step, if there is work for one."""
         start = time.monotonic()
         for _ in range(self._commands.qsize()):
             self._commands.get()()
+        self._detach_the_unused()
         plan = self.scheduler.schedule()
         self._metrics.observe_scheduler(self.scheduler)
         running, waiting = len(self.scheduler.running), self.scheduler.num_waiting
@@ -138,6 +164,18 @@ class StepLoop:
             logger.exception("The step loop failed")
             self._failure = f"the step loop failed with {type(error).__name__}"
             publish(Results())
+
+    def _detach_the_unused(self) -> None:
+        if not self._retired:
+            return
+        for adapter in self._retired - {each.request.adapter for each in self._generations.values()}:
+            self._retired.remove(adapter)
+            self.runner.detach(adapter)
+            self._refit_pool(self.scheduler.knobs)
+
+    def _refit_pool(self, knobs: Knobs) -> None:
+        self.scheduler.set_knobs(knobs)
+        self._fit_pool()
 
     def _fit_pool(self) -> None:
         pool = self.scheduler.kv.pool

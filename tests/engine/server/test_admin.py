@@ -107,6 +107,26 @@ def test_records_are_read_by_cursor_and_hold_no_text(server):
     assert "secret" not in report.text
 
 
+def test_one_requests_record_says_what_held_it_up(tiny_model):
+    with serving(tiny_model, max_blocks=8) as server:
+
+        def records_of(name, **fields):
+            body = {"prompt": "Hello", "max_tokens": 100, "ignore_eos": True} | fields
+            server.call("POST", "/v1/completions", body, headers={"X-Request-Id": name})
+            report = server.call("GET", f"/admin/records?request={name}", token=ADMIN_TOKEN).json
+            assert report["steps"] == []
+            return report["requests"]
+
+        server.set_knobs("?lease=trial&leaseSeconds=600", maxNumSeqs=3)
+        crowded = records_of("crowded", n=2)
+        server.set_knobs(maxNumSeqs=3)
+        (alone,) = records_of("alone")
+        assert [each["lease"] for each in (*crowded, alone)] == ["trial", "trial", None]
+        assert sum(each["preemptions"] for each in crowded) == server.metric("vllm:num_preemptions_total") > 0
+        assert (alone["preemptions"], 0 <= alone["queued"] < alone["first_token"]) == (0, True)
+        assert server.call("GET", "/admin/model", token=ADMIN_TOKEN).json == {"commit": None}
+
+
 def test_every_series_is_there_from_the_start_and_then_counts(tiny_model):
     name = 'a "quoted"\nname'
     with serving(tiny_model, max_blocks=8, preemption=Preemption.SWAP, served_model_names=(name,)) as server:

@@ -37,7 +37,9 @@ def test_output_items_go_back_as_input_and_come_to_the_same_prompt_as_a_chat(ser
 
     prompts, submit = [], server.engine.submit
     monkeypatch.setattr(
-        server.engine, "submit", lambda job: (prompts.append(job.generations[0].sampler.prompt), submit(job))
+        server.engine,
+        "submit",
+        lambda job, model: (prompts.append(job.generations[0].sampler.prompt), submit(job, model)),
     )
     server.script.wish("Noon.")
     ids, asked = [item.call_id for item in first.output[2:]], {"role": "user", "content": "Time?"}
@@ -82,6 +84,7 @@ def test_structured_output(server):
             }
         },
         {"include": ["reasoning.encrypted_content"], "truncation": "disabled", "background": False},
+        {"text": {"verbosity": "low"}, "reasoning": {"effort": "none"}, "include": []},
         {"metadata": {"large": "x" * 2_000_000}},
     ],
     ids=lambda fields: str(fields)[:40],

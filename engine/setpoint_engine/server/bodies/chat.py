@@ -32,6 +32,7 @@ def _text_of(part: object) -> str | None:
 
 
 Content = Annotated[str, BeforeValidator(_joined)]
+Verbosity = Literal["low", "medium", "high"]
 
 
 class Message(Body):
@@ -82,6 +83,7 @@ class Conversation(Body):
     add_special_tokens: bool | None = None  # by default not to messages, whose template writes them
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = Field(None, max_length=64)
+    verbosity: Verbosity | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -99,7 +101,10 @@ class Conversation(Body):
             "reasoning_effort": self.reasoning_effort,
             "enable_thinking": self.reasoning_effort != "none",
         }
-        variables = (effort if self.reasoning_effort else {}) | self.chat_template_kwargs
+        hints = (effort if self.reasoning_effort else {}) | (
+            {"verbosity": self.verbosity} if self.verbosity else {}
+        )
+        variables: dict[str, Any] = hints | self.chat_template_kwargs
         opens_a_turn = self.add_generation_prompt is not False and not self.continue_final_message
         # A model that is shown tools that it may not call writes its calls as text.
         if self.tools and self.tool_choice.mode != "none":

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.server.bodies.base import Body, Items, UnsupportedFieldError
-from setpoint_engine.server.bodies.chat import ChatBody, Content, Message
+from setpoint_engine.server.bodies.chat import ChatBody, Content, Message, Verbosity
 from setpoint_engine.server.bodies.generation import SamplingBody
 from setpoint_engine.server.bodies.limits import MAX_MESSAGES
 from setpoint_engine.server.bodies.structure import JsonSchema, ResponseFormat
@@ -70,6 +70,7 @@ class TextFormat(JsonSchema):
 
 class Text(Body):
     format: TextFormat = TextFormat()
+    verbosity: Verbosity | None = None
 
 
 class Reasoning(Body):
@@ -132,6 +133,7 @@ class ResponsesBody(SamplingBody):
             max_tokens=self.max_output_tokens,
             response_format=ResponseFormat(type=self.text.format.type, json_schema=self.text.format),
             reasoning_effort=self.reasoning.effort,
+            verbosity=self.text.verbosity,
         )
 
     def echo(self) -> dict[str, Any]:

@@ -109,9 +109,7 @@ def _refuse_if_far_too_long(model: LoadedModel, text: str, param: str, most: int
 
 def _fewest_tokens(tokenizer: Tokenizer, piece: str) -> int:
     """That a piece adds to the text it was cut from. A cut can turn one token into many."""
-    return max(
-        0, len(tokenizer.encode_with_breaks(piece, add_special_tokens=False)) - tokenizer.longest_token
-    )
+    return max(0, len(tokenizer.encode(piece, add_special_tokens=False)) - tokenizer.longest_token)
 
 
 def checked_ids(model: LoadedModel, ids: list[Any], param: str) -> list[int]:

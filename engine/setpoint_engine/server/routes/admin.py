@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 
+from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.lease import Lease, query_number
 from setpoint_engine.server.engine import Engine
@@ -24,6 +25,9 @@ class AdminRoutes:
         self.router.get("/admin/records")(self.records)
         self.router.get("/admin/usage")(self.usage)
         self.router.put("/admin/access")(self.set_access)
+        self.router.get("/admin/model")(self.model)
+        self.router.get("/admin/adapters")(self.adapters)
+        self.router.put("/admin/adapters")(self.set_adapters)
 
     async def health(self) -> dict[str, str]:
         if problem := self._engine.problem:
@@ -51,8 +55,18 @@ class AdminRoutes:
         return await self.knobs()
 
     async def records(self, request: Request) -> Response:
-        cursors = (int(query_number(request.query_params, name)) for name in ("steps", "requests"))
-        return _json(self._engine.report(*cursors))
+        steps, requests = (int(query_number(request.query_params, name)) for name in ("steps", "requests"))
+        return _json(self._engine.report(steps, requests, only=request.query_params.get("request")))
+
+    async def model(self) -> Response:
+        return _json({"commit": self._engine.commit})
+
+    async def adapters(self) -> Response:
+        return _json(self._engine.adapters.report())
+
+    async def set_adapters(self, request: Request) -> Response:
+        self._engine.adapters.want(sources_in(await read_json(request)))
+        return await self.adapters()
 
     async def usage(self, request: Request) -> Response:
         if not (usage := self._engine.usage_of(request.query_params.get("request", ""))):

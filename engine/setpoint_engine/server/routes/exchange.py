@@ -79,8 +79,8 @@ class Exchange(Response, Generic[B]):
         is_small = len(data) <= _INLINE_BODY_BYTES
         body = parsed() if is_small else await self._engine.workers.call(visit.caller, parsed)
         data.clear()
-        if body.model:
-            self._engine.check_served(body.model)
+        body.model = body.model or None
+        self._engine.adapter_named(body.model)  # before any work is spent on it
         await self._answer(visit, body, send)
 
 

@@ -76,12 +76,25 @@ class OpenAiRoutes:
         return Exchange(self._engine, DetokenizeBody, self._detokenize, needs_steps=False)
 
     async def models(self) -> dict[str, Any]:
-        return {"object": "list", "data": [await self.model(name) for name in self._engine.settings.names]}
+        return {"object": "list", "data": [self._card(*each) for each in self._engine.served.items()]}
 
     async def model(self, name: str) -> dict[str, Any]:
-        self._engine.check_served(name)
-        card = {"id": name, "object": "model", "created": self._created, "owned_by": "setpoint"}
-        return card | {"root": self._engine.settings.model, "max_model_len": self._model.max_model_len}
+        self._engine.adapter_named(name)
+        return self._card(name, self._engine.served[name])
+
+    def _card(self, name: str, source: str) -> dict[str, Any]:
+        names = self._engine.settings.names
+        card = {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "setpoint",
+            "root": source,
+        }
+        return card | {
+            "parent": None if name in names else names[0],
+            "max_model_len": self._model.max_model_len,
+        }
 
     async def _complete(self, visit: Visit, body: CompletionBody, send: Send) -> None:
         job = await self._submit(visit, body)
@@ -116,7 +129,7 @@ class OpenAiRoutes:
         held_bytes += body.forget_input()
         await visit.claim(engine.visits.jobs, job.footprint() + held_bytes + grammars.size)
         visit.release(engine.visits.bodies)
-        engine.submit(job)
+        engine.submit(job, body.model)
         visit.job = job
         return job
 
