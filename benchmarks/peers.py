@@ -7,6 +7,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from ctypes.util import find_library
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from tests.support.processes import ROOT, running, status_of, wait_for
+from tests.support.vllm import LOOPBACK_ONLY
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,13 @@ def vllm(model, workload, threads, where, dtype):
     if where.startswith("http://"):
         return workload.send(where, model)
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
-    environment = {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_OMP_THREADS_BIND": cores}
+    environment = LOOPBACK_ONLY | {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_OMP_THREADS_BIND": cores}
+    # It is slower without these, and its docs say to preload them.
+    libraries = [
+        *Path(where).parents[1].glob("lib/libiomp5.so"),
+        *filter(None, [find_library("tcmalloc_minimal")]),
+    ]
+    environment["LD_PRELOAD"] = ":".join(map(str, libraries))
     return _serve(
         [where, "serve", model, "--dtype", dtype, "--max-model-len", 4096], model, workload, environment
     )
@@ -134,5 +142,5 @@ def _serve(command, model, workload, environment=None):
                 sys.exit(f"{command[0]} exited:\n{peer.log[-2000:]}")
             return status_of(f"{peer.url}/health") == 200
 
-        wait_for(healthy, f"{command[0]} to start", seconds=900, every=0.2)
+        wait_for(healthy, f"{command[0]} to start", seconds=1800, every=0.2)
         return workload.send(peer.url, model, peer.process.pid)
