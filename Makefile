@@ -7,7 +7,7 @@ OTHER_VLLMS := 0.20.2 0.35.0
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm
+.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces
 
 demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
 	$(BIN)/python -m benchmarks.tuning raise --demo
@@ -41,6 +41,15 @@ check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cp
 	for on in local cluster; do for case in raise lower; do \
 		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
 	$(BIN)/python -m benchmarks.plugin_overhead
+
+check-agents: .venv/.dev  ## Run the openai client, openai-agents and LangChain through a tool loop on Granite.
+	$(BIN)/python -m scripts.check_agents
+
+check-fleet: .venv/.dev $(CONTROL_PLANE)  ## A shared gateway, canaries and adapters on real engines, here and on a cluster.
+	$(BIN)/pytest tests/fleet
+
+check-traces: .venv/.dev  ## Send a request's trace to Phoenix, in an environment of its own.
+	$(BIN)/python -m scripts.check_traces
 
 gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHON already has.
 	PYTHONPATH=engine $(PYTHON) -m benchmarks.gpu $(ARGS)
