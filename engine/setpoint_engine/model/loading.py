@@ -125,7 +125,9 @@ def _open(checkpoint: Checkpoint, max_model_len: int | None, ranks: int) -> _Ope
     find_format(architecture.quantization_config)
     shard_shape(architecture.shape, Ranks(0, ranks))  # refuses a size that doesn't divide the heads
     tokenizer = Tokenizer.load(description)
-    chat_template = ChatTemplate(description.chat_template, description.special_tokens)
+    chat_template = ChatTemplate(
+        description.chat_template, description.special_tokens, description.tool_chat_template
+    )
     generation = read_generation_config(checkpoint)
     # A fine-tune often changes only the tokenizer's EOS. vLLM stops at that one too.
     named_eos = (*generation.eos_token_ids, description.eos_token_id)

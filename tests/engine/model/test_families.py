@@ -120,6 +120,12 @@ def test_yarn_lengthens_the_context(tmp_path):
     assert make_engine(tmp_path).model.max_model_len == 1024
 
 
+@pytest.mark.parametrize(("name", "window"), [("mistral", 9), ("qwen2", None), ("gemma3-text", None)])
+def test_blocks_behind_a_window_are_given_back_only_if_every_layer_has_one(saved, name, window):
+    _, steps = generate(make_engine(saved(name)[0], block_size=4), [{"prompt": [5], "max_tokens": 80}])
+    assert max(step.blocks for step in steps) == (3 if window else 20)
+
+
 def test_a_config_from_transformers_4_means_the_same(tmp_path):
     expected = prompt_logprobs(make_engine(write_checkpoint(tmp_path, rope_parameters=LLAMA3_ROPE)))
     scaling = {key: value for key, value in LLAMA3_ROPE.items() if key != "rope_theta"}
