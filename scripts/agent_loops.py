@@ -47,7 +47,7 @@ def openai_agents_streamed():
             pass
         return result.final_output
 
-    return asyncio.run(run())
+    return asyncio.get_event_loop().run_until_complete(run())  # the SDK's client is tied to run_sync's loop
 
 
 def langchain(**options):

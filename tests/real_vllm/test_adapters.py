@@ -5,6 +5,7 @@ import json
 import pytest
 
 from setpoint_operator.runtimes.plugin import write_plugin
+from setpoint_vllm import MIDDLEWARE, SCHEDULER
 from tests.support.checkpoints import write_adapter, write_checkpoint
 from tests.support.engines import Http
 from tests.support.processes import ADMIN_TOKEN, running
@@ -23,8 +24,8 @@ def test_adapters_come_and_go_under_a_running_request(tmp_path):
     write_adapter(too_wide := tmp_path / "wide", base, **TARGETS | {"r": 32})
     flags = [
         *(
-            "--middleware=setpoint_vllm.middleware.Middleware",
-            "--scheduler-cls=setpoint_vllm.scheduler.Scheduler",
+            f"--middleware={MIDDLEWARE}",
+            f"--scheduler-cls={SCHEDULER}",
         ),
         *("--served-model-name=tiny", "--host=127.0.0.1", "--dtype=bfloat16", "--enforce-eager"),
         *("--enable-lora", "--enable-prompt-tokens-details"),

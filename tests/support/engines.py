@@ -72,7 +72,7 @@ class Http:
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         key = {"Authorization": f"Bearer {token}"} if token else {}
-        connection.request(method, path, data, key | (headers or {}))
+        connection.request(method, path, data, {"Content-Type": "application/json"} | key | (headers or {}))
         return connection
 
     def call(self, method, path, body=None, *, token=None, headers=None):
