@@ -35,12 +35,10 @@ def test_adapters_come_and_go_under_a_running_request(tmp_path):
         engine = Http(vllm.url)
 
         def answer(model):
-            body = engine.complete(
-                model=model, prompt=PROMPT, max_tokens=TOKENS, ignore_eos=True, logprobs=0
-            ).json
-            assert "usage" in body, (body, vllm.log)
-            cached = (body["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
-            return body["choices"][0]["logprobs"]["token_logprobs"], cached
+            fields = {"prompt": PROMPT, "max_tokens": TOKENS, "temperature": 0, "logprobs": 0, "timeout": 900}
+            body = engine.openai.completions.create(model=model, extra_body={"ignore_eos": True}, **fields)
+            details = body.usage.prompt_tokens_details
+            return body.choices[0].logprobs.token_logprobs, details.cached_tokens if details else 0
 
         states = engine.set_adapters(a=first, b=second, missing=tmp_path, wide=too_wide)
         assert states == {"a": "Ready", "b": "Ready", "missing": "Failed", "wide": "Failed"}
@@ -50,8 +48,10 @@ def test_adapters_come_and_go_under_a_running_request(tmp_path):
         assert len(set(map(tuple, answers.values()))) == 3
         assert answer("a")[1] > 0
 
-        body = {"model": "b", "prompt": PROMPT, "max_tokens": 300, "ignore_eos": True, "stream": True}
-        stream = engine.send("POST", "/v1/completions", body).getresponse()
+        body = {"model": "b", "prompt": PROMPT, "max_tokens": 100, "ignore_eos": True, "stream": True}
+        connection = engine.send("POST", "/v1/completions", body)
+        connection.sock.settimeout(900)
+        stream = connection.getresponse()
         stream.readline()
         assert engine.set_adapters(a=second) == {"a": "Ready"}
         assert (engine.complete(model="b").status, answer("a")[1]) == (404, 0)

@@ -9,7 +9,8 @@ from setpoint_engine.model.chat_template import ChatTemplate
 from setpoint_engine.server.chat import formats
 from setpoint_engine.server.chat.dialect import recognise
 from tests.support.agents import FAMILIES, Script, function, template, write_agent
-from tests.support.engines import serving
+from tests.support.engines import Gate, serving
+from tests.support.processes import wait_for
 
 WEATHER = function(
     "weather", city={"enum": ["Oslo", "Rome"]}, days={"type": "integer", "minimum": 1, "maximum": 3}
@@ -191,6 +192,25 @@ def test_as_many_tools_as_the_limit_are_taken_and_compiled_once(server):
         fields = {"tools": tools, "tool_choice": choice, "truncate_prompt_tokens": 100}
         assert answer(server, hermes([("127", "{}")]), **fields)[2] == [("127", "{}")]
     assert server.metric("setpoint_grammar_compiles_total") == before + 1
+
+
+@pytest.mark.parametrize(("mebibytes", "at_once"), [(4, 12), (9, 1)])
+def test_requests_with_the_same_tools_claim_their_memory_once_if_it_fits(model, mebibytes, at_once):
+    body, headers = {"messages": ASK, "tools": [CLOCK], "max_tokens": 2}, {"X-Setpoint-Tenant": "a"}
+    with serving(model) as server:
+        engine = server.engine
+        server.call("POST", "/v1/chat/completions", body, headers=headers)
+        (grammar,) = engine.grammars._grammars.values()
+        grammar.size, gate = mebibytes << 20, Gate(engine)
+        sent = [server.send("POST", "/v1/chat/completions", body, headers=headers) for _ in range(12)]
+
+        def counts():
+            return len(engine._open), sum(map(len, engine.visits.jobs._lines.values()))
+
+        wait_for(lambda: counts() == (at_once, 12 - at_once), counts)
+        gate.open()
+        assert [each.getresponse().status for each in sent] == [200] * 12
+        wait_for(lambda: not engine.grammars._users, "the grammar to be let go")
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,6 @@ class Grammars:
     answer: CompiledGrammar | None = None
     calls: CompiledGrammar | None = None
 
-    @property
-    def size(self) -> int:
-        return sum(each.size for each in (self.answer, self.calls) if each)
-
 
 def expectation(model: LoadedModel, dialect: Dialect, body: ChatBody, prompt: str) -> Expected | None:
     """None if all of an answer is its text."""

@@ -26,6 +26,7 @@ from setpoint_engine.server.sharing.visits import Visit
 from setpoint_engine.server.sharing.workers import Workers, in_thread
 
 _KEPT, _KEPT_BYTES = 64, 16 << 20
+_SHARED_BYTES, _COPY_SHARE = 16 << 20, 1 / 32  # a choice's copy of a grammar shares all but that much of it
 _OUTRANKED_NICENESS = 10
 _FREE_SCHEMA = to_json(ANY_OBJECT).decode()
 
@@ -57,6 +58,7 @@ class GrammarCache:
         self._workers = workers
         self._turns = Workers(1, presence)  # apart, since a compile is long and can't be set aside
         self._grammars: dict[_Key, CompiledGrammar] = {}
+        self._users: Counter[tuple[str, CompiledGrammar]] = Counter()  # visits, by tenant and shared grammar
 
     async def grammars_for(self, body: GenerationBody, visit: Visit) -> Grammars:
         if isinstance(body, ChatBody) and body.tools:
@@ -65,6 +67,31 @@ class GrammarCache:
             return Grammars()
         keys = await self._workers.call(visit.caller, partial(_keys_of, body, visit.caller.tenant))
         return Grammars(*[await self._grammar_for(key, visit) if key else None for key in keys])
+
+    def bytes_to_claim(self, grammars: Grammars, visit: Visit, choices: int) -> int:
+        """If each request claimed a whole grammar, only a few with the same tools could run at once."""
+        used = [each for each in (grammars.answer, grammars.calls) if each]
+        unshared = [each for each in used if not self._share(each, visit)]
+        return sum(each.size for each in unshared) + int(
+            sum(each.size for each in used) * _COPY_SHARE * choices
+        )
+
+    def _share(self, grammar: CompiledGrammar, visit: Visit) -> bool:
+        """Those in use have room of their own, of which a tenant gets half."""
+        key = (tenant := visit.caller.tenant, grammar)
+        if key not in self._users:
+            total = grammar.size + sum(each.size for _, each in self._users)
+            own = grammar.size + sum(each.size for whose, each in self._users if whose == tenant)
+            if total > _SHARED_BYTES or (tenant and own > _SHARED_BYTES / 2):
+                return False
+        self._users[key] += 1
+        visit.on_close.callback(self._leave, key)
+        return True
+
+    def _leave(self, key: tuple[str, CompiledGrammar]) -> None:
+        self._users[key] -= 1
+        if not self._users[key]:
+            del self._users[key]
 
     async def _grammar_for(self, key: _Key, visit: Visit) -> CompiledGrammar:
         if key not in self._grammars:

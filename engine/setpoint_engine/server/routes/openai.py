@@ -28,7 +28,7 @@ from setpoint_engine.server.sharing.visits import Visit
 
 # It is used to see how far past the context a text is, so it goes beyond a short one.
 _TOKENIZED_AT_LEAST = 1 << 17
-_ECHO_COPIES = 4  # of what a response repeats of its request: its own, and one in each of three events
+_ECHO_COPIES = 3  # of what a response repeats of its request: its own, and two in unsent events
 
 
 class OpenAiRoutes:
@@ -126,8 +126,10 @@ class OpenAiRoutes:
         )
         work = builder.chat(body) if isinstance(body, ChatBody) else builder.completion(body)
         job = await engine.workers.run(visit.caller, work)
-        held_bytes += body.forget_input()
-        await visit.claim(engine.visits.jobs, job.footprint() + held_bytes + grammars.size)
+        held_bytes += body.forget_input() + engine.grammars.bytes_to_claim(
+            grammars, visit, len(job.generations)
+        )
+        await visit.claim(engine.visits.jobs, job.footprint() + held_bytes)
         visit.release(engine.visits.bodies)
         engine.submit(job, body.model)
         visit.job = job

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from setpoint_engine.core.wire import Usage
@@ -30,6 +30,7 @@ class Visit:
     schema_bytes: int = 0
     job: Job | None = None
     claimed_bytes: int = 0
+    on_close: ExitStack = field(default_factory=ExitStack)
     _holds: dict[Gate, Callable[[], None]] = field(default_factory=dict)
 
     async def claim(self, memory: Gate, size: int) -> None:
@@ -88,5 +89,6 @@ class Visits:
         if self._untrimmed_bytes > _TRIM_AFTER_BYTES:
             self._untrimmed_bytes = 0
             asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
+        visit.on_close.close()
         visit.release(self.bodies)
         visit.release(self.jobs)
