@@ -52,6 +52,7 @@ class SchedulerConfig:
     schedules_ahead: bool = False  # a step is planned while the one before it runs
     chunks_lone_prompts: bool = True
     window: int | None = None  # the most positions that a token sees, if every layer has a limit
+    long_rope_after: int | None = None  # a sequence with more tokens than this takes another RoPE throughout
     # In each layer of a mixture of experts. A step reads only those in use, which the twin prices.
     experts: int = 0
     experts_per_token: int = 0

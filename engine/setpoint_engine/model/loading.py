@@ -44,6 +44,7 @@ class LoadedModel:
     dtype: torch.dtype
     max_model_len: int
     window: int | None  # the widest, if every layer has one
+    long_rope_after: int | None
     adaptable: dict[str, tuple[int, int]]  # the shape of each matrix that an adapter may change
     spellings: Spellings
     tokenizer: Tokenizer
@@ -104,6 +105,7 @@ def load_model(
         dtype=precision,
         max_model_len=max_model_len,
         window=outline.window,
+        long_rope_after=None,
         adaptable={
             weight.name: weight.stored_shape for each in outline.projections for weight in each.weights
         },
