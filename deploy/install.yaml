@@ -121,7 +121,7 @@ spec:
                         maxLength: 253
                         pattern: ^[-._a-zA-Z0-9]+$
                         type: string
-                    required: &id001
+                    required:
                     - name
                     - key
                     type: object
@@ -158,6 +158,30 @@ spec:
                 type: object
                 default: {}
                 description: How the model is downloaded, and where it is kept.
+              adapters:
+                items:
+                  properties:
+                    name:
+                      description: What a request gives as its model.
+                      maxLength: 256
+                      pattern: ^([!-~]+)$
+                      type: string
+                    model:
+                      description: 'A PEFT adapter: a Hugging Face id, or a folder that the engine can read.'
+                      maxLength: 512
+                      pattern: ^([^\x00-\x1f:]+)$
+                      type: string
+                  required:
+                  - name
+                  - model
+                  type: object
+                maxItems: 64
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                description: LoRA adapters, added and removed with no restart. vLLM must have started with the field,
+                  even as [].
               replicas:
                 default: 1
                 description: How many engines to run. With autoscaling, how many to start with.
@@ -465,7 +489,9 @@ spec:
                           maxLength: 253
                           pattern: ^[-._a-zA-Z0-9]+$
                           type: string
-                      required: *id001
+                      required:
+                      - name
+                      - key
                       type: object
                       description: Where the tenant's API key is. To rotate with an overlap, put one key on each
                         line.
@@ -520,6 +546,979 @@ spec:
                     maximum: 64
                     minimum: 1
                     type: integer
+                  pod:
+                    properties:
+                      imagePullSecrets:
+                        items:
+                          properties:
+                            name:
+                              description: A Secret in this namespace, of type kubernetes.io/dockerconfigjson.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                          required:
+                          - name
+                          type: object
+                        maxItems: 16
+                        type: array
+                        description: For pulling the image.
+                      env:
+                        items:
+                          properties:
+                            name:
+                              description: The variable's name.
+                              maxLength: 253
+                              pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                              type: string
+                            value:
+                              maxLength: 32768
+                              pattern: ^([^\x00]*)$
+                              type: string
+                              description: 'Its value, as text: put a number in quotes.'
+                            valueFrom:
+                              properties:
+                                secretKeyRef:
+                                  properties:
+                                    name:
+                                      description: A Secret in the same namespace. Locally, one in the same file.
+                                      maxLength: 253
+                                      pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                      type: string
+                                    key:
+                                      description: The entry in it.
+                                      maxLength: 253
+                                      pattern: ^[-._a-zA-Z0-9]+$
+                                      type: string
+                                  required:
+                                  - name
+                                  - key
+                                  type: object
+                                  description: An entry in a Secret.
+                                configMapKeyRef:
+                                  properties:
+                                    name:
+                                      description: A ConfigMap in this namespace.
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      type: string
+                                    key:
+                                      description: The entry in it.
+                                      maxLength: 253
+                                      minLength: 1
+                                      type: string
+                                  required:
+                                  - name
+                                  - key
+                                  type: object
+                                  description: An entry in a ConfigMap.
+                              type: object
+                              x-kubernetes-validations:
+                              - message: must have one of secretKeyRef and configMapKeyRef
+                                rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                              description: Where its value is kept. A running engine keeps the value that it started
+                                with.
+                          required:
+                          - name
+                          type: object
+                          x-kubernetes-validations:
+                          - message: must have either value or valueFrom, not both
+                            rule: '!has(self.value) || !has(self.valueFrom)'
+                          - message: name must not start with SETPOINT_, which the operator sets
+                            rule: '!self.name.startsWith(''SETPOINT_'')'
+                        maxItems: 64
+                        type: array
+                        description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                      labels:
+                        maxProperties: 32
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must have keys such as team or example.com/team
+                          rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                        - message: must not set setpoint.dev/*, app.kubernetes.io/component or pod-template-hash,
+                            which select pods
+                          rule: '!self.exists(key, key.matches(r''^(setpoint\.dev/.*|app\.kubernetes\.io/component|pod-template-hash)$''))'
+                        description: More labels for the pods.
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                          type: string
+                      annotations:
+                        maxProperties: 32
+                        type: object
+                        description: More annotations for the pods. Changing one is a way to restart them from Git.
+                        additionalProperties:
+                          type: string
+                      nodeSelector:
+                        maxProperties: 32
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must have keys such as team or example.com/team
+                          rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                        description: Labels that a node must have.
+                        additionalProperties:
+                          maxLength: 63
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                          type: string
+                      tolerations:
+                        items:
+                          properties:
+                            key:
+                              maxLength: 317
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                              type: string
+                              description: The taint's key. With none, and the operator Exists, every taint matches.
+                            operator:
+                              enum:
+                              - Equal
+                              - Exists
+                              type: string
+                              description: How the value is compared. By default Equal.
+                            value:
+                              maxLength: 63
+                              pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                              type: string
+                              description: The taint's value, for Equal.
+                            effect:
+                              enum:
+                              - NoSchedule
+                              - PreferNoSchedule
+                              - NoExecute
+                              - ''
+                              type: string
+                              description: The effect to tolerate. By default, all.
+                            tolerationSeconds:
+                              type: integer
+                              description: For NoExecute, how long the pod may stay. By default, for ever.
+                          type: object
+                        maxItems: 64
+                        type: array
+                        description: Taints that the pods may be placed on.
+                      affinity:
+                        properties:
+                          nodeAffinity:
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                properties:
+                                  nodeSelectorTerms:
+                                    description: One of these must hold.
+                                    items:
+                                      properties:
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The node's label or field.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements on the node's labels. All must hold.
+                                        matchFields:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The node's label or field.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements on the node's fields. All must hold.
+                                      type: object
+                                    type: array
+                                required:
+                                - nodeSelectorTerms
+                                type: object
+                                description: What a node must be.
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    weight:
+                                      description: How much this counts, from 1 to 100.
+                                      maximum: 100
+                                      minimum: 1
+                                      type: integer
+                                    preference:
+                                      properties:
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The node's label or field.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements on the node's labels. All must hold.
+                                        matchFields:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The node's label or field.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements on the node's fields. All must hold.
+                                      type: object
+                                      description: The nodes to prefer.
+                                  required:
+                                  - weight
+                                  - preference
+                                  type: object
+                                type: array
+                                description: What a node should be.
+                            type: object
+                            description: The nodes to run on.
+                          podAffinity:
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                type: array
+                                description: Terms that must all hold.
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    weight:
+                                      description: How much this counts, from 1 to 100.
+                                      maximum: 100
+                                      minimum: 1
+                                      type: integer
+                                    podAffinityTerm:
+                                      properties:
+                                        topologyKey:
+                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          maxLength: 317
+                                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                          type: string
+                                        labelSelector:
+                                          properties:
+                                            matchLabels:
+                                              type: object
+                                              description: Labels that must all be there.
+                                              additionalProperties:
+                                                maxLength: 63
+                                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                type: string
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    description: The label.
+                                                    type: string
+                                                  operator:
+                                                    description: How it is compared with the values.
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                    description: What it is compared with.
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                              description: Requirements that must all hold.
+                                          type: object
+                                          description: The other pods.
+                                        namespaces:
+                                          items:
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                            type: string
+                                          type: array
+                                          description: Where those pods are. By default, in this namespace.
+                                        namespaceSelector:
+                                          properties:
+                                            matchLabels:
+                                              type: object
+                                              description: Labels that must all be there.
+                                              additionalProperties:
+                                                maxLength: 63
+                                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                type: string
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    description: The label.
+                                                    type: string
+                                                  operator:
+                                                    description: How it is compared with the values.
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                    description: What it is compared with.
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                              description: Requirements that must all hold.
+                                          type: object
+                                          description: More namespaces, by their labels.
+                                        matchLabelKeys:
+                                          items:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          type: array
+                                          description: Labels in which those pods must equal this one.
+                                        mismatchLabelKeys:
+                                          items:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          type: array
+                                          description: Labels in which those pods must differ from this one.
+                                      required:
+                                      - topologyKey
+                                      type: object
+                                      description: The pods, and what counts as near them.
+                                  required:
+                                  - weight
+                                  - podAffinityTerm
+                                  type: object
+                                type: array
+                                description: Terms that should hold.
+                            type: object
+                            description: The pods to run near.
+                          podAntiAffinity:
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                type: array
+                                description: Terms that must all hold.
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                items:
+                                  properties:
+                                    weight:
+                                      description: How much this counts, from 1 to 100.
+                                      maximum: 100
+                                      minimum: 1
+                                      type: integer
+                                    podAffinityTerm:
+                                      properties:
+                                        topologyKey:
+                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          maxLength: 317
+                                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                          type: string
+                                        labelSelector:
+                                          properties:
+                                            matchLabels:
+                                              type: object
+                                              description: Labels that must all be there.
+                                              additionalProperties:
+                                                maxLength: 63
+                                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                type: string
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    description: The label.
+                                                    type: string
+                                                  operator:
+                                                    description: How it is compared with the values.
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                    description: What it is compared with.
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                              description: Requirements that must all hold.
+                                          type: object
+                                          description: The other pods.
+                                        namespaces:
+                                          items:
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                            type: string
+                                          type: array
+                                          description: Where those pods are. By default, in this namespace.
+                                        namespaceSelector:
+                                          properties:
+                                            matchLabels:
+                                              type: object
+                                              description: Labels that must all be there.
+                                              additionalProperties:
+                                                maxLength: 63
+                                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                type: string
+                                            matchExpressions:
+                                              items:
+                                                properties:
+                                                  key:
+                                                    description: The label.
+                                                    type: string
+                                                  operator:
+                                                    description: How it is compared with the values.
+                                                    enum:
+                                                    - In
+                                                    - NotIn
+                                                    - Exists
+                                                    - DoesNotExist
+                                                    type: string
+                                                  values:
+                                                    items:
+                                                      type: string
+                                                    type: array
+                                                    description: What it is compared with.
+                                                required:
+                                                - key
+                                                - operator
+                                                type: object
+                                              type: array
+                                              description: Requirements that must all hold.
+                                          type: object
+                                          description: More namespaces, by their labels.
+                                        matchLabelKeys:
+                                          items:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          type: array
+                                          description: Labels in which those pods must equal this one.
+                                        mismatchLabelKeys:
+                                          items:
+                                            maxLength: 317
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                            type: string
+                                          type: array
+                                          description: Labels in which those pods must differ from this one.
+                                      required:
+                                      - topologyKey
+                                      type: object
+                                      description: The pods, and what counts as near them.
+                                  required:
+                                  - weight
+                                  - podAffinityTerm
+                                  type: object
+                                type: array
+                                description: Terms that should hold.
+                            type: object
+                            description: The pods to keep away from.
+                        type: object
+                        description: Nodes and pods to be near, or away from.
+                      topologySpreadConstraints:
+                        items:
+                          properties:
+                            maxSkew:
+                              description: The most that the counts of pods in two places may differ by.
+                              maximum: 1024
+                              minimum: 1
+                              type: integer
+                            topologyKey:
+                              description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                              maxLength: 317
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                              type: string
+                            whenUnsatisfiable:
+                              description: What happens to a pod that would break it.
+                              enum:
+                              - DoNotSchedule
+                              - ScheduleAnyway
+                              type: string
+                            labelSelector:
+                              properties:
+                                matchLabels:
+                                  type: object
+                                  description: Labels that must all be there.
+                                  additionalProperties:
+                                    maxLength: 63
+                                    pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                    type: string
+                                matchExpressions:
+                                  items:
+                                    properties:
+                                      key:
+                                        description: The label.
+                                        type: string
+                                      operator:
+                                        description: How it is compared with the values.
+                                        enum:
+                                        - In
+                                        - NotIn
+                                        - Exists
+                                        - DoesNotExist
+                                        type: string
+                                      values:
+                                        items:
+                                          type: string
+                                        type: array
+                                        description: What it is compared with.
+                                    required:
+                                    - key
+                                    - operator
+                                    type: object
+                                  type: array
+                                  description: Requirements that must all hold.
+                              type: object
+                              description: The pods to count. By default, the others like this one.
+                            matchLabelKeys:
+                              items:
+                                maxLength: 317
+                                pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                type: string
+                              type: array
+                              description: Labels in which those pods must equal this one.
+                            minDomains:
+                              maximum: 1024
+                              minimum: 1
+                              type: integer
+                              description: For DoNotSchedule, the fewest places to spread over.
+                            nodeAffinityPolicy:
+                              enum:
+                              - Honor
+                              - Ignore
+                              type: string
+                              description: Whether only nodes that the pod may run on count. By default Honor.
+                            nodeTaintsPolicy:
+                              enum:
+                              - Honor
+                              - Ignore
+                              type: string
+                              description: Whether only nodes whose taints it tolerates count. By default Ignore.
+                          required:
+                          - maxSkew
+                          - topologyKey
+                          - whenUnsatisfiable
+                          type: object
+                        maxItems: 8
+                        type: array
+                        description: How the pods spread over zones or nodes. By default, gateways prefer different
+                          nodes.
+                      priorityClassName:
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: The pods' PriorityClass.
+                      resources:
+                        properties:
+                          requests:
+                            default: {}
+                            description: As in a Pod.
+                            maxProperties: 16
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                              rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                            - message: must give memory a unit such as Mi or Gi
+                              rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                              x-kubernetes-int-or-string: true
+                          limits:
+                            default: {}
+                            description: As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory
+                              and cpu limit our engine.
+                            maxProperties: 16
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                              rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                            - message: must give memory a unit such as Mi or Gi
+                              rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                            additionalProperties:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                              x-kubernetes-int-or-string: true
+                        type: object
+                        description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and
+                          has no limits.
+                    type: object
+                    description: The gateway pods' resources, environment and placement. Locally, only env applies.
+                  service:
+                    properties:
+                      type:
+                        default: ClusterIP
+                        description: As in a Service.
+                        enum:
+                        - ClusterIP
+                        - NodePort
+                        - LoadBalancer
+                        type: string
+                      annotations:
+                        maxProperties: 32
+                        type: object
+                        description: For the Service, such as a cloud's settings for its load balancer.
+                        additionalProperties:
+                          type: string
+                    type: object
+                    description: The Service in front of the gateway pods.
+                  ingress:
+                    properties:
+                      host:
+                        maxLength: 253
+                        pattern: ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: The name that clients use. By default, any.
+                      className:
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: The IngressClass. By default, the cluster's default one.
+                      tlsSecretName:
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: A Secret with the host's certificate.
+                      annotations:
+                        maxProperties: 32
+                        type: object
+                        description: For the Ingress. They overrule ours, which let ingress-nginx and HAProxy pass
+                          long streams.
+                        additionalProperties:
+                          type: string
+                    type: object
+                    description: Makes an Ingress for the clients' routes.
+                  httpRoute:
+                    properties:
+                      parentRefs:
+                        description: The Gateways to attach to.
+                        items:
+                          properties:
+                            name:
+                              description: A Gateway API Gateway.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            namespace:
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                              description: Its namespace. By default, this one.
+                            sectionName:
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                              description: One of its listeners. By default, all.
+                          required:
+                          - name
+                          type: object
+                        maxItems: 32
+                        minItems: 1
+                        type: array
+                      hostnames:
+                        items:
+                          maxLength: 253
+                          pattern: ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                        maxItems: 16
+                        type: array
+                        description: The names that clients use. By default, those of the listeners.
+                      annotations:
+                        maxProperties: 32
+                        type: object
+                        description: For the HTTPRoute.
+                        additionalProperties:
+                          type: string
+                    required:
+                    - parentRefs
+                    type: object
+                    description: Makes a Gateway API HTTPRoute for the clients' routes.
+                  ref:
+                    pattern: ^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$
+                    type: string
+                    description: An LLMGateway in this namespace to join, in place of a gateway of its own.
                   shedding:
                     enum:
                     - Auto
@@ -531,7 +1530,7 @@ spec:
                       tuner settle first.
                 type: object
                 default: {}
-                description: The gateway in front of the engines.
+                description: 'The gateway in front of the engines: its own, or an LLMGateway that it joins.'
               resources:
                 properties:
                   requests:
@@ -575,12 +1574,6 @@ spec:
                 description: What one replica costs, in any currency. Status then gives the cost of a million tokens.
               pod:
                 properties:
-                  image:
-                    maxLength: 512
-                    pattern: ^([!-~]+)$
-                    type: string
-                    description: 'The engine''s image. By default the runtime''s: its CUDA one with GPUs, else its
-                      CPU one.'
                   imagePullSecrets:
                     items:
                       properties:
@@ -594,7 +1587,7 @@ spec:
                       type: object
                     maxItems: 16
                     type: array
-                    description: For pulling the engine's image.
+                    description: For pulling the image.
                   env:
                     items:
                       properties:
@@ -622,7 +1615,9 @@ spec:
                                   maxLength: 253
                                   pattern: ^[-._a-zA-Z0-9]+$
                                   type: string
-                              required: *id001
+                              required:
+                              - name
+                              - key
                               type: object
                               description: An entry in a Secret.
                             configMapKeyRef:
@@ -658,7 +1653,7 @@ spec:
                         rule: '!self.name.startsWith(''SETPOINT_'')'
                     maxItems: 64
                     type: array
-                    description: More environment variables for the engine.
+                    description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
                   labels:
                     maxProperties: 32
                     type: object
@@ -668,7 +1663,7 @@ spec:
                     - message: must not set setpoint.dev/*, app.kubernetes.io/component or pod-template-hash, which
                         select pods
                       rule: '!self.exists(key, key.matches(r''^(setpoint\.dev/.*|app\.kubernetes\.io/component|pod-template-hash)$''))'
-                    description: More labels for the engine pods.
+                    description: More labels for the pods.
                     additionalProperties:
                       maxLength: 63
                       pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
@@ -676,8 +1671,7 @@ spec:
                   annotations:
                     maxProperties: 32
                     type: object
-                    description: More annotations for the engine pods. Changing one is a way to restart them from
-                      Git.
+                    description: More annotations for the pods. Changing one is a way to restart them from Git.
                     additionalProperties:
                       type: string
                   nodeSelector:
@@ -724,7 +1718,7 @@ spec:
                       type: object
                     maxItems: 64
                     type: array
-                    description: Taints that the engine pods may be placed on.
+                    description: Taints that the pods may be placed on.
                   affinity:
                     properties:
                       nodeAffinity:
@@ -743,7 +1737,7 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: &id002
+                                            enum:
                                             - In
                                             - NotIn
                                             - Exists
@@ -756,7 +1750,7 @@ spec:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: &id003
+                                        required:
                                         - key
                                         - operator
                                         type: object
@@ -770,14 +1764,22 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id002
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id003
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements on the node's fields. All must hold.
@@ -805,14 +1807,22 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id002
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id003
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements on the node's labels. All must hold.
@@ -824,14 +1834,22 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id002
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id003
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements on the node's fields. All must hold.
@@ -872,7 +1890,7 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: &id004
+                                            enum:
                                             - In
                                             - NotIn
                                             - Exists
@@ -883,7 +1901,7 @@ spec:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: &id005
+                                        required:
                                         - key
                                         - operator
                                         type: object
@@ -915,14 +1933,20 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id004
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id005
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements that must all hold.
@@ -942,7 +1966,7 @@ spec:
                                     type: string
                                   type: array
                                   description: Labels in which those pods must differ from this one.
-                              required: &id006
+                              required:
                               - topologyKey
                               type: object
                             type: array
@@ -979,14 +2003,20 @@ spec:
                                                 type: string
                                               operator:
                                                 description: How it is compared with the values.
-                                                enum: *id004
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
                                                 type: string
                                               values:
                                                 items:
                                                   type: string
                                                 type: array
                                                 description: What it is compared with.
-                                            required: *id005
+                                            required:
+                                            - key
+                                            - operator
                                             type: object
                                           type: array
                                           description: Requirements that must all hold.
@@ -1016,14 +2046,20 @@ spec:
                                                 type: string
                                               operator:
                                                 description: How it is compared with the values.
-                                                enum: *id004
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
                                                 type: string
                                               values:
                                                 items:
                                                   type: string
                                                 type: array
                                                 description: What it is compared with.
-                                            required: *id005
+                                            required:
+                                            - key
+                                            - operator
                                             type: object
                                           type: array
                                           description: Requirements that must all hold.
@@ -1043,10 +2079,11 @@ spec:
                                         type: string
                                       type: array
                                       description: Labels in which those pods must differ from this one.
-                                  required: *id006
+                                  required:
+                                  - topologyKey
                                   type: object
                                   description: The pods, and what counts as near them.
-                              required: &id007
+                              required:
                               - weight
                               - podAffinityTerm
                               type: object
@@ -1081,14 +2118,20 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id004
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id005
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements that must all hold.
@@ -1118,14 +2161,20 @@ spec:
                                             type: string
                                           operator:
                                             description: How it is compared with the values.
-                                            enum: *id004
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
                                             type: string
                                           values:
                                             items:
                                               type: string
                                             type: array
                                             description: What it is compared with.
-                                        required: *id005
+                                        required:
+                                        - key
+                                        - operator
                                         type: object
                                       type: array
                                       description: Requirements that must all hold.
@@ -1145,7 +2194,8 @@ spec:
                                     type: string
                                   type: array
                                   description: Labels in which those pods must differ from this one.
-                              required: *id006
+                              required:
+                              - topologyKey
                               type: object
                             type: array
                             description: Terms that must all hold.
@@ -1181,14 +2231,20 @@ spec:
                                                 type: string
                                               operator:
                                                 description: How it is compared with the values.
-                                                enum: *id004
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
                                                 type: string
                                               values:
                                                 items:
                                                   type: string
                                                 type: array
                                                 description: What it is compared with.
-                                            required: *id005
+                                            required:
+                                            - key
+                                            - operator
                                             type: object
                                           type: array
                                           description: Requirements that must all hold.
@@ -1218,14 +2274,20 @@ spec:
                                                 type: string
                                               operator:
                                                 description: How it is compared with the values.
-                                                enum: *id004
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
                                                 type: string
                                               values:
                                                 items:
                                                   type: string
                                                 type: array
                                                 description: What it is compared with.
-                                            required: *id005
+                                            required:
+                                            - key
+                                            - operator
                                             type: object
                                           type: array
                                           description: Requirements that must all hold.
@@ -1245,10 +2307,13 @@ spec:
                                         type: string
                                       type: array
                                       description: Labels in which those pods must differ from this one.
-                                  required: *id006
+                                  required:
+                                  - topologyKey
                                   type: object
                                   description: The pods, and what counts as near them.
-                              required: *id007
+                              required:
+                              - weight
+                              - podAffinityTerm
                               type: object
                             type: array
                             description: Terms that should hold.
@@ -1256,11 +2321,105 @@ spec:
                         description: The pods to keep away from.
                     type: object
                     description: Nodes and pods to be near, or away from.
+                  topologySpreadConstraints:
+                    items:
+                      properties:
+                        maxSkew:
+                          description: The most that the counts of pods in two places may differ by.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                        topologyKey:
+                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          maxLength: 317
+                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                          type: string
+                        whenUnsatisfiable:
+                          description: What happens to a pod that would break it.
+                          enum:
+                          - DoNotSchedule
+                          - ScheduleAnyway
+                          type: string
+                        labelSelector:
+                          properties:
+                            matchLabels:
+                              type: object
+                              description: Labels that must all be there.
+                              additionalProperties:
+                                maxLength: 63
+                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                type: string
+                            matchExpressions:
+                              items:
+                                properties:
+                                  key:
+                                    description: The label.
+                                    type: string
+                                  operator:
+                                    description: How it is compared with the values.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    items:
+                                      type: string
+                                    type: array
+                                    description: What it is compared with.
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                              description: Requirements that must all hold.
+                          type: object
+                          description: The pods to count. By default, the others like this one.
+                        matchLabelKeys:
+                          items:
+                            maxLength: 317
+                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                            type: string
+                          type: array
+                          description: Labels in which those pods must equal this one.
+                        minDomains:
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          description: For DoNotSchedule, the fewest places to spread over.
+                        nodeAffinityPolicy:
+                          enum:
+                          - Honor
+                          - Ignore
+                          type: string
+                          description: Whether only nodes that the pod may run on count. By default Honor.
+                        nodeTaintsPolicy:
+                          enum:
+                          - Honor
+                          - Ignore
+                          type: string
+                          description: Whether only nodes whose taints it tolerates count. By default Ignore.
+                      required:
+                      - maxSkew
+                      - topologyKey
+                      - whenUnsatisfiable
+                      type: object
+                    maxItems: 8
+                    type: array
+                    description: How the pods spread over zones or nodes. By default, gateways prefer different
+                      nodes.
                   priorityClassName:
                     maxLength: 253
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                     type: string
                     description: The pods' PriorityClass.
+                  image:
+                    maxLength: 512
+                    pattern: ^([!-~]+)$
+                    type: string
+                    description: 'The engine''s image. By default the runtime''s: its CUDA one with GPUs, else its
+                      CPU one.'
                   runtimeClassName:
                     maxLength: 253
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
@@ -1271,7 +2430,140 @@ spec:
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                     type: string
                     description: For a cloud identity that can read the model. The pods get no Kubernetes token.
+                  volumes:
+                    items:
+                      properties:
+                        name:
+                          description: What volumeMounts calls it.
+                          maxLength: 63
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                          type: string
+                        persistentVolumeClaim:
+                          properties:
+                            claimName:
+                              description: A PersistentVolumeClaim in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            readOnly:
+                              type: boolean
+                              description: Whether every mount of it is read-only.
+                          required:
+                          - claimName
+                          type: object
+                          description: A claim.
+                        configMap:
+                          properties:
+                            name:
+                              description: A ConfigMap in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - name
+                          type: object
+                          description: A ConfigMap's entries, as files.
+                        secret:
+                          properties:
+                            secretName:
+                              description: A Secret in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - secretName
+                          type: object
+                          description: A Secret's entries, as files.
+                        emptyDir:
+                          properties:
+                            medium:
+                              enum:
+                              - Memory
+                              - ''
+                              type: string
+                              description: Memory makes it a tmpfs.
+                            sizeLimit:
+                              maxLength: 32
+                              minimum: 0
+                              pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                              x-kubernetes-int-or-string: true
+                              description: The most that it may hold.
+                          type: object
+                          description: A folder that lasts as long as the pod.
+                        csi:
+                          properties:
+                            driver:
+                              description: The CSI driver's name.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            readOnly:
+                              type: boolean
+                              description: Whether it is read-only.
+                            volumeAttributes:
+                              maxProperties: 32
+                              type: object
+                              description: The driver's own settings.
+                              additionalProperties:
+                                type: string
+                          required:
+                          - driver
+                          type: object
+                          description: A volume from a CSI driver, such as a bucket.
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have one of persistentVolumeClaim, configMap, secret, emptyDir, csi
+                        rule: '[has(self.persistentVolumeClaim), has(self.configMap), has(self.secret), has(self.emptyDir),
+                          has(self.csi)].exists_one(x, x)'
+                      - message: name must not be one of scratch, model, cache, shm, plugin, which the operator
+                          uses
+                        rule: '!(self.name in [''scratch'', ''model'', ''cache'', ''shm'', ''plugin''])'
+                    maxItems: 16
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    description: 'More volumes, as in a Pod: for adapters, say, or a chat template.'
+                  volumeMounts:
+                    items:
+                      properties:
+                        name:
+                          description: One of volumes.
+                          maxLength: 63
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                          type: string
+                        mountPath:
+                          description: Where the engine sees it.
+                          maxLength: 1024
+                          pattern: ^(/[^\x00]+)$
+                          type: string
+                        subPath:
+                          maxLength: 1024
+                          type: string
+                          description: A path within the volume, in place of its root.
+                        readOnly:
+                          type: boolean
+                          description: Whether the engine may only read it.
+                      required:
+                      - name
+                      - mountPath
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: Where the engine sees them.
                 type: object
+                x-kubernetes-validations:
+                - message: each of volumeMounts must name one of volumes
+                  rule: '!has(self.volumeMounts) || self.volumeMounts.all(mount, has(self.volumes) && self.volumes.exists(volume,
+                    volume.name == mount.name))'
                 default: {}
                 description: The engine pods' image, environment and placement. Locally, only env applies.
               rollout:
@@ -1292,6 +2584,40 @@ spec:
                     x-kubernetes-validations:
                     - message: must be a number of pods from 0 to 1024, or a percentage such as 25%
                       rule: 'type(self) == int ? self >= 0 && self <= 1024 : self.matches(''^(100|[1-9]?[0-9])%$'')'
+                  check:
+                    default: true
+                    description: Whether a new model or image is checked, in a pod with no GPU, before any engine
+                      is replaced.
+                    type: boolean
+                  canary:
+                    properties:
+                      percent:
+                        default: 10
+                        description: The share of conversations that a new revision gets, until it is promoted or
+                          rolled back.
+                        maximum: 50
+                        minimum: 1
+                        type: integer
+                      minDuration:
+                        default: 1m
+                        description: How long it must have served before it can be promoted. Harm rolls it back
+                          at any time.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero in ms, s, m or h, such as 150ms, 2.5s or 1m30s
+                          rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                      startTimeout:
+                        default: 30m
+                        description: How long it may take to be ready.
+                        maxLength: 32
+                        type: string
+                        x-kubernetes-validations:
+                        - message: must be a duration above zero in ms, s, m or h, such as 150ms, 2.5s or 1m30s
+                          rule: self.matches(r'^(([0-9]+(?:\.[0-9]+)?)(ms|s|m|h))+$') && duration(self) > duration('0s')
+                    type: object
+                    description: Tries each new revision on a share of conversations first. It needs room for one
+                      more engine.
                 type: object
                 x-kubernetes-validations:
                 - message: 'maxSurge and maxUnavailable can''t both be 0; with no room for another pod, set maxUnavailable:
@@ -1299,7 +2625,7 @@ spec:
                   rule: '!has(self.maxSurge) || !has(self.maxUnavailable) || !(string(self.maxSurge) in [''0'',
                     ''0%''] && string(self.maxUnavailable) in [''0'', ''0%''])'
                 default: {}
-                description: How engine pods are replaced on a cluster.
+                description: How a change that needs new engines is checked, tried and rolled out.
               suspend:
                 default: false
                 description: Pauses the operator for this resource. What runs goes on serving, and nothing is changed
@@ -1343,6 +2669,13 @@ spec:
               message: source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id
             - rule: '!has(self.source.s3) || self.model.startsWith(''s3://'')'
               message: source.s3 is for an s3:// model; remove it, or give such a model
+            - rule: '!has(self.gateway.ref) || size(self.tenants) == 0 && self.gateway.replicas == 1 && !has(self.gateway.pod)
+                && !has(self.gateway.service) && !has(self.gateway.ingress) && !has(self.gateway.httpRoute)'
+              message: with gateway.ref, set tenants and the gateway's replicas, pod, service, ingress and httpRoute
+                on that LLMGateway
+            - rule: '!has(self.adapters) || self.adapters.all(adapter, adapter.name != (has(self.servedModelName)
+                ? self.servedModelName : self.model))'
+              message: an adapter must not have the model's own name
             - rule: '!has(self.autoscaling) || self.autoscaling.minReplicas <= self.autoscaling.maxReplicas'
               message: autoscaling.minReplicas must be at most autoscaling.maxReplicas
             - rule: '!has(self.engine.maxNumSeqs) || self.engine.maxNumSeqs <= (has(self.engine.capacity.maxNumSeqs)
@@ -1437,7 +2770,7 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, SLOMet, Tuning and TenantsReady.
+                description: Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady and Joined.
               replicas:
                 type: integer
                 description: Engines that exist.
@@ -1479,6 +2812,1153 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: Tenants that have no usable key, each with the reason.
+              modelCommit:
+                type: string
+                description: 'For a model from the hub: the commit that is served.'
+              rollout:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: The stable revision, any that is being checked or tried, and recent canaries.
+              adapters:
+                type: array
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Each adapter's worst state on any engine.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$')
+          message: metadata.name must be at most 45 lower-case letters, digits and dashes, and start with a letter
+---
+# Source: setpoint/templates/crd.yaml
+# Generated by `make crd`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: llmgateways.setpoint.dev
+  annotations:
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    kustomize.toolkit.fluxcd.io/prune: disabled
+spec:
+  group: setpoint.dev
+  scope: Namespaced
+  names:
+    kind: LLMGateway
+    plural: llmgateways
+    singular: llmgateway
+    shortNames:
+    - llmgw
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Ready
+      type: integer
+      jsonPath: .status.readyReplicas
+    - name: URL
+      type: string
+      jsonPath: .status.url
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: One URL, and one set of keys and quotas, for the LLMDeployments that join it.
+        properties:
+          metadata:
+            type: object
+          spec:
+            properties:
+              replicas:
+                default: 1
+                description: How many gateways run on a cluster. Each holds tenants to an equal part of their quotas.
+                maximum: 64
+                minimum: 1
+                type: integer
+              pod:
+                properties:
+                  imagePullSecrets:
+                    items:
+                      properties:
+                        name:
+                          description: A Secret in this namespace, of type kubernetes.io/dockerconfigjson.
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 16
+                    type: array
+                    description: For pulling the image.
+                  env:
+                    items:
+                      properties:
+                        name:
+                          description: The variable's name.
+                          maxLength: 253
+                          pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                          type: string
+                        value:
+                          maxLength: 32768
+                          pattern: ^([^\x00]*)$
+                          type: string
+                          description: 'Its value, as text: put a number in quotes.'
+                        valueFrom:
+                          properties:
+                            secretKeyRef:
+                              properties:
+                                name:
+                                  description: A Secret in the same namespace. Locally, one in the same file.
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                  type: string
+                                key:
+                                  description: The entry in it.
+                                  maxLength: 253
+                                  pattern: ^[-._a-zA-Z0-9]+$
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: An entry in a Secret.
+                            configMapKeyRef:
+                              properties:
+                                name:
+                                  description: A ConfigMap in this namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  type: string
+                                key:
+                                  description: The entry in it.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                              required:
+                              - name
+                              - key
+                              type: object
+                              description: An entry in a ConfigMap.
+                          type: object
+                          x-kubernetes-validations:
+                          - message: must have one of secretKeyRef and configMapKeyRef
+                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          description: Where its value is kept. A running engine keeps the value that it started
+                            with.
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have either value or valueFrom, not both
+                        rule: '!has(self.value) || !has(self.valueFrom)'
+                      - message: name must not start with SETPOINT_, which the operator sets
+                        rule: '!self.name.startsWith(''SETPOINT_'')'
+                    maxItems: 64
+                    type: array
+                    description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  labels:
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have keys such as team or example.com/team
+                      rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                    - message: must not set setpoint.dev/*, app.kubernetes.io/component or pod-template-hash, which
+                        select pods
+                      rule: '!self.exists(key, key.matches(r''^(setpoint\.dev/.*|app\.kubernetes\.io/component|pod-template-hash)$''))'
+                    description: More labels for the pods.
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                      type: string
+                  annotations:
+                    maxProperties: 32
+                    type: object
+                    description: More annotations for the pods. Changing one is a way to restart them from Git.
+                    additionalProperties:
+                      type: string
+                  nodeSelector:
+                    maxProperties: 32
+                    type: object
+                    x-kubernetes-validations:
+                    - message: must have keys such as team or example.com/team
+                      rule: self.all(key, key.matches(r'^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$'))
+                    description: Labels that a node must have.
+                    additionalProperties:
+                      maxLength: 63
+                      pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                      type: string
+                  tolerations:
+                    items:
+                      properties:
+                        key:
+                          maxLength: 317
+                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                          type: string
+                          description: The taint's key. With none, and the operator Exists, every taint matches.
+                        operator:
+                          enum:
+                          - Equal
+                          - Exists
+                          type: string
+                          description: How the value is compared. By default Equal.
+                        value:
+                          maxLength: 63
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                          type: string
+                          description: The taint's value, for Equal.
+                        effect:
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          - ''
+                          type: string
+                          description: The effect to tolerate. By default, all.
+                        tolerationSeconds:
+                          type: integer
+                          description: For NoExecute, how long the pod may stay. By default, for ever.
+                      type: object
+                    maxItems: 64
+                    type: array
+                    description: Taints that the pods may be placed on.
+                  affinity:
+                    properties:
+                      nodeAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            properties:
+                              nodeSelectorTerms:
+                                description: One of these must hold.
+                                items:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's labels. All must hold.
+                                    matchFields:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's fields. All must hold.
+                                  type: object
+                                type: array
+                            required:
+                            - nodeSelectorTerms
+                            type: object
+                            description: What a node must be.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                preference:
+                                  properties:
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's labels. All must hold.
+                                    matchFields:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The node's label or field.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements on the node's fields. All must hold.
+                                  type: object
+                                  description: The nodes to prefer.
+                              required:
+                              - weight
+                              - preference
+                              type: object
+                            type: array
+                            description: What a node should be.
+                        type: object
+                        description: The nodes to run on.
+                      podAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                topologyKey:
+                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  maxLength: 317
+                                  pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                  type: string
+                                labelSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: The other pods.
+                                namespaces:
+                                  items:
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  type: array
+                                  description: Where those pods are. By default, in this namespace.
+                                namespaceSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: More namespaces, by their labels.
+                                matchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must equal this one.
+                                mismatchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must differ from this one.
+                              required:
+                              - topologyKey
+                              type: object
+                            type: array
+                            description: Terms that must all hold.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                podAffinityTerm:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                  description: The pods, and what counts as near them.
+                              required:
+                              - weight
+                              - podAffinityTerm
+                              type: object
+                            type: array
+                            description: Terms that should hold.
+                        type: object
+                        description: The pods to run near.
+                      podAntiAffinity:
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                topologyKey:
+                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  maxLength: 317
+                                  pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                  type: string
+                                labelSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: The other pods.
+                                namespaces:
+                                  items:
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  type: array
+                                  description: Where those pods are. By default, in this namespace.
+                                namespaceSelector:
+                                  properties:
+                                    matchLabels:
+                                      type: object
+                                      description: Labels that must all be there.
+                                      additionalProperties:
+                                        maxLength: 63
+                                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        properties:
+                                          key:
+                                            description: The label.
+                                            type: string
+                                          operator:
+                                            description: How it is compared with the values.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            type: string
+                                          values:
+                                            items:
+                                              type: string
+                                            type: array
+                                            description: What it is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      type: array
+                                      description: Requirements that must all hold.
+                                  type: object
+                                  description: More namespaces, by their labels.
+                                matchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must equal this one.
+                                mismatchLabelKeys:
+                                  items:
+                                    maxLength: 317
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                    type: string
+                                  type: array
+                                  description: Labels in which those pods must differ from this one.
+                              required:
+                              - topologyKey
+                              type: object
+                            type: array
+                            description: Terms that must all hold.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              properties:
+                                weight:
+                                  description: How much this counts, from 1 to 100.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                podAffinityTerm:
+                                  properties:
+                                    topologyKey:
+                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      maxLength: 317
+                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                      type: string
+                                    labelSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: The other pods.
+                                    namespaces:
+                                      items:
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      type: array
+                                      description: Where those pods are. By default, in this namespace.
+                                    namespaceSelector:
+                                      properties:
+                                        matchLabels:
+                                          type: object
+                                          description: Labels that must all be there.
+                                          additionalProperties:
+                                            maxLength: 63
+                                            pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            properties:
+                                              key:
+                                                description: The label.
+                                                type: string
+                                              operator:
+                                                description: How it is compared with the values.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                type: string
+                                              values:
+                                                items:
+                                                  type: string
+                                                type: array
+                                                description: What it is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          type: array
+                                          description: Requirements that must all hold.
+                                      type: object
+                                      description: More namespaces, by their labels.
+                                    matchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must equal this one.
+                                    mismatchLabelKeys:
+                                      items:
+                                        maxLength: 317
+                                        pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                        type: string
+                                      type: array
+                                      description: Labels in which those pods must differ from this one.
+                                  required:
+                                  - topologyKey
+                                  type: object
+                                  description: The pods, and what counts as near them.
+                              required:
+                              - weight
+                              - podAffinityTerm
+                              type: object
+                            type: array
+                            description: Terms that should hold.
+                        type: object
+                        description: The pods to keep away from.
+                    type: object
+                    description: Nodes and pods to be near, or away from.
+                  topologySpreadConstraints:
+                    items:
+                      properties:
+                        maxSkew:
+                          description: The most that the counts of pods in two places may differ by.
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                        topologyKey:
+                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          maxLength: 317
+                          pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                          type: string
+                        whenUnsatisfiable:
+                          description: What happens to a pod that would break it.
+                          enum:
+                          - DoNotSchedule
+                          - ScheduleAnyway
+                          type: string
+                        labelSelector:
+                          properties:
+                            matchLabels:
+                              type: object
+                              description: Labels that must all be there.
+                              additionalProperties:
+                                maxLength: 63
+                                pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                type: string
+                            matchExpressions:
+                              items:
+                                properties:
+                                  key:
+                                    description: The label.
+                                    type: string
+                                  operator:
+                                    description: How it is compared with the values.
+                                    enum:
+                                    - In
+                                    - NotIn
+                                    - Exists
+                                    - DoesNotExist
+                                    type: string
+                                  values:
+                                    items:
+                                      type: string
+                                    type: array
+                                    description: What it is compared with.
+                                required:
+                                - key
+                                - operator
+                                type: object
+                              type: array
+                              description: Requirements that must all hold.
+                          type: object
+                          description: The pods to count. By default, the others like this one.
+                        matchLabelKeys:
+                          items:
+                            maxLength: 317
+                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                            type: string
+                          type: array
+                          description: Labels in which those pods must equal this one.
+                        minDomains:
+                          maximum: 1024
+                          minimum: 1
+                          type: integer
+                          description: For DoNotSchedule, the fewest places to spread over.
+                        nodeAffinityPolicy:
+                          enum:
+                          - Honor
+                          - Ignore
+                          type: string
+                          description: Whether only nodes that the pod may run on count. By default Honor.
+                        nodeTaintsPolicy:
+                          enum:
+                          - Honor
+                          - Ignore
+                          type: string
+                          description: Whether only nodes whose taints it tolerates count. By default Ignore.
+                      required:
+                      - maxSkew
+                      - topologyKey
+                      - whenUnsatisfiable
+                      type: object
+                    maxItems: 8
+                    type: array
+                    description: How the pods spread over zones or nodes. By default, gateways prefer different
+                      nodes.
+                  priorityClassName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The pods' PriorityClass.
+                  resources:
+                    properties:
+                      requests:
+                        default: {}
+                        description: As in a Pod.
+                        maxProperties: 16
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                          rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                        - message: must give memory a unit such as Mi or Gi
+                          rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                          x-kubernetes-int-or-string: true
+                      limits:
+                        default: {}
+                        description: As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory and
+                          cpu limit our engine.
+                        maxProperties: 16
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                          rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                        - message: must give memory a unit such as Mi or Gi
+                          rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                        additionalProperties:
+                          maxLength: 32
+                          minimum: 0
+                          pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                          x-kubernetes-int-or-string: true
+                    type: object
+                    description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has
+                      no limits.
+                type: object
+                description: The gateway pods' resources, environment and placement. Locally, only env applies.
+              service:
+                properties:
+                  type:
+                    default: ClusterIP
+                    description: As in a Service.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    type: string
+                  annotations:
+                    maxProperties: 32
+                    type: object
+                    description: For the Service, such as a cloud's settings for its load balancer.
+                    additionalProperties:
+                      type: string
+                type: object
+                description: The Service in front of the gateway pods.
+              ingress:
+                properties:
+                  host:
+                    maxLength: 253
+                    pattern: ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The name that clients use. By default, any.
+                  className:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The IngressClass. By default, the cluster's default one.
+                  tlsSecretName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: A Secret with the host's certificate.
+                  annotations:
+                    maxProperties: 32
+                    type: object
+                    description: For the Ingress. They overrule ours, which let ingress-nginx and HAProxy pass long
+                      streams.
+                    additionalProperties:
+                      type: string
+                type: object
+                description: Makes an Ingress for the clients' routes.
+              httpRoute:
+                properties:
+                  parentRefs:
+                    description: The Gateways to attach to.
+                    items:
+                      properties:
+                        name:
+                          description: A Gateway API Gateway.
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                        namespace:
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                          description: Its namespace. By default, this one.
+                        sectionName:
+                          maxLength: 253
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          type: string
+                          description: One of its listeners. By default, all.
+                      required:
+                      - name
+                      type: object
+                    maxItems: 32
+                    minItems: 1
+                    type: array
+                  hostnames:
+                    items:
+                      maxLength: 253
+                      pattern: ^((\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                      type: string
+                    maxItems: 16
+                    type: array
+                    description: The names that clients use. By default, those of the listeners.
+                  annotations:
+                    maxProperties: 32
+                    type: object
+                    description: For the HTTPRoute.
+                    additionalProperties:
+                      type: string
+                required:
+                - parentRefs
+                type: object
+                description: Makes a Gateway API HTTPRoute for the clients' routes.
+              tenants:
+                default: []
+                description: Who may send requests, with quotas over all models together. With none, no key is needed.
+                items:
+                  properties:
+                    name:
+                      description: Labels the tenant's usage in metrics.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9._]{0,61}[a-z0-9])?$
+                      type: string
+                    keySecretRef:
+                      properties:
+                        name:
+                          description: A Secret in the same namespace. Locally, one in the same file.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                          type: string
+                        key:
+                          description: The entry in it.
+                          maxLength: 253
+                          pattern: ^[-._a-zA-Z0-9]+$
+                          type: string
+                      required:
+                      - name
+                      - key
+                      type: object
+                      description: Where the tenant's API key is. To rotate with an overlap, put one key on each
+                        line.
+                    weight:
+                      default: 1
+                      description: The tenant's share of tokens while others of its class are waiting too.
+                      maximum: 1000000
+                      minimum: 0.001
+                      type: number
+                      x-kubernetes-validations:
+                      - rule: self >= 0.001
+                        message: must be at least 0.001
+                    priorityClass:
+                      description: interactive goes before standard. batch fills spare room, and is outside the
+                        SLO.
+                      enum:
+                      - interactive
+                      - standard
+                      - batch
+                      type: string
+                      default: standard
+                    tokensPerMinute:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: Prompt and output tokens together. By default, no limit.
+                    requestsPerMinute:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: By default, no limit.
+                    maxConcurrentRequests:
+                      maximum: 16777216
+                      minimum: 1
+                      type: integer
+                      description: Most requests open at once, waiting ones included. By default, no limit.
+                    models:
+                      items:
+                        maxLength: 256
+                        pattern: ^([!-~]+)$
+                        type: string
+                      maxItems: 256
+                      type: array
+                      description: The models and adapters that it may use; a deployment's name stands for its model.
+                        By default, all.
+                  required:
+                  - name
+                  - keySecretRef
+                  type: object
+                maxItems: 256
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+            type: object
+            description: Its tenants, and the way in.
+            default: {}
+          status:
+            type: object
+            description: What is running, and which models it routes to.
+            default:
+              observedGeneration: -1
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation of the spec that this status describes.
+              conditions:
+                type: array
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                description: Ready, Reconciling, Stalled, NamesUnique and TenantsReady.
+              readyReplicas:
+                type: integer
+                description: Gateways that take requests.
+              url:
+                type: string
+                description: Where clients send requests.
+              models:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: Each model and adapter, with the deployment that serves it.
+              lockedOutTenants:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: Tenants that have no usable key, each with the reason.
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,43}[a-z0-9])?$')
           message: metadata.name must be at most 45 lower-case letters, digits and dashes, and start with a letter
@@ -1492,10 +3972,10 @@ metadata:
   name: setpoint-operator
 rules:
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments]
+    resources: [llmdeployments, llmgateways]
     verbs: [get, list, watch]
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments/status]
+    resources: [llmdeployments/status, llmgateways/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
@@ -1503,22 +3983,25 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # A deployment's children. Nothing is ever deleted: Kubernetes collects them with their owner.
+  # A resource's children. One is deleted when the spec stops asking for it, as a canary is once it has ended.
   - apiGroups: [""]
     resources: [configmaps, secrets, services, serviceaccounts]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [get, list, watch, create, patch]
+    resources: [networkpolicies, ingresses]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [httproutes]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
 ---
 # Source: setpoint/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

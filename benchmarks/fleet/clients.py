@@ -49,10 +49,10 @@ def mix(prompts, outputs, seed=0):
         yield text.choices(TOKEN_IDS, k=lengths.randint(*prompts)), lengths.randint(*outputs)
 
 
-async def ask(session, url, prompt, max_tokens, *, tenant=None, due=None):
+async def ask(session, url, prompt, max_tokens, *, tenant=None, due=None, model=None):
     answer = Answer(due or time.monotonic(), len(prompt))
     body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
-    body["stream_options"] = {"include_usage": True}
+    body |= {"stream_options": {"include_usage": True}} | ({"model": model} if model else {})
     try:
         async with session.post(f"{url}/v1/completions", json=body, headers=key_of(tenant)) as reply:
             answer.status, tail = reply.status, b""
@@ -70,14 +70,20 @@ async def ask(session, url, prompt, max_tokens, *, tenant=None, due=None):
     return answer
 
 
-async def replay(schedule, urls, *, tenant=None):
+async def replay(schedule, urls, *, tenant=None, model=None):
     """`schedule` gives (seconds from now, prompt, max_tokens). Requests go to `urls` in turn."""
     start, answers = time.monotonic(), []
     async with new_session() as session:
         for index, (offset, prompt, max_tokens) in enumerate(schedule):
             await asyncio.sleep(start + offset - time.monotonic())
             asking = ask(
-                session, urls[index % len(urls)], prompt, max_tokens, tenant=tenant, due=start + offset
+                session,
+                urls[index % len(urls)],
+                prompt,
+                max_tokens,
+                tenant=tenant,
+                due=start + offset,
+                model=model,
             )
             answers.append(asyncio.create_task(asking))
         return await asyncio.gather(*answers)

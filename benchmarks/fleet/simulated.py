@@ -40,6 +40,8 @@ class Hardware:
     profile: str = "llama2-70b-8xh100"
     max_num_seqs: int = 32
     scale: int = 1
+    slowdown: float = 1
+    names: tuple[str, ...] = ()  # that each engine answers to
 
     def __str__(self):
         scaling = f"; lengths and times divided by {self.scale}" if self.scale > 1 else ""
@@ -64,6 +66,7 @@ def _serve(checkpoint, hardware, listener, load_seconds):
         max_blocks=hardware.cache_tokens // 16,
         kernels="reference",
         threads=1,
+        served_model_names=hardware.names,
     )
 
     step_end = 0.0
@@ -75,7 +78,7 @@ def _serve(checkpoint, hardware, listener, load_seconds):
             contexts = (scale * plan.prefill_context, scale * plan.decode_context)
             seconds = cost.seconds(plan.prefill_tokens, plan.decodes, len(tokens), *contexts)
             # The profile's times are of whole steps, so the server's own work falls within them.
-            step_end = (step_end or time.monotonic()) + seconds
+            step_end = (step_end or time.monotonic()) + seconds * hardware.slowdown
             time.sleep(max(0, step_end - time.monotonic()))
         if not plan.chunks or time.monotonic() > step_end + _MOST_LAG_SECONDS:
             step_end = 0.0
@@ -129,7 +132,7 @@ def engines(hardware, count):
 
 
 @contextmanager
-def gateway(urls, **settings):
+def gateway(urls, *, env=None, **settings):
     """The real `setpoint gateway`. Its `list_engines` changes the config as it runs."""
     with tempfile.TemporaryDirectory() as folder:
         path, draft = Path(folder, "gateway.json"), Path(folder, "draft")
@@ -139,6 +142,6 @@ def gateway(urls, **settings):
             draft.replace(path)
 
         list_engines(urls)
-        with running("gateway", "--config", path) as process:
+        with running("gateway", "--config", path, env=env) as process:
             process.list_engines = list_engines
             yield process

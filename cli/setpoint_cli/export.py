@@ -5,13 +5,16 @@ import csv
 import json
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from setpoint_cli.resources import StateDir
+from setpoint_cli.resources import Namespace, StateDir
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, admin_token, explained
 from setpoint_cli.traffic_options import base_url, check_writable
+
+if TYPE_CHECKING:
+    from setpoint_engine.core.records import EngineReport
 
 
 def export(
@@ -23,6 +26,8 @@ def export(
         Argument(help="Engines, with SETPOINT_ADMIN_TOKEN set. By default, those that `setpoint up` runs."),
     ] = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
+    namespace: Namespace = None,
+    name: Annotated[str | None, Option(help="Which deployment, where several run.")] = None,
 ) -> None:
     """Save running engines' recent requests as a trace.
 
@@ -31,21 +36,16 @@ def export(
     \b
     Examples:
       setpoint export -o requests.jsonl
+      setpoint export -o requests.jsonl -n default --name chat
       setpoint export -o requests.csv http://127.0.0.1:8001
     """
-    from setpoint_tuner.bench.run import open_session
-    from setpoint_tuner.records import RecordsError, as_trace, read_report
+    from setpoint_tuner.records import as_trace
 
     check_writable(output)
-    engines, token = (list(map(base_url, urls)), admin_token()) if urls else _local_engines(state_dir)
-
-    async def read() -> list[dict[str, float]]:
-        async with open_session(token, patience=30) as session:
-            return list(as_trace([await read_report(session, url) for url in engines], time.time()))
-
-    with explained(RecordsError, OSError):
-        if not (rows := asyncio.run(read())):
-            raise CommandError("no request has ended on these engines yet")
+    reports = asyncio.run(_read_engines(urls) if urls else _read_through_gateway(name, state_dir, namespace))
+    if not (rows := list(as_trace(reports, time.time()))):
+        raise CommandError("no request has ended on these engines yet")
+    with explained(OSError):
         _write(rows, output)
     print(f"Wrote {len(rows):,} requests to {output}.")
 
@@ -58,13 +58,35 @@ def _write(rows: list[dict[str, float]], path: Path) -> None:
             file.writelines(f"{json.dumps(row)}\n" for row in rows)
 
 
-def _local_engines(folder: Path) -> tuple[list[str], str]:
-    from setpoint_gateway.config import GatewayConfig
-    from setpoint_operator.local.store import Store
+async def _read_engines(urls: list[str]) -> list["EngineReport"]:
+    from setpoint_tuner.bench.run import open_session
+    from setpoint_tuner.records import RecordsError, read_report
 
-    store = Store(folder)
-    if not (name := next(filter(store.is_running, store.names()), None)):
-        raise CommandError(f"`setpoint up` isn't running from --state-dir {folder}; give the engines' URLs")
-    with explained(OSError):
-        config = GatewayConfig.model_validate_json((folder / name / "gateway.json").read_bytes())
-        return config.engines, (folder / name / "admin-token").read_text()
+    with explained(RecordsError):
+        async with open_session(admin_token(), patience=30) as session:
+            return [await read_report(session, base_url(url)) for url in urls]
+
+
+async def _read_through_gateway(
+    name: str | None, state_dir: Path, namespace: str | None
+) -> list["EngineReport"]:
+    from pydantic import TypeAdapter
+
+    from setpoint_cli.gateways import UNREACHABLE, gateways
+    from setpoint_engine.core.records import EngineReport
+
+    found: dict[str | None, list[object]] = {}
+    async with gateways(state_dir, namespace) as every:
+        for gateway in (each for each in every if not name or each.deployment in (None, name)):
+            try:
+                answer = await gateway.get("/admin/engines", {"deployment": name or ""})
+            except UNREACHABLE as error:
+                raise CommandError(f"{gateway.name} didn't answer: {str(error) or 'timed out'}") from None
+            found |= {pool or gateway.deployment: each for pool, each in answer["deployments"].items()}
+    if (name := name or (next(iter(found)) if len(found) == 1 else None)) not in found:
+        raise CommandError(
+            f"give a --name that is running{''.join(f', such as {each}' for each in list(found)[:1])}"
+        )
+    if None in found[name]:
+        raise CommandError(f"an engine of {name} didn't give its records; try again")
+    return TypeAdapter(list[EngineReport]).validate_python(found[name])

@@ -14,6 +14,7 @@ import typer
 
 from setpoint_cli import (
     bench,
+    check,
     export,
     importing,
     manifests,
@@ -25,6 +26,7 @@ from setpoint_cli import (
     serve,
     status,
     up,
+    why,
 )
 from setpoint_cli.support import CommandError
 from setpoint_engine.core.wire import SUPERVISED_VARIABLE
@@ -65,9 +67,11 @@ def _setpoint(
 for command in (
     up.up,
     status.status,
+    why.why,
     report.report,
     save.save,
     serve.serve,
+    check.check,
     plan.plan,
     profile.profile,
     bench.bench,

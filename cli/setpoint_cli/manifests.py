@@ -10,7 +10,7 @@ from setpoint_cli.pods import CUDA_IMAGE, ENGINE_IMAGE, GATEWAY_IMAGE, CudaImage
 from setpoint_cli.support import CommandError, explained
 
 if TYPE_CHECKING:
-    from setpoint_operator.manifest import Manifest
+    from setpoint_operator.manifest import Bundle
 
 Files = Annotated[list[Path], Argument(help="Manifests, or - for standard input.", allow_dash=True)]
 
@@ -26,8 +26,9 @@ def validate(files: Files) -> None:
     problems = []
     for file in files:
         try:
-            for manifest in _read(file):
-                print(f"{file}: {manifest.name} is valid")
+            bundle = _read(file)
+            for name in [each.name for each in bundle.gateways] + [each.name for each in bundle.deployments]:
+                print(f"{file}: {name} is valid")
         except CommandError as error:
             problems.append(str(error))
     if problems:
@@ -56,21 +57,23 @@ def render(
 
     import yaml
 
-    from setpoint_operator.kube.children import Installation, preview
+    from setpoint_operator.kube.children import Installation, preview, preview_gateway
 
     installation = Installation(engine_image, cuda_image, gateway_image)
-    objects = [
-        child
-        for file in files
-        for manifest in _read(file)
-        for child in preview(manifest.name, manifest.namespace or namespace, manifest.spec, installation)
-    ]
+    objects = []
+    for bundle in map(_read, files):
+        for gateway in bundle.gateways:
+            objects += preview_gateway(
+                gateway.name, gateway.namespace or namespace, gateway.spec, installation
+            )
+        for manifest in bundle.deployments:
+            objects += preview(manifest.name, manifest.namespace or namespace, manifest.spec, installation)
     # Through JSON, so that shared values aren't printed as anchors.
     yaml.safe_dump_all(json.loads(json.dumps(objects)), sys.stdout, sort_keys=False)
 
 
-def _read(file: Path) -> list["Manifest"]:
-    from setpoint_operator.manifest import ManifestError, read_manifests
+def _read(file: Path) -> "Bundle":
+    from setpoint_operator.manifest import ManifestError, read_bundle
 
     with explained(ManifestError):
-        return read_manifests(Path("/dev/stdin") if str(file) == "-" else file)
+        return read_bundle(Path("/dev/stdin") if str(file) == "-" else file)

@@ -1,8 +1,9 @@
 """Reads a deployment with its status: from the cluster given a namespace, else from the state folder."""
 
 import asyncio
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -56,6 +57,29 @@ def _from_folder(name: str | None, folder: Path) -> Resource:
     if saved is None:
         raise CommandError(f"{folder} has no deployment {name!r}; it has {', '.join(names)}")
     return (saved if store.is_running(saved.name) else saved.stopped()).as_resource()
+
+
+def load_gateway(name: str, state_dir: Path, namespace: str | None) -> Resource | None:
+    """An LLMGateway, if one has this name."""
+    from setpoint_operator.kube.api import connect, path_of
+    from setpoint_operator.local.gateway import STATUS_FILE, gateway_folder
+    from setpoint_operator.local.store import Store
+    from setpoint_operator.spec import API_VERSION, GATEWAY_KIND
+
+    async def load() -> Resource | None:
+        if namespace:
+            async with connect() as api:
+                return await api.get(path_of(API_VERSION, GATEWAY_KIND, namespace, name))
+        folder = gateway_folder(state_dir, name)
+        return (
+            json.loads((folder / STATUS_FILE).read_bytes())
+            if Store(state_dir).is_running(folder.name)
+            else None
+        )
+
+    with suppress(Exception):  # its caller has a better error: the one from looking for a deployment
+        return asyncio.run(load())
+    return None
 
 
 async def _from_cluster(api: "Api", name: str | None, namespace: str) -> Resource:

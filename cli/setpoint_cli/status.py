@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
-from setpoint_cli.resources import Name, Namespace, Resource, StateDir, load_resource, reader
+from setpoint_cli.resources import Name, Namespace, Resource, StateDir, load_gateway, load_resource, reader
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
 
 Readings = AsyncIterator[tuple[Resource, str | None]]
@@ -33,15 +33,12 @@ def status(
       setpoint status chat -n default
       setpoint status --json
     """
-    if as_json and not watch:
-        print(json.dumps(load_resource(name, state_dir, namespace), indent=2))
+    if not watch:
+        _show_once(name, state_dir, namespace, as_json=as_json)
         return
     from setpoint_cli.status_live import show_live
     from setpoint_cli.status_view import show
 
-    if not watch:
-        show(load_resource(name, state_dir, namespace))
-        return
     readings = _every_second(name, state_dir, namespace)
     with suppress(KeyboardInterrupt):
         if as_json:
@@ -50,6 +47,33 @@ def status(
             asyncio.run(show_live(readings))
         else:
             asyncio.run(_on_change(readings, lambda resource: show(resource, "")))
+
+
+def _show_once(name: str | None, state_dir: Path, namespace: str | None, *, as_json: bool) -> None:
+    try:
+        resource = load_resource(name, state_dir, namespace)
+    except CommandError:
+        if not (name and (gateway := load_gateway(name, state_dir, namespace))):
+            raise
+        print(json.dumps(gateway, indent=2) if as_json else _describe_gateway(gateway))
+        return
+    if as_json:
+        print(json.dumps(resource, indent=2))
+    else:
+        from setpoint_cli.status_view import show
+
+        show(resource)
+
+
+def _describe_gateway(resource: Resource) -> str:
+    status = resource.get("status", {})
+    rows = [("Name", resource["metadata"]["name"]), ("URL", f"{status['url']}/v1" if "url" in status else "")]
+    conditions = (
+        each for each in status.get("conditions", ()) if each["type"] not in ("Reconciling", "Stalled")
+    )
+    rows += [(each["type"], f"{each['status']}. {each['message']}") for each in conditions]
+    rows += [("Model", f"{model}, by {deployment}") for model, deployment in status.get("models", {}).items()]
+    return "\n".join(f"{label:<14}{value}" for label, value in rows)
 
 
 async def _every_second(name: str | None, state_dir: Path, namespace: str | None) -> Readings:

@@ -12,7 +12,9 @@ from setpoint_cli.support import DEFAULT_STATE_DIR, Host, bind, explained, requi
 
 
 def up(
-    file: Annotated[Path, Argument(help="An LLMDeployment manifest. Edits to it apply while it runs.")],
+    file: Annotated[
+        Path, Argument(help="An LLMDeployment, or several with an LLMGateway. Edits apply while it runs.")
+    ],
     host: Host = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The gateway's port.")] = 8000,
     state_dir: Annotated[
@@ -28,20 +30,22 @@ def up(
       setpoint up examples/chat.yaml
       setpoint up examples/shared.yaml --port 8080 --state-dir shared
     """
-    from setpoint_operator.manifest import ManifestError, read_manifest
+    from setpoint_operator.manifest import ManifestError, read_local_bundle
 
     with explained(ManifestError):
-        manifest = read_manifest(file)
-    require_runtime(manifest.spec)
+        bundle = read_local_bundle(file)
+    for manifest in bundle.deployments:
+        require_runtime(manifest.spec)
     with bind(host, port) as listener:  # a port in use is reported now, not after the model has loaded
         port = listener.getsockname()[1]
 
+    from setpoint_operator.local.runs import StartError
     from setpoint_operator.local.store import StateError, Store
-    from setpoint_operator.local.up import StartError, Up
+    from setpoint_operator.local.up import Up
 
     start_logging()
     with explained(StateError, StartError):
-        asyncio.run(Up(file, manifest, _say).run(Store(state_dir), host, port))
+        asyncio.run(Up(file, bundle, _say).run(Store(state_dir), host, port))
     _say("Stopped. The next `setpoint up` resumes from the promoted knobs.")
 
 

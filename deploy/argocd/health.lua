@@ -1,4 +1,5 @@
--- Argo CD's health check for an LLMDeployment. A trial or a missed SLO never makes one unhealthy.
+-- Argo CD's health check for an LLMDeployment or an LLMGateway.
+-- A trial or a missed SLO never makes one unhealthy.
 local status = obj.status or {}
 if status.observedGeneration ~= obj.metadata.generation then
   return { status = "Progressing", message = "Waiting for the operator." }

@@ -6,5 +6,6 @@ configMapGenerator:
     behavior: merge
     files:
       - resource.customizations.health.setpoint.dev_LLMDeployment=health.lua
+      - resource.customizations.health.setpoint.dev_LLMGateway=health.lua
     options:
       disableNameSuffixHash: true

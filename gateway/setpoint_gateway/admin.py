@@ -24,6 +24,7 @@ class AdminRoutes:
             web.get("/admin/health", self._health),
             web.get("/admin/outcomes", self._read_outcomes),
             web.get("/admin/requests", self._find_requests),
+            web.get("/admin/engines", self._read_engines),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -44,6 +45,19 @@ class AdminRoutes:
         found = [(pool, each) for pool in self._opened_by(request) for each in pool.outcomes.find(wanted)]
         newest = sorted(found, key=lambda match: match[1].arrival)[-_MOST_MATCHES:]
         return _json({"requests": await asyncio.gather(*(_account(*match) for match in newest))})
+
+    async def _read_engines(self, request: web.Request) -> web.Response:
+        """Their recent requests, by deployment, since a NetworkPolicy keeps others from asking them."""
+        wanted, pools = request.query.get("deployment"), self._opened_by(request)
+        reports = {
+            pool.config.name: await asyncio.gather(
+                *(pool.link.report_of(each.url) for each in pool.fleet.ready)
+            )
+            if len(pools) == 1 or pool.config.name == wanted
+            else []
+            for pool in pools
+        }
+        return _json({"deployments": reports})
 
     def _opened_by(self, request: web.Request) -> list[Pool]:
         if _has_token(request, self._admin_token):

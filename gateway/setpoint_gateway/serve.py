@@ -5,7 +5,6 @@ import gc
 import logging
 import signal
 import socket
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -26,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 # Shorter than an engine keeps an idle connection, so that we never reuse one that it is closing.
 _KEEP_ALIVE_SECONDS = 4
+_STANDARD_OUTPUT = 1
 _CONNECT_SECONDS = 3
 _SURVEY_SECONDS = 30
 _READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
@@ -73,7 +73,7 @@ async def running_gateway(
                 # Listening sooner would pass the probes, and draw requests only to refuse them.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_SURVEY_SECONDS):
-                        for pool in pools:
+                        for pool in list(pools):
                             await pool.fleet.is_surveyed.wait()
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
                 runner = web.AppRunner(
@@ -103,7 +103,7 @@ async def serve(config_path: Path, listener: socket.socket, admin_token: str) ->
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with running_gateway(
-        config_path, listener, admin_token, ProbeTiming(), sys.stdout.fileno()
+        config_path, listener, admin_token, ProbeTiming(), _STANDARD_OUTPUT
     ) as gateway:
         logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
         gc.freeze()  # a full collection would otherwise walk every module in the middle of a stream

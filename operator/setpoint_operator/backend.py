@@ -5,7 +5,7 @@ from typing import Protocol
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
-from setpoint_operator.workloads import Workloads
+from setpoint_operator.workloads import NO_ROLLOUT, Rollout, Workloads
 from setpoint_tuner.state import FinishedTrial
 
 
@@ -18,7 +18,7 @@ class StalledError(Exception):
 
 
 class Backend(Protocol):
-    async def ensure(self, spec: Spec, knobs: Knobs | None) -> None:
+    async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
         """Makes engines and a gateway exist as the spec says.
 
         A new engine starts at these knobs. With None, it has its own defaults where the spec gives none.
@@ -29,5 +29,7 @@ class Backend(Protocol):
     async def save(self, status: Status) -> None: ...
 
     async def announce(self, trial: FinishedTrial) -> None: ...
+
+    async def note(self, reason: str, message: str) -> None: ...
 
     async def warn(self, reason: str, message: str) -> None: ...

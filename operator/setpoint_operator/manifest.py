@@ -1,11 +1,11 @@
-"""Reads an LLMDeployment, from a file's documents or from the API server."""
+"""Reads an LLMDeployment or an LLMGateway, from a file's documents or from the API server."""
 
 import re
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,9 +13,18 @@ from pydantic import ValidationError
 
 from setpoint_operator.documents import MAX_MANIFEST_BYTES, read_documents
 from setpoint_operator.documents import ManifestError as ManifestError
-from setpoint_operator.spec import API_VERSION, KIND, NAME_PATTERN, NAME_RULE, Spec
+from setpoint_operator.spec import (
+    API_VERSION,
+    GATEWAY_KIND,
+    KIND,
+    NAME_PATTERN,
+    NAME_RULE,
+    SharedGatewaySpec,
+    Spec,
+)
 from setpoint_operator.spec.errors import explain, unknown_field
 from setpoint_operator.spec.rules import LABEL_KEY, LABEL_VALUE
+from setpoint_operator.spec.section import Section
 
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA = (
@@ -26,6 +35,8 @@ _METADATA = (
 )
 _NAMESPACE = "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
 Parsed = TypeVar("Parsed")
+_Spec = TypeVar("_Spec", bound=Section)
+_Secrets = Mapping[str, Mapping[str, bytes]]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,32 @@ class Manifest:
     spec: Spec
     namespace: str | None = None
     secrets: Mapping[str, Mapping[str, bytes]] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class GatewayManifest:
+    name: str
+    spec: SharedGatewaySpec
+    namespace: str | None = None
+    secrets: _Secrets = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """All of our resources in one file."""
+
+    deployments: list[Manifest]
+    gateways: list[GatewayManifest]
+
+
+def read_bundle(path: Path) -> Bundle:
+    """For a cluster."""
+    return _read(path, partial(parse_bundle, for_cluster=True))
+
+
+def read_local_bundle(path: Path) -> Bundle:
+    """For `setpoint up`, which has one port: a lone deployment's, or an LLMGateway's."""
+    return _read(path, _parse_local_bundle)
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -79,34 +116,70 @@ def parse_manifest(content: bytes) -> Manifest:
 
 
 def parse_manifests(content: bytes, *, for_cluster: bool = False) -> list[Manifest]:
+    if not (manifests := parse_bundle(content, for_cluster=for_cluster).deployments):
+        raise ManifestError(f"no document has `kind: {KIND}`, not {GATEWAY_KIND!r}")
+    return manifests
+
+
+def _parse_local_bundle(content: bytes) -> Bundle:
+    bundle = parse_bundle(content)
+    gateways, names = [each.name for each in bundle.gateways], [each.name for each in bundle.deployments]
+    if len(gateways) > 1:
+        raise ManifestError(
+            f"it has {len(gateways)} {GATEWAY_KIND}s; give each its own file, --port and --state-dir"
+        )
+    if len(names) > 1 and not gateways:
+        raise ManifestError(
+            f"it has {len(names)} {KIND}s; give each its own file, --port and --state-dir, "
+            f"or add an {GATEWAY_KIND}"
+        )
+    for each in bundle.deployments:
+        if names.count(each.name) > 1:
+            raise ManifestError(f"two of its {KIND}s are named {each.name}")
+        if (ref := each.spec.gateway.ref) and ref not in gateways:
+            raise ManifestError(f"{each.name} joins {GATEWAY_KIND} {ref}, which must be in the same file")
+    return bundle
+
+
+def parse_bundle(content: bytes, *, for_cluster: bool = False) -> Bundle:
     """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
     documents = _objects(content, for_cluster=for_cluster)
-    ours = [document for document in documents if document.get("kind") == KIND]
+    ours = [document for document in documents if document.get("kind") in (KIND, GATEWAY_KIND)]
     if not ours:
         found = "".join(
             f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
         )
         raise ManifestError(f"no document has `kind: {KIND}`{found}")
-    manifests = [_manifest(document, documents, is_alone=len(ours) == 1) for document in ours]
+    bundle, is_alone = Bundle([], []), len(ours) == 1
+    for each in ours:
+        if each["kind"] == KIND:
+            bundle.deployments.append(Manifest(*_resource(each, Spec, documents, is_alone=is_alone)))
+        else:
+            bundle.gateways.append(
+                GatewayManifest(*_resource(each, SharedGatewaySpec, documents, is_alone=is_alone))
+            )
     if for_cluster:
         for document in documents:
             if problem := next(_refusals_of_a_cluster(document), None):
                 name = f"{_metadata(document).get('name')!s:.64}: " if len(documents) > 1 else ""
                 raise ManifestError(name + problem)
-    return manifests
+    return bundle
 
 
 def _refusals_of_a_cluster(document: dict[Any, Any]) -> Iterator[str]:
     """For a document whose spec is valid."""
-    if document.get("kind") != KIND:
+    if document.get("kind") not in (KIND, GATEWAY_KIND):
         if document.get("apiVersion") == API_VERSION:
-            yield f"kind must be {KIND}, not {document.get('kind')!r:.40}"
+            yield f"kind must be {KIND} or {GATEWAY_KIND}, not {document.get('kind')!r:.40}"
         return
     yield from _refusals_of_metadata(_metadata(document))
-    for section, quantities in document["spec"].get("resources", {}).items():
-        for name, value in quantities.items():
-            if isinstance(value, float):  # a CRD's field can be a whole number or text, but not also this
-                yield f'spec.resources.{section}.{name} must be in quotes for a cluster: "{value}"'
+    for path in ("spec.resources", "spec.pod.resources", "spec.gateway.pod.resources"):
+        for section, quantities in reduce(
+            lambda each, key: each.get(key, {}), path.split("."), document
+        ).items():
+            for name, value in quantities.items():
+                if isinstance(value, float):  # a CRD's field can be a whole number or text, but not also this
+                    yield f'{path}.{section}.{name} must be in quotes for a cluster: "{value}"'
 
 
 def _refusals_of_metadata(metadata: dict[Any, Any]) -> Iterator[str]:
@@ -133,7 +206,9 @@ def _objects_in(document: object) -> list[dict[Any, Any]]:
     return [each for each in (items if isinstance(items, list) else [document]) if isinstance(each, dict)]
 
 
-def _manifest(document: dict[Any, Any], others: list[dict[Any, Any]], *, is_alone: bool) -> Manifest:
+def _resource(
+    document: dict[Any, Any], kind: type[_Spec], others: list[dict[Any, Any]], *, is_alone: bool
+) -> tuple[str, _Spec, str | None, _Secrets]:
     if document.get("apiVersion") != API_VERSION:
         raise ManifestError(f"apiVersion must be {API_VERSION}")
     metadata = _metadata(document)
@@ -148,7 +223,7 @@ def _manifest(document: dict[Any, Any], others: list[dict[Any, Any]], *, is_alon
     if not isinstance(namespace, str | None):
         raise ManifestError("metadata.namespace must be text; put it in quotes")
     try:
-        spec = parse_spec(document.get("spec") or {})
+        spec = _parse(kind, document.get("spec") or {})
     except ManifestError as error:
         raise error if is_alone else ManifestError(f"{name}: {error}") from None
     secrets = {
@@ -157,7 +232,7 @@ def _manifest(document: dict[Any, Any], others: list[dict[Any, Any]], *, is_alon
         if each.get("kind") == "Secret"
         and (not namespace or _metadata(each).get("namespace") in (None, namespace))
     }
-    return Manifest(name, spec, namespace, secrets)
+    return name, spec, namespace, secrets
 
 
 def _metadata(document: dict[Any, Any]) -> dict[Any, Any]:
@@ -179,9 +254,17 @@ def _entries(secret: dict[Any, Any]) -> dict[str, bytes]:
 
 
 def parse_spec(fields: object) -> Spec:
+    return _parse(Spec, fields)
+
+
+def parse_gateway_spec(fields: object) -> SharedGatewaySpec:
+    return _parse(SharedGatewaySpec, fields)
+
+
+def _parse(kind: type[_Spec], fields: object) -> _Spec:
     try:
-        return Spec.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as error:
         # A misspelt field comes first: it is usually why another one is missing.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise ManifestError(explain(problem)) from None
+        raise ManifestError(explain(problem, kind)) from None

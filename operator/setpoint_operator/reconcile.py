@@ -2,30 +2,70 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import astuple
+from dataclasses import astuple, dataclass, replace
 
 import aiohttp
 
+from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.backend import Backend, StalledError
+from setpoint_operator.engine_admin import EngineAdmin
+from setpoint_operator.rollout import steps
+from setpoint_operator.rollout.canary import Arms
+from setpoint_operator.rollout.state import RolloutState, Stage
 from setpoint_operator.runtimes import policy_of, runtime_of
 from setpoint_operator.spec import Spec
-from setpoint_operator.status import EngineDefaults, Status
+from setpoint_operator.status import AdapterState, AdapterStatus, EngineDefaults, Status
 from setpoint_operator.summary import Stamp, counted, summarise, suspended, without_measurements
-from setpoint_operator.workloads import Workloads
+from setpoint_operator.workloads import CanaryEngines, Member, Rollout, Workloads
 from setpoint_tuner import autoscaler
 from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.autoscaler import ScalingState
-from setpoint_tuner.controller import SetKnobs, decide, follow_spec
+from setpoint_tuner.controller import SetKnobs, decide, follow_spec, pause
 from setpoint_tuner.monitor import Monitor
 from setpoint_tuner.observation import Observation
-from setpoint_tuner.policy import Mode
+from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.state import TunerState
 
 PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
 _QUIET_PASSES_A_SECOND, _LONGEST_PASS_SECONDS = 30, 6.0
 _OUTCOMES_IN_ALL, _FEWEST_OUTCOMES = 60_000, 300
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What should run, as the spec and the saved status say."""
+
+    asked: Spec  # as it was written
+    stable: Spec  # at the stable revision, with the replicas that should run
+    policy: Policy
+    tuner: TunerState
+    scaling: ScalingState | None
+    revisions: RolloutState
+    rollout: Rollout
+    events: list[steps.Event]
+
+    @property
+    def knobs(self) -> Knobs | None:
+        return self.tuner.knobs if self.policy.defaults else None
+
+
+@dataclass(frozen=True)
+class Seen:
+    found: steps.Findings
+    stable: Observation  # only the stable engines, with every request
+    everything: Observation
+    defaults: EngineDefaults | None
+    adapters: list[AdapterStatus]
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: Status
+    actions: list[SetKnobs]
+    events: list[steps.Event]
 
 
 class Reconciler:
@@ -51,6 +91,8 @@ class Reconciler:
         self.status = status
         self._backend = backend
         self._monitor = Monitor(session)
+        self._engines = EngineAdmin(session)
+        self._arms = Arms()
         self._advisor = advisor
         self._clock = clock
         self._measurement_seconds = measurement_seconds
@@ -82,54 +124,135 @@ class Reconciler:
             await self.stall(error, generation)
 
     async def _run(self, spec: Spec, generation: int) -> None:
-        policy = policy_of(spec, self.status.engine_defaults)
-        tuner = follow_spec(self.status.tuning, policy, self._clock())
-        gateway = spec.gateway.resolved(policy, tuner, has_tenants=bool(spec.tenants))
-        spec = spec.model_copy(update={"gateway": gateway})
-        scaling = None
-        if spec.autoscaling:
-            scaling = self.status.autoscaling or autoscaler.start(spec.first_replicas, self._clock())
-        knobs = tuner.knobs if policy.defaults else None
-        await self._backend.ensure(_scaled(spec, scaling), knobs)
+        plan = plan_pass(spec, self.status, self._clock())
+        await self._ensure(plan)
+        seen = await self._observe(plan)
+        lane = None if plan.tuner.trial or plan.rollout.canary else self._slow_lane
+        decision = await asyncio.get_running_loop().run_in_executor(
+            lane, self._decide, plan, seen, generation
+        )
+        before = self.status
+        await self._save(decision.status)  # first, so that no trial runs unrecorded
+        await self._announce(before, plan, decision)
+        await self._set_knobs(decision.actions, seen.found.workloads)
+        await self._hurry(plan)
+
+    async def _ensure(self, plan: Plan) -> None:
+        await self._backend.ensure(plan.stable, plan.knobs, plan.rollout)
+
+    async def _observe(self, plan: Plan) -> Seen:
         workloads = await self._backend.workloads()
-        observation = await self._observe(workloads)
-        defaults = _reported_defaults(spec, workloads, observation) or self.status.engine_defaults
-        if defaults != self.status.engine_defaults:
-            policy = policy_of(spec, defaults)
-            tuner = follow_spec(tuner, policy, self._clock())
+        token, engines = workloads.admin_token, [*workloads.engines, *workloads.canaries]
+        gateways = [gateway.url for gateway in workloads.gateways if gateway.url and gateway.ready]
+        self._engines.keep_only([*engines, *workloads.checks])
+        everything, commits, (adapters, broken_adapter) = await asyncio.gather(
+            self._monitor.observe({engine.name: engine.url for engine in engines}, gateways, token),
+            self._engines.commits(
+                [*(workloads.engines if plan.stable.is_on_hub else ()), *workloads.checks], token
+            ),
+            self._sync_adapters(plan, workloads),
+        )
         share = _OUTCOMES_IN_ALL // max(1, self._deployments())
-        self._monitor.forget_all_but(max(share, _FEWEST_OUTCOMES, 2 * policy.slo.requests_needed))
+        self._monitor.forget_all_but(max(share, _FEWEST_OUTCOMES, 2 * plan.policy.slo.requests_needed))
 
-        def think() -> tuple[Status, list[SetKnobs]]:
-            stamp = Stamp(self.status, generation, self._clock())
-            advice = self._advisor.advise(tuner, observation, policy, stamp.now) if self._advisor else None
-            state, actions = decide(tuner, observation, stamp.now, policy, advice=advice)
-            scaled = None
-            if scaling and spec.autoscaling:
-                capacity = state.forecast.trusted_capacity if state.forecast else None
-                scaled = autoscaler.scale(
-                    scaling, observation, stamp.now, spec.autoscaling.policy(policy.slo), capacity
-                )
-            status = summarise(
-                stamp, _scaled(spec, scaled), workloads, observation, state, self._refusal, scaled
+        candidate = plan.revisions.candidate
+        if not (candidate and candidate.stage is Stage.CANARY):
+            self._arms = Arms()
+        elif everything.outcomes is not None:
+            canaries = _urls([each for each in workloads.canaries if each.is_current])
+            self._arms = self._arms.updated(
+                everything.outcomes, canaries, _urls(workloads.engines), candidate.since
             )
-            return status.model_copy(update={"engine_defaults": defaults}), actions
+        stable = _only(everything, workloads.engines)
+        defaults = _reported_defaults(plan.stable, workloads, stable) or self.status.engine_defaults
+        arms = Arms() if everything.outcomes is None else self._arms  # missing data decides nothing
+        return Seen(
+            steps.Findings(workloads, commits, arms, broken_adapter), stable, everything, defaults, adapters
+        )
 
-        lane = None if tuner.trial else self._slow_lane
-        status, actions = await asyncio.get_running_loop().run_in_executor(lane, think)
-        before = self.status.tuning
-        await self._save(status)  # first, so that no trial runs unrecorded
+    async def _sync_adapters(
+        self, plan: Plan, workloads: Workloads
+    ) -> tuple[list[AdapterStatus], str | None]:
+        """Also gives why one that the stable engines serve has failed on the canary."""
+        token, last, canary = workloads.admin_token, self.status.adapters or [], plan.rollout.canary
+        wanted, stable = plan.stable.adapters or [], []
+        if wanted or last:  # else engines aren't asked, and keep any that their own flags gave them
+            # One of another revision may have another model, and keeps the adapters that it has.
+            current = [each for each in workloads.engines if each.is_current]
+            answer = await self._engines.sync_adapters(current, wanted, token)
+            stable = last if answer is None else answer
+        if not (canary and (canary.spec.adapters or stable)):
+            return stable, None
+        tried = await self._engines.sync_adapters(workloads.canaries, canary.spec.adapters or [], token)
+        serving = {each.name for each in stable if each.state is AdapterState.READY}
+        broken = (each for each in tried or () if each.state is AdapterState.FAILED and each.name in serving)
+        return stable, next((f"adapter {each.name} fails on it: {each.message}" for each in broken), None)
+
+    def _decide(self, plan: Plan, seen: Seen, generation: int) -> Decision:
+        """In a thread."""
+        stamp, workloads = Stamp(self.status, generation, self._clock()), seen.found.workloads
+        revisions, events = steps.advance(plan.revisions, plan.asked, seen.found, stamp.now)
+        policy = policy_of(plan.stable, seen.defaults)
+        tuner, actions = self._tune(plan, seen, policy, stamp.now)
+        scaling = None
+        if plan.scaling and plan.stable.autoscaling:
+            capacity = tuner.forecast.trusted_capacity if tuner.forecast else None
+            rules = plan.stable.autoscaling.policy(policy.slo)
+            if plan.rollout.canary:  # it needs an engine to be compared with
+                rules = replace(rules, min_replicas=max(1, rules.min_replicas))
+            scaling = autoscaler.scale(plan.scaling, seen.stable, stamp.now, rules, capacity)
+        status = summarise(
+            stamp,
+            _scaled(plan.stable, scaling),
+            workloads,
+            seen.everything,
+            tuner,
+            self._refusal,
+            scaling,
+            rollout=revisions,
+            adapters=seen.adapters,
+        )
+        more = {"engine_defaults": seen.defaults, "model_commit": _served_commit(seen.found, plan.revisions)}
+        return Decision(status.model_copy(update=more), actions, plan.events + events)
+
+    def _tune(self, plan: Plan, seen: Seen, policy: Policy, now: float) -> tuple[TunerState, list[SetKnobs]]:
+        tuner = follow_spec(plan.tuner, policy, now)
+        if not (canary := plan.rollout.canary):
+            advice = self._advisor.advise(tuner, seen.stable, policy, now) if self._advisor else None
+            return decide(tuner, seen.stable, now, policy, advice=advice)
+        # One trial at a time, and each revision at its own knobs.
+        actions = [
+            SetKnobs(replica.url, knobs)
+            for replica in seen.everything.replicas
+            if (knobs := plan.knobs if replica.name in seen.stable.members else canary.knobs)
+            and (replica.knobs != knobs or replica.lease)
+        ]
+        return pause(tuner, "Waiting for the canary to end.", now), actions
+
+    async def _announce(self, before: Status, plan: Plan, decision: Decision) -> None:
+        for event in decision.events:
+            await self._backend.note(*event)
+        tuned = before.tuning
         if (
-            before
-            and before.has_unsaved_knobs
-            and policy.mode is not Mode.APPLY
-            and before.knobs != tuner.knobs
+            tuned
+            and tuned.has_unsaved_knobs
+            and plan.policy.mode is not Mode.APPLY
+            and tuned.knobs != plan.tuner.knobs
         ):
-            message = f"Leaving Apply dropped promoted knobs that the spec doesn't have: {before.knobs}"
+            message = f"Leaving Apply dropped promoted knobs that the spec doesn't have: {tuned.knobs}"
             await self._backend.warn("KnobsDropped", message)
-        await self._set_knobs(actions, workloads)
-        if scaling and status.autoscaling and status.autoscaling.replicas != scaling.replicas:
-            await self._backend.ensure(_scaled(spec, status.autoscaling), knobs)
+        failed_before = {each.name for each in before.adapters or () if each.state is AdapterState.FAILED}
+        for adapter in self.status.adapters or ():
+            if adapter.state is AdapterState.FAILED and adapter.name not in failed_before:
+                await self._backend.warn("AdapterFailed", f"Adapter {adapter.name}: {adapter.message}")
+
+    async def _hurry(self, done: Plan) -> None:
+        """Neither a request that waits for an engine nor a harmful canary is left until the next pass."""
+        if not (done.scaling or done.revisions.candidate):
+            return
+        plan = plan_pass(done.asked, self.status, self._clock())
+        if (plan.stable, plan.rollout) != (done.stable, done.rollout):
+            await self._ensure(plan)
 
     async def _set_knobs(self, actions: list[SetKnobs], workloads: Workloads) -> None:
         token = workloads.admin_token
@@ -146,11 +269,6 @@ class Reconciler:
         status = Stamp(self.status, generation, self._clock()).halted("Stalled", error.reason, str(error))
         await self._save(counted(status, await self._backend.workloads()))
 
-    async def _observe(self, workloads: Workloads) -> Observation:
-        engines = {engine.name: engine.url for engine in workloads.engines}
-        gateways = [gateway.url for gateway in workloads.gateways if gateway.url and gateway.ready]
-        return await self._monitor.observe(engines, gateways, workloads.admin_token)
-
     async def _save(self, status: Status) -> None:
         last, now = self.status, self._clock()
         is_due = now - self._saved_at >= self._measurement_seconds
@@ -162,6 +280,52 @@ class Reconciler:
         for trial in status.tuning.trials if status.tuning else []:
             if trial.number not in announced:
                 await self._backend.announce(trial)
+
+
+def plan_pass(asked: Spec, status: Status, now: float) -> Plan:
+    revisions, events = steps.follow_spec(
+        status.rollout, asked, has_engines=status.ready_replicas > 0, now=now
+    )
+    stable = steps.stable_spec(revisions, asked)
+    policy = policy_of(stable, status.engine_defaults)
+    tuner = follow_spec(status.tuning, policy, now)
+    scaling = None
+    if asked.autoscaling:
+        scaling = status.autoscaling or autoscaler.start(asked.first_replicas, now)
+    gateway = stable.gateway.resolved(policy, tuner, has_tenants=stable.is_shared)
+    stable = _scaled(stable.model_copy(update={"gateway": gateway}), scaling)
+
+    canary = None
+    if (spec := steps.canary_spec(revisions, asked, stable)) and spec.rollout.canary and revisions.candidate:
+        its_policy = policy_of(asked, status.engine_defaults)
+        knobs = follow_spec(tuner, its_policy, now).knobs if its_policy.defaults else None
+        canary = CanaryEngines(spec, knobs, revisions.candidate.commit, spec.rollout.canary.percent)
+    is_replacing = bool(revisions.candidate and revisions.candidate.stage is Stage.REPLACING)
+    beside = Rollout(revisions.stable.commit, steps.check_spec(revisions, asked), canary, is_replacing)
+    return Plan(asked, stable, policy, tuner, scaling, revisions, beside, events)
+
+
+def _only(observation: Observation, engines: Sequence[Member]) -> Observation:
+    names = frozenset(engine.name for engine in engines)
+    return replace(
+        observation,
+        members=names,
+        replicas=[each for each in observation.replicas if each.name in names],
+        fixed={name: each for name, each in observation.fixed.items() if name in names},
+    )
+
+
+def _urls(members: Sequence[Member]) -> set[str]:
+    return {each.url for each in members if each.url}
+
+
+def _served_commit(found: steps.Findings, revisions: RolloutState) -> str | None:
+    """While engines are replaced, the old one until the last of them has gone."""
+    oldest_first = sorted(found.workloads.engines, key=lambda each: each.is_current)
+    return next(
+        (found.commits[each.name] for each in oldest_first if each.name in found.commits),
+        revisions.stable.commit,
+    )
 
 
 def _reported_defaults(spec: Spec, workloads: Workloads, observation: Observation) -> EngineDefaults | None:

@@ -1,9 +1,11 @@
-"""The resource's status. Stored on clusters and in state files, so its field names are a released format."""
+"""The resources' status. Stored on clusters and in state files, so field names are a released format."""
 
+from enum import StrEnum
 from typing import Literal
 
 from pydantic import Field
 
+from setpoint_operator.rollout.state import RolloutState
 from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.slo import Target, Verdict
 from setpoint_tuner.state import Stored, StoredKnobs, Timestamp, TunerState
@@ -39,10 +41,48 @@ class EngineDefaults(Stored):
     subject: str  # the model and resources that they are for
 
 
-class Status(Stored):
+class AdapterState(StrEnum):
+    PENDING = "Pending"  # no engine is ready to load it
+    LOADING = "Loading"
+    READY = "Ready"
+    FAILED = "Failed"
+
+
+class AdapterStatus(Stored):
+    name: str
+    model: str
+    state: AdapterState
+    message: str | None = None
+
+
+class ResourceStatus(Stored):
     observed_generation: int = Field(-1, description="The generation of the spec that this status describes.")
+    conditions: list[Condition] = []
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
+
+    def as_json(self) -> dict[str, object]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class GatewayStatus(ResourceStatus):
     conditions: list[Condition] = Field(
-        [], description="Ready, Reconciling, Stalled, SLOMet, Tuning and TenantsReady."
+        [], description="Ready, Reconciling, Stalled, NamesUnique and TenantsReady."
+    )
+    ready_replicas: int = Field(0, description="Gateways that take requests.")
+    url: str | None = Field(None, description="Where clients send requests.")
+    models: dict[str, str] = Field(
+        {}, description="Each model and adapter, with the deployment that serves it."
+    )
+    locked_out_tenants: dict[str, str] | None = Field(
+        None, description="Tenants that have no usable key, each with the reason."
+    )
+
+
+class Status(ResourceStatus):
+    conditions: list[Condition] = Field(
+        [], description="Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady and Joined."
     )
     replicas: int = Field(0, description="Engines that exist.")
     ready_replicas: int = Field(0, description="Engines that take requests.")
@@ -62,9 +102,10 @@ class Status(Stored):
     locked_out_tenants: dict[str, str] | None = Field(
         None, description="Tenants that have no usable key, each with the reason."
     )
-
-    def condition(self, kind: str) -> Condition | None:
-        return next((condition for condition in self.conditions if condition.type == kind), None)
-
-    def as_json(self) -> dict[str, object]:
-        return self.model_dump(mode="json", exclude_none=True)
+    model_commit: str | None = Field(None, description="For a model from the hub: the commit that is served.")
+    rollout: RolloutState | None = Field(
+        None, description="The stable revision, any that is being checked or tried, and recent canaries."
+    )
+    adapters: list[AdapterStatus] | None = Field(
+        None, description="Each adapter's worst state on any engine."
+    )

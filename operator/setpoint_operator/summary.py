@@ -1,9 +1,20 @@
 """Sums up a pass of the control loop as a status. Pure."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from setpoint_operator.rollout.state import RolloutState, Stage
 from setpoint_operator.spec import Spec
-from setpoint_operator.status import Condition, SloStatus, Status, TargetStatus, Truth
+from setpoint_operator.status import (
+    AdapterState,
+    AdapterStatus,
+    Condition,
+    ResourceStatus,
+    SloStatus,
+    Status,
+    TargetStatus,
+    Truth,
+)
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import describe, pause
@@ -18,10 +29,10 @@ _TRUTH_OF: dict[Verdict, Truth] = {Verdict.MET: "True", Verdict.MISSED: "False",
 
 
 @dataclass(frozen=True)
-class Stamp:
-    """Writes conditions onto the last status. One whose truth is unchanged keeps its transition time."""
+class ConditionWriter:
+    """A condition whose truth is as in the last status keeps its transition time."""
 
-    last: Status
+    last: ResourceStatus
     generation: int
     now: float
 
@@ -43,6 +54,11 @@ class Stamp:
         """Of these three, at most one is ever true."""
         kinds = ("Ready", "Reconciling", "Stalled")
         return [self.condition(kind, kind == true_one, reason, message) for kind in kinds]
+
+
+@dataclass(frozen=True)
+class Stamp(ConditionWriter):
+    last: Status
 
     def halted(self, true_one: str | None, reason: str, message: str) -> Status:
         """The last status, for when the loop isn't running the deployment. What was tuned is kept."""
@@ -67,6 +83,9 @@ def summarise(
     tuner: TunerState,
     refusal: str | None,
     scaling: ScalingState | None = None,
+    *,
+    rollout: RolloutState | None = None,
+    adapters: Sequence[AdapterStatus] = (),
 ) -> Status:
     """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
     slo = _slo_status(observation, spec.slo.as_slo(), stamp.now)
@@ -76,10 +95,10 @@ def summarise(
     return Status(
         observed_generation=stamp.generation,
         conditions=[
-            *stamp.health(*_health(spec, workloads, observation, refusal)),
+            *stamp.health(*_during(rollout, _health(spec, workloads, observation, refusal))),
             stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation)),
             stamp.condition("Tuning", is_tuning, tuner.phase, tuner.message),
-            *([stamp.condition("TenantsReady", *_tenancy(spec, workloads))] if spec.tenants else []),
+            *_optional_conditions(stamp, spec, workloads, adapters),
         ],
         replicas=len(workloads.engines),
         ready_replicas=sum(engine.ready for engine in workloads.engines),
@@ -91,7 +110,9 @@ def summarise(
         slo=slo,
         tuning=tuner,
         autoscaling=scaling,
-        locked_out_tenants=dict(list(workloads.locked_out.items())[:_MOST_TENANTS_NAMED]) or None,
+        locked_out_tenants=first_locked_out(workloads.locked_out),
+        rollout=rollout,
+        adapters=list(adapters) or None,
     )
 
 
@@ -146,6 +167,8 @@ def _health(
         return "Stalled", "WorkloadFailing", workloads.problem
     if refusal:
         return "Stalled", "KnobsRefused", refusal
+    if (joining := workloads.joining) and joining.has_lost_its_model:
+        return "Stalled", joining.reason, joining.message
     ready = sum(engine.ready and engine.is_current for engine in workloads.engines)
     progress = f"{ready} of {spec.replicas} engines are ready."
     note = _failure(troubled[0], spec, workloads)[1] if troubled else workloads.eviction
@@ -160,9 +183,51 @@ def _health(
     if not (is_complete or is_scaling):
         return "Reconciling", "Progressing", progress + cause
     gateways = sum(gateway.ready and gateway.is_current for gateway in workloads.gateways)
-    if gateways < workloads.gateways_wanted or (ready and not observation.is_routable):
+    if joining and not workloads.gateways and not joining.is_joined:
+        return "Reconciling", joining.reason, joining.message
+    is_unknown_to_it = joining and observation.outcomes is None
+    if gateways < workloads.gateways_wanted or (ready and not observation.is_routable) or is_unknown_to_it:
         return "Reconciling", "Progressing", "Waiting for the gateway." + cause
     return "Ready", "Serving" if ready else "ScaledToZero", progress
+
+
+def _during(rollout: RolloutState | None, stable: tuple[str, str, str]) -> tuple[str, str, str]:
+    """While a revision waits its turn, the spec isn't yet true, however well the stable one serves."""
+    if not (rollout and (candidate := rollout.candidate)):
+        return stable
+    if candidate.stage is Stage.ROLLED_BACK:
+        also = f" Also: {stable[2]}" if stable[0] == "Stalled" else ""
+        return "Stalled", "RolledBack", candidate.message + also
+    if candidate.problem:
+        return "Stalled", "CheckFailed", f"No engine is replaced while the check fails. {candidate.problem}"
+    if candidate.stage is Stage.REPLACING and stable[0] != "Ready":
+        return stable
+    return "Reconciling", candidate.stage, candidate.message
+
+
+def _optional_conditions(
+    stamp: Stamp, spec: Spec, workloads: Workloads, adapters: Sequence[AdapterStatus]
+) -> list[Condition]:
+    conditions = []
+    if spec.tenants:
+        conditions.append(stamp.condition("TenantsReady", *tenancy(len(spec.tenants), workloads.locked_out)))
+    if adapters:
+        conditions.append(stamp.condition("AdaptersReady", *_adapters_health(adapters)))
+    if joining := workloads.joining:
+        conditions.append(stamp.condition("Joined", joining.is_joined, joining.reason, joining.message))
+    return conditions
+
+
+def _adapters_health(adapters: Sequence[AdapterStatus]) -> tuple[Truth, str, str]:
+    if failed := [f"{each.name}: {each.message}" for each in adapters if each.state is AdapterState.FAILED]:
+        return (
+            "False",
+            "AdapterFailed",
+            f"{len(failed)} of {len(adapters)} failed to load. {'; '.join(failed)}",
+        )
+    if waiting := [each.name for each in adapters if each.state is not AdapterState.READY]:
+        return "Unknown", "Loading", f"Not yet on every engine: {', '.join(waiting)}."
+    return "True", "Loaded", "Every engine has every adapter."
 
 
 def _failure(member: Member, spec: Spec, workloads: Workloads) -> tuple[str, str]:
@@ -174,15 +239,15 @@ def _failure(member: Member, spec: Spec, workloads: Workloads) -> tuple[str, str
     return "WorkloadFailing", cause
 
 
-def _tenancy(spec: Spec, workloads: Workloads) -> tuple[bool, str, str]:
-    if not workloads.locked_out:
+def tenancy(tenants: int, locked_out: Mapping[str, str]) -> tuple[bool, str, str]:
+    if not locked_out:
         return True, "KeysLoaded", "Every tenant has a key."
-    reasons = "; ".join(f"{name}: {why}" for name, why in workloads.locked_out.items())
-    return (
-        False,
-        "LockedOut",
-        f"{len(workloads.locked_out)} of {len(spec.tenants)} are locked out. {reasons}.",
-    )
+    reasons = "; ".join(f"{name}: {why}" for name, why in locked_out.items())
+    return False, "LockedOut", f"{len(locked_out)} of {tenants} are locked out. {reasons}."
+
+
+def first_locked_out(locked_out: Mapping[str, str]) -> dict[str, str] | None:
+    return dict(list(locked_out.items())[:_MOST_TENANTS_NAMED]) or None
 
 
 def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:

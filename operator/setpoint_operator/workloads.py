@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
-from setpoint_gateway.config import GatewayConfig
+from setpoint_operator.routes import Joining
 from setpoint_operator.spec import Spec
-from setpoint_operator.spec.tenancy import TenantKeys, gateway_config
 
 LOAD_SECONDS = 3600
 _COMPLAINT = re.compile(r"(?m)\b(\w*(?:Error|Exception|vllm.*: error): .+)$")
@@ -38,26 +37,39 @@ class Workloads:
     locked_out: Mapping[str, str] = field(default_factory=dict)  # why, by tenant
     gateways_wanted: int = 1
     eviction: str | None = None  # the latest, while it may be why a member is missing
+    checks: Sequence[Member] = ()  # ready once a new revision has passed
+    canaries: Sequence[Member] = ()
+    candidate_problem: str | None = None  # why those two can't even be created
+    joining: Joining | None = None
+
+
+@dataclass(frozen=True)
+class CanaryEngines:
+    spec: Spec
+    knobs: Knobs | None
+    commit: str | None
+    percent: int
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What a change adds to the stable engines."""
+
+    commit: str | None = None  # that new stable engines load
+    check: Spec | None = None
+    canary: CanaryEngines | None = None
+    is_replacing: bool = False  # engines of the last revision
+
+
+NO_ROLLOUT = Rollout()
 
 
 def live_variables(spec: Spec, knobs: Knobs | None) -> dict[str, str]:
     """What a new engine starts with. Running ones are told in other ways, so a change restarts nothing."""
     return {
         KNOBS_VARIABLE: json.dumps(knobs.by_name() if knobs else spec.policy().given),
-        GATEWAY_ONLY_VARIABLE: json.dumps(bool(spec.tenants)),
+        GATEWAY_ONLY_VARIABLE: json.dumps(spec.is_shared),
     }
-
-
-def gateway_settings(spec: Spec, keys: TenantKeys, gateways: int) -> GatewayConfig:
-    return gateway_config(
-        model=spec.served_name,
-        slo=spec.slo.as_slo(),
-        tenants=spec.tenants,
-        keys=keys,
-        autoscaling=spec.autoscaling,
-        replicas=gateways,
-        shedding=spec.gateway.shedding,
-    )
 
 
 def explain_exit(code: int | None, log: str) -> str:

@@ -325,7 +325,7 @@ def test_the_real_cause_is_named(stalls, name, fields, cause):
     assert cause in stalls(name, **{"model": "m"} | fields)["message"]
 
 
-def test_a_strangers_object_is_not_taken_over(cluster, stalls):
+def test_anothers_object_is_not_taken_over(cluster, stalls):
     cluster.kubectl("create", "service", "clusterip", "taken", "--tcp=80")
     assert stalls("taken", model="/m")["reason"] == "NameTaken"
     assert "ownerReferences" not in cluster.get("services", "taken")["metadata"]

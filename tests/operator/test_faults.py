@@ -11,8 +11,9 @@ import pytest
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.backend import StalledError
 from setpoint_operator.kube.api import ApiError, path_to
-from setpoint_operator.kube.backend import Cluster, GoneError, KubeBackend
+from setpoint_operator.kube.backend import KubeBackend
 from setpoint_operator.kube.children import Installation
+from setpoint_operator.kube.family import Cluster, GoneError
 from setpoint_operator.kube.lease import Lease, LeaseLostError
 from setpoint_operator.kube.loops import Loops
 from setpoint_operator.kube.metrics import Metrics
@@ -221,7 +222,7 @@ async def test_new_children_are_made_without_being_looked_for(api, backend):
     assert (api.get.await_count, len(backend.mirror.family(OWNER))) == (2, 11)  # the resource, and one name
 
 
-async def test_nothing_is_made_beside_a_strangers_service(api, backend):
+async def test_nothing_is_made_beside_anothers_service(api, backend):
     api.put({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "chat", "namespace": "team"}})
     before = dict(api.objects)
     with pytest.raises(StalledError, match="Service chat exists"):

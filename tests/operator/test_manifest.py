@@ -11,7 +11,7 @@ from setpoint_operator.manifest import (
     parse_manifest,
     parse_manifests,
     parse_spec,
-    read_manifest,
+    read_bundle,
 )
 from setpoint_operator.spec.units import amount, seconds
 from setpoint_tuner.policy import Mode
@@ -24,7 +24,8 @@ CLEAN = (ROOT / "examples/chat.yaml").read_text()
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
-    assert read_manifest(path).name == path.stem
+    bundle = read_bundle(path)
+    assert bundle.gateways or [each.name for each in bundle.deployments] == [path.stem]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,10 @@ def test_values_are_read_as_kubectl_reads_them(written, meant):
         (HEAD.replace("chat", "chat, labels: {model: org/name}"), "labels.model must be at most 63"),
         (HEAD.replace("chat", "chat, annotations: {my note: x}"), "must be a key such as"),
         (HEAD.replace("chat", "chat, namespace: Team_A"), "metadata.namespace must be"),
-        (f"{HEAD}---\n{HEAD.replace('LLMD', 'LlmD')}", "kind must be LLMDeployment, not 'LlmDeployment'"),
+        (
+            f"{HEAD}---\n{HEAD.replace('LLMD', 'LlmD')}",
+            "kind must be LLMDeployment or LLMGateway, not 'LlmDeployment'",
+        ),
     ],
     ids=range(7),
 )

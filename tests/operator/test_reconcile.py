@@ -23,7 +23,10 @@ class ScriptedBackend:
         self.engines = [Member("engine", engine.url, True)]
         self.gateways = [Member("gateway", gateway.url, True)]
 
-    async def ensure(self, spec, knobs):
+    async def ensure(self, spec, knobs, rollout):
+        pass
+
+    async def note(self, reason, message):
         pass
 
     async def workloads(self):

@@ -3,10 +3,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from setpoint_gateway.config import GatewayConfig, key_digest
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.spec.tenancy import AutoscalingSpec, Shedding, Tenants, gateway_config, tenant_keys
-from setpoint_operator.workloads import gateway_settings
+from setpoint_operator.routes import own_config, pool_of
+from setpoint_operator.spec.tenancy import AutoscalingSpec, Tenants, tenant_keys
 from setpoint_tuner.controller import follow_spec
-from setpoint_tuner.slo import Slo, Target
 
 
 def tenants(*names, **fields):
@@ -17,15 +16,10 @@ def tenants(*names, **fields):
 
 def test_the_config_has_quotas_and_targets_and_keys_only_as_digests():
     specs = tenants("search", weight=2, tokensPerMinute=600, priorityClass="batch")
-    config = gateway_config(
-        model="org/model",
-        slo=Slo(95, {Target.LATENCY: 8.0, Target.INTER_TOKEN: 0.1}),
-        tenants=specs,
-        keys=tenant_keys(specs, {"search": {"token": b"sk-secret"}}),
-        autoscaling=AutoscalingSpec(minReplicas=0, maxReplicas=2),
-        replicas=2,
-        shedding=Shedding.AUTO,
-    )
+    fields = {"model": "org/model", "slo": {"latency": "8s", "interTokenLatency": "100ms"}, "tenants": specs}
+    spec = parse_spec(fields | {"autoscaling": {"minReplicas": 0, "maxReplicas": 2}})
+    keys = tenant_keys(specs, {"search": {"token": b"sk-secret"}})
+    config = own_config(pool_of("chat", spec, "admin-token"), spec, keys, replicas=2)
     (tenant,) = config.tenants
     assert (tenant.weight, tenant.tokens_per_minute, tenant.priority_class) == (2, 600, "batch")
     assert tenant.key_digests == [key_digest("sk-secret")]
@@ -72,7 +66,7 @@ def test_requests_wait_for_a_tuner_that_may_yet_make_room(fields, settled_at, sh
     spec = parse_spec({"model": "m", "slo": {"latency": "1s"}} | fields)
     tuner = follow_spec(None, spec.policy(), 0).model_copy(update={"settled_at": settled_at})
     gateway = spec.gateway.resolved(spec.policy(), tuner, has_tenants=bool(spec.tenants))
-    config = gateway_settings(spec.model_copy(update={"gateway": gateway}), tenant_keys([], {}), 1)
+    config = pool_of("chat", spec.model_copy(update={"gateway": gateway}), "")
     assert config.targets.latency == (1 if sheds else None)
 
 

@@ -10,7 +10,7 @@ from tests.support.processes import ROOT, free_port, kill_tree, status_of, wait_
 
 NAMESPACE, OPERATOR_NAMESPACE = "setpoint-test", "setpoint-test-operator"
 RESOURCES = f"/apis/setpoint.dev/v1alpha1/namespaces/{NAMESPACE}/llmdeployments"
-CRD = "crd/llmdeployments.setpoint.dev"
+CRD, GATEWAY_CRD = "crd/llmdeployments.setpoint.dev", "crd/llmgateways.setpoint.dev"
 
 
 class Cluster:
@@ -122,7 +122,7 @@ def installed(folder):
             if not cluster.node:
                 stack.callback(cluster.kubectl, "delete", "namespace", name)
         if not cluster.node:
-            stack.callback(cluster.kubectl, "delete", CRD, "--ignore-not-found")
+            stack.callback(cluster.kubectl, "delete", CRD, GATEWAY_CRD, "--ignore-not-found")
             stack.callback(cluster.helm, "uninstall", "--ignore-not-found")
         cluster.helm("install")
         yield cluster

@@ -10,6 +10,10 @@ def resource(name="chat", **spec):
     }
 
 
+def gateway(name="front", **spec):
+    return resource(name, **spec) | {"kind": "LLMGateway"}
+
+
 def write_manifest(path, name="chat", beside=(), **spec):
     path.write_text(yaml.safe_dump_all([resource(name, **spec), *beside]))
     return path
@@ -99,6 +103,18 @@ WRONG_SPECS = [
         {"engine": {"quantization": "int8"}, "resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}},
         "is for CPUs",
     ),
+    ({"gateway": {"ref": "front"}, "tenants": [TENANT]}, "on that LLMGateway"),
+    ({"gateway": {"ref": "front", "ingress": {}}}, "on that LLMGateway"),
+    ({"gateway": {"ref": "Front"}}, "spec.gateway.ref must be at most 45"),
+    ({"gateway": {"ingress": {"host": "https://a.example"}}}, "must be a host name"),
+    ({"gateway": {"httpRoute": {}}}, "spec.gateway.httpRoute.parentRefs is required"),
+    ({"rollout": {"canary": {"percent": 100}}}, "spec.rollout.canary.percent must be from 1 to 50"),
+    ({"adapters": [{"name": "a", "model": "/a"}] * 2}, "must have different names"),
+    ({"servedModelName": "a", "adapters": [{"name": "a", "model": "/a"}]}, "the model's own name"),
+    ({"adapters": [{"name": "a", "model": "s3://bucket/a"}]}, "a Hugging Face id or a folder"),
+    ({"pod": {"volumes": [{"name": "a"}]}}, "must have one of persistentVolumeClaim"),
+    ({"pod": {"volumes": [{"name": "cache", "emptyDir": {}}]}}, "which the operator uses"),
+    ({"pod": {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}}, "must name one of volumes"),
     ({"servedModelName": "café"}, "must be printable ASCII"),
     ({"runtime": "sglang"}, "spec.runtime must be 'setpoint' or 'vllm'"),
     ({"engine": {"extraArgs": ["--enforce-eager"]}}, "is for runtime: vllm"),
@@ -144,6 +160,15 @@ def spelled(line):
 
 # Taken by both.
 RIGHT_SPECS = [
+    {
+        "gateway": {"ref": "front", "shedding": "Never"},
+        "rollout": {"canary": {}},
+        "adapters": [{"name": "legal", "model": "/lora/legal"}],
+        "pod": {
+            "volumes": [{"name": "lora", "emptyDir": {}}],
+            "volumeMounts": [{"name": "lora", "mountPath": "/lora"}],
+        },
+    },
     {
         "runtime": "vllm",
         "engine": {"extraArgs": ["--enforce-eager", "--seed", "1", "--max-loras=2", "-O3", "{}"]},

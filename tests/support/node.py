@@ -90,7 +90,11 @@ class Pod:
         # The machine's variables stand in for the image's: they say how to reach the model hub.
         env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"} | self.credentials()
         program = [VLLM] if container["command"] == ["vllm"] else container["command"]
-        command = [*program, *map(local, container["args"])]
+        expanded = (
+            re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1] or "", m[0]), each)
+            for each in container["args"]
+        )
+        command = [*program, *map(local, expanded)]
         with (self.folder / "log").open("a") as log:
             # Linux shares CPU out by session, which is the nearest thing here to a container's own share.
             self.process = subprocess.Popen(

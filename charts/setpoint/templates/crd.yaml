@@ -1,4 +1,6 @@
 {{- /* A template, because Helm never upgrades what is in a chart's crds/ folder. */ -}}
 {{- if .Values.crd.install }}
 {{ .Files.Get "files/llmdeployments.yaml" }}
+---
+{{ .Files.Get "files/llmgateways.yaml" }}
 {{- end }}

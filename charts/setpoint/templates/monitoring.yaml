@@ -37,6 +37,11 @@ spec:
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_label_setpoint_dev_deployment]
           targetLabel: deployment
+      # An LLMGateway's series go to the deployments that they are about.
+      metricRelabelings:
+        - sourceLabels: [pool]
+          regex: (.+)
+          targetLabel: deployment
 {{- end }}
 {{- if $monitoring.alerts }}
 ---

@@ -1,10 +1,10 @@
 {{- define "setpoint.rules" }}
 rules:
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments]
+    resources: [llmdeployments, llmgateways]
     verbs: [get, list, watch]
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments/status]
+    resources: [llmdeployments/status, llmgateways/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
@@ -12,22 +12,25 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
-  # A deployment's children. Nothing is ever deleted: Kubernetes collects them with their owner.
+  # A resource's children. One is deleted when the spec stops asking for it, as a canary is once it has ended.
   - apiGroups: [""]
     resources: [configmaps, secrets, services, serviceaccounts]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [networking.k8s.io]
-    resources: [networkpolicies]
-    verbs: [get, list, watch, create, patch]
+    resources: [networkpolicies, ingresses]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [gateway.networking.k8s.io]
+    resources: [httproutes]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
-    verbs: [get, list, watch, create, patch]
+    verbs: [get, list, watch, create, patch, delete]
 {{- end }}
 {{- define "setpoint.subjects" }}
 subjects:

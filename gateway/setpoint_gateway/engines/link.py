@@ -18,6 +18,7 @@ _CLIENT_HEADERS = ("Accept", "Anthropic-Version", "Anthropic-Beta")
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 _USAGE_SECONDS = 60  # an engine answers once the request's work has stopped
 _RECORDS_SECONDS = 5
+_PAST_EVERY_STEP = str(10**12)  # as a cursor
 
 
 class Link:
@@ -77,12 +78,17 @@ class Link:
 
     async def records_of(self, url: str, request_id: str) -> list[Any]:
         """One for each choice. An older engine sends all that it has."""
+        report = await self.report_of(url, request=request_id)
+        return [each for each in (report or {}).get("requests", ()) if each["trace_id"] == request_id]
+
+    async def report_of(self, url: str, **query: str) -> dict[str, Any] | None:
+        """Without its steps."""
         try:
             async with asyncio.timeout(_RECORDS_SECONDS):
-                report = await self._ask(url, "records", request=request_id)
-            return [each for each in report["requests"] if each["trace_id"] == request_id]
-        except (aiohttp.ClientError, TimeoutError, TypeError, LookupError, ValueError):
-            return []
+                report = await self._ask(url, "records", steps=_PAST_EVERY_STEP, **query)
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            return None
+        return report if isinstance(report, dict) else None
 
     async def _ask(self, url: str, route: str, **query: str) -> Any:
         async with self._session.get(

@@ -1,6 +1,7 @@
 """The few calls that we make to the API server, on plain dicts."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -37,7 +38,7 @@ def path_of(api_version: str, kind: str, namespace: str | None, name: str = "") 
     """With no namespace, the collection across all of them."""
     root = "/api" if api_version == "v1" else "/apis"
     scope = ["namespaces", quote(namespace, safe="")] if namespace else []
-    plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+    plural = re.sub("(?<=[^aeiou])y$", "ie", re.sub("s$", "se", kind)) + "s"
     return "/".join(filter(None, [root, api_version, *scope, plural.lower(), quote(name, safe="")]))
 
 
@@ -85,6 +86,26 @@ class Api:
     async def apply_new(self, obj: Object) -> Object:
         """Refused if the name is in use: no object has this version, and a new one is given its own."""
         return await self.apply(obj | {"metadata": obj["metadata"] | {"resourceVersion": "1"}})
+
+    async def delete(self, path: str, uid: str) -> None:
+        """Only that object, and not a namesake made since. One that has gone already is no error."""
+        try:
+            await self._call(
+                "DELETE", path, {}, {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+            )
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def through_proxy(
+        self, pod: Object, port: int, path: str, headers: Mapping[str, str], **query: str
+    ) -> Object:
+        """A GET to a pod, from wherever the API server can be reached."""
+        pods, name = path_of("v1", "Pod", pod["metadata"]["namespace"]), pod["metadata"]["name"]
+        proxy = f"{pods}/{name}:{port}/proxy{path}"
+        reply = await self._send("GET", proxy, query, headers={"Accept": _JSON, **headers})
+        answer: Object = json.loads(await reply.read())
+        return answer
 
     async def create(self, path: str, obj: Object) -> None:
         await self._call("POST", path, {}, obj)

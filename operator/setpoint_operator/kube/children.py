@@ -1,12 +1,17 @@
 """Every object that a resource owns, as a pure function of its spec. `setpoint render` prints these."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.kube.engine_objects import engine_objects
-from setpoint_operator.kube.gateway_objects import gateway_objects, service
+from setpoint_gateway.config import GatewayConfig, PodSelector
+from setpoint_operator.kube.engine_objects import canary_objects, check_objects, engine_objects
+from setpoint_operator.kube.exposure import exposure, service
+from setpoint_operator.kube.gateway_objects import gateway_objects
+from setpoint_operator.kube.joining import route_secret
 from setpoint_operator.kube.objects import (
     ADMIN,
+    COMPONENT_LABEL,
     ENGINE,
     GATEWAY,
     PORT,
@@ -16,10 +21,12 @@ from setpoint_operator.kube.objects import (
     Owner,
     disruption_budget,
 )
+from setpoint_operator.routes import own_config, pool_of, shared_config
 from setpoint_operator.runtimes import policy_of
 from setpoint_operator.runtimes.interface import Images
-from setpoint_operator.spec import Spec
+from setpoint_operator.spec import GATEWAY_KIND, SharedGatewaySpec, Spec
 from setpoint_operator.spec.tenancy import TenantKeys
+from setpoint_operator.workloads import NO_ROLLOUT, Rollout
 
 _OPERATOR_LABELS = {"app.kubernetes.io/name": "setpoint-operator"}
 
@@ -44,22 +51,61 @@ class Situation:
     token: str
     keys: TenantKeys
     running: Object | None = None  # the engines' Deployment, while it has a working pod
+    rollout: Rollout = NO_ROLLOUT
+    outgoing: Mapping[str, str] | None = None  # the engines' settings, while some have an earlier template
 
 
 def children(owner: Owner, spec: Spec, now: Situation, installation: Installation) -> list[Object]:
     """In the order to apply them: what a pod needs comes before its Deployment."""
-    secret = owner.secret(ADMIN, {TOKEN_KEY: now.token})
-    if owner.token_issue:
-        secret["metadata"]["annotations"] = {TOKEN_ISSUE_ANNOTATION: owner.token_issue}
-    images = Images(installation.engine_image, installation.cuda_image)
-    guarded = (ENGINE, GATEWAY) if spec.gateway.replicas > 1 else (ENGINE,)
+    images, is_ipv6 = Images(installation.engine_image, installation.cuda_image), installation.is_ipv6
+    pool, rollout = pool_of(owner.name, spec, now.token), now.rollout
+    if spec.gateway.ref:
+        first, gateway = [], [route_secret(owner, spec.gateway.ref, pool)]
+    else:
+        engines = PodSelector(namespace=owner.namespace, labels=owner.labels(ENGINE), port=PORT)
+        config = own_config(pool, spec, now.keys, spec.gateway.replicas).model_copy(update={"pods": engines})
+        first = [
+            service(owner, spec.gateway)
+        ]  # its name is the likeliest to be taken, and then nothing else is made
+        gateway = [
+            *gateway_objects(
+                owner, spec.gateway, config, installation.gateway_image, spec.pod.image_pull_secrets
+            ),
+            *exposure(owner, spec.gateway),
+        ]
     return [
-        service(owner),  # its name is the likeliest to be taken, and then nothing else is made
-        secret,
-        _network_policy(owner, installation),
-        *engine_objects(owner, spec, now.knobs, images, now.running, is_ipv6=installation.is_ipv6),
-        *gateway_objects(owner, spec, now.keys, installation.gateway_image),
-        *(disruption_budget(owner, each) for each in guarded),
+        *first,
+        _admin_secret(owner, now.token),
+        _network_policy(owner, spec, installation),
+        *engine_objects(
+            owner,
+            spec,
+            now.knobs,
+            images,
+            now.running,
+            is_ipv6=is_ipv6,
+            commit=rollout.commit,
+            outgoing=now.outgoing,
+        ),
+        *(check_objects(owner, rollout.check, images, is_ipv6=is_ipv6) if rollout.check else ()),
+        *(canary_objects(owner, rollout.canary, images, is_ipv6=is_ipv6) if rollout.canary else ()),
+        *gateway,
+        disruption_budget(owner, ENGINE),
+    ]
+
+
+def gateway_children(
+    owner: Owner, spec: SharedGatewaySpec, config: GatewayConfig, token: str, installation: Installation
+) -> list[Object]:
+    """Of an LLMGateway. It has one watch on all the engines in its namespace, however many pools it has."""
+    engines = PodSelector(namespace=owner.namespace, labels={COMPONENT_LABEL: ENGINE}, port=PORT)
+    return [
+        service(owner, spec),
+        _admin_secret(owner, token),
+        *gateway_objects(
+            owner, spec, config.model_copy(update={"pods": engines}), installation.gateway_image
+        ),
+        *exposure(owner, spec),
     ]
 
 
@@ -70,6 +116,26 @@ def preview(name: str, namespace: str, spec: Spec, installation: Installation) -
     objects = children(
         Owner(name, namespace, ""), spec.with_replicas(spec.first_replicas), situation, installation
     )
+    return _as_previewed(objects)
+
+
+def preview_gateway(
+    name: str, namespace: str, spec: SharedGatewaySpec, installation: Installation
+) -> list[Object]:
+    config = shared_config([], {}, spec, TenantKeys({}, {}), spec.replicas)
+    return _as_previewed(
+        gateway_children(Owner(name, namespace, "", kind=GATEWAY_KIND), spec, config, "", installation)
+    )
+
+
+def _admin_secret(owner: Owner, token: str) -> Object:
+    secret = owner.secret(ADMIN, {TOKEN_KEY: token})
+    if owner.token_issue:
+        secret["metadata"]["annotations"] = {TOKEN_ISSUE_ANNOTATION: owner.token_issue}
+    return secret
+
+
+def _as_previewed(objects: list[Object]) -> list[Object]:
     for child in objects:
         del child["metadata"]["ownerReferences"]
         if child["kind"] == "Secret":
@@ -77,18 +143,22 @@ def preview(name: str, namespace: str, spec: Spec, installation: Installation) -
     return objects
 
 
-def _network_policy(owner: Owner, installation: Installation) -> Object:
-    """Engines take connections from their own gateway, the operator and Prometheus."""
-    peers: list[Object] = [{"podSelector": {"matchLabels": owner.labels(GATEWAY)}}]
+def _network_policy(owner: Owner, spec: Spec, installation: Installation) -> Object:
+    """Engines take connections from their gateway, the operator and Prometheus."""
+    gateways = [
+        owner,
+        *(Owner(name, owner.namespace, "", kind=GATEWAY_KIND) for name in filter(None, [spec.gateway.ref])),
+    ]
+    peers: list[Object] = [{"podSelector": {"matchLabels": each.labels(GATEWAY)}} for each in gateways]
     if namespace := installation.operator_namespace:
         peers += [_within(namespace) | {"podSelector": {"matchLabels": _OPERATOR_LABELS}}]
     peers += map(_within, installation.scraper_namespaces)
-    spec = {
+    rules = {
         "podSelector": {"matchLabels": owner.labels(ENGINE)},
         "policyTypes": ["Ingress"],
         "ingress": [{"from": peers, "ports": [{"protocol": "TCP", "port": PORT}]}],
     }
-    return owner.child("NetworkPolicy", ENGINE, spec=spec)
+    return owner.child("NetworkPolicy", ENGINE, spec=rules)
 
 
 def _within(namespace: str) -> Object:

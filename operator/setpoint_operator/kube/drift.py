@@ -28,8 +28,32 @@ def has_drifted(wanted: Object, actual: Object) -> bool:
     )
 
 
+def was_applied_by_us(child: Object) -> bool:
+    metadata = child["metadata"]
+    return _APPLIED in metadata.get("annotations", {}) and bool(metadata.get("ownerReferences"))
+
+
 def was_edited(child: Object) -> bool:
     return any(map(_is_an_edit, child["metadata"].get("managedFields", [])))
+
+
+def edits_of(child: Object) -> dict[str, str]:
+    """The path of each field that another has set, with that one's name."""
+    entries = filter(_is_an_edit, child["metadata"].get("managedFields", []))
+    return {
+        path: entry.get("manager", "someone")
+        for entry in entries
+        for name, fields in entry["fieldsV1"].items()
+        if name not in _LEFT_TO_OTHERS
+        for path in _paths(name, fields)
+    }
+
+
+def _paths(name: str, fields: Object) -> list[str]:
+    """managedFields spells a field as f:NAME, and a list's item in other ways, which are left out."""
+    own = name.removeprefix("f:") if name.startswith("f:") else ""
+    below = [path for each, inner in fields.items() if each != "." for path in _paths(each, inner)]
+    return [".".join(filter(None, [own, path])) for path in below or [""]]
 
 
 def with_edits_only(child: Object) -> Object:

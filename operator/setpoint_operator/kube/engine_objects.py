@@ -5,20 +5,29 @@ would roll every engine. tests/fixtures/ holds released templates to check that 
 """
 
 from base64 import b64encode
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_engine.core.wire import GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
+from setpoint_engine.core.wire import COMMIT_VARIABLE, GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
+from setpoint_gateway.config import CANARY_ANNOTATION
 from setpoint_operator.kube.objects import (
+    CANARY,
+    CHECK,
     ENGINE,
+    KNOBS,
     PORT,
     USER,
+    Expanded,
     Object,
     Owner,
+    by_name,
     deployment,
+    digest_of,
     evictable,
     hardened,
+    placement,
     probe,
     template_digest,
 )
@@ -26,12 +35,15 @@ from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.interface import Images
 from setpoint_operator.runtimes.plugin import ARCHIVE, plugin_archive
 from setpoint_operator.spec import GROUP, Spec
-from setpoint_operator.spec.pod import PLACEMENT_FIELDS
 from setpoint_operator.spec.source import S3Spec, claim_of, download_name, is_in_s3
-from setpoint_operator.workloads import LOAD_SECONDS, live_variables
+from setpoint_operator.spec.units import amount
+from setpoint_operator.workloads import LOAD_SECONDS, CanaryEngines, live_variables
 
-_KNOBS, _PLUGIN = "knobs", "plugin"
+_PLUGIN = "plugin"
 _KEYS = {KNOBS_VARIABLE: "knobs.json", GATEWAY_ONLY_VARIABLE: "gateway-only"}
+_PIN = "commit-"
+_TRACK_LABEL = f"{GROUP}/track"
+_CHECK_REQUESTS = {"cpu": "100m", "memory": "1Gi"}
 _DEFAULT_IMAGE = f"{GROUP}/default-image"
 _MODEL_MOUNT, _CACHE_MOUNT, _PLUGIN_MOUNT = "/model", "/cache", "/plugin"
 _DISK = "ephemeral-storage"
@@ -44,6 +56,7 @@ class _Layout(IntEnum):
     FIRST = 0
     GATEWAY_ONLY = 1
     DISK_REQUEST = 2
+    COMMIT = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,8 @@ class _Defaults:
     image: str
     fetch_image: str
     host: str
-    layout: _Layout = _Layout.DISK_REQUEST
+    layout: _Layout = _Layout.COMMIT
+    settings: str = KNOBS  # which ConfigMap its engines start from
 
 
 def engine_objects(
@@ -64,17 +78,100 @@ def engine_objects(
     running: Object | None = None,
     *,
     is_ipv6: bool = False,
+    commit: str | None = None,
+    outgoing: Mapping[str, str] | None = None,
 ) -> list[Object]:
-    """Engines that are `running` take up new default images only with their next roll."""
-    runtime = runtime_of(spec)
-    data = {_KEYS[name]: value for name, value in live_variables(spec, knobs).items()}
-    settings, image = owner.child("ConfigMap", _KNOBS, data=data), runtime.image(spec, images)
-    defaults = _Defaults(image, image, "0.0.0.0")  # in a pod, ours takes that for both families
-    if not runtime.is_ours:
-        settings["binaryData"] = {ARCHIVE: b64encode(plugin_archive()).decode()}
-        defaults = _Defaults(image, images.cpu, "::" if is_ipv6 else "0.0.0.0")
+    """Engines that are `running` take up new default images only with their next roll.
+
+    `outgoing` is the ConfigMap's data while engines of an earlier template remain, which may yet restart.
+    """
+    defaults = _defaults(spec, images, KNOBS, is_ipv6=is_ipv6)
+    settings = _settings(owner, KNOBS, spec, knobs, commit)
+    settings["data"] = {
+        key: each for key, each in (outgoing or {}).items() if key.startswith(_PIN)
+    } | settings["data"]
     kept = running and _as_it_runs(owner, spec, running, defaults)
     return [settings, kept or _deployment(owner, spec, defaults)]
+
+
+def canary_objects(owner: Owner, canary: CanaryEngines, images: Images, *, is_ipv6: bool) -> list[Object]:
+    """Its pods have the engines' labels, so the gateway, the NetworkPolicy and Prometheus all find them."""
+    track, spec = {_TRACK_LABEL: CANARY}, canary.spec
+    pod = {
+        "labels": (spec.pod.labels or {}) | track,
+        "annotations": (spec.pod.annotations or {}) | {CANARY_ANNOTATION: str(canary.percent)},
+    }
+    spec = spec.model_copy(update={"pod": spec.pod.model_copy(update=pod)})
+    built = _deployment(owner, spec, _defaults(spec, images, CANARY, is_ipv6=is_ipv6))
+    built["metadata"]["name"] = owner.child_name(CANARY)
+    built["spec"]["selector"]["matchLabels"] |= track
+    return [_settings(owner, CANARY, spec, canary.knobs, canary.commit), built]
+
+
+def check_objects(owner: Owner, spec: Spec, images: Images, *, is_ipv6: bool) -> list[Object]:
+    """One pod with the engines' image, identity and volumes, and no GPU. It is ready once it has passed."""
+    runtime, defaults = runtime_of(spec), _defaults(spec, images, CHECK, is_ipv6=is_ipv6)
+    limits = {name: each for name, each in spec.resources.limits.items() if name in _CHECK_REQUESTS}
+    requests = {name: min(each, limits.get(name, each), key=amount) for name, each in _CHECK_REQUESTS.items()}
+    if is_in_s3(spec.model):  # it is fetched whole
+        requests |= {
+            name: each
+            for name, each in _resources(spec, asks_for_disk=True).get("requests", {}).items()
+            if name == _DISK
+        }
+    container = {
+        "command": [runtime.check_program],
+        "args": runtime.check_arguments(spec, _folder(spec), [f"--host={defaults.host}", f"--port={PORT}"]),
+        "env": _engine_environment(spec),
+        "resources": {"requests": requests} | ({"limits": limits} if limits else {}),
+    }
+    container, pod = _pod(owner, spec, defaults, container)
+    # On an engine's node its image is already pulled, and a ReadWriteOnce claim can be mounted.
+    engines = {
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": owner.labels(ENGINE)},
+    }
+    near = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": engines}]}
+    nodes = {name: each for name, each in pod.get("affinity", {}).items() if name == "nodeAffinity"}
+    pod["affinity"] = nodes | {"podAffinity": near}
+    pod.pop("topologySpreadConstraints", None)
+    annotations = evictable(pod["volumes"]) | (spec.pod.annotations or {})
+    built = deployment(
+        owner,
+        CHECK,
+        1,
+        container,
+        pod,
+        labels=spec.pod.labels,
+        annotations=annotations,
+        surge=0,
+        unavailable=1,
+    )
+    return [_settings(owner, CHECK, spec, None, None), built]
+
+
+def _defaults(spec: Spec, images: Images, settings: str, *, is_ipv6: bool) -> _Defaults:
+    image = runtime_of(spec).image(spec, images)
+    if runtime_of(spec).is_ours:
+        return _Defaults(
+            image, image, "0.0.0.0", settings=settings
+        )  # in a pod, ours takes that for both families
+    return _Defaults(image, images.cpu, "::" if is_ipv6 else "0.0.0.0", settings=settings)
+
+
+def _settings(owner: Owner, name: str, spec: Spec, knobs: Knobs | None, commit: str | None) -> Object:
+    data = {_KEYS[name]: value for name, value in live_variables(spec, knobs).items()}
+    if spec.is_on_hub:
+        data[_pin_key(spec)] = commit or spec.source.revision or "main"
+    settings = owner.child("ConfigMap", name, data=data)
+    if not runtime_of(spec).is_ours:
+        settings["binaryData"] = {ARCHIVE: b64encode(plugin_archive()).decode()}
+    return settings
+
+
+def _pin_key(spec: Spec) -> str:
+    """One for each model, so that an engine never starts with another's commit."""
+    return _PIN + digest_of([spec.model, spec.source.revision])
 
 
 def _as_it_runs(owner: Owner, spec: Spec, running: Object, defaults: _Defaults) -> Object | None:
@@ -84,8 +181,8 @@ def _as_it_runs(owner: Owner, spec: Spec, running: Object, defaults: _Defaults) 
     image = running["metadata"].get("annotations", {}).get(_DEFAULT_IMAGE) or pod["containers"][0]["image"]
     fetch_image = pod["initContainers"][0]["image"] if pod.get("initContainers") else defaults.fetch_image
     for layout in reversed(_Layout):
-        # The first engines can't be closed to all but the gateway, which matters once there are tenants.
-        if layout >= _Layout.GATEWAY_ONLY or not spec.tenants:
+        # The first engines can't be closed to all but the gateway, which matters once there are keys.
+        if layout >= _Layout.GATEWAY_ONLY or not spec.is_shared:
             kept = _deployment(
                 owner, spec, replace(defaults, image=image, fetch_image=fetch_image, layout=layout)
             )
@@ -95,36 +192,30 @@ def _as_it_runs(owner: Owner, spec: Spec, running: Object, defaults: _Defaults) 
 
 
 def _deployment(owner: Owner, spec: Spec, defaults: _Defaults) -> Object:
-    runtime, (volumes, mounts) = runtime_of(spec), _storage(owner, spec)
-    is_first = defaults.layout is _Layout.FIRST
-    live = [
-        {"name": name, "valueFrom": {"configMapKeyRef": {"name": owner.child_name(_KNOBS), "key": key}}}
-        for name, key in _KEYS.items()
-        if not (is_first and name == GATEWAY_ONLY_VARIABLE)
-    ]
+    runtime, is_first = runtime_of(spec), defaults.layout is _Layout.FIRST
+    keys = {name: key for name, key in _KEYS.items() if not (is_first and name == GATEWAY_ONLY_VARIABLE)}
     # An image without CUDA should fail, and not serve from the CPU while it holds GPUs.
     device = ["--device=cuda"] if runtime.is_ours and spec.resources.gpus and not is_first else []
+    flags, flagged = [f"--host={defaults.host}", f"--port={PORT}", *device], spec
+    if spec.is_on_hub and defaults.layout >= _Layout.COMMIT:
+        keys[COMMIT_VARIABLE] = _pin_key(spec)
+        if not runtime.is_ours:  # ours reads the variable itself
+            flags.append(Expanded(f"--revision=$({COMMIT_VARIABLE})"))
+            flagged = spec.model_copy(update={"source": spec.source.model_copy(update={"revision": None})})
+    live = [
+        {
+            "name": name,
+            "valueFrom": {"configMapKeyRef": {"name": owner.child_name(defaults.settings), "key": key}},
+        }
+        for name, key in keys.items()
+    ]
     container = {
-        "image": spec.pod.image or defaults.image,
         "command": [runtime.program],
-        "args": runtime.arguments(
-            spec, _folder(spec), [f"--host={defaults.host}", f"--port={PORT}", *device]
-        ),
+        "args": runtime.arguments(flagged, _folder(spec), flags),
         "env": [*live, *_engine_environment(spec)],
         "resources": _resources(spec, asks_for_disk=defaults.layout >= _Layout.DISK_REQUEST),
-        "volumeMounts": mounts,
-        "startupProbe": probe("/health", period=2, failures=LOAD_SECONDS // 2),
-        "readinessProbe": probe("/ready", period=2, failures=2),
     }
-    pod = {k: v for k, v in spec.pod.model_dump(exclude_none=True).items() if k in PLACEMENT_FIELDS}
-    pod |= {"automountServiceAccountToken": False, "volumes": volumes}
-    # vLLM's image supports any user who is in group 0.
-    pod["securityContext"] = {} if runtime.is_ours else {"runAsGroup": 0}
-    if spec.source.cache_claim_name:
-        pod["securityContext"] |= {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
-    if is_in_s3(spec.model):
-        image = container["image"] if runtime.is_ours else defaults.fetch_image
-        pod["initContainers"] = [_fetcher(spec, container | {"image": image})]
+    container, pod = _pod(owner, spec, defaults, container)
     built = deployment(
         owner,
         ENGINE,
@@ -132,13 +223,34 @@ def _deployment(owner: Owner, spec: Spec, defaults: _Defaults) -> Object:
         container,
         pod,
         labels=spec.pod.labels,
-        annotations=(evictable(volumes) if defaults.layout >= _Layout.DISK_REQUEST else {})
+        annotations=(evictable(pod["volumes"]) if defaults.layout >= _Layout.DISK_REQUEST else {})
         | (spec.pod.annotations or {}),
         surge=spec.rollout.max_surge,
         unavailable=spec.rollout.max_unavailable,
     )
     built["metadata"]["annotations"] = {_DEFAULT_IMAGE: defaults.image}
     return built
+
+
+def _pod(owner: Owner, spec: Spec, defaults: _Defaults, container: Object) -> tuple[Object, Object]:
+    """All that an engine and its check have in common: the whole container, and the pod around it."""
+    is_ours, (volumes, mounts) = runtime_of(spec).is_ours, _storage(owner, spec, defaults.settings)
+    container = container | {
+        "image": spec.pod.image or defaults.image,
+        "volumeMounts": mounts,
+        "startupProbe": probe("/health", period=2, failures=LOAD_SECONDS // 2),
+        "readinessProbe": probe("/ready", period=2, failures=2),
+    }
+    pod = placement(owner, ENGINE, spec.pod)
+    pod |= {"automountServiceAccountToken": False, "volumes": volumes}
+    # vLLM's image supports any user who is in group 0.
+    pod["securityContext"] = {} if is_ours else {"runAsGroup": 0}
+    if spec.source.cache_claim_name:
+        pod["securityContext"] |= {"fsGroup": USER, "fsGroupChangePolicy": "OnRootMismatch"}
+    if is_in_s3(spec.model):
+        image = container["image"] if is_ours else defaults.fetch_image
+        pod["initContainers"] = [_fetcher(spec, container | {"image": image})]
+    return container, pod
 
 
 def _resources(spec: Spec, *, asks_for_disk: bool) -> Object:
@@ -160,7 +272,7 @@ def _folder(spec: Spec) -> str | None:
     return None
 
 
-def _storage(owner: Owner, spec: Spec) -> tuple[list[Object], list[Object]]:
+def _storage(owner: Owner, spec: Spec, settings: str) -> tuple[list[Object], list[Object]]:
     volumes: list[Object] = []
     mounts: list[Object] = []
     is_ours = runtime_of(spec).is_ours
@@ -175,8 +287,10 @@ def _storage(owner: Owner, spec: Spec) -> tuple[list[Object], list[Object]]:
         volumes += [{"name": "shm", "emptyDir": {"medium": "Memory"}}]
         mounts += [{"name": "shm", "mountPath": "/dev/shm"}]
     if not is_ours:
-        volumes += [{"name": _PLUGIN, "configMap": {"name": owner.child_name(_KNOBS)}}]
+        volumes += [{"name": _PLUGIN, "configMap": {"name": owner.child_name(settings)}}]
         mounts += [{"name": _PLUGIN, "mountPath": _PLUGIN_MOUNT, "readOnly": True}]
+    volumes += [each.model_dump(exclude_none=True) for each in spec.pod.volumes or ()]
+    mounts += [each.model_dump(exclude_none=True) for each in spec.pod.volume_mounts or ()]
     return volumes, mounts
 
 
@@ -194,7 +308,7 @@ def _engine_environment(spec: Spec) -> list[Object]:
     first, last = (
         [{"name": name, "value": value} for name, value in each.items()] for each in (defaults, fixed)
     )
-    return _by_name([*first, *given, *last])
+    return by_name([*first, *given, *last])
 
 
 def _environment(spec: Spec) -> list[Object]:
@@ -204,12 +318,7 @@ def _environment(spec: Spec) -> list[Object]:
     if token := spec.source.token_secret_ref:
         variables += [{"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.model_dump()}}]
     variables += [variable.model_dump(exclude_none=True) for variable in spec.pod.env or []]
-    return _by_name(variables)
-
-
-def _by_name(variables: list[Object]) -> list[Object]:
-    """The last one wins: the API server refuses to apply a name twice."""
-    return list({variable["name"]: variable for variable in variables}.values())
+    return by_name(variables)
 
 
 def _fetcher(spec: Spec, engine: Object) -> Object:
@@ -219,7 +328,7 @@ def _fetcher(spec: Spec, engine: Object) -> Object:
     container = {
         "image": engine["image"],
         "args": ["fetch", "--", spec.model, _folder(spec)],
-        "env": _by_name([*settings, *_environment(spec)]),
+        "env": by_name([*settings, *_environment(spec)]),
         "resources": engine["resources"],  # a quota wants them stated, and the pod holds them anyway
         "volumeMounts": engine["volumeMounts"],
     }

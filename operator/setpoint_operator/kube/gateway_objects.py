@@ -1,40 +1,58 @@
 """The gateway's objects. It watches engine Pods itself, so serving goes on while the operator is down."""
 
-from setpoint_gateway.config import PodSelector
+from collections.abc import Sequence
+
+from setpoint_gateway.config import GatewayConfig
 from setpoint_operator.kube.objects import (
-    ENGINE,
     GATEWAY,
     PORT,
     RBAC,
     Object,
     Owner,
+    by_name,
     deployment,
+    disruption_budget,
     evictable,
+    placement,
     probe,
 )
-from setpoint_operator.spec import Spec
-from setpoint_operator.spec.tenancy import TenantKeys
-from setpoint_operator.workloads import gateway_settings
+from setpoint_operator.spec.gateway import FrontSpec, GatewayPod
+from setpoint_operator.spec.placement import TopologySpread
+from setpoint_operator.spec.pod import PullSecret
 
-_CONFIG_FOLDER, _CONFIG_FILE = "/etc/setpoint", "gateway.json"
+CONFIG_FILE = "gateway.json"
+_CONFIG_FOLDER = "/etc/setpoint"
+_RESOURCES = {"requests": {"cpu": "100m", "memory": "192Mi"}}
+_OVER_NODES = TopologySpread.model_validate(
+    {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+)
 
 
-def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> list[Object]:
-    name = owner.child_name(GATEWAY)
-    engines = PodSelector(namespace=owner.namespace, labels=owner.labels(ENGINE), port=PORT)
-    config = gateway_settings(spec, keys, spec.gateway.replicas).model_copy(update={"pods": engines})
+def gateway_objects(
+    owner: Owner,
+    spec: FrontSpec,
+    config: GatewayConfig,
+    image: str,
+    pull_secrets: Sequence[PullSecret] | None = None,
+) -> list[Object]:
+    name, given = owner.child_name(GATEWAY), spec.pod or GatewayPod()
+    defaults = {"topology_spread_constraints": [_OVER_NODES], "image_pull_secrets": pull_secrets}
+    given = given.model_copy(
+        update={field: each for field, each in defaults.items() if getattr(given, field) is None}
+    )
     container = {
         "image": image,
-        "args": ["gateway", "--host=0.0.0.0", f"--port={PORT}", f"--config={_CONFIG_FOLDER}/{_CONFIG_FILE}"],
+        "args": ["gateway", "--host=0.0.0.0", f"--port={PORT}", f"--config={_CONFIG_FOLDER}/{CONFIG_FILE}"],
         "volumeMounts": [{"name": "config", "mountPath": _CONFIG_FOLDER, "readOnly": True}],
-        "resources": {"requests": {"cpu": "100m", "memory": "192Mi"}},
+        "env": by_name([each.model_dump(exclude_none=True) for each in given.env or ()]),
+        "resources": given.resources.model_dump(exclude_defaults=True) if given.resources else _RESOURCES,
         "startupProbe": probe("/health", period=1, failures=120),
         # Not /ready: with no engine, clients should get a 503 that is recorded, not a refused connection.
         "readinessProbe": probe("/health", period=2, failures=3),
         # The Service sends connections to a pod for a moment after it is told to stop.
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", "5"]}}},
     }
-    pod = spec.pod.model_dump(include={"image_pull_secrets"}, exclude_none=True) | {
+    pod = placement(owner, GATEWAY, given) | {
         "serviceAccountName": name,
         "volumes": [{"name": "config", "secret": {"secretName": name}}],
     }
@@ -49,18 +67,15 @@ def gateway_objects(owner: Owner, spec: Spec, keys: TenantKeys, image: str) -> l
             subjects=[{"kind": "ServiceAccount", "name": name, "namespace": owner.namespace}],
         ),
         # A Secret, because a weak key can be guessed from its digest.
-        owner.secret(GATEWAY, {_CONFIG_FILE: config.model_dump_json(exclude_defaults=True)}),
-        deployment(owner, GATEWAY, spec.gateway.replicas, container, pod, annotations=evictable([])),
+        owner.secret(GATEWAY, {CONFIG_FILE: config.model_dump_json(exclude_defaults=True)}),
+        deployment(
+            owner,
+            GATEWAY,
+            spec.replicas,
+            container,
+            pod,
+            labels=given.labels,
+            annotations=evictable([]) | (given.annotations or {}),
+        ),
+        *[disruption_budget(owner, GATEWAY)] * (spec.replicas > 1),
     ]
-
-
-def service(owner: Owner) -> Object:
-    spec = {
-        "selector": owner.labels(GATEWAY),
-        "ports": [{"name": "http", "port": PORT, "targetPort": "http"}],
-    }
-    return owner.child("Service", GATEWAY, name=owner.name, spec=spec)
-
-
-def service_url(owner: Owner) -> str:
-    return f"http://{owner.name}.{owner.namespace}.svc:{PORT}"

@@ -1,4 +1,4 @@
-"""One control loop for each LLMDeployment, and the check that we still hear of changes to them."""
+"""One control loop for each resource of a kind, and the check that we still hear of changes to them."""
 
 import asyncio
 import json
@@ -6,19 +6,19 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from pydantic import ValidationError
 
 from setpoint_operator.backend import StalledError
 from setpoint_operator.kube.api import Api, ApiError, is_out_of_reach, path_of
-from setpoint_operator.kube.backend import GoneError
+from setpoint_operator.kube.family import GoneError
 from setpoint_operator.kube.metrics import Deployment, Metrics
 from setpoint_operator.kube.objects import Object, Owner
-from setpoint_operator.manifest import ManifestError, parse_spec
-from setpoint_operator.reconcile import Reconciler
-from setpoint_operator.spec import API_VERSION, KIND, Spec
-from setpoint_operator.status import Status
+from setpoint_operator.manifest import ManifestError, parse_gateway_spec, parse_spec
+from setpoint_operator.spec import API_VERSION, GATEWAY_KIND, KIND, Spec
+from setpoint_operator.spec.section import Section
+from setpoint_operator.status import GatewayStatus, Status
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +26,38 @@ _AUDIT_SECONDS = 15
 _LONGEST_UNHEARD_SECONDS = 60
 
 
+class Kind(NamedTuple):
+    name: str
+    parse_spec: Callable[[object], Section]
+    status: type[Status | GatewayStatus]
+
+
+DEPLOYMENTS = Kind(KIND, parse_spec, Status)
+GATEWAYS = Kind(GATEWAY_KIND, parse_gateway_spec, GatewayStatus)
+
+
+class Reconciler(Protocol):
+    @property
+    def status(self) -> Status | GatewayStatus: ...
+
+    @property
+    def interval(self) -> float: ...
+
+    async def reconcile(self, spec: Any, generation: int) -> None: ...
+
+    async def stall(self, error: StalledError, generation: int) -> None: ...
+
+
 class Loop:
-    def __init__(self, owner: Owner, reconciler: Reconciler, metrics: Metrics) -> None:
+    def __init__(self, kind: Kind, owner: Owner, reconciler: Reconciler, metrics: Metrics) -> None:
+        self._kind = kind
         self.owner = owner
         self.reconciler = reconciler
         self.generation = 0
         self.heard = 0  # the last generation that the watch has reported
         self._metrics = metrics
         self._named = {"resource": f"{owner.namespace}/{owner.name}"}
-        self._spec: Spec | str = ""  # or what is wrong with it
+        self._spec: Section | str = ""  # or what is wrong with it
         self._edited = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
@@ -46,7 +69,7 @@ class Loop:
         if resource["metadata"]["generation"] > self.generation:
             self.generation = resource["metadata"]["generation"]
             try:
-                self._spec = parse_spec(dict(resource["spec"]))
+                self._spec = self._kind.parse_spec(dict(resource.get("spec", {})))
             except ManifestError as error:
                 self._spec = str(error)
             self._edited.set()
@@ -67,14 +90,15 @@ class Loop:
                         end - began,
                         extra=self._named,
                     )
-                due = end + interval if self.reconciler.status.ready_replicas else None  # else no guard
+                has_guard = self._kind is DEPLOYMENTS and self.reconciler.status.ready_replicas
+                due = end + interval if has_guard else None
                 with suppress(TimeoutError):
                     async with asyncio.timeout(max(interval - (end - began), interval / 10)):
                         await self._edited.wait()
 
     async def _pass(self) -> None:
         try:
-            if isinstance(self._spec, Spec):
+            if isinstance(self._spec, Section):
                 await self.reconciler.reconcile(self._spec, self.generation)
             else:
                 await self.reconciler.stall(StalledError("InvalidSpec", self._spec), self.generation)
@@ -90,10 +114,13 @@ class Loops:
         self,
         api: Api,
         namespaces: Sequence[str | None],
-        reconciler_for: Callable[[Owner, Status], Reconciler],
+        reconciler_for: Callable[[Owner, Any], Reconciler],
         metrics: Metrics,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        kind: Kind = DEPLOYMENTS,
     ) -> None:
+        self._kind = kind
         self._api = api
         self._namespaces = namespaces
         self._reconciler_for = reconciler_for
@@ -109,13 +136,17 @@ class Loops:
         """kopf's own liveness endpoint stays green when its watch has stopped."""
         long_ago = self._clock() - _LONGEST_UNHEARD_SECONDS
         is_deaf = any(since < long_ago for _, since in self._unheard.values())
-        return f"watching each {KIND} has stopped" if is_deaf else None
+        return f"watching each {self._kind.name} has stopped" if is_deaf else None
 
     def count(self) -> int:
         return len(self._loops)
 
     def deployments(self) -> list[Deployment]:
-        return [Deployment(loop.owner, loop.reconciler.status, loop.price) for loop in self._loops.values()]
+        return [
+            Deployment(loop.owner, status, loop.price)
+            for loop in self._loops.values()
+            if isinstance(status := loop.reconciler.status, Status)
+        ]
 
     async def on_event(self, event: Mapping[str, Any], **_: Any) -> None:
         metadata = event["object"]["metadata"]
@@ -134,7 +165,9 @@ class Loops:
                 hint = (
                     "; is the CRD installed?" if isinstance(error, ApiError) and error.status == 404 else ""
                 )
-                logger.warning("Listing each %s failed, and will be retried: %r%s", KIND, error, hint)
+                logger.warning(
+                    "Listing each %s failed, and will be retried: %r%s", self._kind.name, error, hint
+                )
                 await asyncio.sleep(2)
             else:
                 return
@@ -145,7 +178,7 @@ class Loops:
             try:
                 await self.audit()
             except Exception as error:  # the API server is away, which a restart wouldn't mend
-                logger.warning("Listing each %s failed, and will be retried: %r", KIND, error)
+                logger.warning("Listing each %s failed, and will be retried: %r", self._kind.name, error)
                 self._unheard.clear()
 
     async def audit(self) -> None:
@@ -161,7 +194,7 @@ class Loops:
         for uid, metadata in listed.items():
             loop = self._loops.get(uid)
             if not loop or loop.generation < metadata["generation"]:
-                path = path_of(API_VERSION, KIND, metadata["namespace"], metadata["name"])
+                path = path_of(API_VERSION, self._kind.name, metadata["namespace"], metadata["name"])
                 resource = await self._api.get(path)
                 loop = self._follow(resource) if resource else None
             if loop and loop.heard < metadata["generation"]:
@@ -179,7 +212,7 @@ class Loops:
 
     async def _list(self, namespace: str | None) -> dict[str, Object] | None:
         """Each resource's metadata, by uid. None for a namespace that is out of reach."""
-        pages = self._api.pages(path_of(API_VERSION, KIND, namespace), metadata_only=True)
+        pages = self._api.pages(path_of(API_VERSION, self._kind.name, namespace), metadata_only=True)
         try:
             return {
                 each["metadata"]["uid"]: each["metadata"]
@@ -195,9 +228,9 @@ class Loops:
     def _follow(self, resource: Mapping[str, Any]) -> Loop:
         metadata = resource["metadata"]
         if metadata["uid"] not in self._loops:
-            owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"])
-            reconciler = self._reconciler_for(owner, _saved_status(resource))
-            self._loops[owner.uid] = Loop(owner, reconciler, self._metrics)
+            owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"], kind=self._kind.name)
+            reconciler = self._reconciler_for(owner, _saved_status(self._kind, resource))
+            self._loops[owner.uid] = Loop(self._kind, owner, reconciler, self._metrics)
         loop = self._loops[metadata["uid"]]
         loop.follow(resource)
         return loop
@@ -207,9 +240,9 @@ class Loops:
             loop.task.cancel()
 
 
-def _saved_status(resource: Mapping[str, Any]) -> Status:
+def _saved_status(kind: Kind, resource: Mapping[str, Any]) -> Status | GatewayStatus:
     try:
-        return Status.model_validate(resource.get("status", {}))
+        return kind.status.model_validate(resource.get("status", {}))
     except ValidationError as error:
         logger.warning(
             "%s: its status can't be read, so tuning starts over: %s. It was: %s",
@@ -217,4 +250,4 @@ def _saved_status(resource: Mapping[str, Any]) -> Status:
             error,
             json.dumps(resource["status"]),
         )
-        return Status()
+        return kind.status()

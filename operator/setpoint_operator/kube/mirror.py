@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from setpoint_operator.kube.api import WATCH_SECONDS, Api, ApiError, is_out_of_reach, path_of
 from setpoint_operator.kube.drift import with_edits_only
-from setpoint_operator.kube.objects import DEPLOYMENT_LABEL, KINDS, Object, Owner
+from setpoint_operator.kube.objects import DEPLOYMENT_LABEL, KINDS, OPTIONAL_KINDS, Object, Owner
 
 logger = logging.getLogger(__name__)
 
 _LONGEST_SILENCE_SECONDS = 3 * WATCH_SECONDS
+_ABSENT_KIND_SECONDS = 30
 _Key = tuple[str, str, str]  # kind, namespace, name
 
 
@@ -36,7 +37,16 @@ class Mirror:
 
     def family(self, owner: Owner) -> Mapping[tuple[str, str], Object]:
         """What carries this deployment's label, by kind and name."""
-        return self._families.get((owner.namespace, owner.name), {})
+        return self._families.get((owner.namespace, owner.label), {})
+
+    def each_familys(self, namespace: str, kind: str, component: str) -> Iterator[Object]:
+        """That child of every deployment in the namespace that has one."""
+        for (where, name), family in self._families.items():
+            if where == namespace and (child := family.get((kind, f"{name}-{component}"))):
+                yield child
+
+    def forget(self, kind: str, obj: Object) -> None:
+        self._forget(_key(kind, obj))
 
     def note(self, kind: str, obj: Object) -> None:
         """Also for what we have just written, which the watch may report later than we look."""
@@ -72,6 +82,11 @@ class Mirror:
                     self._heard[kind, namespace] = self._clock()
                     version, complaint = await self._watch(path, kind, version), None
             except Exception as error:  # whatever broke it, a fresh list mends it
+                if kind in OPTIONAL_KINDS and isinstance(error, ApiError) and error.status in (403, 404):
+                    self._heard[kind, namespace] = self._clock()
+                    self._tried[kind, namespace].set()
+                    await asyncio.sleep(_ABSENT_KIND_SECONDS)
+                    continue
                 if not (isinstance(error, ApiError) and error.status == 410) and repr(error) != complaint:
                     logger.warning("Watching %s failed, and will be retried: %r", path, error)
                 complaint = repr(error)

@@ -9,11 +9,13 @@ from typing import Any
 
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 from setpoint_operator.spec import API_VERSION, GROUP, KIND
+from setpoint_operator.spec.pod import PLACEMENT_FIELDS, AnyPod
 
 Object = dict[str, Any]
 
 PORT = 8000
 ENGINE, GATEWAY, ADMIN = "engine", "gateway", "admin"
+CANARY, CHECK, KNOBS, ROUTE = "canary", "check", "knobs", "route"
 DEPLOYMENT_LABEL, COMPONENT_LABEL = f"{GROUP}/deployment", "app.kubernetes.io/component"
 TEMPLATE_ANNOTATION, TOKEN_ISSUE_ANNOTATION = f"{GROUP}/template", f"{GROUP}/token-issue"
 TOKEN_KEY = "token"
@@ -25,8 +27,10 @@ KINDS = {
     **dict.fromkeys(("Role", "RoleBinding"), f"{RBAC}/v1"),
     "Deployment": "apps/v1",
     "PodDisruptionBudget": "policy/v1",
-    "NetworkPolicy": "networking.k8s.io/v1",
+    **dict.fromkeys(("NetworkPolicy", "Ingress"), "networking.k8s.io/v1"),
+    "HTTPRoute": "gateway.networking.k8s.io/v1",
 }
+OPTIONAL_KINDS = ("Ingress", "HTTPRoute")  # a cluster may lack them, or not let us have them
 _DRAIN_SECONDS = 300
 
 
@@ -37,16 +41,27 @@ class Owner:
     uid: str
     # Set once the admin Secret has been lost and made anew. Pods hold the old token, so this rolls them.
     token_issue: str | None = None
+    kind: str = KIND
+
+    @property
+    def label(self) -> str:
+        """No name has a dot, so an LLMGateway's children are never taken for a deployment's."""
+        return self.name if self.kind == KIND else f"{GATEWAY}.{self.name}"
 
     def child_name(self, component: str) -> str:
-        return f"{self.name}-{component}"
+        """An LLMGateway may have the name of a deployment that joins it, and so take over its URL."""
+        return (
+            f"{self.name}-{component}"
+            if self.kind == KIND or component == GATEWAY
+            else f"{self.name}-{GATEWAY}-{component}"
+        )
 
     def labels(self, component: str) -> dict[str, str]:
         """Never the owner's own labels: GitOps tools would take the children for theirs, and prune them."""
-        return {DEPLOYMENT_LABEL: self.name, COMPONENT_LABEL: component}
+        return {DEPLOYMENT_LABEL: self.label, COMPONENT_LABEL: component}
 
     def reference(self) -> Object:
-        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+        return {"apiVersion": API_VERSION, "kind": self.kind, "name": self.name, "uid": self.uid}
 
     def child(self, kind: str, component: str, *, name: str | None = None, **body: object) -> Object:
         metadata = {
@@ -60,6 +75,25 @@ class Owner:
     def secret(self, component: str, entries: Mapping[str, str]) -> Object:
         data = {key: b64encode(text.encode()).decode() for key, text in entries.items()}
         return self.child("Secret", component, data=data)
+
+
+class Expanded(str):
+    """An argument of ours, in which the kubelet is to expand $(NAME)."""
+
+
+def placement(owner: Owner, component: str, pod: AnyPod) -> Object:
+    """The fields that go to a Pod as they are, but that a spread with no selector is among its own kind."""
+    fields = {
+        name: value for name, value in pod.model_dump(exclude_none=True).items() if name in PLACEMENT_FIELDS
+    }
+    for spread in fields.get("topologySpreadConstraints", ()):
+        spread.setdefault("labelSelector", {"matchLabels": owner.labels(component)})
+    return fields
+
+
+def by_name(variables: list[Object]) -> list[Object]:
+    """The last one wins: the API server refuses to apply a name twice."""
+    return list({variable["name"]: variable for variable in variables}.values())
 
 
 def digest_of(content: object) -> str:
@@ -86,7 +120,9 @@ def hardened(name: str, container: Object) -> Object:
         "name": name,
         "command": container.get("command", ["setpoint"]),
         # The kubelet would expand $(NAME) in a user's text.
-        "args": [argument.replace("$", "$$") for argument in container["args"]],
+        "args": [
+            str(each) if isinstance(each, Expanded) else each.replace("$", "$$") for each in container["args"]
+        ],
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, *container.get("volumeMounts", [])],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {

@@ -1,4 +1,4 @@
-"""The kopf operator. It waits for the Lease, then runs one control loop for each LLMDeployment.
+"""The kopf operator. It waits for the Lease, then runs one control loop for each resource.
 
 Only `on.event` is used. kopf's timers and daemons add a finalizer, which would make deleting a
 resource hang while the operator is down.
@@ -22,22 +22,26 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from setpoint_operator.kube.api import Api, connect
-from setpoint_operator.kube.backend import Cluster, KubeBackend
+from setpoint_operator.kube.backend import KubeBackend
 from setpoint_operator.kube.children import Installation
+from setpoint_operator.kube.family import Cluster
+from setpoint_operator.kube.gateway_backend import KubeGatewayBackend
 from setpoint_operator.kube.lease import Lease
-from setpoint_operator.kube.loops import Loops
+from setpoint_operator.kube.loops import GATEWAYS, Loops
 from setpoint_operator.kube.metrics import Metrics
 from setpoint_operator.kube.mirror import Mirror
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.reconcile import Reconciler
-from setpoint_operator.spec import GROUP, PLURAL, VERSION
-from setpoint_operator.status import Status
+from setpoint_operator.shared_gateway import GatewayReconciler
+from setpoint_operator.spec import GATEWAY_PLURAL, GROUP, PLURAL, VERSION
+from setpoint_operator.status import GatewayStatus, Status
 from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.pool import SearchPool
 
 logger = logging.getLogger(__name__)
 
 _MEASUREMENT_SECONDS = 15  # each one is a write to etcd
+_DEFINITION_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class Operator:
         self._session = session
         self._settings = settings
         self._metrics = Metrics()
-        self._watching: tuple[Mirror, Loops] | None = None
+        self._watching: tuple[Mirror, Loops, Loops] | None = None
 
     async def run(self) -> None:
         settings = self._settings
@@ -88,19 +92,27 @@ class Operator:
                 slow_lane=slow_lane,
             )
 
+        def gateway_reconciler_for(owner: Owner, status: GatewayStatus) -> GatewayReconciler:
+            return GatewayReconciler(KubeGatewayBackend(cluster, owner, status), status)
+
         loops: Loops = Loops(self._api, namespaces, reconciler_for, self._metrics)
-        self._watching = cluster.mirror, loops
+        gateways = Loops(self._api, namespaces, gateway_reconciler_for, self._metrics, kind=GATEWAYS)
+        self._watching = cluster.mirror, loops, gateways
         self._metrics.lead(loops.deployments)
 
         async def control() -> None:
             await cluster.mirror.filled()
             await loops.wait_for_definition()
-            await _until_one_ends(self._watch_resources(loops), loops.keep_auditing())
+            with suppress(TimeoutError):  # where CRDs are applied by hand, this one may be missing
+                await asyncio.wait_for(gateways.wait_for_definition(), _DEFINITION_SECONDS)
+            await _until_one_ends(
+                self._watch_resources(loops, gateways), loops.keep_auditing(), gateways.keep_auditing()
+            )
 
         with closing(pool):
             await _until_one_ends(control(), cluster.mirror.follow())
 
-    async def _watch_resources(self, loops: Loops) -> None:
+    async def _watch_resources(self, loops: Loops, gateways: Loops) -> None:
         namespaces = list(self._settings.namespaces)
         settings, registry = kopf.OperatorSettings(), kopf.OperatorRegistry()
         settings.posting.enabled = False
@@ -110,18 +122,21 @@ class Operator:
         settings.networking.error_backoffs = repeat(2)  # however long the API server is away
         kopf.on.login(registry=registry)(kopf.login_via_client)
         kopf.on.event(GROUP, VERSION, PLURAL, registry=registry)(loops.on_event)
-        logger.info("Watching LLMDeployments in %s", ", ".join(namespaces) or "all namespaces")
+        kopf.on.event(GROUP, VERSION, GATEWAY_PLURAL, registry=registry)(gateways.on_event)
+        logger.info(
+            "Watching LLMDeployments and LLMGateways in %s", ", ".join(namespaces) or "all namespaces"
+        )
         tasks = await kopf.spawn_tasks(
             registry=registry,
             settings=settings,
-            standalone=True,  # or a stranger's peering object named `default` would pause us
+            standalone=True,  # or another's peering object named `default` would pause us
             clusterwide=not namespaces,
             namespaces=namespaces,
         )
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)  # kopf ends one on a signal
         finally:
-            await loops.close()  # before the Lease is let go
+            await asyncio.gather(loops.close(), gateways.close())  # before the Lease is let go
             await _cancel(tasks)
 
     @asynccontextmanager

@@ -1,6 +1,7 @@
 """One supervised process: started, probed, and started again when it dies or hangs."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ Command = Callable[[Sequence[str]], Sequence[str]]  # given the flags that say w
 _FAILED_PROBES_UNTIL_KILL = 5
 _FROZEN_SECONDS = 60  # of loading with no processor time used; even a download uses some
 _LONGEST_BACKOFF_SECONDS = 30
+_MOST_LOG_BYTES = 32 << 20
 
 
 class Child:
@@ -45,7 +47,7 @@ class Child:
         self._refusal_codes = refusal_codes
         self._process: subprocess.Popen[bytes] | None = None
         self._last_port = self._log_start = 0
-        self._has_answered = False
+        self._has_answered = self._is_draining = False
         self._failed_probes = 0
         self._crashes = 0
         self._next_start = self._started_at = 0.0
@@ -65,6 +67,8 @@ class Child:
             self.close()
         if self._process is None and not self.has_succeeded and time.monotonic() >= self._next_start:
             self._start(environment)
+        with suppress(OSError):
+            self._rotate_log()
 
     async def probe(self, session: aiohttp.ClientSession, path: str = "/health", token: str = "") -> None:
         headers, timeout = (
@@ -86,7 +90,8 @@ class Child:
 
     def drain(self) -> None:
         """Asks it to finish its open requests and exit."""
-        if self._process:
+        if self._process and not self._is_draining:  # a second signal would tell it not to wait
+            self._is_draining = True
             self._process.terminate()
 
     def close(self) -> None:
@@ -94,6 +99,13 @@ class Child:
             with self._process, suppress(ProcessLookupError):  # closes its pipe, and reaps it
                 os.killpg(self._process.pid, signal.SIGKILL)  # its own workers too
         self._process, self.ready = None, False
+
+    def _rotate_log(self) -> None:
+        """A gateway writes a line for each request. It appends, so the file can be emptied under it."""
+        if self._log.stat().st_size > _MOST_LOG_BYTES:
+            shutil.copyfile(self._log, f"{self._log}.1")
+            os.truncate(self._log, 0)
+            self._log_start = 0
 
     def _is_stuck_loading(self, pid: int) -> bool:
         now, used = time.monotonic(), 0.0

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from setpoint_operator.backend import StalledError
 from setpoint_operator.spec import Spec
+from setpoint_operator.spec.pod import AnyPod
 from setpoint_operator.spec.source import S3Spec
 from setpoint_operator.spec.tenancy import SecretKeyRef
 
@@ -13,7 +14,12 @@ Secrets = Mapping[str, Mapping[str, bytes]]
 def engine_environment(spec: Spec, secrets: Secrets) -> dict[str, str]:
     token = spec.source.token_secret_ref
     variables = {"HF_TOKEN": _entry(token, secrets).strip()} if token else {}
-    for variable in spec.pod.env or []:
+    return variables | variables_of(spec.pod, secrets)
+
+
+def variables_of(pod: AnyPod, secrets: Secrets) -> dict[str, str]:
+    variables = {}
+    for variable in pod.env or []:
         if not variable.value_from:
             variables[variable.name] = variable.value or ""
         elif reference := variable.value_from.secret_key_ref:

@@ -1,143 +1,119 @@
-"""`setpoint up`: runs the control loop on one manifest until a signal, following edits to the file."""
+"""`setpoint up`: runs a control loop for each resource in a file until a signal, following edits to it."""
 
 import asyncio
 import signal
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
 from pathlib import Path
 
 import aiohttp
 
-from setpoint_operator.local.backend import LocalBackend
-from setpoint_operator.local.store import Saved, Store
-from setpoint_operator.manifest import Manifest, ManifestError, read_manifest
-from setpoint_operator.reconcile import Reconciler
-from setpoint_operator.status import Status
-from setpoint_tuner.advisor import Advisor
+from setpoint_operator.local.narration import Narrator
+from setpoint_operator.local.runs import DeploymentRun, GatewayRun, Site
+from setpoint_operator.local.store import StateError, Store
+from setpoint_operator.manifest import Bundle, ManifestError, read_local_bundle
 from setpoint_tuner.pool import SearchPool
-from setpoint_tuner.state import Phase
 
-_STARTING_PASS_SECONDS = 0.5
+_FILE_SECONDS = 0.5
 _DRAIN_SECONDS = 10
 
 
-class StartError(Exception):
-    pass
-
-
 class Up:
-    def __init__(self, path: Path, manifest: Manifest, say: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, bundle: Bundle, say: Callable[[str], None]) -> None:
         self._path = path
-        self._manifest = manifest
-        self._say = say
+        self._bundle = bundle
+        self._first_names = {each.name for each in bundle.deployments} | {
+            each.name for each in bundle.gateways
+        }
+        self._narrator = Narrator(say)
         self._stop = asyncio.Event()
-        self._said: dict[str, str | None] = {}
-        self._has_served = False
+        self._content = b""
+        self._deployments: dict[str, DeploymentRun] = {}
+        self._gateway: GatewayRun | None = None
+        self._tasks: dict[DeploymentRun | GatewayRun, asyncio.Task[None]] = {}
 
     async def run(self, store: Store, host: str, port: int) -> None:
         for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal_number != signal.SIGHUP or signal.getsignal(signal_number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(signal_number, self._stop.set)
-        name = self._manifest.name
-        with store.claim(name):
-            # Marked as stopped, in case the last run was killed before it could do that.
-            saved = (store.load_or_set_aside(name) or Saved(name, 0, {}, Status())).stopped()
-            self._say(f"Starting {self._manifest.spec.model}. State and logs are in {store.folder / name}.")
-            self._say("A model that isn't cached is downloaded first, which the engine's log shows.")
-            async with aiohttp.ClientSession() as session:
-                backend = LocalBackend(store, saved, session, host, port, self._say)
-                pool = SearchPool()
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            with closing(SearchPool()) as searches:
+                site = Site(self._path, store, session, searches, host, port, asyncio.Event())
                 try:
-                    await self._loop(
-                        backend, Reconciler(backend, session, saved.status, advisor=Advisor(pool))
-                    )
+                    while not self._stop.is_set():
+                        self._reap()
+                        self._follow_file()
+                        self._match_runs(site)
+                        await self._pause(_FILE_SECONDS)
                 finally:
-                    pool.close()
-                    await self._shut_down(backend)
-                    with suppress(OSError):  # `setpoint status` can tell from the lock that we have stopped
-                        store.save(backend.saved.stopped())
+                    await self._shut_down(site)
 
-    async def _loop(self, backend: LocalBackend, reconciler: Reconciler) -> None:
-        while not self._stop.is_set():
-            self._follow_file()
-            backend.secrets = self._manifest.secrets
-            fields = self._manifest.spec.model_dump(mode="json", exclude_unset=True)
-            if fields != backend.saved.spec:
-                backend.saved = replace(backend.saved, spec=fields, generation=backend.saved.generation + 1)
-            try:
-                await reconciler.reconcile(self._manifest.spec, backend.saved.generation)
-                self._say_once("disk", None)
-            except OSError as error:
-                self._say_once("disk", f"Tuning is paused, because state can't be saved: {error}")
-            self._narrate(reconciler.status)
-            # Once it has served, a bad edit leaves it running. Before that, there is nothing to keep.
-            if not self._has_served and (problem := _why_it_cannot_start(backend, reconciler.status)):
-                raise StartError(problem)
-            await self._pause(reconciler.interval if self._has_served else _STARTING_PASS_SECONDS)
+    def _reap(self) -> None:
+        """Raises the error of one that failed, unless it came by an edit and its folder is in use."""
+        for run in [run for run, task in self._tasks.items() if task.done()]:
+            self._deployments = {name: each for name, each in self._deployments.items() if each is not run}
+            self._gateway = None if self._gateway is run else self._gateway
+            error = self._tasks.pop(run).exception()
+            if isinstance(error, StateError) and run.manifest.name not in self._first_names:
+                self._narrator.say_once("state", str(error))
+            elif error:
+                raise error
 
     def _follow_file(self) -> None:
-        if not self._path.is_file():  # a pipe, or an editor in the middle of saving
+        content = self._content
+        with suppress(OSError):  # an editor in the middle of saving
+            content = self._path.read_bytes() if self._path.is_file() else content  # not a pipe
+        if content == self._content:
             return
+        self._content = content
         try:
-            manifest = read_manifest(self._path)
-            if manifest.name != self._manifest.name:
+            bundle = read_local_bundle(self._path)
+            is_lone = not (bundle.gateways or self._bundle.gateways)
+            if is_lone and bundle.deployments[0].name != self._bundle.deployments[0].name:
                 raise ManifestError(f"{self._path}: metadata.name can't change while it runs")
         except ManifestError as error:
-            self._say_once("file", f"Keeping the last good manifest. {error}")
+            self._narrator.say_once("file", f"Keeping the last good manifest. {error}")
         else:
-            self._manifest = manifest
-            self._say_once("file", None)
+            self._bundle = bundle
+            self._narrator.say_once("file", None)
 
-    def _narrate(self, status: Status) -> None:
-        ready, slo = status.condition("Ready"), status.condition("SLOMet")
-        if ready:
-            self._say_once("suspend", ready.message if ready.reason == "Suspended" else None)
-        if not (ready and slo and status.tuning):
-            return
-        tenants = status.condition("TenantsReady")
-        self._say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
-        if scaling := status.autoscaling:
-            self._say_once("scaling", f"Engines wanted: {scaling.replicas}. {scaling.reason}")
-        stalled = status.condition("Stalled")
-        self._has_served |= ready.status == "True"
-        if ready.status == "True":
-            self._say_once("ready", f"Ready at {status.url}/v1")
-        elif self._has_served or (stalled and stalled.status == "True"):
-            self._say_once("ready", f"Not ready: {ready.message}")
-        self._say_once("knobs", f"Knobs: {status.tuning.knobs}" if self._has_served else None)
-        if slo.status != "Unknown" and self._said.get("slo") != slo.status:
-            self._said["slo"] = slo.status
-            self._say(f"SLO {slo.reason.lower()}. {slo.message}")
-        if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
-            self._say_once("tuning", status.tuning.message)
-        patch = status.tuning.patch if status.tuning.recommendation else None
-        self._say_once("patch", patch and f"To apply that, merge this into {self._path}:\n{patch.rstrip()}")
+    def _match_runs(self, site: Site) -> None:
+        gateway = next(iter(self._bundle.gateways), None)
+        if self._gateway and (not gateway or gateway.name != self._gateway.manifest.name):
+            self._gateway.stop()
+            self._gateway = None
+        if gateway and not self._gateway:
+            if any(isinstance(run, GatewayRun) and run.manifest.name == gateway.name for run in self._tasks):
+                return  # its namesake still drains, and holds the folder
+            self._gateway = GatewayRun(site, gateway, self._sayer(gateway.name))
+            self._tasks[self._gateway] = asyncio.create_task(self._gateway.run())
+        if gateway and self._gateway:
+            self._gateway.manifest = gateway
 
-    def _say_once(self, topic: str, line: str | None) -> None:
-        if line and self._said.get(topic) != line:
-            self._say(line)
-        self._said[topic] = line
+        wanted = {manifest.name: manifest for manifest in self._bundle.deployments}
+        for name in self._deployments.keys() - wanted.keys():
+            self._deployments[name].stop()
+        for name, manifest in wanted.items():
+            if name not in self._deployments:
+                run = self._deployments[name] = DeploymentRun(site, manifest, self._sayer(name))
+                self._tasks[run] = asyncio.create_task(run.run())
+            self._deployments[name].follow(manifest, self._gateway.backend if self._gateway else None)
+
+    def _sayer(self, name: str) -> Callable[[str], None]:
+        return lambda line: self._narrator.say(f"{name}: {line}" if self._bundle.gateways else line)
 
     async def _pause(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stop.wait(), seconds)
 
-    async def _shut_down(self, backend: LocalBackend) -> None:
+    async def _shut_down(self, site: Site) -> None:
         """Open requests get a few seconds to finish. A second signal doesn't wait."""
         self._stop.clear()
-        for child in backend.children:
-            child.drain()
+        for run in self._tasks:
+            run.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_DRAIN_SECONDS):
-                while any(child.is_alive for child in backend.children) and not self._stop.is_set():
+                while not (self._stop.is_set() or all(task.done() for task in self._tasks.values())):
                     await self._pause(0.05)
-        for child in backend.children:
-            child.close()
-
-
-def _why_it_cannot_start(backend: LocalBackend, status: Status) -> str | None:
-    if failed := next((child for child in backend.children if child.refused_settings), None):
-        return failed.problem
-    stalled = status.condition("Stalled")
-    return stalled.message if stalled and stalled.status == "True" and not status.replicas else None
+        site.out_of_time.set()
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)

@@ -17,7 +17,7 @@ _MOST_THREADS = 1024
 
 
 class Bundled:
-    program = "setpoint"
+    program = check_program = "setpoint"
     is_ours = True
     refusal_codes: tuple[int, ...] = (2,)
 
@@ -45,6 +45,17 @@ class Bundled:
             "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
         }
         return self.by_hand(folder or spec.model, [*listening, *as_flags(flags)])
+
+    def local_check_program(self) -> list[str]:
+        return SETPOINT
+
+    def check_arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
+        flags = {
+            "revision": spec.source.revision,
+            "max-model-len": spec.engine.max_model_len,
+            "tensor-parallel-size": spec.engine.tensor_parallel_size,
+        }
+        return ["check", *listening, *as_flags(flags), "--", folder or spec.model]
 
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         return ["serve", *flags, "--", model]  # after `--`, a model's name can't be taken for a flag

@@ -31,6 +31,7 @@ class Environment:
 
 class EngineRuntime(Protocol):
     program: str  # in its image
+    check_program: str
     is_ours: bool  # otherwise it needs the plugin, and its image has no `setpoint`
     refusal_codes: tuple[int, ...]  # exits, before it has served, that starting again won't mend
 
@@ -41,6 +42,11 @@ class EngineRuntime(Protocol):
 
     def arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
         """Only what needs a new process. `folder` is where a model from a claim or from S3 is."""
+
+    def local_check_program(self) -> list[str]: ...
+
+    def check_arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
+        """For a process that needs no GPU, and exits with the cause if the model can't be served."""
 
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         """The arguments for an engine that has the user's own flags in place of a spec."""

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
@@ -23,12 +25,14 @@ _OWN_FLAGS = (
     "--api-server-count=1",
     "--enable-prompt-tokens-details",  # so that usage has the cached tokens
 )
+_FOR_ADAPTERS = ("--enable-lora", "--max-loras=8")  # before extraArgs, which may say otherwise
 _ON_AN_H100, _ON_OTHER_GPUS, _ON_A_CPU = Capacity(1024, 8192), Capacity(256, 2048), Capacity(128, 2048)
 _LOCAL_CPU_CACHE_GIB = 4  # by default, vLLM on a CPU takes nearly all of the machine's memory
 
 
 class Vllm:
     program = "vllm"
+    check_program = "python3"
     is_ours = False
     refusal_codes: tuple[int, ...] = (1, 2)
 
@@ -63,7 +67,24 @@ class Vllm:
             "served-model-name": spec.served_name if folder else spec.served_model_name,
             "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
         }
-        return self.by_hand(folder or spec.model, [*(engine.extra_args or ()), *listening, *as_flags(flags)])
+        extra = [*(() if spec.adapters is None else _FOR_ADAPTERS), *(engine.extra_args or ())]
+        return self.by_hand(folder or spec.model, [*extra, *listening, *as_flags(flags)])
+
+    def local_check_program(self) -> list[str]:
+        """Its own environment's Python. With ours, the check does what it can without vLLM."""
+        python = Path(self.local_program()[0]).resolve().with_name(self.check_program)
+        return [str(python) if python.is_file() else sys.executable]
+
+    def check_arguments(self, spec: Spec, folder: str | None, listening: Sequence[str]) -> list[str]:
+        flags = [*listening, *as_flags({"revision": spec.source.revision})]
+        return [
+            "-m",
+            "setpoint_vllm.check",
+            *flags,
+            folder or spec.model,
+            "--",
+            *(spec.engine.extra_args or ()),
+        ]
 
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         return ["serve", model, *flags, *_OWN_FLAGS]

@@ -12,6 +12,7 @@ from setpoint_operator.spec.deployment import (
     Spec,
     TuningSpec,
 )
+from setpoint_operator.spec.gateway import SharedGatewaySpec
 from setpoint_operator.spec.names import (
     API_VERSION,
     GATEWAY_KIND,
@@ -41,6 +42,7 @@ __all__ = [
     "CountRange",
     "EngineSpec",
     "ShareRange",
+    "SharedGatewaySpec",
     "SloSpec",
     "Spec",
     "TuningSpec",

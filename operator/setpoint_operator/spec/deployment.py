@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 
 from setpoint_engine.core.config import Admission, Preemption, Runtime
 from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_operator.spec.adapters import Adapters
 from setpoint_operator.spec.extra_args import ExtraArgs
+from setpoint_operator.spec.gateway import GatewaySpec
 from setpoint_operator.spec.pod import GPU, PodSpec, Resources, RolloutSpec
 from setpoint_operator.spec.section import Count, Section, Share
 from setpoint_operator.spec.source import Model, SourceSpec, Word
-from setpoint_operator.spec.tenancy import AutoscalingSpec, GatewaySpec, Tenants
+from setpoint_operator.spec.tenancy import AutoscalingSpec, Tenants
 from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
@@ -31,6 +33,12 @@ NOT_FOR_VLLM: dict[str, tuple[tuple[str, ...], str]] = {
     "tuning.bounds.gpuMemoryUtilization.min": ((), "the memory share is set at start, and isn't tuned"),
     "tuning.bounds.gpuMemoryUtilization.max": ((), "the memory share is set at start, and isn't tuned"),
 }
+OF_THE_SHARED_GATEWAY = ("pod", "service", "ingress", "httpRoute")
+NOT_WHEN_JOINED = (
+    "with gateway.ref, set tenants and the gateway's replicas, pod, service, ingress and httpRoute"
+    " on that LLMGateway"
+)
+ADAPTER_NAMED_AS_MODEL = "an adapter must not have the model's own name"
 INT8_ON_A_GPU = "engine.quantization is for CPUs; remove it, or ask for no GPU"
 NOT_ON_THE_HUB = "source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id"
 NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
@@ -151,6 +159,8 @@ class Spec(Section):
     """The model's name in requests. By default, spec.model."""
     source: SourceSpec = SourceSpec()
     """How the model is downloaded, and where it is kept."""
+    adapters: Adapters | None = None
+    """LoRA adapters, added and removed with no restart. vLLM must have started with the field, even as []."""
     replicas: int = Field(1, ge=0, le=1024, strict=True)
     """How many engines to run. With autoscaling, how many to start with."""
     slo: SloSpec = SloSpec()
@@ -164,7 +174,7 @@ class Spec(Section):
     tenants: Tenants = Field([])
     """Who may send requests, and how much. With none, no key is needed."""
     gateway: GatewaySpec = GatewaySpec()
-    """The gateway in front of the engines."""
+    """The gateway in front of the engines: its own, or an LLMGateway that it joins."""
     resources: Resources = Resources()
     """For each engine."""
     price_per_hour: float | None = Field(None, ge=0, le=1_000_000, strict=True)
@@ -172,7 +182,7 @@ class Spec(Section):
     pod: PodSpec = PodSpec()
     """The engine pods' image, environment and placement. Locally, only env applies."""
     rollout: RolloutSpec = RolloutSpec()
-    """How engine pods are replaced on a cluster."""
+    """How a change that needs new engines is checked, tried and rolled out."""
     suspend: bool = Field(False, strict=True)
     """Pauses the operator for this resource. What runs goes on serving, and nothing is changed or tuned."""
 
@@ -186,6 +196,19 @@ class Spec(Section):
         if not self.autoscaling:
             return self.replicas
         return min(max(1, self.replicas, self.autoscaling.min_replicas), self.autoscaling.max_replicas)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return "://" not in self.model and not self.model.startswith("/")
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether there may be keys and quotas, which no client must be able to go round."""
+        return bool(self.tenants or self.gateway.ref)
+
+    def at_commit(self, commit: str | None) -> Self:
+        source = self.source.model_copy(update={"revision": commit or self.source.revision})
+        return self.model_copy(update={"source": source})
 
     def with_replicas(self, replicas: int) -> Self:
         return self.model_copy(update={"replicas": replicas})
@@ -206,13 +229,21 @@ class Spec(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_routing(self) -> Self:
+        own = self.gateway.model_dump(exclude_defaults=True).keys() & {"replicas", *OF_THE_SHARED_GATEWAY}
+        if self.gateway.ref and (self.tenants or own):
+            raise ValueError(NOT_WHEN_JOINED)
+        if any(adapter.name == self.served_name for adapter in self.adapters or ()):
+            raise ValueError(ADAPTER_NAMED_AS_MODEL)
+        return self
+
+    @model_validator(mode="after")
     def _check_model_and_hardware(self) -> Self:
         if 0 < self.resources.gpus < self.engine.tensor_parallel_size:
             raise ValueError(TOO_FEW_GPUS)
         if self.resources.gpus and self.engine.quantization:
             raise ValueError(INT8_ON_A_GPU)
-        is_on_hub = "://" not in self.model and not self.model.startswith("/")
-        if (self.source.revision or self.source.token_secret_ref) and not is_on_hub:
+        if (self.source.revision or self.source.token_secret_ref) and not self.is_on_hub:
             raise ValueError(NOT_ON_THE_HUB)
         if self.source.s3 and not self.model.startswith("s3://"):
             raise ValueError(NOT_IN_S3)

@@ -6,23 +6,23 @@ from typing import Any
 
 from pydantic_core import ErrorDetails
 
-from setpoint_operator.spec.deployment import Spec
+from setpoint_operator.spec.section import Section
 
 
-def explain(problem: ErrorDetails) -> str:
+def explain(problem: ErrorDetails, spec: type[Section]) -> str:
     path = problem["loc"]
     where = _dotted(path)
     if problem["type"] in ("extra_forbidden", "invalid_key"):
-        return unknown_field([_dotted(path[:-1])], path[-1], list(_fields_at(path[:-1])))
+        return unknown_field([_dotted(path[:-1])], path[-1], list(_fields_at(spec, path[:-1])))
     if problem["type"] == "missing":
         return f"{where} is required"
     if problem["type"] == "model_type":
-        return f"{where} must be a mapping of {', '.join(_fields_at(path))}"
+        return f"{where} must be a mapping of {', '.join(_fields_at(spec, path))}"
     message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if not path:
         return f"spec: {message}"
     if problem["type"].startswith(("greater_than", "less_than")):
-        message = f"must be {_range_of(_fields_at(path[:-1])[str(path[-1])])}"
+        message = f"must be {_range_of(_fields_at(spec, path[:-1])[str(path[-1])])}"
     if problem["type"] == "string_type" and isinstance(problem["input"], int | float):
         message = "must be text, in quotes"
     given = f", not {problem['input']!r:.60}" if isinstance(problem["input"], str | int | float) else ""
@@ -41,9 +41,9 @@ def unknown_field(parents: list[str], name: object, known: list[str]) -> str:
     )
 
 
-def _fields_at(path: Sequence[str | int]) -> dict[str, Any]:
+def _fields_at(spec: type[Section], path: Sequence[str | int]) -> dict[str, Any]:
     """The JSON schemas of a section's fields, by name."""
-    root = section = Spec.model_json_schema()
+    root = section = spec.model_json_schema()
     for part in path:
         section = section["items"] if isinstance(part, int) else section["properties"][part]
         section = section.get("anyOf", [section])[0]

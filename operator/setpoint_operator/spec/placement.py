@@ -1,4 +1,4 @@
-"""Tolerations and affinity, as in a Pod. Typed, so that a misspelt field is named and not ignored."""
+"""Tolerations, affinity and spread, as in a Pod. Typed, so that a misspelt field is named."""
 
 from typing import Annotated, Literal
 
@@ -110,3 +110,22 @@ class Affinity(Section):
     """The pods to run near."""
     pod_anti_affinity: PodAffinity | None = None
     """The pods to keep away from."""
+
+
+class TopologySpread(Section):
+    max_skew: Annotated[int, Field(ge=1, le=1024, strict=True)]
+    """The most that the counts of pods in two places may differ by."""
+    topology_key: LabelKey
+    """The node label whose value counts as one place, such as topology.kubernetes.io/zone."""
+    when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
+    """What happens to a pod that would break it."""
+    label_selector: LabelSelector | None = None
+    """The pods to count. By default, the others like this one."""
+    match_label_keys: list[LabelKey] | None = None
+    """Labels in which those pods must equal this one."""
+    min_domains: Annotated[int, Field(ge=1, le=1024, strict=True)] | None = None
+    """For DoNotSchedule, the fewest places to spread over."""
+    node_affinity_policy: Literal["Honor", "Ignore"] | None = None
+    """Whether only nodes that the pod may run on count. By default Honor."""
+    node_taints_policy: Literal["Honor", "Ignore"] | None = None
+    """Whether only nodes whose taints it tolerates count. By default Ignore."""

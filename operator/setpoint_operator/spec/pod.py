@@ -1,21 +1,22 @@
-"""The sections of the spec that shape an engine's pod, and how pods are replaced."""
+"""The sections of the spec that shape pods, and how pods are replaced."""
 
 import re
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from setpoint_operator.spec.placement import Affinity, Toleration
-from setpoint_operator.spec.rules import LABEL_KEY, LabelValue, ObjectName, cel, matching, shaped
+from setpoint_operator.spec.placement import Affinity, Toleration, TopologySpread
+from setpoint_operator.spec.rules import LABEL_KEY, LabelValue, ObjectName, cel, matching, named_items, shaped
 from setpoint_operator.spec.section import Section
 from setpoint_operator.spec.tenancy import SecretKeyRef
-from setpoint_operator.spec.units import Quantity, amount
+from setpoint_operator.spec.units import Duration, Quantity, amount
+from setpoint_operator.spec.volumes import Volume, VolumeMount
 
 GPU = "nvidia.com/gpu"
 ANY_GPU = (GPU, "nvidia.com/mig-")  # as starts of names: a whole one, a shared one or a slice
 # Of spec.pod, those that go to a Pod as they are.
 PLACEMENT_FIELDS = (
-    *("imagePullSecrets", "nodeSelector", "tolerations", "affinity"),
+    *("imagePullSecrets", "nodeSelector", "tolerations", "affinity", "topologySpreadConstraints"),
     *("priorityClassName", "runtimeClassName", "serviceAccountName"),
 )
 
@@ -31,6 +32,7 @@ _VARIABLE = "[-._a-zA-Z][-._a-zA-Z0-9]*"
 _OUR_VARIABLE_RULE = "must not start with SETPOINT_, which the operator sets"
 _ONE_VALUE_RULE = "must have either value or valueFrom, not both"
 _ONE_SOURCE_RULE = "must have one of secretKeyRef and configMapKeyRef"
+_MOUNT_RULE = "each of volumeMounts must name one of volumes"
 _PODS = "(100|[1-9]?[0-9])%"
 _PODS_RULE = "must be a number of pods from 0 to 1024, or a percentage such as 25%"
 _STANDSTILL_RULE = (
@@ -176,31 +178,67 @@ class PullSecret(Section):
     """A Secret in this namespace, of type kubernetes.io/dockerconfigjson."""
 
 
-class PodSpec(Section):
+class AnyPod(Section):
+    """What engine pods and gateway pods both take."""
+
+    image_pull_secrets: list[PullSecret] | None = Field(None, max_length=16)
+    """For pulling the image."""
+    env: list[Variable] | None = Field(None, max_length=64)
+    """More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT."""
+    labels: PodLabels | None = None
+    """More labels for the pods."""
+    annotations: dict[str, str] | None = Field(None, max_length=32)
+    """More annotations for the pods. Changing one is a way to restart them from Git."""
+    node_selector: NodeLabels | None = None
+    """Labels that a node must have."""
+    tolerations: list[Toleration] | None = Field(None, max_length=64)
+    """Taints that the pods may be placed on."""
+    affinity: Affinity | None = None
+    """Nodes and pods to be near, or away from."""
+    topology_spread_constraints: list[TopologySpread] | None = Field(None, max_length=8)
+    """How the pods spread over zones or nodes. By default, gateways prefer different nodes."""
+    priority_class_name: ObjectName | None = None
+    """The pods' PriorityClass."""
+
+
+class PodSpec(AnyPod):
+    model_config = ConfigDict(
+        json_schema_extra=cel(
+            (
+                "!has(self.volumeMounts) || self.volumeMounts.all(mount,"
+                " has(self.volumes) && self.volumes.exists(volume, volume.name == mount.name))",
+                _MOUNT_RULE,
+            )
+        )
+    )
+
     image: Annotated[str, shaped("[!-~]+", longest=512), matching("[!-~]+", "must name an image")] | None = (
         None
     )
     """The engine's image. By default the runtime's: its CUDA one with GPUs, else its CPU one."""
-    image_pull_secrets: list[PullSecret] | None = Field(None, max_length=16)
-    """For pulling the engine's image."""
-    env: list[Variable] | None = Field(None, max_length=64)
-    """More environment variables for the engine."""
-    labels: PodLabels | None = None
-    """More labels for the engine pods."""
-    annotations: dict[str, str] | None = Field(None, max_length=32)
-    """More annotations for the engine pods. Changing one is a way to restart them from Git."""
-    node_selector: NodeLabels | None = None
-    """Labels that a node must have."""
-    tolerations: list[Toleration] | None = Field(None, max_length=64)
-    """Taints that the engine pods may be placed on."""
-    affinity: Affinity | None = None
-    """Nodes and pods to be near, or away from."""
-    priority_class_name: ObjectName | None = None
-    """The pods' PriorityClass."""
     runtime_class_name: ObjectName | None = None
     """The pods' RuntimeClass, such as nvidia."""
     service_account_name: ObjectName | None = None
     """For a cloud identity that can read the model. The pods get no Kubernetes token."""
+    volumes: Annotated[list[Volume], *named_items(most=16)] | None = None
+    """More volumes, as in a Pod: for adapters, say, or a chat template."""
+    volume_mounts: list[VolumeMount] | None = Field(None, max_length=16)
+    """Where the engine sees them."""
+
+    @model_validator(mode="after")
+    def _mounts_have_volumes(self) -> Self:
+        if {each.name for each in self.volume_mounts or ()} - {each.name for each in self.volumes or ()}:
+            raise ValueError(_MOUNT_RULE)
+        return self
+
+
+class CanarySpec(Section):
+    percent: int = Field(10, ge=1, le=50, strict=True)
+    """The share of conversations that a new revision gets, until it is promoted or rolled back."""
+    min_duration: Duration = "1m"
+    """How long it must have served before it can be promoted. Harm rolls it back at any time."""
+    start_timeout: Duration = "30m"
+    """How long it may take to be ready."""
 
 
 class RolloutSpec(Section):
@@ -218,6 +256,10 @@ class RolloutSpec(Section):
     """Pods that may be added while engines are replaced. Each needs room, GPUs included."""
     max_unavailable: PodCount = 0
     """Pods that may be missing while engines are replaced."""
+    check: bool = Field(True, strict=True)
+    """Whether a new model or image is checked, in a pod with no GPU, before any engine is replaced."""
+    canary: CanarySpec | None = None
+    """Tries each new revision on a share of conversations first. It needs room for one more engine."""
 
     def needs_spare_room(self, replicas: int) -> bool:
         """Whether a new pod must start before any old one stops. Kubernetes rounds a percentage down."""

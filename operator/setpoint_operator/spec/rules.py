@@ -1,12 +1,13 @@
 """Rules that hold both here and on the API server. Each is stated in Python and in CEL, with one message."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
-_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-SUBDOMAIN = rf"{_LABEL}(\.{_LABEL})*"
+LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
 LABEL_VALUE = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 LABEL_KEY = f"({SUBDOMAIN}/)?{LABEL_VALUE}"
 
@@ -32,6 +33,19 @@ def described(pattern: str, message: str, *, longest: int) -> Any:
 
 def shaped(pattern: str, *, longest: int) -> Any:
     return Field(max_length=longest, json_schema_extra={"pattern": f"^({pattern})$"})
+
+
+def named_items(*, most: int) -> tuple[Any, AfterValidator]:
+    """For a list whose items have different names."""
+
+    def check(items: list[Any]) -> list[Any]:
+        for name, uses in Counter(item.name for item in items).items():
+            if uses > 1:
+                raise ValueError(f"must have different names, but {name} is there {uses} times")
+        return items
+
+    as_map: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]}
+    return Field(max_length=most, json_schema_extra=as_map), AfterValidator(check)
 
 
 ObjectName = Annotated[

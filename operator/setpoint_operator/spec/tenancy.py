@@ -1,29 +1,22 @@
-"""The spec's sections on tenants, autoscaling and gateways, and what they ask of the gateway."""
+"""The spec's sections on tenants and autoscaling, and the tenants' keys."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from setpoint_engine.core.knobs import Knob
 from setpoint_gateway.config import (
     TENANT_NAME_PATTERN,
-    GatewayConfig,
     PriorityClass,
-    Targets,
-    TenantConfig,
-    Waking,
     key_digest,
 )
+from setpoint_operator.spec.rules import named_items
 from setpoint_operator.spec.section import Count, Section, Share
 from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.autoscaler import ScalingPolicy
-from setpoint_tuner.policy import Mode, Policy
-from setpoint_tuner.slo import Slo, Target
-from setpoint_tuner.state import TunerState
+from setpoint_tuner.slo import Slo
 
 MOST_TENANTS = 256
 _MOST_KEYS, _LONGEST_KEY = 16, 4096
@@ -55,21 +48,7 @@ class TenantSpec(Section):
     """Most requests open at once, waiting ones included. By default, no limit."""
 
 
-def _check_names(tenants: list[TenantSpec]) -> list[TenantSpec]:
-    for name, uses in Counter(tenant.name for tenant in tenants).items():
-        if uses > 1:
-            raise ValueError(f"must have different names, but {name} is there {uses} times")
-    return tenants
-
-
-Tenants = Annotated[
-    list[TenantSpec],
-    Field(
-        max_length=MOST_TENANTS,
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["name"]},
-    ),
-    AfterValidator(_check_names),
-]
+Tenants = Annotated[list[TenantSpec], *named_items(most=MOST_TENANTS)]
 
 
 class AutoscalingSpec(Section):
@@ -103,27 +82,6 @@ class AutoscalingSpec(Section):
             scale_to_zero_seconds=seconds(self.scale_to_zero_after),
             slo=slo,
         )
-
-
-class Shedding(StrEnum):
-    AUTO = "Auto"
-    ALWAYS = "Always"
-    NEVER = "Never"
-
-
-class GatewaySpec(Section):
-    replicas: int = Field(1, ge=1, le=64, strict=True)
-    """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
-    shedding: Shedding = Shedding.AUTO
-    """Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the tuner settle first."""
-
-    def resolved(self, policy: Policy, tuner: TunerState, *, has_tenants: bool) -> Self:
-        """Until the tuner has settled, a queue is what it is about to fix, so requests do better to wait."""
-        least, most = policy.bounds(Knob.SEQUENCES)
-        may_add_room = policy.mode is Mode.APPLY and least < most and not tuner.settled_at
-        if self.shedding is Shedding.AUTO and may_add_room and not has_tenants:
-            return self.model_copy(update={"shedding": Shedding.NEVER})
-        return self
 
 
 @dataclass(frozen=True)
@@ -163,34 +121,3 @@ def _read_keys(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes
             f"one a line, each of at most {_LONGEST_KEY} printable ASCII characters"
         )
     return keys
-
-
-def gateway_config(
-    *,
-    model: str,
-    slo: Slo,
-    tenants: Sequence[TenantSpec],
-    keys: TenantKeys,
-    autoscaling: AutoscalingSpec | None,
-    replicas: int,
-    shedding: Shedding,
-) -> GatewayConfig:
-    """All but where the engines are, which the back end adds."""
-    targets = {} if shedding is Shedding.NEVER else slo.targets
-    waking = None
-    if autoscaling and not autoscaling.min_replicas:
-        waking = Waking(hold_seconds=seconds(autoscaling.wake_timeout), model=model)
-    return GatewayConfig(
-        tenants=[
-            TenantConfig(
-                **tenant.model_dump(by_alias=False, exclude={"key_secret_ref"}),
-                key_digests=list(keys.digests.get(tenant.name, ())),
-            )
-            for tenant in tenants
-        ],
-        targets=Targets(
-            time_to_first_token=targets.get(Target.FIRST_TOKEN), latency=targets.get(Target.LATENCY)
-        ),
-        waking=waking,
-        replicas=replicas,
-    )

@@ -1,0 +1,53 @@
+"""What `setpoint up` prints: each thing once, and again when it changes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from setpoint_operator.status import GatewayStatus, Status
+from setpoint_tuner.state import Phase
+
+
+class Narrator:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.has_served = False
+        self._said: dict[str, str | None] = {}
+
+    def say_once(self, topic: str, line: str | None) -> None:
+        if line and self._said.get(topic) != line:
+            self.say(line)
+        self._said[topic] = line
+
+    def tell_of_deployment(self, status: Status, path: Path) -> None:
+        ready, slo = status.condition("Ready"), status.condition("SLOMet")
+        if ready:
+            self.say_once("suspend", ready.message if ready.reason == "Suspended" else None)
+        if not (ready and slo and status.tuning):
+            return
+        if scaling := status.autoscaling:
+            self.say_once("scaling", f"Engines wanted: {scaling.replicas}. {scaling.reason}")
+        self._tell_of_health(status)
+        self.say_once("knobs", f"Knobs: {status.tuning.knobs}" if self.has_served else None)
+        if slo.status != "Unknown" and self._said.get("slo") != slo.status:
+            self._said["slo"] = slo.status
+            self.say(f"SLO {slo.reason.lower()}. {slo.message}")
+        if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
+            self.say_once("tuning", status.tuning.message)
+        patch = status.tuning.patch if status.tuning.recommendation else None
+        self.say_once("patch", patch and f"To apply that, merge this into {path}:\n{patch.rstrip()}")
+
+    def tell_of_gateway(self, status: GatewayStatus) -> None:
+        self._tell_of_health(status)
+        names = status.condition("NamesUnique")
+        self.say_once("names", names.message if names and names.status == "False" else None)
+
+    def _tell_of_health(self, status: Status | GatewayStatus) -> None:
+        tenants, ready, stalled = map(status.condition, ("TenantsReady", "Ready", "Stalled"))
+        self.say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
+        if not ready or ready.reason in ("Checking", "Canary", "Replacing"):  # those have their own lines
+            self._said["ready"] = None
+        elif ready.status == "True":
+            self.has_served = True
+            self.say_once("ready", f"Ready at {status.url}/v1")
+        elif self.has_served or (stalled and stalled.status == "True"):
+            self.say_once("ready", f"Not ready: {ready.message}")

@@ -1,0 +1,159 @@
+"""One resource under `setpoint up`: its control loop, and its processes until they have gone."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aiohttp
+
+from setpoint_operator.local.backend import LocalBackend
+from setpoint_operator.local.child import Child
+from setpoint_operator.local.gateway import LocalGateway, gateway_folder
+from setpoint_operator.local.narration import Narrator
+from setpoint_operator.local.store import Saved, Store
+from setpoint_operator.manifest import GatewayManifest, Manifest
+from setpoint_operator.reconcile import Reconciler
+from setpoint_operator.rollout.steps import resumed
+from setpoint_operator.shared_gateway import GatewayReconciler
+from setpoint_operator.status import GatewayStatus, Status
+from setpoint_tuner.advisor import Advisor
+from setpoint_tuner.pool import SearchPool
+
+_STARTING_PASS_SECONDS = 0.5
+_LONGEST_DRAIN_SECONDS = 300  # for one that has left the file, as for a pod
+
+
+class StartError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the resources of one `setpoint up` share."""
+
+    path: Path
+    store: Store
+    session: aiohttp.ClientSession
+    searches: SearchPool
+    host: str
+    port: int
+    out_of_time: asyncio.Event  # open requests are no longer waited for
+
+
+class Run:
+    def __init__(self, site: Site, say: Callable[[str], None]) -> None:
+        self.is_wanted = True
+        self._site = site
+        self._narrator = Narrator(say)
+        self._woken = asyncio.Event()
+
+    def stop(self) -> None:
+        self.is_wanted = False
+        self._woken.set()
+
+    async def _pause(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(
+                self._woken.wait(), seconds if self._narrator.has_served else _STARTING_PASS_SECONDS
+            )
+        self._woken.clear()
+
+    async def _drain(self, children: Sequence[Child]) -> None:
+        for child in children:
+            child.drain()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LONGEST_DRAIN_SECONDS):
+                    while any(child.is_alive for child in children) and not self._site.out_of_time.is_set():  # noqa: ASYNC110
+                        await asyncio.sleep(0.05)
+        finally:
+            for child in children:
+                child.close()
+
+
+class GatewayRun(Run):
+    def __init__(self, site: Site, manifest: GatewayManifest, say: Callable[[str], None]) -> None:
+        super().__init__(site, say)
+        self.manifest = manifest
+        self.backend = LocalGateway(site.store.folder, manifest.name, site.session, site.host, site.port)
+
+    async def run(self) -> None:
+        reconciler, child = GatewayReconciler(self.backend, GatewayStatus()), self.backend.process.child
+        spec, generation = None, 0
+        with self._site.store.claim(gateway_folder(Path(), self.manifest.name).name):
+            try:
+                while self.is_wanted:
+                    generation += spec != self.manifest.spec
+                    spec, self.backend.secrets = self.manifest.spec, self.manifest.secrets
+                    try:
+                        await reconciler.reconcile(spec, generation)
+                        self._narrator.say_once("disk", None)
+                    except OSError as error:
+                        self._narrator.say_once("disk", f"Edits can't reach the gateway: {error}")
+                    self._narrator.tell_of_gateway(reconciler.status)
+                    await self._pause(reconciler.interval)
+            finally:
+                await self._drain([child])
+
+
+class DeploymentRun(Run):
+    def __init__(self, site: Site, manifest: Manifest, say: Callable[[str], None]) -> None:
+        super().__init__(site, say)
+        self.manifest = manifest
+        self.shared: LocalGateway | None = None  # the LLMGateway in its file, which has the port
+
+    def follow(self, manifest: Manifest, shared: LocalGateway | None) -> None:
+        if (manifest, shared) != (self.manifest, self.shared):
+            self.manifest, self.shared = manifest, shared
+            self._woken.set()
+
+    async def run(self) -> None:
+        site, name, say = self._site, self.manifest.name, self._narrator.say
+        with site.store.claim(name):
+            # Marked as stopped, in case the last run was killed before it could do that.
+            saved = (site.store.load_or_set_aside(name) or Saved(name, 0, {}, Status())).stopped()
+            rollout = resumed(saved.status.rollout, self.manifest.spec)
+            saved = replace(saved, status=saved.status.model_copy(update={"rollout": rollout}))
+            say(f"Starting {self.manifest.spec.model}. State and logs are in {site.store.folder / name}.")
+            say("A model that isn't cached is downloaded first, which the engine's log shows.")
+            backend = LocalBackend(site.store, saved, site.session, site.host, site.port, say)
+            try:
+                await self._loop(
+                    backend, Reconciler(backend, site.session, saved.status, advisor=Advisor(site.searches))
+                )
+            finally:
+                with suppress(OSError):
+                    backend.leave()
+                await self._drain(backend.children)
+                with suppress(OSError):  # `setpoint status` can tell from the lock that we have stopped
+                    site.store.save(backend.saved.stopped())
+
+    async def _loop(self, backend: LocalBackend, reconciler: Reconciler) -> None:
+        narrator = self._narrator
+        while self.is_wanted:
+            spec, backend.secrets = self.manifest.spec, self.manifest.secrets
+            backend.shared, backend.port = self.shared, None if self.shared else self._site.port
+            if (fields := spec.model_dump(mode="json", exclude_unset=True)) != backend.saved.spec:
+                backend.saved = replace(backend.saved, spec=fields, generation=backend.saved.generation + 1)
+            try:
+                await reconciler.reconcile(spec, backend.saved.generation)
+                narrator.say_once("disk", None)
+            except OSError as error:
+                narrator.say_once("disk", f"Tuning is paused, because state can't be saved: {error}")
+            narrator.tell_of_deployment(reconciler.status, self._site.path)
+            # Once it has served, a bad edit leaves it running. Before that, one alone has nothing to keep.
+            narrator.has_served |= bool(reconciler.status.rollout and reconciler.status.rollout.candidate)
+            if not (narrator.has_served or self.shared) and (
+                problem := _why_it_cannot_start(backend, reconciler.status)
+            ):
+                raise StartError(problem)
+            await self._pause(reconciler.interval)
+
+
+def _why_it_cannot_start(backend: LocalBackend, status: Status) -> str | None:
+    if failed := next((child for child in backend.children if child.refused_settings), None):
+        return failed.problem
+    stalled = status.condition("Stalled")
+    return stalled.message if stalled and stalled.status == "True" and not status.replicas else None

@@ -1,0 +1,112 @@
+"""The LLMGateway type, and what an LLMDeployment says of its own gateway or of the one that it joins."""
+
+from enum import StrEnum
+from typing import Annotated, Literal, Self
+
+from pydantic import Field
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_operator.spec.adapters import ModelName
+from setpoint_operator.spec.names import NAME_PATTERN, NAME_RULE
+from setpoint_operator.spec.pod import AnyPod, Resources
+from setpoint_operator.spec.rules import SUBDOMAIN, ObjectName, matching, named_items, shaped
+from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tenancy import MOST_TENANTS, TenantSpec
+from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.state import TunerState
+
+_HOST = rf"(\*\.)?{SUBDOMAIN}"
+Host = Annotated[
+    str, shaped(_HOST, longest=253), matching(_HOST, "must be a host name, such as llm.example.com")
+]
+Annotations = Annotated[dict[str, str], Field(max_length=32)]
+
+
+class ServiceSpec(Section):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """As in a Service."""
+    annotations: Annotations | None = None
+    """For the Service, such as a cloud's settings for its load balancer."""
+
+
+class IngressSpec(Section):
+    host: Host | None = None
+    """The name that clients use. By default, any."""
+    class_name: ObjectName | None = None
+    """The IngressClass. By default, the cluster's default one."""
+    tls_secret_name: ObjectName | None = None
+    """A Secret with the host's certificate."""
+    annotations: Annotations | None = None
+    """For the Ingress. They overrule ours, which let ingress-nginx and HAProxy pass long streams."""
+
+
+class ParentRef(Section):
+    name: ObjectName
+    """A Gateway API Gateway."""
+    namespace: ObjectName | None = None
+    """Its namespace. By default, this one."""
+    section_name: ObjectName | None = None
+    """One of its listeners. By default, all."""
+
+
+class HttpRouteSpec(Section):
+    parent_refs: list[ParentRef] = Field(min_length=1, max_length=32)
+    """The Gateways to attach to."""
+    hostnames: list[Host] | None = Field(None, max_length=16)
+    """The names that clients use. By default, those of the listeners."""
+    annotations: Annotations | None = None
+    """For the HTTPRoute."""
+
+
+class GatewayPod(AnyPod):
+    resources: Resources | None = None
+    """For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has no limits."""
+
+
+class FrontSpec(Section):
+    """What every gateway has, shared or not."""
+
+    replicas: int = Field(1, ge=1, le=64, strict=True)
+    """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
+    pod: GatewayPod | None = None
+    """The gateway pods' resources, environment and placement. Locally, only env applies."""
+    service: ServiceSpec | None = None
+    """The Service in front of the gateway pods."""
+    ingress: IngressSpec | None = None
+    """Makes an Ingress for the clients' routes."""
+    http_route: HttpRouteSpec | None = None
+    """Makes a Gateway API HTTPRoute for the clients' routes."""
+
+
+class Shedding(StrEnum):
+    AUTO = "Auto"
+    ALWAYS = "Always"
+    NEVER = "Never"
+
+
+class GatewaySpec(FrontSpec):
+    ref: (
+        Annotated[str, Field(json_schema_extra={"pattern": NAME_PATTERN}), matching(NAME_PATTERN, NAME_RULE)]
+        | None
+    ) = None
+    """An LLMGateway in this namespace to join, in place of a gateway of its own."""
+    shedding: Shedding = Shedding.AUTO
+    """Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the tuner settle first."""
+
+    def resolved(self, policy: Policy, tuner: TunerState, *, has_tenants: bool) -> Self:
+        """Until the tuner has settled, a queue is what it is about to fix, so requests do better to wait."""
+        least, most = policy.bounds(Knob.SEQUENCES)
+        may_add_room = policy.mode is Mode.APPLY and least < most and not tuner.settled_at
+        if self.shedding is Shedding.AUTO and may_add_room and not has_tenants:
+            return self.model_copy(update={"shedding": Shedding.NEVER})
+        return self
+
+
+class SharedTenantSpec(TenantSpec):
+    models: list[ModelName] | None = Field(None, max_length=256)
+    """The models and adapters that it may use; a deployment's name stands for its model. By default, all."""
+
+
+class SharedGatewaySpec(FrontSpec):
+    tenants: Annotated[list[SharedTenantSpec], *named_items(most=MOST_TENANTS)] = Field([])
+    """Who may send requests, with quotas over all models together. With none, no key is needed."""

@@ -1,0 +1,180 @@
+"""A rollout's decisions, a pass at a time, with the status saved and read back between passes."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.manifest import parse_spec
+from setpoint_operator.reconcile import plan_pass
+from setpoint_operator.rollout import steps
+from setpoint_operator.rollout.canary import Arms
+from setpoint_operator.status import Status
+from setpoint_operator.workloads import Member, Workloads
+from setpoint_tuner.observation import Outcome
+
+OLD = {
+    "model": "org/old",
+    "slo": {"latency": "2s"},
+    "engine": {"maxNumSeqs": 8},
+    "rollout": {"canary": {"percent": 10}},
+}
+NEW = OLD | {"model": "org/new", "engine": {"maxNumSeqs": 16}}
+ENGINE, CHECK, CANARY = (Member(name, f"http://{name}", True) for name in ("engine", "check", "canary"))
+
+
+class Rig:
+    def __init__(self, fields=OLD):
+        self.status, self.now, self.events = Status(), 2e9, []
+        self.step(fields, commits={"engine": "aaa"})
+
+    def step(self, fields, *, engines=(ENGINE,), checks=(), canaries=(), seconds=2, **found):
+        self.now, spec = self.now + seconds, parse_spec(fields)
+        plan = plan_pass(spec, self.status, self.now)
+        workloads = Workloads("", "", engines, [], checks=checks, canaries=canaries)
+        state, events = steps.advance(plan.revisions, spec, steps.Findings(workloads, **found), self.now)
+        saved = Status(rollout=state, tuning=plan.tuner, ready_replicas=sum(each.ready for each in engines))
+        self.status = Status.model_validate(saved.as_json())
+        self.events += [each.reason for each in (*plan.events, *events)]
+        self.plan = plan_pass(spec, self.status, self.now)
+        return state.candidate and state.candidate.stage
+
+    def start_canary(self, fields=NEW):
+        assert self.step(fields, checks=[CHECK], commits={"check": "bbb"}) == "Canary"
+
+    def serve(self, fields=NEW, *, seconds=100, **canarys):
+        def requests(count, latency=0.5, ending="ok"):
+            arrivals = (self.now + seconds * index / count for index in range(count))
+            return [Outcome(at, at + latency, ending) for at in arrivals]
+
+        return self.step(
+            fields, canaries=[CANARY], arms=Arms(requests(80, **canarys), requests(700)), seconds=seconds + 9
+        )
+
+
+def test_nothing_is_replaced_while_the_check_fails():
+    rig, fields = Rig(), NEW | {"rollout": {"maxSurge": 0, "maxUnavailable": 1}, "replicas": 3}
+    assert rig.step(fields, checks=[Member("check", None, False, problem="no such model")]) == "Checking"
+    assert rig.status.rollout.candidate.problem == "check: no such model"
+    assert (rig.plan.stable.model, rig.plan.stable.replicas, rig.plan.rollout.commit) == ("org/old", 3, "aaa")
+    assert (
+        rig.step(fields, checks=[replace(CHECK, is_current=False)], commits={"check": "stale"}) == "Checking"
+    )
+    assert rig.step(fields, checks=[CHECK], commits={"check": "bbb"}) == "Replacing"
+    assert (rig.plan.stable.model, rig.plan.rollout.commit, rig.plan.rollout.check) == (
+        "org/new",
+        "bbb",
+        None,
+    )
+    assert rig.step(fields, engines=[replace(ENGINE, is_current=False)] * 3) == "Replacing"
+    assert rig.step(fields, engines=[ENGINE] * 3) is None
+    assert rig.events == ["RolloutStarted", "CheckPassed", "ReplacingEngines", "RolloutComplete"]
+
+
+def test_a_first_revision_that_never_served_is_just_replaced_and_live_fields_start_nothing():
+    rig = Rig()
+    assert (
+        rig.step(
+            OLD | {"replicas": 4, "engine": {"maxNumSeqs": 2}, "adapters": [{"name": "a", "model": "/a"}]}
+        )
+        is None
+    )
+    rig.status = Status()
+    rig.step(OLD, engines=[])
+    assert rig.step(NEW, engines=[]) is None and rig.plan.stable.model == "org/new"
+
+
+def test_a_good_canary_is_promoted_with_its_own_knobs_and_under_the_name_that_clients_know():
+    rig = Rig()
+    rig.start_canary()
+    canary = rig.plan.rollout.canary
+    assert (
+        canary.spec.served_name,
+        canary.commit,
+        canary.knobs.max_num_seqs,
+        rig.plan.knobs.max_num_seqs,
+    ) == ("org/old", "bbb", 16, 8)
+    assert rig.step(NEW, canaries=[CANARY], seconds=900) == rig.serve(seconds=20) == "Canary"
+    assert rig.serve() == "Replacing" and rig.plan.knobs.max_num_seqs == 16
+    assert [each.result for each in rig.status.rollout.history] == ["Promoted"]
+
+
+@pytest.mark.parametrize(
+    ("harm", "evidence"),
+    [
+        (lambda rig: rig.serve(latency=3), "p95 latency 3s"),
+        (lambda rig: rig.serve(ending="failed"), "80 of 80 requests were lost"),
+        (
+            lambda rig: rig.step(NEW, canaries=[Member("canary", None, False, problem="OOMKilled")]),
+            "OOMKilled",
+        ),
+        (lambda rig: rig.step(NEW) and rig.step(NEW, seconds=1900), "wasn't ready within 30m"),
+        (lambda rig: rig.step(NEW, canaries=[CANARY], broken_adapter="adapter legal fails"), "adapter legal"),
+    ],
+    ids=["slow", "failing", "crashing", "hung", "adapter"],
+)
+def test_a_bad_canary_stays_back_with_the_evidence_until_the_spec_changes(harm, evidence):
+    rig = Rig()
+    rig.status = rig.status.model_copy(
+        update={"tuning": rig.status.tuning.model_copy(update={"knobs": Knobs(5)})}
+    )
+    rig.start_canary()
+    assert harm(rig) == "RolledBack" and evidence in rig.status.rollout.candidate.message
+    assert rig.step(NEW | {"replicas": 2}, seconds=9999) == "RolledBack"
+    assert (rig.plan.stable.model, rig.plan.knobs, rig.plan.rollout.canary) == ("org/old", Knobs(5), None)
+    assert rig.step(NEW | {"slo": {"latency": "9s"}}) == "Checking"
+    assert rig.step(OLD) is None and rig.plan.knobs == Knobs(5)
+
+
+def test_the_canary_serves_on_where_old_engines_stop_first():
+    named = {"servedModelName": "chat", "rollout": {"canary": {}, "maxSurge": 0, "maxUnavailable": 1}}
+    rig = Rig(OLD | named)
+    rig.start_canary(NEW | named)
+    assert rig.serve(NEW | named) == "Replacing" and rig.plan.rollout.canary
+    assert rig.step(NEW | named) is None and not rig.plan.rollout.canary
+
+
+def test_the_commit_stays_until_the_model_changes_and_engines_on_another_are_restarted():
+    rig, shorter = Rig(), OLD | {"engine": {"maxModelLen": 99}}
+    rig.step(shorter)
+    assert rig.plan.rollout.check.source.revision == "aaa"
+    rig.step(OLD, engines=[ENGINE, Member("late", None, True)], commits={"engine": "aaa", "late": "newer"})
+    assert (
+        rig.plan.stable.pod.annotations == {"setpoint.dev/commit": "aaa"} and rig.events[-1] == "CommitPinned"
+    )
+    assert rig.step(OLD) is None
+
+
+def test_vllm_is_restarted_for_its_first_adapter_and_not_for_its_last():
+    plain, adapters = {"model": "m", "runtime": "vllm"}, {"adapters": [{"name": "a", "model": "/a"}]}
+    assert Rig(plain).step(plain | adapters) == "Replacing"
+    rig = Rig(plain | {"adapters": []})
+    assert rig.step(plain | adapters) is rig.step(plain) is None and rig.plan.stable.adapters == []
+
+
+def test_a_small_share_is_remembered_past_the_monitors_window():
+    outcomes = [Outcome(at, at + 1, "ok", "stable" if at % 100 else "canary") for at in range(1, 7001)]
+    arms = Arms()
+    for end in range(500, 7001, 500):
+        arms = arms.updated(outcomes[max(0, end - 1000) : end], {"canary"}, {"stable"}, since=150)
+    assert [each.arrival for each in arms.canary] == list(range(200, 7001, 100))
+
+
+@pytest.mark.parametrize("slo", [{}, {"latency": "2.7s"}], ids=["no SLO", "an SLO that is only just met"])
+def test_equal_revisions_are_seldom_rolled_back(slo):
+    """Simulated: lognormal latencies, with a p95 of 2.7 s, that drift together from second to second."""
+
+    def result(seed):
+        rig, draw, fields = Rig(OLD | {"slo": slo}), random.Random(seed), NEW | {"slo": slo}
+        rig.start_canary(fields)
+        arms, stage = Arms([], []), "Canary"
+        while stage == "Canary":
+            drift = draw.gauss(0, 0.3)
+            for at in (rig.now + draw.uniform(0, 10) for _ in range(100)):
+                arm = arms.canary if draw.random() < 0.1 else arms.stable
+                arm.append(Outcome(at, at + draw.lognormvariate(drift, 0.52), "ok"))
+            stage = rig.step(fields, canaries=[CANARY], arms=arms, seconds=10)
+        return stage
+
+    assert [result(seed) for seed in range(40)].count("RolledBack") < 2
