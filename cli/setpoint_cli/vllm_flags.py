@@ -22,7 +22,6 @@ NEEDLESS = {
     "--enable-prompt-tokens-details": "usage always has them",
     "--disable-custom-all-reduce": "ranks use only NCCL or gloo",
     "--enable-auto-tool-choice": "a model whose template has tools always takes them",
-    "--exclude-tools-when-tool-choice-none": "they are always left out then",
     "--enable-tokenizer-info-endpoint": "/tokenizer_info is always there",
 }
 # The same, for flags that take a value.
@@ -48,6 +47,7 @@ _ADVICE = {
     "--config": "give its settings as flags, or write a manifest for `setpoint up`",
     "--data-parallel-size": "set spec.replicas in a manifest, for `setpoint up` or a cluster",
     "--enforce-eager": "remove it; a GPU always decodes through CUDA graphs, and a CPU has none",
+    "--exclude-tools-when-tool-choice-none": "leave `tools` out of those requests",
     "--seed": "send `seed` with each request",
     "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
     "--download-dir": "set HF_HUB_CACHE",

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
 from threading import Event
@@ -37,6 +37,8 @@ class GrammarError(ValueError):
 class Grammar(ABC):
     """One answer's place in its grammar."""
 
+    size = 0  # in bytes, as compiled
+
     @abstractmethod
     def copy(self) -> "Grammar":
         """Back at the start."""
@@ -56,7 +58,7 @@ class Grammar(ABC):
 
 class CompiledGrammar(Grammar):
     def __init__(self, start: LLMatcher, size: int) -> None:
-        self.size = size  # in bytes, as compiled
+        self.size = size
         self._start = start
         self._tokens: list[int] = []
         self._grown_seconds = self._replay_seconds = 0.0
@@ -121,18 +123,18 @@ class _Exactly(Grammar):
         return None if token in self._tokens[self._written - 1 : self._written] else "another token was due"
 
 
-class _Always(Grammar):
-    def __init__(self, bits: np.ndarray) -> None:
-        self._bits = bits
+class _Avoiding(Grammar):
+    def __init__(self, first: np.ndarray, later: np.ndarray) -> None:
+        self._first, self._later, self._bits = first, later, first
 
-    def copy(self) -> "_Always":
-        return self
+    def copy(self) -> "_Avoiding":
+        return _Avoiding(self._first, self._later)
 
     def allowed_bits(self) -> np.ndarray:
         return self._bits
 
     def accept(self, token: int) -> None:
-        return None
+        self._bits = self._later
 
 
 class _SpellingOut:
@@ -187,9 +189,8 @@ class GrammarCompiler:
     def exactly(self, tokens: Sequence[int]) -> Grammar:
         return _Exactly(tokens, self._bits_of)
 
-    @cached_property
-    def unending(self) -> Grammar:
-        return _Always(~self._bits_of(self._eos_token_ids))
+    def avoiding(self, tokens: Collection[int], at_first: Collection[int] = ()) -> Grammar:
+        return _Avoiding(~self._bits_of([*tokens, *at_first]), ~self._bits_of(tokens))
 
     def _compiled(self, grammar: str, size: int) -> CompiledGrammar:
         try:

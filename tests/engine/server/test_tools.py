@@ -103,7 +103,10 @@ def test_each_tool_choice(server):
     assert answer(server, hermes(both)) == (None, None, both, "tool_calls")
     assert answer(server, parallel_tool_calls=False) == (None, None, both[:1], "tool_calls")
     assert answer(server, tool_choice=named) == (None, None, both[1:], "tool_calls")
-    assert answer(server, tool_choice="none")[2:] == ([], "stop")
+    assert answer(server, tool_choice="none") == (None, "", [], "stop")
+    assert (
+        len({ask(server, tool_choice=each).json["usage"]["prompt_tokens"] for each in ("none", named)}) == 1
+    )
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
     assert {name for name, _ in answer(server, tool_choice=allowed)[2]} == {"clock"}
     assert answer(server, "No.", tool_choice=allowed) == (None, "No.", [], "stop")

@@ -106,8 +106,7 @@ class Conversation(Body):
         )
         variables: dict[str, Any] = hints | self.chat_template_kwargs
         opens_a_turn = self.add_generation_prompt is not False and not self.continue_final_message
-        # A model that is shown tools that it may not call writes its calls as text.
-        if self.tools and self.tool_choice.mode != "none":
+        if self.tools:  # whatever the choice, so that the prompt's prefix stays cached
             variables["tools"] = [tool.for_template() for tool in self.tools]
         return variables | {"add_generation_prompt": opens_a_turn}
 

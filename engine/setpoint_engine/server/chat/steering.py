@@ -6,7 +6,7 @@ Free text and thinking have none, so they cost what they would without tools.
 from dataclasses import dataclass
 from itertools import groupby
 
-from setpoint_engine.model.grammar import AnyOf, CompiledGrammar, Grammar
+from setpoint_engine.model.grammar import AnyOf, Grammar
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.model.sampling import Sampler
 from setpoint_engine.server.bodies.chat import ChatBody
@@ -16,8 +16,19 @@ from setpoint_engine.server.chat.reader import Expected, Phase, Reader
 
 @dataclass(frozen=True)
 class Grammars:
-    answer: CompiledGrammar | None = None
-    calls: CompiledGrammar | None = None
+    answer: Grammar | None = None
+    calls: Grammar | None = None
+
+
+def without_calls(model: LoadedModel, dialect: Dialect) -> Grammar:
+    """For a model that is shown tools and may not call them, which would otherwise write a call as text.
+
+    A marker that has no token of its own can only be kept from the start of the answer.
+    """
+    markers, tokens = dialect.call_format().markers, dialect.tag_tokens
+    spellings = (space + each for each in markers if each not in tokens for space in ("", " "))
+    starts = [model.tokenizer.encode(each, add_special_tokens=False)[0] for each in spellings]
+    return model.grammars.avoiding([tokens[each] for each in markers if each in tokens], at_first=starts)
 
 
 def expectation(model: LoadedModel, dialect: Dialect, body: ChatBody, prompt: str) -> Expected | None:
@@ -70,7 +81,7 @@ class GrammarSteering:
         if self._expected.phase is Phase.THINKING:
             self.think()
         elif self._beginnings:
-            options: list[Grammar] = [each.copy() for each in self._beginnings]
+            options = [each.copy() for each in self._beginnings]
             if self._expected.phase is Phase.MAY_THINK and (thinking := self._expected.dialect.thinking):
                 opening = self._model.tokenizer.encode(thinking.opening, add_special_tokens=False)
                 options.append(self._model.grammars.exactly(opening))
@@ -78,7 +89,8 @@ class GrammarSteering:
 
     def think(self) -> None:
         """A model that owes a structure or a call may not end before it."""
-        self._sampler.grammar = self._model.grammars.unending if self._beginnings else None
+        unending = self._model.grammars.avoiding(self._model.eos_token_ids) if self._beginnings else None
+        self._sampler.grammar = unending
 
     def answer(self, written: str) -> bool:
         if not self._beginnings:
@@ -92,7 +104,7 @@ class GrammarSteering:
             self._sampler.grammar = grammar
         return bool(grammar)
 
-    def _after(self, start: CompiledGrammar, written: str) -> CompiledGrammar | None:
+    def _after(self, start: Grammar, written: str) -> Grammar | None:
         token_of = {sign: token for token, sign in self._expected.dialect.signs.items()}
         tokens: list[int] = []
         for tag, letters in groupby(written, token_of.get):

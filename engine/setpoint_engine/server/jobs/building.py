@@ -17,7 +17,7 @@ from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.chat.dialect import Dialect
 from setpoint_engine.server.chat.history import render
 from setpoint_engine.server.chat.reader import Expected
-from setpoint_engine.server.chat.steering import Grammars, expectation, steered_reader
+from setpoint_engine.server.chat.steering import Grammars, expectation, steered_reader, without_calls
 from setpoint_engine.server.generation import Generation
 from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.jobs.prompts import (
@@ -73,7 +73,10 @@ class JobBuilder:
         default = self.model.generation.max_new_tokens or self.model.max_model_len
         max_tokens = default if body.asked_tokens is None else body.asked_tokens
         expected = expectation(self.model, self.dialect, body, text)
-        return (yield from self._job(body, [prompt], params, max_tokens, expected))
+        builder = self
+        if body.tools and body.tool_choice.mode == "none" and not self.grammars.answer:
+            builder = replace(self, grammars=Grammars(without_calls(self.model, self.dialect)))
+        return (yield from builder._job(body, [prompt], params, max_tokens, expected))
 
     def _job(
         self,

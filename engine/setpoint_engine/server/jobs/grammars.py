@@ -11,7 +11,7 @@ from threading import Event
 from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.model.grammar import CompiledGrammar, GrammarCompiler, GrammarError
+from setpoint_engine.model.grammar import CompiledGrammar, Grammar, GrammarCompiler, GrammarError
 from setpoint_engine.model.host import return_freed_memory
 from setpoint_engine.model.schema_trial import Kind
 from setpoint_engine.server.bodies.chat import ChatBody
@@ -58,7 +58,7 @@ class GrammarCache:
         self._workers = workers
         self._turns = Workers(1, presence)  # apart, since a compile is long and can't be set aside
         self._grammars: dict[_Key, CompiledGrammar] = {}
-        self._users: Counter[tuple[str, CompiledGrammar]] = Counter()  # visits, by tenant and shared grammar
+        self._users: Counter[tuple[str, Grammar]] = Counter()  # visits, by tenant and shared grammar
 
     async def grammars_for(self, body: GenerationBody, visit: Visit) -> Grammars:
         if isinstance(body, ChatBody) and body.tools:
@@ -76,7 +76,7 @@ class GrammarCache:
             sum(each.size for each in used) * _COPY_SHARE * choices
         )
 
-    def _share(self, grammar: CompiledGrammar, visit: Visit) -> bool:
+    def _share(self, grammar: Grammar, visit: Visit) -> bool:
         """Those in use have room of their own, of which a tenant gets half."""
         key = (tenant := visit.caller.tenant, grammar)
         if key not in self._users:
@@ -88,7 +88,7 @@ class GrammarCache:
         visit.on_close.callback(self._leave, key)
         return True
 
-    def _leave(self, key: tuple[str, CompiledGrammar]) -> None:
+    def _leave(self, key: tuple[str, Grammar]) -> None:
         self._users[key] -= 1
         if not self._users[key]:
             del self._users[key]
