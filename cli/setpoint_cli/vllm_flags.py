@@ -42,6 +42,7 @@ ALREADY_SO = {
     "--generation-config": ("auto",),
     "--scheduling-policy": ("priority",),
 }
+_IN_THE_CHECKPOINT = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
 _OR_VLLM = "; to have vLLM do it, set `runtime: vllm` in a manifest"
 _ADVICE = {
     "--config": "give its settings as flags, or write a manifest for `setpoint up`",
@@ -96,6 +97,11 @@ def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[lis
         elif values and values[0] in ALREADY_SO.get(flag, ()):
             notes.append(f"{flag} {values[0]} isn't needed: it is the default.")
             kept += values[1:]
+        elif flag == "--quantization" and values and values[0] in _IN_THE_CHECKPOINT:
+            notes.append(
+                f"{flag} {values[0]} isn't needed: the checkpoint's config.json says how it is stored."
+            )
+            kept += values[1:]
         elif problem := _problem(flag, values, has_model=bool(models)):
             problems.append(problem)
         elif ours and flag not in known:
@@ -115,8 +121,8 @@ def _problem(flag: str, values: list[str], *, has_model: bool) -> str | None:
         return f"vLLM's {flag} has no match here: {advice}"
     if flag == "--quantization" and values and values[0] not in ("none", "int8"):
         return (
-            "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU"
-            + _OR_VLLM
+            "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU; "
+            "one that is already quantized needs no flag" + _OR_VLLM
         )
     if flag == "--api-key" and has_model and len(values) > 1:  # or the rest could be listed as model names
         return "--api-key takes one key; for several, set spec.tenants in a manifest"

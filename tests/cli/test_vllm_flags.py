@@ -24,7 +24,7 @@ def test_a_command_line_is_translated(theirs, ours, notes):
 
 def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
     flags = (
-        "m --cpu_offload_gb 1 -dp 2 -q awq --speculative-config.method ngram --api-key hush1 hush2 --port 1"
+        "m --cpu_offload_gb 1 -dp 2 -q fp8 --speculative-config.method ngram --api-key hush1 hush2 --port 1"
     )
     with pytest.raises(CommandError) as error:
         translate(flags.split())
@@ -48,6 +48,11 @@ def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
 def test_serve_takes_prefixes_and_logging_flags(flags, name, value):
     parsed = parse_setpoint(["serve", *flags.split()])
     assert (parsed[name], parsed["model"]) == (value, "m")
+
+
+def test_a_quantized_checkpoints_format_needs_no_flag():
+    arguments, (note,) = translate(["-q", "awq_marlin", "m"])
+    assert (arguments, "config.json says" in note) == (["m"], True)
 
 
 def test_an_agents_command_line_with_adapters_carries_over():

@@ -66,6 +66,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         chunked_prefill=settings.chunked_prefill,
         prefix_caching=settings.prefix_caching,
         window=model.window,
+        long_rope_after=model.long_rope_after,
         experts=model.shape.experts,
         experts_per_token=model.shape.experts_per_token,
     )
@@ -100,7 +101,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         checkpoint.commit,
     )
     if calls := engine.dialect.shows_tools and engine.dialect.calls:
-        logger.info("Tool calls start with %s.", calls.markers[0])
+        logger.info("Tool calls start with %s.", " or ".join(calls.markers))
     if thinking := engine.dialect.thinking:
         logger.info("Thinking is returned apart, from between %s and %s.", *thinking)
     return engine
