@@ -75,9 +75,7 @@ def describe(account: dict[str, Any]) -> str:
             f"  {'Trial in force':<16}{account['trial'] or 'none':>9}",
         ]
     elif account["engine"]:
-        lines.append(
-            "  Its engine has no record of it: it is still open, was refused, or has been forgotten."
-        )
+        lines.append("  Its engine has gone, or has no record of it: it is open, was refused, or is too old.")
     else:
         lines.append("  It reached no engine.")
     return "\n".join([*lines, "", f"The largest part: {_PARTS[max(known, key=known.__getitem__)].lower()}."])

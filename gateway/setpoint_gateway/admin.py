@@ -76,7 +76,9 @@ def _has_token(request: web.Request, token: str) -> bool:
 
 
 async def _account(pool: Pool, outcome: OutcomeRecord) -> dict[str, Any]:
-    records = await pool.link.records_of(outcome.engine, outcome.id) if outcome.engine else []
+    # An engine that has gone may have left its address to another pod, which must not get our token.
+    engine = outcome.engine if pool.fleet.has_engine(outcome.engine) else None
+    records = await pool.link.records_of(engine, outcome.id) if engine else []
     return {
         "deployment": pool.config.name,
         "now": (now := time.monotonic()),

@@ -66,6 +66,9 @@ class Fleet:
     def canaries(self) -> list[Backend]:
         return [each for each in self._backends.values() if each.listed and each.ready and each.is_canary]
 
+    def has_engine(self, url: str | None) -> bool:
+        return url in self._backends
+
     def has_failed(self, adapter: str) -> bool:
         """To load, on every engine."""
         failures = [each.adapters is None or each.adapters.get(adapter) == "Failed" for each in self.ready]

@@ -61,4 +61,7 @@ def _figures(outcomes: Sequence[Outcome], slo: Slo, now: float) -> str:
     readings = {target: read(served, target, slo, now).seconds for target in slo.targets or Target}
     times = (f"p{slo.percentile:g} {name} {format_seconds(each)}" for name, each in readings.items() if each)
     lost = sum(each.is_judged and each.was_lost for each in outcomes)
-    return ", ".join([f"{_ended(outcomes)} requests", f"{lost} lost", *times])
+    still_open = sum(each.is_judged and each.end is None for each in outcomes)
+    return ", ".join(
+        [f"{_ended(outcomes)} requests ended", f"{lost} lost", f"{still_open} still open", *times]
+    )
