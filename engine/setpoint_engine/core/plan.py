@@ -16,6 +16,7 @@ class Chunk:
     blocks: Sequence[int]
     samples: bool  # it reaches the last known token, so the next one is drawn
     adapter: int = 0
+    rope_offset: int = 0
 
     @property
     def end(self) -> int:

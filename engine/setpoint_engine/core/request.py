@@ -39,6 +39,7 @@ class Request:
     block_ceiling: int = 0  # the pool's size when it was admitted, so that a later cut lets it finish
     first_block: int = 0  # places in `blocks` before this are behind the window, and only repeat a later one
     adapter: int = 0  # the id of its LoRA adapter; 0 for the base model
+    rope_offset: int = 0  # the row of the RoPE table for its first position; see `long_rope_after`
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -35,6 +35,7 @@ class Scheduler:
         self._arrivals = count()
         self._step = 0
         self._is_short_of_memory = False
+        self._first_long_length = config.long_rope_after and config.long_rope_after + 1
 
     @property
     def num_waiting(self) -> int:
@@ -55,6 +56,8 @@ class Scheduler:
                 request.cache_scope = cache_scope(
                     request.cache_salt, None if self.config.prefix_caching else leader.id, request.adapter
                 )
+            if self._first_long_length and request.prompt_length >= self._first_long_length:
+                self._take_long_rope(request)
             request.arrival_order = next(self._arrivals)
             request.stage = Stage.HELD
             self._unfinished[request.id] = request
@@ -100,6 +103,17 @@ class Scheduler:
                 self._release_followers(request)
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
+                elif chunk.end + 1 == self._first_long_length:
+                    self._stop(request)
+                    self._take_long_rope(request)
+                    self._enqueue(request)
+
+    def _take_long_rope(self, request: Request) -> None:
+        """Every key changes, so it starts again, and shares prefixes only with other long sequences."""
+        self.kv.free(request)
+        request.computed, request.block_hashes = 0, []
+        request.rope_offset = self.config.long_rope_after or 0
+        request.cache_scope = request.cache_scope and request.cache_scope + b"long"
 
     def _displace(self, plan: StepPlan) -> None:
         is_full = self._is_short_of_memory or len(self.running) >= self.knobs.max_num_seqs
@@ -197,9 +211,9 @@ class Scheduler:
         request.last_step = self._step
         if request.most_computed > start:
             plan.recomputed_tokens += min(end, request.most_computed) - start
-        samples = end == len(request.tokens)
+        new, samples = request.tokens[start:end], end == len(request.tokens)
         plan.chunks.append(
-            Chunk(request.id, request.tokens[start:end], start, request.blocks, samples, request.adapter)
+            Chunk(request.id, new, start, request.blocks, samples, request.adapter, request.rope_offset)
         )
 
     def _enqueue(self, request: Request) -> None:

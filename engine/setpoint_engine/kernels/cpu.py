@@ -4,6 +4,7 @@ import ctypes
 import logging
 import weakref
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, assert_never
 
 import numpy as np
@@ -26,7 +27,7 @@ from setpoint_engine.kernels.operations import (
 )
 from setpoint_engine.kernels.packing import Joining, Packer, gate_beside_up, side_by_side
 from setpoint_engine.kernels.ranks import ALONE, Ranks
-from setpoint_engine.kernels.weights import AdapterWeights, Quantized, Weight, widened
+from setpoint_engine.kernels.weights import AdapterWeights, Quantized, Weight, padded_to_one_rank, widened
 
 logger = logging.getLogger(__name__)
 
@@ -78,13 +79,16 @@ class CpuDecoder:
 
     def attach(self, adapter: int, weights: AdapterWeights) -> None:
         parts, packer = (native.LowRank * self._model.num_operations)(), Packer(self._library)
-        for index, projections in self._recording.projections.items():
-            low_ranks = [weight.adapted_by(weights) for weight in projections]
-            if any(low_ranks):
-                parts[index].shrink = packer.pack([each.shrink for each in low_ranks if each])
-                for place, (weight, each) in enumerate(zip(projections, low_ranks, strict=True)):
-                    expand = packer.pack([each.expand]) if each else native.Matrix(outputs=weight.outputs)
-                    parts[index].expand[place] = expand
+        for index, operation in self._recording.projections.items():
+            if low_ranks := padded_to_one_rank(operation.weights, weights):
+                shrinks, expands = zip(*low_ranks, strict=True)
+                parts[index] = native.LowRank(
+                    shrink=packer.pack(shrinks),
+                    expand=packer.pack(
+                        expands, gate_beside_up if isinstance(operation, Gated) else side_by_side
+                    ),
+                    ends=tuple(accumulate(map(len, expands))),
+                )
         self._adapters[adapter] = parts, packer
 
     def detach(self, adapter: int) -> None:
@@ -98,6 +102,7 @@ class CpuDecoder:
             hidden=hidden.data_ptr(),
             cache=cache.data_ptr(),
             positions=batch.positions.data_ptr(),
+            rope_rows=batch.rope_rows.data_ptr(),
             sequence_of=batch.sequence_of.data_ptr(),
             query_starts=batch.query_starts.data_ptr(),
             block_starts=batch.block_starts.data_ptr(),
@@ -148,13 +153,13 @@ class _Recording:
     ) -> None:
         self.packer = packer
         self.operations: list[native.Operation] = []
-        self.projections: dict[int, Sequence[Weight]] = {}  # by their place among the operations
+        self.projections: dict[int, Linear | Gated] = {}  # by their place among the operations
         self._shape, self._dtype, self._ranks, self._int8 = shape, dtype, ranks, int8
         self._rotations: list[Tensor] = []  # layers share them, so they stay where they are
 
     def add(self, operation: Operation) -> None:
         if isinstance(operation, Linear | Gated):
-            self.projections[len(self.operations)] = operation.weights
+            self.projections[len(self.operations)] = operation
         match operation:
             case Norm(weight):
                 self._append(Kind.NORM, vector=self.packer.floats(weight))

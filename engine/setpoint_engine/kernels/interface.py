@@ -39,10 +39,10 @@ class DecoderShape:
 
     @property
     def activations_per_token(self) -> int:
-        """A layer's normed input, QKV, attention output and gated MLP state, and those of its experts."""
-        heads = 2 * self.num_heads + 2 * self.num_kv_heads
+        """An operation's input, that as a product reads it, and its result; and those of its experts."""
+        qkv = (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
         routed = self.experts + self.experts_per_token * (2 * self.hidden_size + self.expert_size)
-        return self.hidden_size + heads * self.head_dim + self.intermediate_size + routed
+        return 3 * max(self.hidden_size, qkv, self.intermediate_size) + routed
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Span:
     start: int
     blocks: Sequence[int]
     adapter: int = 0  # 0 for the base model
+    rope_offset: int = 0  # the row of the RoPE tables for position 0
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class FlatBatch:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    rope_rows: Tensor  # [tokens]
     sequence_of: Tensor  # [tokens]
     query_starts: Tensor  # [sequences + 1], offsets into the tokens
     block_starts: Tensor  # [sequences + 1], offsets into `blocks`
@@ -80,10 +82,14 @@ class FlatBatch:
         def flat(values: Iterable[int]) -> Tensor:
             return torch.from_numpy(np.fromiter(values, np.int64))
 
+        positions = flat(chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in spans))
+        sequence_of = flat(index for index, span in enumerate(spans) for _ in span.tokens)
+        offsets = [span.rope_offset for span in spans]
         return cls(
             token_ids=flat(chain.from_iterable(span.tokens for span in spans)),
-            positions=flat(chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in spans)),
-            sequence_of=flat(index for index, span in enumerate(spans) for _ in span.tokens),
+            positions=positions,
+            rope_rows=positions + flat(offsets)[sequence_of] if any(offsets) else positions,
+            sequence_of=sequence_of,
             query_starts=flat(accumulate((len(span.tokens) for span in spans), initial=0)),
             block_starts=flat(accumulate((len(span.blocks) for span in spans), initial=0)),
             blocks=flat(chain.from_iterable(span.blocks for span in spans)),

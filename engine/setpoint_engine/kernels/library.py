@@ -53,7 +53,7 @@ class Matrix(Structure):
 
 
 class LowRank(Structure):
-    _fields_ = (("shrink", Matrix), ("expand", Matrix * 3))
+    _fields_ = (("shrink", Matrix), ("expand", Matrix), ("ends", c_int64 * 3))
 
 
 class Attention(Structure):
@@ -99,7 +99,7 @@ SumOverRanks = ctypes.CFUNCTYPE(c_bool, POINTER(c_float))
 
 class Step(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("hidden", "cache", "positions", "sequence_of")),
+        *((name, c_void_p) for name in ("hidden", "cache", "positions", "rope_rows", "sequence_of")),
         *((name, c_void_p) for name in ("query_starts", "block_starts", "blocks")),
         ("adapters", POINTER(c_void_p)),
         *((name, c_int64) for name in ("tokens", "sequences", "block_size")),

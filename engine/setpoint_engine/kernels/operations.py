@@ -53,9 +53,7 @@ class Attention:
     """Takes queries, keys and values side by side. Applies RoPE, caches this layer's KV, and attends."""
 
     layer: int
-    rotations: (
-        Tensor  # [positions, rotated dims] in float32: cosines, then sines. Later dims stay as they are.
-    )
+    rotations: Tensor  # [rows, rotated dims] in float32: cosines, then sines. Later dims stay as they are.
     window: int | None = None  # how many positions a token sees, itself included
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
     head_norms: Tensor | None = None  # [query or key, head_dim]: RMS norms that come before RoPE

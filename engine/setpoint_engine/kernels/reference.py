@@ -89,7 +89,7 @@ class ReferenceDecoder:
         query, key, value = heads.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
         if (norms := attention.head_norms) is not None:
             query, key = self._norm(query, norms[0]), self._norm(key, norms[1])
-        rotations = attention.rotations[batch.positions].to(qkv.dtype)
+        rotations = attention.rotations[batch.rope_rows].to(qkv.dtype)
         query, key = rotate(query, rotations), rotate(key, rotations)
 
         # Both as [blocks, slot, kv_heads, head_dim].

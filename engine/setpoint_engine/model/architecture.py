@@ -23,6 +23,7 @@ class Architecture(BaseModel):
     """A config, once Transformers has filled it in. A family adds its own fields, and writes `layer`."""
 
     spellings: ClassVar[Spellings] = Spellings()
+    has_one_kind_of_layer: ClassVar[bool] = False  # Transformers gives each the window, whatever its type
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -85,6 +86,14 @@ class Architecture(BaseModel):
             raise ValueError("layer_types must have num_hidden_layers entries")
         if "sliding_attention" in (self.layer_types or ()) and not self.sliding_window:
             raise ValueError("layer_types has sliding layers, but sliding_window is unset or turned off")
+        if (
+            self.has_one_kind_of_layer
+            and self.sliding_window
+            and "full_attention" in (self.layer_types or ())
+        ):
+            raise ValueError(
+                "layer_types has full layers, but this family's sliding_window is on every layer"
+            )
         return self
 
     @property
@@ -103,10 +112,6 @@ class Architecture(BaseModel):
     @property
     def context_length(self) -> int:
         return self.rope_parameters.reach(self.max_position_embeddings)
-
-    @property
-    def default_length(self) -> int:
-        return self.context_length
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types is None or self.layer_types[layer] == "sliding_attention"

@@ -105,7 +105,7 @@ def load_model(
         dtype=precision,
         max_model_len=max_model_len,
         window=outline.window,
-        long_rope_after=None,
+        long_rope_after=architecture.rope_parameters.long_after,
         adaptable={
             weight.name: weight.stored_shape for each in outline.projections for weight in each.weights
         },
@@ -123,7 +123,7 @@ def _open(checkpoint: Checkpoint, max_model_len: int | None, ranks: int) -> _Ope
     find_family(checkpoint.json("config.json"))  # first, or Transformers would advise on what it supports
     description = describe(checkpoint)
     architecture = read_architecture(description.config)
-    architecture.check_length(max_model_len := max_model_len or architecture.default_length)
+    architecture.check_length(max_model_len := max_model_len or architecture.context_length)
     find_format(architecture.quantization_config)
     shard_shape(architecture.shape, Ranks(0, ranks))  # refuses a size that doesn't divide the heads
     tokenizer = Tokenizer.load(description)

@@ -33,6 +33,11 @@ class Rope(BaseModel, frozen=True):
             raise ValueError("high_freq_factor must be at least low_freq_factor")
         return self
 
+    @property
+    def long_after(self) -> int | None:
+        """A longer sequence takes other rows of the table, which begin at this one."""
+        return None
+
     def reach(self, stated: int) -> int:
         """The longest context, given the config's max_position_embeddings."""
         if self.rope_type == "yarn":
@@ -43,17 +48,20 @@ class Rope(BaseModel, frozen=True):
         return int(head_dim * (self.partial_rotary_factor or 1))
 
     def rotations(self, *, head_dim: int, positions: int, stated: int) -> Tensor:
-        """[positions, rotated dims]: cosines, then sines."""
+        """[rows, rotated dims]: cosines, then sines."""
         dims = self.rotated_dims(head_dim)
         plain = 1.0 / self.rope_theta ** (torch.arange(0, dims, 2, dtype=torch.float32) / dims)
-        frequencies, gain = self._stretch(plain, self._factor(stated), positions)
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+        frequencies, gain = self._stretch(plain, self._factor(stated))
+        angles = self._angles(frequencies, positions)
         return torch.cat([angles.cos(), angles.sin()], dim=-1).mul_(gain)
+
+    def _angles(self, frequencies: Tensor, positions: int) -> Tensor:
+        return torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
 
     def _factor(self, stated: int) -> float:
         return self.factor or stated / self.original_max_position_embeddings
 
-    def _stretch(self, plain: Tensor, factor: float, positions: int) -> tuple[Tensor, float]:
+    def _stretch(self, plain: Tensor, factor: float) -> tuple[Tensor, float]:
         """The frequencies, and what queries and keys are multiplied by."""
         match self.rope_type:
             case "default":
@@ -97,14 +105,20 @@ class PhiRope(Rope, frozen=True):
     short_factor: tuple[PositiveFloat, ...] = ()
     long_factor: tuple[PositiveFloat, ...] = ()
 
-    def _stretch(self, plain: Tensor, factor: float, positions: int) -> tuple[Tensor, float]:
-        if self.rope_type == "default":
+    @property
+    def long_after(self) -> int | None:
+        return self.original_max_position_embeddings if self.rope_type == "longrope" else None
+
+    def _stretch(self, plain: Tensor, factor: float) -> tuple[Tensor, float]:
+        if not self.long_after:
             return plain, 1
-        original = self.original_max_position_embeddings
-        # Cached keys can't change when a sequence grows long, so an engine keeps to one of the two sets.
-        factors = self.long_factor if positions > original else self.short_factor
-        gain = self.attention_factor or math.sqrt(1 + math.log(max(1, factor), original))
-        return plain / torch.tensor(factors), gain
+        return plain, self.attention_factor or math.sqrt(1 + math.log(max(1, factor), self.long_after))
+
+    def _angles(self, frequencies: Tensor, positions: int) -> Tensor:
+        if not self.long_after:
+            return super()._angles(frequencies, positions)
+        short = super()._angles(frequencies / torch.tensor(self.short_factor), self.long_after)
+        return torch.cat([short, super()._angles(frequencies / torch.tensor(self.long_factor), positions)])
 
 
 class RotationTables:

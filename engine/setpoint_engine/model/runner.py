@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from setpoint_engine.model.storage import BlockStorage
 
 logger = logging.getLogger(__name__)
 
-_ADAPTER_PADDING = 2  # kernels round a rank up to their tiles, and a step holds what adapters add
+_ADAPTER_PADDING = 2  # kernels round a rank up to their tiles
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Runner:
         if plan.swap_out or plan.give_back or plan.swap_in:
             self.shards.run(Shard.move_blocks, plan.swap_out, plan.give_back, plan.swap_in)
         outcomes: dict[int, Outcome] = {}
-        parts = [plan.chunks]
+        # Neighbours that have the same adapter share the reading of its weights.
+        parts = [sorted(plan.chunks, key=attrgetter("adapter")) if self._adapter_blocks else plan.chunks]
         while parts:
             chunks = [chunk for chunk in parts.pop() if chunk.request_id not in outcomes]
             if chunks and not self._try(chunks, samplers, outcomes):
@@ -118,7 +120,7 @@ class Runner:
     ) -> bool:
         """False if memory ran out. Running a token again only writes the same KV again."""
         batch = FlatBatch.of(
-            [Span(chunk.tokens, chunk.start, chunk.blocks, chunk.adapter) for chunk in chunks]
+            [Span(each.tokens, each.start, each.blocks, each.adapter, each.rope_offset) for each in chunks]
         )
         for_sampling, per_token = self._workspace_bytes
         if not all(self.shards.ask(Shard.prepare, batch, for_sampling + per_token * len(batch.token_ids))):

@@ -23,8 +23,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         prefix_caching=st.booleans(),
         chunked=st.sampled_from([True, True, False]),
         window=st.sampled_from([None, None, 1, 3, 6]),
+        long_rope_after=st.sampled_from([None, None, 7]),
     )
-    def start(self, admission, preemption, block_size, prefix_caching, chunked, window):
+    def start(self, admission, preemption, block_size, prefix_caching, chunked, window, long_rope_after):
         self.scheduler = make_scheduler(
             blocks=BLOCKS,
             block_size=block_size,
@@ -34,6 +35,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             prefix_caching=prefix_caching,
             chunked_prefill=chunked,
             window=window,
+            long_rope_after=long_rope_after,
         )
         self.block_size, self.requests, self.cancelled = block_size, {}, set()
         # Each slot holds the whole prefix that its keys were computed from, as real keys do.
@@ -113,16 +115,19 @@ class SchedulerMachine(RuleBasedStateMachine):
             slots[position % self.block_size] = (
                 request.cache_salt,
                 chunk.adapter,
+                chunk.rope_offset,
                 request.tokens[: position + 1],
             )
 
     def read(self, chunk):
         request = self.requests[chunk.request_id]
         assert all(map(self.scheduler.kv.pool.references, chunk.blocks)), "its table names a free block"
+        after = self.scheduler.config.long_rope_after or LONGEST
+        rope_offset = after if len(request.tokens) > after else 0
         oldest = max(0, chunk.start + 1 - (self.scheduler.config.window or LONGEST))
         for position in range(oldest, chunk.end):
             found = self.memory[chunk.blocks[position // self.block_size]][position % self.block_size]
-            assert found == (request.cache_salt, request.adapter, request.tokens[: position + 1])
+            assert found == (request.cache_salt, request.adapter, rope_offset, request.tokens[: position + 1])
 
     @invariant()
     def every_block_is_accounted_for(self):

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from setpoint_engine.kernels.device import Device
 from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
+from setpoint_engine.kernels.weights import LowRank
 from tests.support.decoders import RandomModel
 
 CASES = [
@@ -48,15 +49,14 @@ def main():
         decoder = TritonDecoder(shape, model.weights(), Device())
         batch = FlatBatch.of([Span([0], 0, [0]), Span([0, 0], 0, [1])])
         decoder.forward(batch, torch.empty(2, *shape.block_shape(16), dtype=dtype))
-    # What only some families launch, at Qwen3-30B's hidden size: experts, adapters, GELU and partial RoPE.
-    for dtype in (torch.bfloat16, torch.float32):
-        shape = DecoderShape(8, 2048, 16, 1, 8, 2, 128, 1e-5, experts=2, experts_per_token=2, expert_size=96)
-        model = RandomModel(shape, dtype, 64, unusual=True)
-        decoder = TritonDecoder(shape, model.weights(), Device())
-        decoder.attach(1, model.adapter(1))
-        for tokens in (2, 40):  # short tiles, and tall ones
-            batch = FlatBatch.of([Span([0] * tokens, 0, [0, 0, 0], adapter=1)])
-            decoder.forward(batch, torch.empty(1, *shape.block_shape(16), dtype=dtype))
+    # What only some families launch, with Gemma's wide heads: experts, adapters, GELU and partial RoPE.
+    shape = DecoderShape(8, 2048, 16, 1, 8, 2, 256, 1e-5, experts=2, experts_per_token=2, expert_size=96)
+    model = RandomModel(shape, torch.bfloat16, 64, normed=True, window=512, unusual=True)
+    decoder = TritonDecoder(shape, model.weights(), Device())
+    decoder.attach(1, {"0.q": LowRank(torch.zeros(16, 2048), torch.zeros(2048, 16))})
+    for tokens in (1, 40):  # short tiles, and tall ones
+        batch = FlatBatch.of([Span([0] * tokens, 0, [0, 0, 0], adapter=1)])
+        decoder.forward(batch, torch.empty(1, *shape.block_shape(16), dtype=torch.bfloat16))
     for kernel in compiled.values():
         print(
             json.dumps(

@@ -160,7 +160,9 @@ def test_every_kernel_compiles_within_shared_memory(architecture, shared_kib, tm
     command = [sys.executable, "-m", "tests.engine.kernels.compile_ahead", str(architecture)]
     kernels = list(map(json.loads, subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()))
     variants = Counter(kernel["name"] for kernel in kernels)
-    assert variants == {"_attend": 14, "_merge": 7, "_rotate_and_cache": 7, "_add_and_norm": 6, "_gate": 3}
+    assert variants == {"_attend": 16, "_gate": 4} | dict.fromkeys(
+        ("_merge", "_rotate_and_cache", "_add_and_norm", "_grouped_linear"), 8
+    )
     assert all(kernel["cubin"] for kernel in kernels)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib << 10
 

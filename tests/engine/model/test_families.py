@@ -10,6 +10,7 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity
 from setpoint_engine.kernels.library import KernelsUnavailableError
 from setpoint_engine.model import loading
+from setpoint_engine.server.step_loop import Results
 from tests.support.checkpoints import edit_config, greedy_tokens, write_checkpoint
 from tests.support.engines import generate, make_engine, output_of, run_until_idle, submit
 
@@ -108,11 +109,31 @@ def test_so_it_does_on_triton(saved, name):
     assert_scores_match(engine, reference, PROMPT[30:42])
 
 
-def test_longrope_takes_its_long_factors_when_the_length_allows_long_requests(saved, caplog):
-    folder, reference = saved("phi4-mini")
-    assert make_engine(folder).model.max_model_len == 128
-    assert_scores_match(make_engine(folder, max_model_len=300), reference, list(range(3, 203)))
-    assert "long factors apply to short requests too" in caplog.text
+@pytest.mark.parametrize("kernels", ["cpu", "reference", "triton"])
+def test_longrope_changes_factors_when_a_sequence_grows_long(tmp_path, kernels):
+    write_checkpoint(
+        tmp_path, "phi3", **PHI_MINI | {"original_max_position_embeddings": 10, "num_hidden_layers": 1}
+    )
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    small = {"capacity": Capacity(4), "seqs": 4, "max_model_len": 20, "block_size": 4, "threads": 1}
+    engine, prompts = (
+        make_engine(tmp_path, kernels=kernels, **small),
+        [PROMPT[:length] for length in (6, 9, 11)],
+    )
+    generations = [submit(engine, prompt=prompt, max_tokens=4, logprobs=0)[0] for prompt in prompts]
+    deltas = [delta for results in iter(engine.steps.turn, Results()) for delta in results.deltas]
+    for generation in generations:
+        tokens, own = (
+            generation.request.tokens,
+            [each for each in deltas if each.request_id == generation.request.id],
+        )
+        for end, delta in zip(range(len(tokens) - 4, len(tokens)), own, strict=True):
+            with torch.no_grad():  # all of it afresh, so that its factors are those of its length
+                best = reference(torch.tensor([tokens[:end]])).logits[0, -1].log_softmax(-1).max(-1)
+            assert (delta.token.id, delta.token.logprob) == (
+                best.indices,
+                pytest.approx(float(best.values), abs=2e-4),
+            )
 
 
 def test_yarn_lengthens_the_context(tmp_path):

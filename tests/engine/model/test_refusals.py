@@ -11,6 +11,7 @@ import torch
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.description import describe
+from setpoint_engine.model.loading import check_model
 from tests.support.checkpoints import edit_config, edit_json, editing_tensors
 from tests.support.engines import make_engine
 from tests.support.processes import SETPOINT
@@ -45,6 +46,15 @@ def folder(tiny_model, tmp_path):
         ),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits: 3 is not supported"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "version: 'gemv' is not"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "must be at most the 8 experts"),
+        (
+            {"model_type": "mixtral", "sliding_window": 8, "layer_types": ["full_attention"] * 2},
+            "on every layer",
+        ),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": None, "final_logit_softcapping": 30.0},
+            "softcapping",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act: 'gelu' is not supported"),
         ({"mlp_bias": True}, "mlp_bias: True is not supported"),
         ({"is_causal": False}, "is_causal: False is not supported"),
@@ -156,3 +166,15 @@ def test_a_child_reads_the_same_and_keeps_transformers_out_of_the_engine(folder,
     monkeypatch.delitem(sys.modules, "transformers")
     assert describe(Checkpoint(str(folder))) == expected
     assert "transformers" not in sys.modules
+
+
+def test_a_model_can_be_checked_without_being_loaded(folder):
+    check_model(Checkpoint(str(folder)), max_model_len=None, ranks=2)
+    with pytest.raises(SettingError, match="must be one of 1, 2, 4"):
+        check_model(Checkpoint(str(folder)), max_model_len=None, ranks=3)
+    edit_config(folder, num_hidden_layers=3)
+    with pytest.raises(SettingError, match="has no tensor"):
+        check_model(Checkpoint(str(folder)), max_model_len=None, ranks=1)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(SettingError, match="pickled weights aren't read"):
+        check_model(Checkpoint(str(folder)), max_model_len=None, ranks=1)

@@ -1,6 +1,7 @@
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -8,16 +9,21 @@ import pytest
 import torch
 
 from setpoint_engine.core.errors import SettingError
+from setpoint_engine.kernels.cpu import CpuDecoder
 from setpoint_engine.kernels.device import Device
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
+from setpoint_engine.kernels.library import load_library
 from setpoint_engine.kernels.ranks import Ranks
+from setpoint_engine.model.adapters import read_adapter
 from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.description import describe
 from setpoint_engine.model.families import read_architecture
+from setpoint_engine.model.reader import shard_shape
 from setpoint_engine.model.runner import Runner
 from setpoint_engine.model.shard import Shard
 from setpoint_engine.model.shards import Shards
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http, serving
+from tests.support.checkpoints import write_adapter, write_checkpoint
+from tests.support.engines import Http, make_engine, serving
 from tests.support.processes import running, status_of, wait_for
 
 REQUEST = {
@@ -89,6 +95,47 @@ def test_two_ranks_answer_as_one_does_until_one_dies(tmp_path, kernels, override
         engine.process.terminate()
         assert engine.process.wait(60) == 0
         assert not list(tmp_path.glob("setpoint-ranks-*"))
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("granitemoe", {"intermediate_size": 20}),
+        ("gemma3_text", {"head_dim": 16}),
+        ("phi3", {"pad_token_id": 0}),
+    ],
+)
+def test_two_ranks_divide_experts_fused_matrices_and_adapters(tmp_path, family, overrides):
+    """Each rank is a thread here, and a barrier stands for the collective."""
+    base = write_checkpoint(tmp_path / "base", family, **overrides)
+    reference = write_adapter(tmp_path / "adapter", base, target_modules=".*attn.*_proj|.*mlp.*_proj")
+    checkpoint, prompt = Checkpoint(str(base)), list(range(3, 260, 20))
+    architecture = read_architecture(describe(checkpoint).config)
+    adapter = read_adapter(make_engine(base).model, str(tmp_path / "adapter"))
+    meeting, partials = threading.Barrier(2, timeout=60), {}
+
+    class ThreadRanks(Ranks):
+        def sum(self, partial):
+            partials[self.rank] = partial.clone()
+            meeting.wait()
+            partial.copy_(partials[0] + partials[1])
+            meeting.wait()
+            return partial
+
+    def logits(rank):
+        ranks = ThreadRanks(rank, 2)
+        shape, program = (
+            shard_shape(architecture.shape, ranks),
+            architecture.read(checkpoint, torch.float32, 16, ranks),
+        )
+        decoder = CpuDecoder(shape, program, load_library(), 1, ranks)
+        decoder.attach(1, adapter.weights)
+        batch = FlatBatch.of([Span(prompt, 0, [0], adapter=1)])
+        return decoder.logits(decoder.forward(batch, torch.zeros(2, *shape.block_shape(16))))
+
+    with ThreadPoolExecutor(2) as threads, torch.no_grad():
+        ours = torch.cat(list(threads.map(logits, range(2))), dim=1)
+        torch.testing.assert_close(ours, reference(torch.tensor([prompt])).logits[0], atol=5e-4, rtol=0)
 
 
 def test_a_rank_that_dies_while_starting_is_not_waited_for():

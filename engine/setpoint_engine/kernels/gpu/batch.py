@@ -27,7 +27,7 @@ class Layout:
         """Where each field of a DeviceBatch lies. Only the last has a length that the layout leaves open."""
         parts, start = [], 0
         tiles = (TILE_FIELDS * self.decode_tiles, TILE_FIELDS * self.prefill_tiles)
-        for size in (1, self.rows, self.rows, self.rows, *tiles):
+        for size in (1, self.rows, self.rows, self.rows, self.rows, *tiles):
             parts.append(slice(start, start + size))
             start += size + size % 2  # Triton compiles again for a pointer that is off 16 bytes
         return [*parts, slice(start, None)]
@@ -43,6 +43,7 @@ class DeviceBatch:
     live_rows: Tensor  # [1]
     token_ids: Tensor  # [rows]
     positions: Tensor  # [rows]
+    rope_rows: Tensor  # [rows]
     homes: Tensor  # [rows], the block that takes each token's key and value
     decode_tiles: Tensor  # of one token each
     prefill_tiles: Tensor
@@ -77,6 +78,7 @@ def lay_out(
         np.array([len(rows)]),
         batch.token_ids.numpy(),
         positions,
+        batch.rope_rows.numpy(),
         homes,
         decodes.ravel(),
         prefills.ravel(),

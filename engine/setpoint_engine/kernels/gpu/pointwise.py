@@ -94,6 +94,7 @@ def rotate_and_cache(
         head_norms,
         batch.live_rows,
         batch.positions,
+        batch.rope_rows,
         batch.homes,
         eps=shape.norm_eps,
         query_heads=shape.num_heads,
@@ -115,6 +116,7 @@ def _rotate_and_cache(
     head_norms: tl.tensor,
     live_rows: tl.tensor,
     positions: tl.tensor,
+    rope_rows: tl.tensor,
     homes: tl.tensor,
     eps: tl.constexpr,
     query_heads: tl.constexpr,
@@ -150,9 +152,9 @@ def _rotate_and_cache(
         a *= scale * tl.load(norm + first_dim, inside, 0.0).to(tl.float32)
         b *= scale * tl.load(norm + second_dim, inside, 0.0).to(tl.float32)
 
-    position = tl.load(positions + row)
-    cos = tl.load(rotations + position * 2 * rotated_pairs + pair, turns, 1.0)
-    sin = tl.load(rotations + (position * 2 + 1) * rotated_pairs + pair, turns, 0.0)
+    rotation = rotations + tl.load(rope_rows + row) * 2 * rotated_pairs + pair
+    cos = tl.load(rotation, turns, 1.0)
+    sin = tl.load(rotation + rotated_pairs, turns, 0.0)
     first = tl.where(is_value, raw_first, a * cos - b * sin)
     second = tl.where(is_value, raw_second, b * cos + a * sin)
 
@@ -161,7 +163,7 @@ def _rotate_and_cache(
     tl.store(source + first_dim, first, inside & is_query)
     tl.store(source + second_dim, second, inside & is_query)
     plane = tl.where(is_value, 2 * (head - query_heads - kv_heads) + 1, 2 * (head - query_heads))
-    slot = plane * block_size + position % block_size
+    slot = plane * block_size + tl.load(positions + row) % block_size
     target = cache + tl.load(homes + row) * block_stride + slot * head_dim
     tl.store(target + first_dim, first, inside & (head >= query_heads))
     tl.store(target + second_dim, second, inside & (head >= query_heads))

@@ -1,77 +1,111 @@
-// LoRA. A step's tokens are grouped by adapter, so that each adapter's weights are read once.
+// LoRA. Tokens go through their adapters' A matrices first. The B matrices are then multiplied tile by tile
+// inside the base product, where their results are needed and their reading hides behind its arithmetic.
 #pragma once
 #include "linear.hpp"
 
-// One adapter's part in one operation. That may join three projections, whose A matrices are stacked.
+// One adapter's part in one operation, which may join three projections. Each is padded to one rank.
 struct LowRank {
-  Matrix shrink;     // no outputs if the adapter leaves this operation alone
-  Matrix expand[3];  // no inputs for a projection that it leaves alone
+  Matrix shrink;    // their A matrices side by side; no outputs if the adapter leaves this operation alone
+  Matrix expand;    // their B matrices, laid out as the base weights are
+  int64_t ends[3];  // of each projection's outputs
+
+  int64_t rank() const { return expand.inputs; }
+  int64_t row_bytes() const { return product_of(expand).row_bytes(rank()); }
 };
 
-class Adapters {
+class Adapters final : Deltas {
  public:
-  // For each sequence, `of_sequence` has null or its adapter's part in each operation.
-  Adapters(const LowRank* const* of_sequence, const int64_t* sequence_of, int64_t tokens) {
-    if (!of_sequence) return;
-    auto adapter = [&](int64_t token) { return of_sequence[sequence_of[token]]; };
-    for (int64_t token = 0; token < tokens; ++token)
-      if (adapter(token)) tokens_.push_back(token);
-    std::stable_sort(tokens_.begin(), tokens_.end(), [&](auto a, auto b) { return std::less<>()(adapter(a), adapter(b)); });
-    for (size_t at = 0; at < tokens_.size(); ++at) {
-      const LowRank* parts = adapter(tokens_[at]);
-      if (runs_.empty() || runs_.back().parts != parts || runs_.back().rows == kMostRows) runs_.push_back({parts, at, 0});
-      ++runs_.back().rows;
+  // For each sequence, `of_sequence` has null or its adapter's part in each operation. Neighbours that have
+  // the same adapter share its reading.
+  Adapters(const LowRank* const* of_sequence, const int64_t* sequence_of, int64_t tokens) : tokens_(tokens) {
+    for (int64_t token = 0; of_sequence && token < tokens; ++token) {
+      const LowRank* parts = of_sequence[sequence_of[token]];
+      if (runs_.empty() || runs_.back().parts != parts) runs_.push_back({parts, token, token});
+      if (parts && (token - runs_.back().begin) % kRowsPerTask == 0) task_starts_.push_back(token);
+      runs_.back().end = token + 1;
+      run_of_.push_back(runs_.size() - 1);
     }
-    deltas_.resize(tokens);
   }
 
-  // What each token's adapter adds to this operation's `width` products, as Output takes it.
-  const float* const* deltas(ThreadPool& pool, int64_t operation, const float* x, int64_t width) {
-    if (runs_.empty()) return nullptr;
-    int64_t stride = padded_row(width * sizeof(float)) / sizeof(float);
-    float* all = memory_.hold<float>(tokens_.size() * stride);
-    pool.run(runs_.size(), [&](int64_t index) {
-      const Run& run = runs_[index];
-      const LowRank& part = run.parts[operation];
-      const int64_t* tokens = &tokens_[run.first];
-      float* out = all + run.first * stride;
-      for (int64_t row = 0; row < run.rows; ++row) deltas_[tokens[row]] = part.shrink.outputs ? out + row * stride : nullptr;
-      if (!part.shrink.outputs) return;
-
-      thread_local Buffer scratch;
-      int64_t ranks = part.shrink.outputs;
-      float* low = scratch.hold<float>(run.rows * ranks);
-      multiply(part.shrink, run.rows, [&](int64_t row) { return x + tokens[row] * part.shrink.inputs; }, {low, ranks});
-      for (const Matrix& expand : part.expand) {
-        if (expand.outputs) multiply(expand, run.rows, [&](int64_t row) { return low + row * ranks; }, {out, stride});
-        low += expand.inputs, out += expand.outputs;
-      }
-    });
-    return deltas_.data();
+  // Returns what to add to this operation's product, if anything. It lasts until the next call.
+  const Deltas* shrink(ThreadPool& pool, int64_t operation, const float* x, bool is_gated) {
+    operation_ = operation, is_gated_ = is_gated, room_ = 0;
+    for (const Run& run : runs_)
+      if (const LowRank* part = part_of(run)) room_ = std::max(room_, part->row_bytes());
+    if (!room_) return nullptr;
+    shrunk_ = memory_.hold<char>(3 * tokens_ * room_);
+    pool.run(task_starts_.size(), [&](int64_t task) { shrink_rows(task_starts_[task], x); });
+    return this;
   }
 
  private:
-  static constexpr int64_t kMostRows = 2 * kTileRows;
+  static constexpr int64_t kRowsPerTask = 2 * kTileRows;
 
-  // Some of `tokens_` that have one adapter.
   struct Run {
     const LowRank* parts;
-    size_t first;
-    int64_t rows;
+    int64_t begin, end;
   };
 
-  // On this thread alone: the matrices are too small to share out.
-  template <class Source> static void multiply(const Matrix& weight, int64_t rows, const Source& source, Output output) {
-    thread_local Buffer scratch;
-    const Product& product = product_of(weight);
-    int64_t row_bytes = product.row_bytes(weight.inputs);
-    char* prepared = scratch.hold<char>(rows * row_bytes);
-    for (int64_t row = 0; row < rows; ++row) product.prepare(source(row), weight.inputs, prepared + row * row_bytes);
-    product.multiply(weight, 0, count_panels(weight, output), prepared, rows, output);
+  const LowRank* part_of(const Run& run) const {
+    return run.parts && run.parts[operation_].shrink.outputs ? run.parts + operation_ : nullptr;
   }
 
-  std::vector<int64_t> tokens_;
+  // A token's row for one projection, as `expand` takes it.
+  char* shrunk(const Run& run, int64_t projection, int64_t token, int64_t row_bytes) const {
+    return shrunk_ + (projection * tokens_ + run.begin) * room_ + (token - run.begin) * row_bytes;
+  }
+
+  void shrink_rows(int64_t first, const float* x) const {
+    const Run& run = runs_[run_of_[first]];
+    const LowRank* part = part_of(run);
+    if (!part) return;
+    const Product& product = product_of(part->shrink);
+    int64_t rows = std::min(kRowsPerTask, run.end - first), inputs = part->shrink.inputs, rank = part->rank();
+    int64_t width = part->shrink.outputs, input_bytes = product.row_bytes(inputs), shrunk_bytes = part->row_bytes();
+    thread_local Buffer prepared_memory, result_memory;
+    char* prepared = prepared_memory.hold<char>(rows * input_bytes);
+    Output output{result_memory.hold<float>(rows * width), width};
+    for (int64_t row = 0; row < rows; ++row) product.prepare(x + (first + row) * inputs, inputs, prepared + row * input_bytes);
+    product.multiply(part->shrink, 0, count_panels(part->shrink, output), prepared, rows, output);
+    for (int64_t row = 0; row < rows; ++row)
+      for (int64_t projection = 0; projection * rank < width; ++projection)
+        product.prepare(output.at + row * width + projection * rank, rank, shrunk(run, projection, first + row, shrunk_bytes));
+  }
+
+  void add_to_tile(int64_t panel, int64_t first, int64_t rows, Vec (*sums)[2]) const override {
+    for (int64_t token = first; token < first + rows;) {
+      const Run& run = runs_[run_of_[token]];
+      int64_t count = std::min(run.end, first + rows) - token;
+      if (const LowRank* part = part_of(run)) expand(*part, run, panel, token, count, sums + (token - first));
+      token += count;
+    }
+  }
+
+  // A panel may hold outputs of several projections. Each multiplies all of it, and keeps its own lanes.
+  void expand(const LowRank& part, const Run& run, int64_t panel, int64_t token, int64_t rows, Vec (*sums)[2]) const {
+    const Product& product = product_of(part.expand);
+    int64_t row_bytes = part.row_bytes(), left = panel * (is_gated_ ? kLanes : 2 * kLanes);
+    int64_t starts[2] = {left, left + (is_gated_ ? part.ends[0] : kLanes)};
+    for (int64_t projection = 0, begin = 0; projection < 3 && part.ends[projection]; begin = part.ends[projection++]) {
+      int64_t end = part.ends[projection];
+      if (end <= starts[0] || begin >= starts[1] + kLanes) continue;
+      Vec deltas[kTileRows][2];
+      product.tile(part.expand, panel, shrunk(run, projection, token, row_bytes), rows, deltas);
+      for (int half = 0; half < 2; ++half) {
+        if (end <= starts[half] || begin >= starts[half] + kLanes) continue;
+        Ints columns = lane_numbers() + int32_t(starts[half]);
+        Ints is_its = (columns >= int32_t(begin)) & (columns < int32_t(end));
+        for (int64_t row = 0; row < rows; ++row) sums[row][half] += (Vec)((Ints)deltas[row][half] & is_its);
+      }
+    }
+  }
+
+  int64_t tokens_;
   std::vector<Run> runs_;
-  std::vector<const float*> deltas_;
+  std::vector<int64_t> run_of_, task_starts_;
   Buffer memory_;
+  // Of the operation in hand.
+  int64_t operation_ = 0, room_ = 0;  // the bytes that `shrunk_` has for each token and projection
+  bool is_gated_ = false;
+  char* shrunk_ = nullptr;
 };

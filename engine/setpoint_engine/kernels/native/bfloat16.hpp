@@ -26,7 +26,14 @@ struct PairedProduct {
 
   static void prepare(const float* x, int64_t inputs, char* row) {
     BFloat16* out = reinterpret_cast<BFloat16*>(row);
-    for (int64_t k = 0; k < inputs; ++k) narrow(x[k], out + k);
+    int64_t k = 0;
+#if defined(__AVX512BF16__)
+    for (; k + kLanes <= inputs; k += kLanes) {
+      __m256bh rounded = _mm512_cvtneps_pbh(load(x + k));
+      std::memcpy(out + k, &rounded, sizeof rounded);
+    }
+#endif
+    for (; k < inputs; ++k) narrow(x[k], out + k);
     if (inputs % 2) out[inputs] = {};
   }
 

@@ -7,7 +7,7 @@
 enum Kind : int64_t { kNorm, kLinear, kAttention, kExperts, kAdd, kSumOverRanks };
 
 struct Attention {
-  const float* rotations;              // [position, cos then sin]
+  const float* rotations;              // [row, cos then sin]
   const float *query_norm, *key_norm;  // null in most families
   int64_t layer, rotated_dims;
   int64_t window;  // 0 for no limit
@@ -35,7 +35,7 @@ struct Model {
 struct Step {
   float* hidden;
   void* cache;
-  const int64_t *positions, *sequence_of, *query_starts, *block_starts, *blocks;
+  const int64_t *positions, *rope_rows, *sequence_of, *query_starts, *block_starts, *blocks;
   const LowRank* const* adapters;  // see Adapters; null if no sequence has one
   int64_t tokens, sequences, block_size;
   bool (*sum_over_ranks)(float* partial);  // [tokens, hidden_size]; false if it failed
@@ -112,8 +112,8 @@ template <class T> class Forward {
   float* linear(const Operation& operation, int64_t index, const float* x) {
     int64_t width = operation.matrix.outputs;
     Output output{operation.epilogue == kAddToResidual ? step_.hidden : result(width), width, operation.epilogue,
-                  operation.vector, nullptr, float(operation.scale)};
-    output.deltas = adapters_.deltas(pool_, index, x, output.is_gated() ? 2 * width : width);
+                  operation.vector, float(operation.scale)};
+    output.deltas = adapters_.shrink(pool_, index, x, output.is_gated());
     multiplier_.run(operation.matrix, x, step_.tokens, output);
     return output.at;
   }
@@ -153,12 +153,13 @@ template <class T> class Forward {
 
   void rotate_and_cache(const Attention& attention, int64_t token, float* qkv) const {
     int64_t size = model_.head_dim, position = step_.positions[token];
+    const float* rotation = attention.rotations + step_.rope_rows[token] * attention.rotated_dims;
     float* heads = qkv + token * qkv_size_;
     for (int64_t head = 0; head < model_.num_heads + model_.num_kv_heads; ++head) {
       float* at = heads + head * size;
       if (const float* norm = head < model_.num_heads ? attention.query_norm : attention.key_norm)
         rms_norm(at, norm, size, model_.norm_eps, at);
-      rotate(at, attention.rotations + position * attention.rotated_dims, attention.rotated_dims / 2);
+      rotate(at, rotation, attention.rotated_dims / 2);
     }
     int64_t block = position / step_.block_size, slot = position % step_.block_size;
     for (int64_t kv_head = 0; kv_head < model_.num_kv_heads; ++kv_head) {

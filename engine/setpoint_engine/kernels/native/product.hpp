@@ -15,19 +15,23 @@ struct Matrix {
 // In a gated matrix, a panel holds one vector of the gate and one of the up projection.
 enum Epilogue : int64_t { kStore, kAddToResidual, kGateBySilu, kGateByGelu };
 
+// What adapters add to a product.
+struct Deltas {
+  virtual void add_to_tile(int64_t panel, int64_t first_row, int64_t rows, Vec (*sums)[2]) const = 0;
+};
+
 // Where a product's rows go, and what happens to them on the way.
 struct Output {
   float* at;
   int64_t stride;
   Epilogue epilogue = kStore;
   const float* bias = nullptr;
-  const float* const* deltas = nullptr;  // for each row, null or what its adapter adds
   float residual_scale = 1;
+  const Deltas* deltas = nullptr;
+  int64_t first_row = 0;
 
   bool is_gated() const { return epilogue >= kGateBySilu; }
-  Output from_row(int64_t row) const {
-    return {at + row * stride, stride, epilogue, bias, deltas ? deltas + row : nullptr, residual_scale};
-  }
+  Output from_row(int64_t row) const { return {at, stride, epilogue, bias, residual_scale, deltas, row}; }
 };
 
 // An odd number of cache lines, because rows that lie a multiple of 4 KiB apart evict each other from L1.
@@ -94,11 +98,9 @@ template <class T> struct FloatProduct : FloatRows {
 
 INLINE void finish_row(const Output& output, int64_t row, int64_t outputs, int64_t panel, const Vec* sums) {
   float* out = output.at + row * output.stride;
-  const float* delta = output.deltas ? output.deltas[row] : nullptr;
   if (output.is_gated()) {
     int64_t column = panel * kLanes, count = outputs - column;
     Vec gate = sums[0], up = sums[1];
-    if (delta) gate += load(delta + column, count), up += load(delta + outputs + column, count);
     // GELU's tanh form is also x * sigmoid(...).
     Vec logit = output.epilogue == kGateBySilu ? gate : gate * (1.59576912f + 0.07135482f * gate * gate);
     return store(out + column, gate / (1.0f + exponential(-logit)) * up, count);
@@ -107,11 +109,18 @@ INLINE void finish_row(const Output& output, int64_t row, int64_t outputs, int64
     int64_t column = (2 * panel + half) * kLanes, count = outputs - column;
     Vec value = sums[half];
     if (output.bias) value += load(output.bias + column, count);
-    if (delta) value += load(delta + column, count);
     if (output.epilogue == kAddToResidual)
       value = multiply_add(value, splat(output.residual_scale), load(out + column, count));
     store(out + column, value, count);
   }
+}
+
+// The bare sums of at most kTileRows rows. Meanwhile it fetches the next panel.
+template <class Product>
+void multiply_tile(const Matrix& weight, int64_t panel, const char* x, int64_t rows, Vec (*sums)[2]) {
+  int64_t panel_bytes = Product::steps(weight.inputs) * Product::kStepBytes;
+  Prefetch ahead{(const char*)weight.panels + (panel + 1) * panel_bytes, Product::kStepBytes};
+  with_constant_rows(rows, [&](auto constant) { Product::template tile<constant()>(weight, panel, x, ahead, sums); });
 }
 
 template <class Product>
@@ -131,7 +140,9 @@ void multiply_panels(const Matrix& weight, int64_t begin, int64_t end, const cha
       with_constant_rows(height, [&](auto constant) {
         Product::template tile<constant()>(weight, panel, x + first * row_bytes, ahead, sums);
       });
-      for (int64_t row = 0; row < height; ++row) finish_row(output, first + row, weight.outputs, panel, sums[row]);
+      int64_t top = output.first_row + first;
+      if (output.deltas) output.deltas->add_to_tile(panel, top, height, sums);
+      for (int64_t row = 0; row < height; ++row) finish_row(output, top + row, weight.outputs, panel, sums[row]);
       first += height;
     }
   }

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import AliasPath, Field, PositiveFloat
@@ -20,6 +20,7 @@ class Config(Architecture):
     rope_parameters: Rope = Field(validation_alias=AliasPath("rope_parameters", "full_attention"))
     local_rope: Rope = Field(validation_alias=AliasPath("rope_parameters", "sliding_attention"))
     hidden_activation: Literal["gelu_pytorch_tanh"]
+    hidden_act: Any = None  # some fine-tunes carry this too, and Transformers ignores it
     attn_logit_softcapping: None = None
     final_logit_softcapping: None = None
     use_bidirectional_attention: Literal[False] | None = None

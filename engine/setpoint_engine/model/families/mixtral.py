@@ -9,6 +9,7 @@ from setpoint_engine.model.tensors import Spellings
 
 
 class Config(MixtureArchitecture):
+    has_one_kind_of_layer = True
     spellings = Spellings(
         renames=(
             (r"\.block_sparse_moe\.", ".mlp."),
@@ -17,8 +18,6 @@ class Config(MixtureArchitecture):
             (r"\.w2\.", ".down_proj."),
         )
     )
-
-    layer_types: None = None  # its window is on every layer
 
     def layer(self, index: int, read: Reader) -> Iterator[Operation]:
         yield read.norm("input_layernorm")

@@ -1,6 +1,5 @@
 """Phi-3, 3.5 and 4: fused projections, RoPE on part of a head, and LongRoPE."""
 
-import logging
 from collections.abc import Iterator
 from typing import Self
 
@@ -11,12 +10,11 @@ from setpoint_engine.model.architecture import Architecture
 from setpoint_engine.model.reader import Reader
 from setpoint_engine.model.rope import PhiRope
 
-logger = logging.getLogger(__name__)
-
 
 class Config(Architecture):
+    has_one_kind_of_layer = True
+
     rope_parameters: PhiRope
-    layer_types: None = None  # its window is on every layer
 
     def layer(self, index: int, read: Reader) -> Iterator[Operation]:
         yield read.norm("input_layernorm")
@@ -39,23 +37,3 @@ class Config(Architecture):
         if rope.rope_type == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {pairs}:
             raise ValueError(f"short_factor and long_factor must each have {pairs} entries")
         return self
-
-    @property
-    def default_length(self) -> int:
-        """As far as LongRoPE's short factors go, which are the ones that Transformers uses up to there."""
-        rope = self.rope_parameters
-        short = rope.original_max_position_embeddings if rope.rope_type == "longrope" else self.context_length
-        return min(short, self.context_length)
-
-    def check_length(self, max_model_len: int) -> None:
-        super().check_length(max_model_len)
-        if max_model_len > (short := self.default_length):
-            logger.warning(
-                "maxModelLen is over %d, so LongRoPE's long factors apply to short requests too.", short
-            )
-        elif short < self.context_length:
-            logger.info(
-                "A maxModelLen (--max-model-len) over %d, up to %d, turns LongRoPE on.",
-                short,
-                self.context_length,
-            )

@@ -10,13 +10,14 @@ from setpoint_engine.model.reader import Reader
 
 
 class Config(MixtureArchitecture):
+    has_one_kind_of_layer = True
+
     num_local_experts: PositiveInt = Field(validation_alias=AliasChoices("num_experts", "num_local_experts"))
     moe_intermediate_size: PositiveInt
     norm_topk_prob: bool
     decoder_sparse_step: PositiveInt
     mlp_only_layers: list[int]
     attention_bias: bool
-    layer_types: None = None  # its window is on every layer
 
     @property
     def expert_size(self) -> int:
