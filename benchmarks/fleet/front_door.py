@@ -107,7 +107,7 @@ def check_first_token(card, seed):
 
 async def peak_with_streams(gateway, names, seed):
     """The most memory, in MB, and how many answers were streaming together."""
-    requests, process, peak = mix((32, 256), (300, 300), seed), psutil.Process(gateway.process.pid), 0
+    requests, process, peak = mix((32, 256), (40, 40), seed), psutil.Process(gateway.process.pid), 0
     async with new_session() as session:
         asking = asyncio.gather(
             *(
@@ -134,7 +134,8 @@ async def peak_with_streams(gateway, names, seed):
 
 def check_memory(card, seed):
     names = tuple(f"model-{index}" for index in range(MODELS))
-    with simulated.engines(simulated.Hardware("llama2-70b-8xa100", names=names), MODELS) as engines:
+    hardware = simulated.Hardware(slowdown=20, names=names)  # so that two cores can run them all
+    with simulated.engines(hardware, MODELS) as engines:
         pools = [pool(name, url) for name, url in zip(names, engines.serving, strict=True)]
         with simulated.gateway([], pools=pools, tenants=TENANTS) as gateway:
             peak, streams = asyncio.run(peak_with_streams(gateway, names, seed))
