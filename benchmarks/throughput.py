@@ -48,9 +48,7 @@ def parse_arguments():
     add("--scale", type=float, default=1.0, help="multiplies the number of requests")
     add("--threads", type=int, default=read_host_limits().threads)
     add("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"], help="ours and vLLM's")
-    add(
-        "--memory-limit", help="ours, such as 8Gi, for a model that leaves the default budget little KV cache"
-    )
+    add("--memory-limit", help="ours, in bytes, for a model that leaves the default budget little KV cache")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="holds a native llama-server and llama-quantize")
     add("--llama-types", nargs="+", choices=["f16", "bf16", "f32"], default=["f16", "bf16"])
     add("--llama-flags", action="append", help="a setting to try; by default, three")
