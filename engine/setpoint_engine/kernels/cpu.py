@@ -4,7 +4,6 @@ import ctypes
 import logging
 import weakref
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, assert_never
 
 import numpy as np
@@ -27,7 +26,7 @@ from setpoint_engine.kernels.operations import (
 )
 from setpoint_engine.kernels.packing import Joining, Packer, gate_beside_up, side_by_side
 from setpoint_engine.kernels.ranks import ALONE, Ranks
-from setpoint_engine.kernels.weights import AdapterWeights, Quantized, Weight, padded_to_one_rank, widened
+from setpoint_engine.kernels.weights import AdapterWeights, Quantized, Weight, widened
 
 logger = logging.getLogger(__name__)
 
@@ -80,15 +79,9 @@ class CpuDecoder:
     def attach(self, adapter: int, weights: AdapterWeights) -> None:
         parts, packer = (native.LowRank * self._model.num_operations)(), Packer(self._library)
         for index, operation in self._recording.projections.items():
-            if low_ranks := padded_to_one_rank(operation.weights, weights):
-                shrinks, expands = zip(*low_ranks, strict=True)
-                parts[index] = native.LowRank(
-                    shrink=packer.pack(shrinks),
-                    expand=packer.pack(
-                        expands, gate_beside_up if isinstance(operation, Gated) else side_by_side
-                    ),
-                    ends=tuple(accumulate(map(len, expands))),
-                )
+            low_ranks = [weight.adapted_by(weights) for weight in operation.weights]
+            if any(low_ranks):
+                parts[index] = packer.pack_adapter(operation, low_ranks)
         self._adapters[adapter] = parts, packer
 
     def detach(self, adapter: int) -> None:

@@ -52,8 +52,16 @@ class Matrix(Structure):
     )
 
 
+class Strips(Structure):
+    _fields_ = (("at", c_void_p), ("vectors", c_int64), ("inputs", c_int64))
+
+
+class Expand(Structure):
+    _fields_ = (("strips", Strips), ("first_vector", c_int64), ("first_rank", c_int64))
+
+
 class LowRank(Structure):
-    _fields_ = (("shrink", Matrix), ("expand", Matrix), ("ends", c_int64 * 3))
+    _fields_ = (("shrink", Strips), ("expand", Expand * 3))
 
 
 class Attention(Structure):

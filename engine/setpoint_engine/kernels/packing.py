@@ -1,6 +1,7 @@
 """Lays weight matrices out once, at load, in the order that the products in native/ read them."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -8,10 +9,12 @@ from torch.nn.functional import pad
 
 from setpoint_engine.kernels import library as native
 from setpoint_engine.kernels.arena import Arena
-from setpoint_engine.kernels.weights import Codes, Matrix, Quantized
+from setpoint_engine.kernels.operations import Gated, Linear
+from setpoint_engine.kernels.weights import Codes, LowRank, Matrix, Quantized
 
 # Rounding works in float32, a few panels at a time, so that loading never holds a wide copy of a matrix.
 _PANELS_AT_ONCE = 8
+_STRIP_INPUTS = 8  # see native/adapters.hpp
 
 # Joins matrices of [outputs, n] as panels: [panel, half, lane, n].
 Joining = Callable[[Sequence[Tensor], int], Tensor]
@@ -59,6 +62,31 @@ class Packer:
         if join is side_by_side:
             matrix.outputs = sum(map(len, tensors))
         return matrix
+
+    def pack_adapter(self, operation: Linear | Gated, low_ranks: Sequence[LowRank | None]) -> native.LowRank:
+        """Takes a pair for each of the operation's weights, or None for one that is left alone."""
+        packed, lanes, first_output = native.LowRank(), self._library.lanes, 0
+        shrinks = [_padded(each.shrink, _STRIP_INPUTS) for each in low_ranks if each]
+        packed.shrink, first_ranks = (
+            self._strips(torch.cat(shrinks)),
+            accumulate(map(len, shrinks), initial=0),
+        )
+        for place, (weight, each) in enumerate(zip(operation.weights, low_ranks, strict=True)):
+            if each:
+                first_vector, skipped = divmod(first_output, lanes)
+                strips = self._strips(pad(each.expand, (0, 0, skipped, 0)))
+                packed.expand[place] = native.Expand(strips, first_vector, next(first_ranks))
+            first_output += weight.outputs
+            if isinstance(operation, Gated):  # the up projection starts a vector of its own
+                first_output += -first_output % lanes
+        return packed
+
+    def _strips(self, matrix: Tensor) -> native.Strips:
+        whole = pad(_padded(matrix, self._library.lanes), (0, -matrix.shape[1] % _STRIP_INPUTS)).contiguous()
+        strips = whole.view(-1, self._library.lanes, whole.shape[1])
+        if whole.dtype == torch.bfloat16 and self._library.pairs_bfloat16:
+            strips = strips.view(torch.int32)
+        return native.Strips(self._keep(strips.mT), len(strips), whole.shape[1])
 
     def _plain(self, panels: Tensor) -> native.Matrix:
         if panels.dtype != torch.bfloat16:

@@ -82,22 +82,6 @@ class Weight:
         return whole and LowRank(whole.shrink[:, self.columns], whole.expand[self.rows])
 
 
-def padded_to_one_rank(weights: Sequence[Weight], adapter: AdapterWeights) -> list[LowRank]:
-    """An adapter's pair for each of these, with zeros for one that it leaves alone. Or none at all."""
-    found = [weight.adapted_by(adapter) for weight in weights]
-    if not any(found):
-        return []
-    tallest = max((each.shrink for each in found if each), key=len)
-    pairs = [
-        LowRank(torch.zeros_like(tallest), tallest.new_zeros(weight.outputs, len(tallest)))
-        for weight in weights
-    ]
-    for (shrink, expand), each in zip(pairs, found, strict=True):
-        if each:
-            shrink[: len(each.shrink)], expand[:, : len(each.shrink)] = each
-    return pairs
-
-
 def stacked(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
     """For a back end that multiplies only floats."""
     return torch.cat([widened(weight.read(), dtype) for weight in weights])

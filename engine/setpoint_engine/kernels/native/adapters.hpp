@@ -3,17 +3,24 @@
 #pragma once
 #include "linear.hpp"
 
-// One adapter's part in one operation, which may join three projections. Each is padded to one rank.
-struct LowRank {
-  Matrix shrink;    // their A matrices side by side; no outputs if the adapter leaves this operation alone
-  Matrix expand;    // their B matrices, laid out as the base weights are
-  int64_t ends[3];  // of each projection's outputs
-
-  int64_t rank() const { return expand.inputs; }
-  int64_t row_bytes() const { return product_of(expand).row_bytes(rank()); }
+// A matrix too thin for panels: [vector of outputs, input, lane], its inputs padded to a multiple of 8.
+struct Strips {
+  const void* at;
+  int64_t vectors, inputs;
 };
 
-class Adapters final : Deltas {
+// One adapter's part in one operation, which may join three projections.
+struct LowRank {
+  Strips shrink;  // their A matrices side by side; no vectors if the adapter leaves this operation alone
+  struct Expand {
+    Strips strips;         // padded so that its vectors line up with the base product's
+    int64_t first_vector;  // among those
+    int64_t first_rank;    // among the outputs of `shrink`
+  } expand[3];
+};
+
+// T is the type of the adapters' weights.
+template <class T> class Adapters final : Deltas {
  public:
   // For each sequence, `of_sequence` has null or its adapter's part in each operation. Neighbours that have
   // the same adapter share its reading.
@@ -28,75 +35,79 @@ class Adapters final : Deltas {
   }
 
   // Returns what to add to this operation's product, if anything. It lasts until the next call.
-  const Deltas* shrink(ThreadPool& pool, int64_t operation, const float* x, bool is_gated) {
-    operation_ = operation, is_gated_ = is_gated, room_ = 0;
+  const Deltas* shrink(ThreadPool& pool, int64_t operation, const Matrix& base, const float* x, bool is_gated) {
+    operation_ = operation, gate_vectors_ = is_gated ? ceil_div(base.outputs, kLanes) : 0, ranks_ = 0;
     for (const Run& run : runs_)
-      if (const LowRank* part = part_of(run)) room_ = std::max(room_, part->row_bytes());
-    if (!room_) return nullptr;
-    shrunk_ = memory_.hold<char>(3 * tokens_ * room_);
-    pool.run(task_starts_.size(), [&](int64_t task) { shrink_rows(task_starts_[task], x); });
+      if (run.parts) ranks_ = std::max(ranks_, run.parts[operation].shrink.vectors * kLanes);
+    if (!ranks_) return nullptr;
+    shrunk_ = memory_.hold<Input>(tokens_ * ranks_);
+    pool.run(task_starts_.size(), [&](int64_t task) { shrink_rows(task_starts_[task], x, base.inputs); });
     return this;
   }
 
  private:
-  static constexpr int64_t kRowsPerTask = 2 * kTileRows;
+  static constexpr bool kIsPaired = kPairsBFloat16 && std::is_same_v<T, BFloat16>;
+  static constexpr int64_t kRowsPerTask = 8, kInputsPerStep = kIsPaired ? 2 : 1, kPrefetchBytes = 2048;
+  using Input = std::conditional_t<kIsPaired, BFloat16, float>;
+  using Rows = std::conditional_t<kIsPaired, PairedProduct, FloatRows>;
 
   struct Run {
     const LowRank* parts;
     int64_t begin, end;
   };
 
-  const LowRank* part_of(const Run& run) const {
-    return run.parts && run.parts[operation_].shrink.outputs ? run.parts + operation_ : nullptr;
+  // One vector of outputs for one row. The first row to read a strip fetches what comes after it.
+  static INLINE Vec multiply(const Strips& strips, int64_t vector, const Input* x, bool is_first) {
+    const T* weights = static_cast<const T*>(strips.at) + vector * strips.inputs * kLanes;
+    Vec sums[4] = {};
+    for (const Input* end = x + strips.inputs; x < end;) {
+      UNROLLED for (Vec& sum : sums) {
+        if (is_first) __builtin_prefetch(reinterpret_cast<const char*>(weights) + kPrefetchBytes);
+        if constexpr (kIsPaired) sum = multiply_add_pairs(read_as<uint32_t>(x) - Words{}, read_as<Words>(weights), sum);
+        else sum = multiply_add(splat(*x), load(weights), sum);
+        x += kInputsPerStep, weights += kInputsPerStep * kLanes;
+      }
+    }
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
-  // A token's row for one projection, as `expand` takes it.
-  char* shrunk(const Run& run, int64_t projection, int64_t token, int64_t row_bytes) const {
-    return shrunk_ + (projection * tokens_ + run.begin) * room_ + (token - run.begin) * row_bytes;
-  }
-
-  void shrink_rows(int64_t first, const float* x) const {
+  void shrink_rows(int64_t first, const float* x, int64_t inputs) const {
     const Run& run = runs_[run_of_[first]];
-    const LowRank* part = part_of(run);
-    if (!part) return;
-    const Product& product = product_of(part->shrink);
-    int64_t rows = std::min(kRowsPerTask, run.end - first), inputs = part->shrink.inputs, rank = part->rank();
-    int64_t width = part->shrink.outputs, input_bytes = product.row_bytes(inputs), shrunk_bytes = part->row_bytes();
-    thread_local Buffer prepared_memory, result_memory;
-    char* prepared = prepared_memory.hold<char>(rows * input_bytes);
-    Output output{result_memory.hold<float>(rows * width), width};
-    for (int64_t row = 0; row < rows; ++row) product.prepare(x + (first + row) * inputs, inputs, prepared + row * input_bytes);
-    product.multiply(part->shrink, 0, count_panels(part->shrink, output), prepared, rows, output);
-    for (int64_t row = 0; row < rows; ++row)
-      for (int64_t projection = 0; projection * rank < width; ++projection)
-        product.prepare(output.at + row * width + projection * rank, rank, shrunk(run, projection, first + row, shrunk_bytes));
+    const Strips& strips = run.parts[operation_].shrink;
+    if (!strips.vectors) return;
+    int64_t rows = std::min(kRowsPerTask, run.end - first);
+    thread_local Buffer scratch;
+    Input* prepared = scratch.hold<Input>(rows * strips.inputs);
+    for (int64_t row = 0; row < rows; ++row) {
+      Input* to = prepared + row * strips.inputs;
+      Rows::prepare(x + (first + row) * inputs, inputs, reinterpret_cast<char*>(to));
+      std::fill(to + inputs, to + strips.inputs, Input{});
+    }
+    for (int64_t vector = 0; vector < strips.vectors; ++vector)
+      for (int64_t row = 0; row < rows; ++row) {
+        float result[kLanes];
+        store(result, row ? multiply(strips, vector, prepared + row * strips.inputs, false)
+                          : multiply(strips, vector, prepared, true));
+        Rows::prepare(result, kLanes, reinterpret_cast<char*>(shrunk_ + (first + row) * ranks_ + vector * kLanes));
+      }
   }
 
   void add_to_tile(int64_t panel, int64_t first, int64_t rows, Vec (*sums)[2]) const override {
-    for (int64_t token = first; token < first + rows;) {
-      const Run& run = runs_[run_of_[token]];
-      int64_t count = std::min(run.end, first + rows) - token;
-      if (const LowRank* part = part_of(run)) expand(*part, run, panel, token, count, sums + (token - first));
-      token += count;
-    }
-  }
-
-  // A panel may hold outputs of several projections. Each multiplies all of it, and keeps its own lanes.
-  void expand(const LowRank& part, const Run& run, int64_t panel, int64_t token, int64_t rows, Vec (*sums)[2]) const {
-    const Product& product = product_of(part.expand);
-    int64_t row_bytes = part.row_bytes(), left = panel * (is_gated_ ? kLanes : 2 * kLanes);
-    int64_t starts[2] = {left, left + (is_gated_ ? part.ends[0] : kLanes)};
-    for (int64_t projection = 0, begin = 0; projection < 3 && part.ends[projection]; begin = part.ends[projection++]) {
-      int64_t end = part.ends[projection];
-      if (end <= starts[0] || begin >= starts[1] + kLanes) continue;
-      Vec deltas[kTileRows][2];
-      product.tile(part.expand, panel, shrunk(run, projection, token, row_bytes), rows, deltas);
-      for (int half = 0; half < 2; ++half) {
-        if (end <= starts[half] || begin >= starts[half] + kLanes) continue;
-        Ints columns = lane_numbers() + int32_t(starts[half]);
-        Ints is_its = (columns >= int32_t(begin)) & (columns < int32_t(end));
-        for (int64_t row = 0; row < rows; ++row) sums[row][half] += (Vec)((Ints)deltas[row][half] & is_its);
-      }
+    int64_t vectors[2] = {gate_vectors_ ? panel : 2 * panel, gate_vectors_ ? gate_vectors_ + panel : 2 * panel + 1};
+    for (int64_t begin = first, end; begin < first + rows; begin = end) {
+      const Run& run = runs_[run_of_[begin]];
+      end = std::min(run.end, first + rows);
+      if (!run.parts) continue;
+      for (const LowRank::Expand& expand : run.parts[operation_].expand)
+        for (int half = 0; half < 2; ++half) {
+          const Strips strips = expand.strips;
+          int64_t vector = vectors[half] - expand.first_vector;
+          if (vector < 0 || vector >= strips.vectors) continue;
+          const Input* x = shrunk_ + begin * ranks_ + expand.first_rank;
+          sums[begin - first][half] += multiply(strips, vector, x, true);
+          for (int64_t token = begin + 1; token < end; ++token)
+            sums[token - first][half] += multiply(strips, vector, x += ranks_, false);
+        }
     }
   }
 
@@ -105,7 +116,6 @@ class Adapters final : Deltas {
   std::vector<int64_t> run_of_, task_starts_;
   Buffer memory_;
   // Of the operation in hand.
-  int64_t operation_ = 0, room_ = 0;  // the bytes that `shrunk_` has for each token and projection
-  bool is_gated_ = false;
-  char* shrunk_ = nullptr;
+  int64_t operation_ = 0, gate_vectors_ = 0, ranks_ = 0;
+  Input* shrunk_ = nullptr;  // [token, ranks_]
 };

@@ -66,7 +66,7 @@ void normalise(ThreadPool& pool, const Model& model, const float* weight, const 
   for_each_row(pool, rows, [&](int64_t row) { rms_norm(x + row * size, weight, size, model.norm_eps, out + row * size); });
 }
 
-// T is the cache's type.
+// T is the type of the cache, and of adapters.
 template <class T> class Forward {
  public:
   Forward(ThreadPool& pool, Model& model, const Step& step)
@@ -113,7 +113,7 @@ template <class T> class Forward {
     int64_t width = operation.matrix.outputs;
     Output output{operation.epilogue == kAddToResidual ? step_.hidden : result(width), width, operation.epilogue,
                   operation.vector, float(operation.scale)};
-    output.deltas = adapters_.shrink(pool_, index, x, output.is_gated());
+    output.deltas = adapters_.shrink(pool_, index, operation.matrix, x, output.is_gated());
     multiplier_.run(operation.matrix, x, step_.tokens, output);
     return output.at;
   }
@@ -190,7 +190,7 @@ template <class T> class Forward {
   const Step& step_;
   Multiplier multiplier_;
   Mixer mixer_;
-  Adapters adapters_;
+  Adapters<T> adapters_;
   int64_t group_, qkv_size_, turn_ = 0;
   Buffer results_[2];
   std::vector<Tile> tiles_;

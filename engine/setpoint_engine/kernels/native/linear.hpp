@@ -13,11 +13,10 @@ struct Product {
   int64_t (*row_bytes)(int64_t inputs);
   void (*prepare)(const float* x, int64_t inputs, char* row);
   void (*multiply)(const Matrix& weight, int64_t begin, int64_t end, const char* x, int64_t rows, Output output);
-  void (*tile)(const Matrix& weight, int64_t panel, const char* x, int64_t rows, Vec (*sums)[2]);
   void (*unpack_row)(const Matrix& weight, int64_t row, float* out);
 
   template <class P> static constexpr Product of() {
-    return {P::row_bytes, P::prepare, multiply_panels<P>, multiply_tile<P>, P::unpack_row};
+    return {P::row_bytes, P::prepare, multiply_panels<P>, P::unpack_row};
   }
 };
 

@@ -115,14 +115,6 @@ INLINE void finish_row(const Output& output, int64_t row, int64_t outputs, int64
   }
 }
 
-// The bare sums of at most kTileRows rows. Meanwhile it fetches the next panel.
-template <class Product>
-void multiply_tile(const Matrix& weight, int64_t panel, const char* x, int64_t rows, Vec (*sums)[2]) {
-  int64_t panel_bytes = Product::steps(weight.inputs) * Product::kStepBytes;
-  Prefetch ahead{(const char*)weight.panels + (panel + 1) * panel_bytes, Product::kStepBytes};
-  with_constant_rows(rows, [&](auto constant) { Product::template tile<constant()>(weight, panel, x, ahead, sums); });
-}
-
 template <class Product>
 void multiply_panels(const Matrix& weight, int64_t begin, int64_t end, const char* x, int64_t rows, Output output) {
   constexpr int64_t kPrefetchBytes = 2048;

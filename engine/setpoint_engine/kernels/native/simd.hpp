@@ -38,11 +38,6 @@ template <class To> INLINE To read_as(const void* from) {
 
 INLINE Vec splat(float value) { return value - Vec{}; }
 
-INLINE Ints lane_numbers() {
-  constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return read_as<Ints>(kNumbers);
-}
-
 // Explicit, so that every tile shape rounds alike and a row's result never depends on its batch.
 INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #if defined(__AVX512F__)
