@@ -122,7 +122,8 @@ class Engine:
 class Plant:
     """Poisson arrivals at `rate`, `clients` in a closed loop, or the `traffic` given.
 
-    `traffic` yields each Arrival with the pause before it. With `twin`, the tuner has its advisor.
+    `traffic` yields each Arrival with the pause before it. Without `twin`, the tuner has no advisor, and
+    waits for the twin's answers.
     """
 
     def __init__(
@@ -136,12 +137,13 @@ class Plant:
         blocks=4000,
         seed=0,
         replicas=1,
-        twin=False,
+        twin=True,
         traffic=None,
         config=None,
         clock=None,
+        start=START,
     ):
-        self.policy, self.state, self.now = policy, None, START
+        self.policy, self.state, self.now = policy, None, start
         self.rate, self.clients, self.prompts, self.outputs = rate, clients, prompts, outputs
         self.config = config or SchedulerConfig(
             MemoryPlan(blocks, 0, 0, 0, 1, 16), 1024, prefix_caching=False
@@ -150,11 +152,11 @@ class Plant:
         self.ended, self.applied = [], []
         self.crashes_at = self.runs_out_at = lambda knobs: False
         self.slowness = lambda now, knobs: 1
-        self.drops = None
+        self.drops = self.propose = None
         self.engines = [Engine(self, index) for index in range(replicas)]
         self.advisor, self._searches = Advisor(self) if twin else None, []
         self._traffic = traffic or self._poisson()
-        self._next, self._due = next(self._traffic), START
+        self._next, self._due = next(self._traffic), start
 
     @property
     def scheduler(self):
@@ -181,7 +183,7 @@ class Plant:
         # Through JSON each time, as if the operator restarted between any two passes.
         saved = self.state and TunerState.model_validate_json(self.state.model_dump_json())
         advice = saved and self.advisor and self.advisor.advise(saved, observation, self.policy, self.now)
-        self.state, actions = decide(saved, observation, self.now, self.policy, advice=advice)
+        self.state, actions = decide(saved, observation, self.now, self.policy, self.propose, advice=advice)
         for action in actions:
             next(engine for engine in self.engines if engine.url == action.url).set_knobs(action)
         return actions

@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 from benchmarks.soak.history import Ending
-from setpoint_tuner.trial import LEASE_SECONDS
+from setpoint_tuner.deciding.trial import LEASE_SECONDS
 
 LEASE_OVER_SECONDS = LEASE_SECONDS + 3  # a renewal may be on its way when the operator stops
 _CATCH_UP_SECONDS = 20  # for engines to take up new knobs, once nothing hinders the operator

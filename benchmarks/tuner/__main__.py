@@ -6,13 +6,13 @@ Capacities are shares of what a dense search finds. With several scenarios, --js
 import argparse
 import hashlib
 import json
-import pickle
 import statistics
 import sys
 from pathlib import Path
 
 import yaml
 
+from benchmarks.tuner.ablation import RULES, without
 from benchmarks.tuner.runs import run, survey
 from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
@@ -21,14 +21,7 @@ from setpoint_engine.core.errors import SettingError
 
 def measure(path, scenario, args):
     truth = Truth(scenario)
-    cached = args.cache and args.cache / hashlib.sha256(path.read_bytes()).hexdigest()
-    if cached and cached.exists():
-        found = pickle.loads(cached.read_bytes())
-    else:
-        found = survey(truth)
-        if cached:
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            cached.write_bytes(pickle.dumps(found))
+    found = survey(truth, args.cache and args.cache / hashlib.sha256(path.read_bytes()).hexdigest())
     if not (best := found.best).capacity:
         sys.exit(f"{path}: no setting meets this SLO at any load, so there is nothing to take a share of")
     return {
@@ -76,6 +69,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--idle", action="store_true", help="start from the best knobs, with nothing to gain")
     parser.add_argument("--cache", type=Path, help="a folder that keeps dense searches between runs")
+    parser.add_argument("--without", choices=RULES, help="an ablation: leave this out of the tuner")
     args = parser.parse_args()
 
     scenarios, results = {}, []
@@ -85,7 +79,8 @@ def main():
         except (OSError, ValueError, SettingError, yaml.YAMLError) as error:
             sys.exit(f"{path}: {error}")
     for path, scenario in scenarios.items():
-        results.append(measure(path, scenario, args))
+        with without(args.without):
+            results.append(measure(path, scenario, args))
         print(json.dumps(results[-1]) if args.json else describe(results[-1]), flush=True)
     if not args.json:
         print(summarise(results))

@@ -1,5 +1,6 @@
 """One scenario's survey, and one run of the whole tuner on it."""
 
+import pickle
 import time
 from dataclasses import dataclass, replace
 
@@ -24,10 +25,16 @@ class Survey:
     best: Scored
 
 
-def survey(truth):
+def survey(truth, cache=None):
+    if cache and cache.exists():
+        return pickle.loads(cache.read_bytes())
     grid = eight_cells(truth)
     start = truth.score(truth.scenario.policy.start, grid)
-    return Survey(start, grid, dense(truth, max(start, grid, key=lambda each: each.capacity)))
+    found = Survey(start, grid, dense(truth, max(start, grid, key=lambda each: each.capacity)))
+    if cache:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        cache.write_bytes(pickle.dumps(found))
+    return found
 
 
 def run(truth, start, best, seed):

@@ -14,14 +14,15 @@ from benchmarks.twin.live import run_real
 from setpoint_engine.core.config import Admission, SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
+from setpoint_tuner.deciding.search import Problem, search, trust_region
 from setpoint_tuner.forecast import cost_of_a_million
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.fitting import Timings, fit, with_noise
-from setpoint_tuner.twin.questions import Question, find
 from setpoint_tuner.twin.replay import Replayer
+from setpoint_tuner.twin.worlds import World
 from setpoint_tuner.workload import Workload
 from tests.support.processes import REAL_MODEL, running
 
@@ -113,7 +114,8 @@ def refuses_the_trade(config, cost, workload, tuned, most):
     slo = Slo(95, {target: 1.02 * before.seconds[target]})
     pinned = {knob: start[knob] for knob in Knob if knob is not Knob.SEQUENCES}
     policy = Policy(slo=slo, lowest=pinned, highest=pinned | {Knob.SEQUENCES: most})
-    chosen = find(Question(config, policy, start, workload, cost, 0, 0), [], []).candidate or start
+    worlds = [World(config, cost, workload, slo)]
+    chosen = search(Problem(worlds, policy, start, trust_region(start, policy, [])), seed=0)
     gain = after.tokens_per_second / before.tokens_per_second - 1
     print(
         f"From {start.max_num_seqs} sequences, {most} would give {gain:.0%} "

@@ -93,8 +93,6 @@ def _show(found: "Plan", spec: "Spec", policy: "Policy") -> None:
     from rich.console import Console
     from rich.table import Table
 
-    from setpoint_tuner.advice import as_patch
-
     percentile = policy.slo.percentile
     basis = "Simulated, on a profile that was not measured on this engine" if found.simulated else "Predicted"
     skipped = ", ".join(f"{count:,} {why}" for why, count in found.skipped_because.items())
@@ -118,7 +116,7 @@ def _show(found: "Plan", spec: "Spec", policy: "Policy") -> None:
         if scaling := spec.autoscaling:
             least = min(scaling.min_replicas, found.best.replicas)
             count = f"  autoscaling:\n    minReplicas: {least}\n    maxReplicas: {found.best.replicas}"
-        print(as_patch(found.best.knobs, policy) + count)
+        print(policy.as_patch(found.best.knobs) + count)
 
 
 def _column(setting: "Setting", percentile: float) -> dict[str, str]:

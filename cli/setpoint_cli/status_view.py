@@ -1,5 +1,7 @@
 """Lays a resource's status out for a terminal."""
 
+import time
+
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -9,6 +11,7 @@ from setpoint_engine.core.knobs import Knob
 from setpoint_operator.status import Condition, Status
 from setpoint_tuner.forecast import Forecast
 from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_tuner.stored import format_age
 
 TRIALS_SHOWN = 8
 _RESULT_STYLES = {Result.PROMOTED: "green", Result.ROLLED_BACK: "yellow", Result.CRASHED: "red"}
@@ -55,14 +58,17 @@ def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     for label, kind in (("State", "Ready"), ("SLO", "SLOMet"), ("Tuning", "Tuning")):
         condition = status.condition(kind)
         rows.append((label, _condition(condition, status) if condition else "Not reported yet."))
-    if tenants := status.condition("TenantsReady"):
-        rows.append(("Tenants", Text(tenants.message, "red" if tenants.status == "False" else "")))
+    for label, kind in (("Tenants", "TenantsReady"), ("Adapters", "AdaptersReady"), ("Gateway", "Joined")):
+        if condition := status.condition(kind):
+            rows.append((label, Text(condition.message, "red" if condition.status == "False" else "")))
     if status.autoscaling:
         rows.append(("Scaling", f"{status.autoscaling.replicas} wanted. {status.autoscaling.reason}"))
     if status.tokens_per_second is not None:
         rows.append(("Tokens/s", f"{status.tokens_per_second:g}"))
     if status.tuning:
         rows.append(("Knobs", str(status.tuning.knobs)))
+    if gain := status.tuning and status.tuning.gain:
+        rows.append(("Gained", f"{gain}. By the twin, {format_age(time.time() - gain.time)} ago."))
     if status.tuning and status.tuning.forecast:
         rows += _forecast(status.tuning.forecast, status)
     return rows
@@ -72,7 +78,7 @@ def _condition(condition: Condition, status: Status) -> Text:
     style = {"True": "green", "False": "red", "Unknown": "yellow"}[condition.status]
     if condition.type == "Tuning":
         style = "magenta" if condition.reason == "Trial" else ""
-    elif condition.reason == "Progressing":
+    elif condition.reason in ("Progressing", "Checking", "Canary", "Replacing"):
         style = "yellow"
     targets = status.slo.targets.values() if status.slo and condition.type == "SLOMet" else ()
     hint = _LOST if any(each.measured == "lost" for each in targets) else ""
@@ -102,10 +108,7 @@ def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
 def _trials(trials: list[FinishedTrial]) -> Table:
     table = Table(
         "Trial",
-        "Seqs",
-        "Budget",
-        "Chunk",
-        "Memory",
+        *(knob.label for knob in Knob),
         "Twin",
         "Live",
         "Result",
@@ -115,8 +118,9 @@ def _trials(trials: list[FinishedTrial]) -> Table:
     )
     for trial in trials:
         knobs = (str(trial.knobs[knob]) for knob in Knob)
+        is_ratio = not (trial.prediction and trial.prediction.from_none)
         gains = (trial.prediction.gain if trial.prediction else None, trial.gain)
-        shown = (f"{gain:.2f}x" if gain else "" for gain in gains)
+        shown = (f"{gain:.2f}x" if gain and is_ratio else "" for gain in gains)
         table.add_row(
             str(trial.number),
             *knobs,

@@ -19,7 +19,6 @@ from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import Phase
 from setpoint_tuner.traces import read_trace
-from setpoint_tuner.twin import questions
 from setpoint_tuner.workload import Arrival, Workload
 from simulation.plant import Plant
 from tests.support.engines import serving
@@ -173,10 +172,8 @@ def test_wrong_input_gets_one_line(tmp_path):
     assert "is not a folder" in setpoint("profile", "/no/model", "-o", tmp_path / "p.json", code=2)
 
 
-def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(questions, "_SETTINGS", 12)
-    monkeypatch.setattr(questions, "FEWEST_REPLAYED", 120)
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2}), rate=1.2, twin=True)
+def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2}), rate=1.2)
     state = plant.run(900, until=lambda state: state.phase is Phase.SETTLED)
     spec = {"model": "<script>x</script>", "slo": {"latency": "6s"}, "engine": {"maxNumSeqs": 2}}
     (tmp_path / "chat").mkdir()
@@ -185,3 +182,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;x" in page and not re.search(r"<script|src=|href=|url\(", page)
     assert page.count("<svg") == 6 and "SLO 6s" in page and "Capacity lost" in page and "Promoted" in page
+    assert "times the capacity of the spec" in page
+    assert "times the capacity of the spec's knobs" in " ".join(
+        setpoint("status", "--state-dir", tmp_path).split()
+    )

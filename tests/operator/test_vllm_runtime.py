@@ -19,7 +19,6 @@ from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import CPU_IMAGE, CUDA_IMAGE
 from setpoint_operator.status import EngineDefaults, Status
 from setpoint_operator.workloads import Member, Workloads, explain_exit
-from setpoint_tuner.advice import as_patch
 from tests.support.gateways import fake_server
 from tests.support.manifests import TENANT, write_manifest
 from tests.support.processes import ADMIN_TOKEN, SETPOINT
@@ -84,7 +83,7 @@ def test_the_tuner_starts_from_vllms_defaults_and_leaves_the_memory_alone():
     spec = spec_of(engine={"maxNumBatchedTokens": 512})
     policy = policy_of(spec, EngineDefaults(knobs=H100, subject=spec.policy().subject))
     assert (policy.start, policy.bounds(Knob.MEMORY)) == (Knobs(512, 512, 512, 0.92), (0.92, 0.92))
-    assert policy.bounds(Knob.BUDGET) == (1, 8192) and "Memory" not in as_patch(H100, policy)
+    assert policy.bounds(Knob.BUDGET) == (1, 8192) and "Memory" not in policy.as_patch(H100)
     assert policy_of(spec, EngineDefaults(knobs=H100, subject="another model")).defaults is None
 
 

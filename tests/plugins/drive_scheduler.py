@@ -51,18 +51,25 @@ def base_config(model):
     )
 
 
+def full_attention():
+    sizes = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if hasattr(kv, "FullAttentionSpec"):
+        group = getattr(kv, "KVCacheGroup", None) or kv.KVCacheGroupSpec
+        return group(["layer"], kv.FullAttentionSpec(**sizes))
+    layer = managers.FullAttentionManager.layer_config(kv.AttentionSpec(**sizes))
+    return kv.KVCacheGroup.from_layers({"layer": layer})
+
+
 def build(base, case, clock):
     """As vLLM's engine core does."""
     config = copy(base)
     config.scheduler_config, config.cache_config = copy(base.scheduler_config), copy(base.cache_config)
     config.scheduler_config.async_scheduling = case["ahead"]
     config.cache_config.num_gpu_blocks = case["blocks"] + 1
-    spec = kv.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    group = getattr(kv, "KVCacheGroup", None) or kv.KVCacheGroupSpec
     os.environ["SETPOINT_KNOBS"] = json.dumps(case["knobs"])
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=kv.KVCacheConfig(case["blocks"] + 1, [], [group(["layer"], spec)]),
+        kv_cache_config=kv.KVCacheConfig(case["blocks"] + 1, [], [full_attention()]),
         structured_output_manager=StructuredOutputManager(config),
         block_size=BLOCK,
         hash_block_size=BLOCK,
@@ -157,7 +164,8 @@ class Run:
 
     def complete(self, plan, sampled, end):
         self.now, keys = max(self.now, end), list(plan.num_scheduled_tokens)
-        output = ModelRunnerOutput(keys, {key: index for index, key in enumerate(keys)}, sampled)
+        has_index = "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__
+        output = ModelRunnerOutput(keys, *[{key: at for at, key in enumerate(keys)}] * has_index, sampled)
         for outputs in self.scheduler.update_from_output(plan, output).values():
             for each in outputs.outputs:
                 self.token_times[each.request_id.removeprefix("cmpl-")] += [self.now] * len(

@@ -165,7 +165,7 @@ def test_a_tool_call_passes(shared):
         tools=[tool],
         tool_choice={"type": "function", "function": {"name": "lamp"}},
         temperature=0,
-        max_tokens=40,
+        max_tokens=100,
     )
     assert answer.choices[0].message.tool_calls, answer
     assert json.loads(answer.choices[0].message.tool_calls[0].function.arguments).keys() == {"lit"}

@@ -1,20 +1,26 @@
-"""The whole live loop, on a simulated deployment."""
+"""The tuner as it is shipped, on a simulated deployment."""
 
+import json
+from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
 
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.controller import SetKnobs, decide
+from setpoint_tuner.controller import SetKnobs, decide, follow_spec
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
-from setpoint_tuner.slo import Slo, Target, Verdict
-from setpoint_tuner.state import MOST_TRIALS_KEPT, Goal, Phase, Result
+from setpoint_tuner.slo import Slo, Target, Verdict, judge
+from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result, TunerState
 from simulation.plant import NAME, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
-SEEDS = range(3)
+CRAMPED = Policy(
+    slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2, Knob.BUDGET: 64}, hourly_price=3.6
+)
+BETTER = Knobs(4, 32, 32)
 
 
 def results(state):
@@ -25,123 +31,230 @@ def is_settled(state):
     return state.phase is Phase.SETTLED
 
 
-def in_a_trial(policy=POOR):
-    plant = Plant(policy, rate=2.3)
-    assert plant.run(120, until=lambda state: state.trial).trial
+def has_a_result(state):
+    return state.trials
+
+
+def trying(knobs=BETTER, policy=POOR, **load):
+    """In a trial of these knobs, with no wait for a search."""
+    plant = Plant(policy, **(load or {"clients": 16}))
+    plant.advance(120)
+    plant.propose = lambda *_: knobs
+    assert plant.run(2).trial.knobs == knobs
+    plant.propose = None
     return plant
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("load", [{"rate": 2.3}, {"clients": 16}], ids=["open-loop", "closed-loop"])
-def test_from_poor_knobs_it_meets_the_slo(load, seed):
-    plant = Plant(POOR, **load, seed=seed)
-    state = plant.run(400, until=is_settled)
-    assert (state.phase, plant.verdict()) == (Phase.SETTLED, Verdict.MET)
-    assert state.knobs.max_num_seqs >= 4 and state.trials_run <= 6
+@pytest.fixture(scope="module")
+def _tuned():
+    plant = Plant(CRAMPED, rate=1.2)
+    assert is_settled(plant.run(900, until=is_settled))
+    return plant
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_from_huge_knobs_it_lowers_them_until_the_gaps_hold(seed):
-    policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.4}), given={Knob.BUDGET: 8192, Knob.CHUNK: 8192})
-    plant = Plant(policy, clients=4, prompts=(400, 800), outputs=(12, 36), seed=seed)
-    state = plant.run(400, until=is_settled)
-    assert (state.phase, plant.verdict()) == (Phase.SETTLED, Verdict.MET)
-    assert 30 < state.knobs.max_num_batched_tokens < 100
+@pytest.fixture
+def tuned(_tuned):
+    """A deployment of its own, in the state that the shared one settled in."""
+    plant = Plant(CRAMPED, rate=1.2)
+    plant.now, plant.state, plant.ended = _tuned.now, _tuned.state, list(_tuned.ended)
+    plant.engines[0].boot(_tuned.state.knobs)
+    plant.engines[0].steps = deepcopy(_tuned.engines[0].steps)
+    return plant
+
+
+@pytest.mark.xdist_group("tuned")
+class TestOnceSettled:
+    def test_it_has_found_headroom_and_never_broken_the_slo(self, _tuned):
+        state = _tuned.state
+        first, forecast = state.trials[0], state.forecast
+        assert state.knobs.max_num_seqs > 3 and first.result is Result.PROMOTED
+        assert first.prediction.gain == pytest.approx(first.gain, rel=0.25) and first.gain > 1.2
+        predicted, measured = first.prediction.at_this_load.seconds, first.measured.seconds
+        assert predicted[Target.LATENCY] == pytest.approx(measured[Target.LATENCY], rel=0.4)
+        assert judge(_tuned.ended, CRAMPED.slo, _tuned.now).verdict is Verdict.MET
+
+        assert forecast.trusted and forecast.step_error < 0.1 and forecast.headroom > 0.5
+        assert forecast.offered == pytest.approx(1.2 * 48, rel=0.2)
+        assert forecast.cost_per_million_tokens == pytest.approx(1000 / forecast.offered, rel=0.01)
+        assert max(forecast.explanation.effects, key=forecast.explanation.effects.get) is Knob.SEQUENCES
+
+    def test_it_says_what_it_has_gained(self, _tuned):
+        gain = _tuned.state.gain
+        assert 1.5 < gain.capacity.low < gain.capacity.mean < gain.capacity.high
+        assert gain.saved_per_month.mean == pytest.approx(gain.replicas_saved.mean * 3.6 * 730, rel=0.001)
+        assert "times the capacity of the spec's knobs" in str(gain) and "a month" in str(gain)
+
+    def test_its_state_stays_small(self, _tuned):
+        full = _tuned.state.model_copy(update={"trials": _tuned.state.trials[:1] * MOST_TRIALS_KEPT})
+        assert len(full.model_dump_json()) < 28_000
+
+    def test_saving_the_promoted_knobs_changes_nothing_that_runs(self, tuned):
+        before = tuned.state
+        saved = yaml.safe_load(before.patch)["spec"]["engine"]
+        assert saved == before.knobs.by_name() != CRAMPED.start.by_name()
+        tuned.policy = replace(CRAMPED, given={Knob(name): value for name, value in saved.items()})
+        assert tuned.decide(tuned.observe()) == []
+        unsaved = {"patch": None, "gain": None, "spec_knobs": tuned.policy.given}
+        assert tuned.state.model_dump_json() == before.model_copy(update=unsaved).model_dump_json()
+
+    def test_an_edited_knob_wins_and_the_others_stay_as_promoted(self, tuned):
+        promoted, policy = tuned.state.knobs, replace(CRAMPED, given=CRAMPED.given | {Knob.MEMORY: 0.5})
+        state = follow_spec(tuned.state, policy, tuned.now)
+        assert state.knobs == replace(promoted, gpu_memory_utilization=0.5) != CRAMPED.start
+        policy = replace(CRAMPED, given=policy.given | {Knob.BUDGET: 2})
+        assert follow_spec(state, policy, tuned.now).knobs == Knobs(2, 2, 2, 0.5)
+        assert follow_spec(state, replace(CRAMPED, subject="another"), tuned.now).knobs == CRAMPED.start
+
+
+@pytest.mark.parametrize("has_advisor", [True, False], ids=["advised", "asking-for-itself"])
+def test_from_poor_knobs_it_meets_the_slo(has_advisor):
+    plant = Plant(POOR, twin=has_advisor, **({"rate": 2.3} if has_advisor else {"clients": 16}))
+    state = plant.run(600, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
+    assert plant.verdict() is Verdict.MET and state.knobs.max_num_seqs >= 4 and state.trials_run <= 4
+
+
+def test_it_starts_again_when_the_traffic_changes():
+    plant = Plant(Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.3})), clients=6)
+    assert is_settled(plant.run(400, until=is_settled)) and plant.state.trials == []
+    plant.prompts, plant.outputs = (300, 600), (12, 36)
+    state = plant.run(900, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
+    assert state.forecast.clients == 6 and state.forecast.headroom is None
+    assert state.knobs.chunk_size < 80 and plant.verdict() is Verdict.MET
 
 
 def test_steps_that_take_many_seconds_can_still_be_measured():
-    plant = Plant(
-        Policy(slo=Slo(95, {Target.INTER_TOKEN: 1})),
-        clients=32,
-        prompts=(800, 1000),
-        outputs=(8, 16),
-        blocks=40000,
-    )
-    assert plant.run(400, until=lambda state: state.trials).knobs.max_num_batched_tokens < 250
+    policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 1}))
+    plant = Plant(policy, clients=32, prompts=(800, 1000), outputs=(8, 16), blocks=40000)
+    assert plant.run(500, until=has_a_result).knobs.max_num_batched_tokens < 250
 
 
-def test_with_the_budget_pinned_the_chunk_shortens_the_gaps():
-    pinned = {Knob.BUDGET: 2048}
+def test_with_the_budget_pinned_another_knob_shortens_the_gaps():
+    pinned = {Knob.BUDGET: 2048, Knob.MEMORY: 0.5}
     policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.3}), lowest=pinned, highest=pinned)
     plant = Plant(policy, clients=6, prompts=(300, 600), outputs=(8, 24))
-    plant.run(700, until=is_settled)
+    plant.run(700, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
     assert plant.verdict() is Verdict.MET
+    assert {(each.max_num_batched_tokens, each.gpu_memory_utilization) for each in plant.applied} == {
+        (2048, 0.5)
+    }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("gap", [0.022, 0.025], ids=["never-reachable", "reachable-only-at-less-load"])
-def test_shorter_gaps_are_not_bought_with_a_backlog(seed, gap):
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 10, Target.INTER_TOKEN: gap})), rate=2.3, seed=seed)
-    state = plant.run(600)
-    assert state.knobs.max_num_seqs >= 3  # two can't keep up
-    assert state.trials_run < 20
+def test_a_load_that_no_setting_can_take_is_said_to_need_replicas():
+    state = Plant(replace(CRAMPED, given={}), rate=4.5).run(900, until=is_settled)
+    assert "No setting meets the SLO at this load. It needs 2 replicas" in state.message
+    assert state.forecast.headroom < 0
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_with_no_bottleneck_to_aim_at_it_still_finds_something_to_try(seed):
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 2})), clients=1, outputs=(200, 300), seed=seed)
-    assert plant.run(130 + 2 * seed, until=lambda state: state.trial).trial
+def test_a_target_that_is_out_of_reach_is_named_and_the_other_is_still_tuned_for():
+    policy = replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 6, Target.INTER_TOKEN: 0.005}))
+    state = Plant(policy, clients=8).run(900, until=is_settled)
+    assert "No setting can meet interTokenLatency" in state.message and state.knobs.max_num_seqs > 2
 
 
-def test_when_memory_is_the_bottleneck_it_raises_that():
-    plant = Plant(replace(POOR, given={Knob.MEMORY: 0.1}), clients=16, blocks=60)
-    assert plant.run(200).knobs.gpu_memory_utilization > 0.2
-
-
-def test_a_queue_that_only_comes_and_goes_is_tuned_away_too():
-    plant = Plant(replace(POOR, slo=Slo(95, {Target.FIRST_TOKEN: 0.5})), rate=0.45)
-    state = plant.run(1500, until=is_settled)
-    assert (plant.verdict(), Result.PROMOTED in results(state)) == (Verdict.MET, True)
-
-
-def test_more_throughput_is_not_bought_with_a_target_that_holds():
-    plant = Plant(replace(POOR, slo=Slo(95, {Target.INTER_TOKEN: 0.05})), clients=64)
-    state = plant.run(600)
-    assert Result.ROLLED_BACK in results(state) and 1 < state.knobs.max_num_seqs < 9
-
-
-def test_with_the_slo_met_and_no_queue_it_tries_nothing():
-    state = Plant(replace(POOR, given={}), rate=1.5).run(200)
-    assert (state.phase, state.trials_run) == (Phase.SETTLED, 0)
-
-
-def test_bounds_hold_and_a_pinned_knob_never_moves():
-    pinned = {Knob.CHUNK: 20, Knob.MEMORY: 0.5}
-    plant = Plant(replace(POOR, lowest=pinned, highest=pinned | {Knob.SEQUENCES: 3}), rate=2.3)
-    plant.run(150)
-    assert {(knobs.chunk_size, knobs.gpu_memory_utilization) for knobs in plant.applied} == {(20, 0.5)}
-    assert max(knobs.max_num_seqs for knobs in plant.applied) == 3
+def test_recommend_gives_a_patch_and_changes_nothing():
+    plant = Plant(replace(POOR, mode=Mode.RECOMMEND), clients=16)
+    plant.run(300, until=lambda state: state.patch)
+    state = plant.run(10)
+    assert (plant.applied, state.knobs, state.phase) == ([], POOR.start, Phase.RECOMMENDING)
+    assert yaml.safe_load(state.patch) == {"spec": {"engine": state.recommendation.by_name()}}
+    assert state.recommendation.max_num_seqs > 1
 
 
 def test_knobs_that_crash_the_engine_are_given_up_and_avoided():
-    plant = Plant(POOR, clients=16)
-    plant.crashes_at = lambda knobs: knobs.max_num_seqs > 6
-    state = plant.run(300)
-    crashed = [trial.knobs.max_num_seqs for trial in state.trials if trial.result is Result.CRASHED]
-    assert crashed and crashed == sorted(set(crashed), reverse=True)
-    assert 1 < state.knobs.max_num_seqs <= 6
+    plant = trying(Knobs(8, 32, 32))
+    plant.crashes_at = lambda knobs: knobs.max_num_seqs >= 8
+    state = plant.run(400, until=lambda state: Result.PROMOTED in results(state))
+    assert results(state) == [Result.CRASHED, Result.PROMOTED] and 1 < state.knobs.max_num_seqs < 8
+
+
+def test_a_step_that_runs_out_of_memory_is_a_crash():
+    plant = trying()
+    plant.runs_out_at = lambda knobs: True
+    (trial,) = plant.run(100, until=has_a_result).trials
+    assert (trial.result, trial.reason) == (Result.CRASHED, "a step ran out of memory")
 
 
 def test_a_setting_that_drops_its_slowest_requests_loses():
-    plant = Plant(POOR, clients=16)
-    plant.drops = lambda knobs, request: knobs != POOR.start and request.max_tokens > 54
-    state = plant.run(200)
-    assert set(results(state)) == {Result.ROLLED_BACK} and "were lost" in state.trials[0].reason
-    assert state.knobs == POOR.start
+    plant = trying()
+    plant.drops = lambda knobs, request: request.max_tokens > 54
+    state = plant.run(200, until=has_a_result)
+    assert results(state) == [Result.ROLLED_BACK] and "were lost" in state.trials[0].reason
+    assert plant.scheduler.knobs == POOR.start
+
+
+def test_more_throughput_is_not_bought_with_a_target_that_holds():
+    plant = trying(Knobs(32, 32, 32), replace(POOR, slo=Slo(95, {Target.INTER_TOKEN: 0.05})), clients=64)
+    (trial,) = plant.run(200, until=has_a_result).trials
+    assert trial.result is Result.ROLLED_BACK and "it broke interTokenLatency" in trial.reason
+
+
+def test_shorter_gaps_are_not_bought_with_a_backlog():
+    plant = trying(Knobs(1, 4, 4), Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.03})), rate=2.3)
+    (trial,) = plant.run(200, until=has_a_result).trials
+    assert trial.result is Result.ROLLED_BACK and "can't keep up" in trial.reason
+
+
+def test_a_cost_that_the_twin_cannot_see_is_caught_in_the_trials_own_steps():
+    plant = trying(Knobs(3, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 60})), clients=3)
+    plant.slowness = lambda now, knobs: 1 if knobs.max_num_seqs == 2 else 2
+    assert results(plant.run(900, until=has_a_result)) == [Result.NO_GAIN]
+    assert plant.applied == [Knobs(3, 64, 64), CRAMPED.start]
+
+
+def test_a_machine_that_slows_as_a_trial_starts_is_told_apart_by_a_control():
+    plant = trying(Knobs(3, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 60})), clients=3)
+    plant.slowness = lambda now, knobs: 2
+    assert results(plant.run(900, until=has_a_result)) == [Result.PROMOTED]
+    assert plant.applied == [Knobs(3, 64, 64), CRAMPED.start, Knobs(3, 64, 64)]
+
+
+def test_a_machine_that_speeds_up_as_a_trial_starts_earns_it_no_promotion():
+    plant = trying(replace(POOR.start, chunk_size=24))
+    plant.slowness = lambda now, knobs: 0.75
+    assert results(plant.run(200, until=has_a_result)) == [Result.NO_GAIN]
+
+
+def test_the_end_of_a_burst_earns_a_trial_no_promotion():
+    plant = trying(Knobs(64, 4096, 512), Policy(slo=Slo(95, {Target.LATENCY: 2})), rate=2.6)
+    plant.rate = 0.4
+    assert results(plant.run(700, until=has_a_result)) == [Result.NO_GAIN]
+
+
+def test_with_several_replicas_one_is_tried_and_the_others_are_its_control():
+    plant = trying(Knobs(8, 64, 64), CRAMPED, rate=3.6, replicas=3)
+    assert sorted(engine.lease or "" for engine in plant.engines) == ["", "", "trial-1"]
+    state = plant.run(900, until=has_a_result)
+    assert results(state) == [Result.PROMOTED] and plant.applied == [state.knobs] * 3
 
 
 def test_when_every_trial_fails_it_backs_off_and_says_why():
     plant = Plant(POOR, clients=16)
     plant.drops = lambda knobs, request: knobs != POOR.start and request.id % 2
-    state = plant.run(600, until=lambda state: state.phase is Phase.BACKING_OFF)
+    state = plant.run(900, until=lambda state: state.phase is Phase.BACKING_OFF)
     assert "3 trials in a row were not promoted" in state.message and "were lost" in state.message
     assert plant.run(100).trials_run == 3
+
+
+def test_an_engine_that_refuses_every_trial_is_not_asked_for_ever():
+    plant = Plant(POOR, clients=16)
+    plant.engines[0].set_knobs = lambda action: None
+    state = plant.run(400, until=lambda state: state.phase is Phase.BACKING_OFF)
+    assert state.trials_run == 3 and "the engine refused its knobs" in state.message
+
+
+def test_a_search_that_dies_is_asked_for_again(monkeypatch):
+    plant = Plant(POOR, clients=16)
+    with monkeypatch.context() as patch:
+        patch.setattr("concurrent.futures.Future.exception", lambda _: MemoryError())
+        assert plant.run(80).forecast is None
+    assert plant.run(120, until=lambda state: state.trial).trial
 
 
 @pytest.mark.parametrize("missing", [{"outcomes": None}, {"replicas": []}])
 def test_missing_data_starts_nothing(missing):
     plant = Plant(POOR, rate=2.3)
     plant.advance(60)
+    plant.propose = lambda *_: BETTER
     assert plant.decide(replace(plant.observe(), **missing)) == []
     assert plant.state.phase is Phase.WAITING
 
@@ -160,14 +273,14 @@ def test_idleness_starts_nothing():
     ],
 )
 def test_a_disturbed_trial_is_voided_and_the_last_good_knobs_return(disturb, reason):
-    plant = in_a_trial()
+    plant = trying()
     assert plant.decide(disturb(plant.observe())) == [SetKnobs(URL, POOR.start)]
     assert (results(plant.state), reason in plant.state.message) == ([Result.VOIDED], True)
     assert plant.state.failures == 0
 
 
 def test_one_slow_answer_is_no_crash_but_a_long_silence_is():
-    plant = in_a_trial()
+    plant = trying()
     plant.run(4)
     plant.now += 99
     for seconds, expected in ((2, []), (20, [Result.CRASHED])):
@@ -182,101 +295,50 @@ def test_a_trial_runs_on_one_replica_and_a_newcomer_gets_the_promoted_knobs():
     plant.advance(60)
     seen = plant.observe()
     newcomer = replace(seen.replicas[0], name="new", url="http://new", knobs=Knobs(), steps=[])
-    state, actions = decide(
-        None,
-        Observation(frozenset([NAME, "new"]), [*seen.replicas, newcomer], seen.outcomes),
-        plant.now,
-        POOR,
-    )
-    assert actions == [SetKnobs(URL, state.trial.knobs, "trial-1"), SetKnobs("http://new", POOR.start)]
-
-
-def test_an_edited_knob_wins_and_the_others_stay_as_promoted():
-    plant = Plant(POOR, rate=2.3)
-    promoted = plant.run(200, until=lambda state: state.trials).knobs
-    plant.policy = replace(POOR, given=POOR.given | {Knob.MEMORY: 0.5})
-    assert plant.run(2).knobs == replace(promoted, gpu_memory_utilization=0.5) != POOR.start
-    plant.policy = replace(POOR, given=plant.policy.given | {Knob.BUDGET: 2})
-    assert plant.run(2).knobs == Knobs(2, 2, 2, 0.5)
-    plant.policy = replace(POOR, subject="another model")
-    assert plant.run(2).knobs == POOR.start
-
-
-def test_saving_the_promoted_knobs_changes_nothing_that_runs():
-    plant = Plant(POOR, rate=2.3)
-    before = plant.run(600, until=is_settled)
-    saved = yaml.safe_load(before.patch)["spec"]["engine"]
-    assert saved == before.knobs.by_name() != POOR.start.by_name()
-    plant.policy = replace(POOR, given={Knob(name): value for name, value in saved.items()})
-    assert plant.decide(plant.observe()) == []
-    assert plant.state.model_dump(exclude={"spec_knobs"}) == before.model_dump(exclude={"spec_knobs"}) | {
-        "patch": None
-    }
+    both = Observation(frozenset([NAME, "new"]), [*seen.replicas, newcomer], seen.outcomes)
+    _, actions = decide(None, both, plant.now, POOR, lambda *_: BETTER)
+    assert actions == [SetKnobs(URL, BETTER, "trial-1"), SetKnobs("http://new", POOR.start)]
 
 
 def test_an_edit_voids_the_trial():
-    plant = in_a_trial()
+    plant = trying()
     plant.policy = replace(POOR, mode=Mode.DISABLED)
     state = plant.run(2)
-    assert (results(state), state.phase, plant.scheduler.knobs) == (
-        [Result.VOIDED],
-        Phase.DISABLED,
-        POOR.start,
-    )
-
-
-def test_recommend_changes_nothing():
-    plant = Plant(replace(POOR, mode=Mode.RECOMMEND), rate=2.3)
-    state = plant.run(60)
-    assert (plant.applied, state.knobs, state.phase) == ([], POOR.start, Phase.RECOMMENDING)
-    assert state.recommendation.max_num_seqs > 1
-
-
-def test_candidates_can_come_from_another_source():
-    plant = Plant(POOR, rate=2.3)
-    plant.advance(60)
-    state, _ = decide(None, plant.observe(), plant.now, POOR, lambda *_: Knobs(5, 50, 25, 0.8))
-    assert state.trial.knobs == Knobs(5, 50, 25, 0.8)
+    assert (results(state), state.phase) == ([Result.VOIDED], Phase.DISABLED)
+    assert plant.scheduler.knobs == POOR.start
 
 
 def test_the_history_is_bounded():
-    plant = in_a_trial()
+    plant = trying()
     running = plant.state.trial
     for _ in range(3 * MOST_TRIALS_KEPT):
         plant.state = plant.state.model_copy(update={"trial": running})
         plant.decide(replace(plant.observe(), outcomes=None))
-    assert len(plant.state.trials) == MOST_TRIALS_KEPT and len(plant.state.model_dump_json()) < 16_000
+    assert len(plant.state.trials) == MOST_TRIALS_KEPT
 
 
-def test_a_machine_that_speeds_up_as_a_trial_starts_earns_it_no_promotion():
-    plant = Plant(POOR, clients=16)
-    plant.advance(60)
-    plant.state, _ = decide(
-        None, plant.observe(), plant.now, POOR, lambda *_: replace(POOR.start, chunk_size=24)
-    )
-    plant.engines[0].set_knobs(SetKnobs(URL, plant.state.trial.knobs, "trial-1"))
-    plant.slowness = lambda now, knobs: 0.75
-    (trial,) = plant.run(100, until=lambda state: state.trials).trials
-    assert (trial.result, "against a control" in trial.reason) == (Result.NO_GAIN, True)
-    assert plant.applied == [trial.knobs, POOR.start]
+@pytest.mark.parametrize("stage", ["own window", "control", "review"])
+def test_a_trial_that_the_release_began_carries_on(stage):
+    fixture = json.loads((Path(__file__).parents[1] / "fixtures/state-v1-mid-trial.json").read_text())
+    stored = fixture["resource"]["status"]["tuning"]
+    if stage != "own window":
+        stored["trial"]["showing"] = {
+            "measure": {"value": 0.4, "error": 0.03},
+            "measured": {"tokensPerSecond": 8.4, "seconds": {}},
+            "ended": "2026-12-25T06:45:30Z",
+            "inControl": stage == "control",
+            "inReview": stage == "review",
+        }
+    state = TunerState.model_validate(stored)
+    assert state.model_dump(mode="json", exclude_none=True) == stored
 
-
-def test_a_step_that_runs_out_of_memory_makes_its_knobs_infeasible():
-    plant = Plant(POOR, clients=16)
-    plant.runs_out_at = lambda knobs: knobs != POOR.start
-    (trial,) = plant.run(100, until=lambda state: state.trials).trials
-    assert (trial.result, trial.reason) == (Result.CRASHED, "a step ran out of memory")
-
-
-def test_the_end_of_a_burst_earns_a_trial_no_promotion():
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 2})), rate=2.6, seed=1)
-    assert plant.run(300, until=lambda state: state.trial).trial.goal is Goal.SHORTER_WAITS
-    plant.rate = 0.4
-    assert Result.PROMOTED not in results(plant.run(700, until=lambda state: state.trials))
-
-
-def test_an_engine_that_refuses_every_trial_is_not_asked_for_ever():
-    plant = Plant(POOR, clients=16)
-    plant.engines[0].set_knobs = lambda action: None
-    state = plant.run(200)
-    assert state.trials_run <= 6 and "the engine refused its knobs" in state.message
+    policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.454}), given=state.spec_knobs)
+    plant = Plant(policy, clients=6, prompts=(300, 600), outputs=(8, 24), start=state.trial.started - 120)
+    plant.advance(120)
+    plant.engines[0].set_knobs(SetKnobs(URL, state.trial.knobs, "trial-1"))
+    plant.advance(30)
+    plant.engines[0].set_knobs(SetKnobs(URL, state.trial.knobs_in_force, "trial-1"))
+    trial = state.trial.model_copy(update={"replica": NAME, "instance": f"{NAME}/1"})
+    plant.state = state.model_copy(update={"trial": trial, "subject": follow_spec(None, policy, 0).subject})
+    assert results(plant.run(300, until=has_a_result)) == [Result.PROMOTED]
+    assert plant.state.knobs == trial.knobs

@@ -10,8 +10,6 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
-from setpoint_tuner.candidates import least_replayed_gain
-from setpoint_tuner.forecast import Figures, Prediction
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.observation import Outcome
 from setpoint_tuner.policy import Policy
@@ -21,9 +19,7 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.cost import CostModel, Shape
 from setpoint_tuner.twin.fitting import Timing, Timings, fit, misfit, with_noise
-from setpoint_tuner.twin.questions import Question, review
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.search import Problem, out_of_reach, search
 from setpoint_tuner.twin.window import live_workload, since_last_shift
 from setpoint_tuner.workload import Workload
 from simulation.plant import Plant
@@ -91,26 +87,6 @@ def test_prefix_hits_raise_capacity(hit):
     assert cached > 3 * without > 0
 
 
-def test_a_search_keeps_to_its_bounds_and_to_every_target():
-    slo = Slo(95, {Target.FIRST_TOKEN: 2, Target.INTER_TOKEN: 0.1})
-    policy = Policy(slo=slo, lowest={Knob.CHUNK: 300}, highest={Knob.CHUNK: 300, Knob.SEQUENCES: 90})
-    replayer, start = Replayer(H100.config, H100.cost, MIXES["rag"].draw(600)), Knobs(8, 8192, 300)
-    before = capacity(replayer, start, slo)
-    found = search(Problem(replayer, H100.config, policy, start), slo, before, settings=24, seed=0)
-    assert found.knobs.chunk_size == 300 and found.knobs.max_num_seqs <= 90 and found.capacity > 2 * before
-    assert replayer.replay(found.knobs, slo, load=0.97 * found.capacity).meets(slo)
-    assert not replayer.replay(found.knobs, slo, load=1.1 * found.capacity).meets(slo)
-
-
-def test_only_a_target_that_a_lone_request_misses_is_out_of_reach():
-    problem = Problem(
-        Replayer(H100.config, H100.cost, MIXES["rag"].draw(50)), H100.config, Policy(), Knobs(1, 8, 8)
-    )
-    assert out_of_reach(problem, Slo(95, {Target.FIRST_TOKEN: 0.5, Target.INTER_TOKEN: 0.02})) == [
-        Target.INTER_TOKEN
-    ]
-
-
 @pytest.mark.parametrize("rate", [0.2, 2, 6])
 def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     plant = Plant(Policy(), rate=rate)
@@ -143,16 +119,6 @@ def test_a_bend_that_many_steps_are_not_twice_past_is_fitted(kinds):
     assert cost.seconds(2048, 0, 0, 0, 0) == pytest.approx(truth.seconds(2048, 0, 0, 0, 0), rel=0.05)
 
 
-@pytest.mark.parametrize(("gap", "is_gain"), [(0.115, False), (0.113, True)])
-def test_a_step_back_from_the_cliff_is_no_gain_if_a_faster_moment_would_undo_it(gap, is_gain):
-    cost, present, tried = CostModel(0.05, 1e-4, decode=2e-4), Knobs(256, 512, 512), Knobs(256, 448, 448)
-    slo = Slo(95, {Target.INTER_TOKEN: gap})
-    workload = SyntheticMix(between(400, 600), between(60, 140)).draw(400)
-    question = Question(config_of(40_000), Policy(slo=slo), present, workload, cost, 0, 0)
-    prediction = Prediction(gain=1.1, capacity=700, at_this_load=Figures.of(1, {}))
-    assert (review(question, tried, prediction) > 1) is is_gain
-
-
 def test_a_shift_in_lengths_is_found_and_chance_is_not():
     rng = random.Random(0)
 
@@ -170,14 +136,6 @@ def test_a_shift_in_lengths_is_found_and_chance_is_not():
     assert since_last_shift(doubled, 700) == pytest.approx(500, abs=20)
     assert since_last_shift(doubled, 700, is_urgent=False) < 0
     assert since_last_shift(tenfold, 700, is_urgent=False) == pytest.approx(500, abs=5)
-
-
-@pytest.mark.parametrize(
-    ("requests", "is_urgent", "gain"),
-    [(20, False, 1.25), (500, False, 1.06), (1200, False, 1.025), (20, True, 1.05), (1200, True, 1.025)],
-)
-def test_a_small_gain_needs_a_long_window_unless_the_slo_is_missed(requests, is_urgent, gain):
-    assert least_replayed_gain(requests, is_urgent=is_urgent) == pytest.approx(gain)
 
 
 def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():
@@ -214,3 +172,11 @@ def test_a_pool_that_just_holds_the_longest_request_serves_it():
 def test_each_choice_of_a_request_is_load():
     outcomes = [Outcome(t, t + 0.1, "ok", prompt_tokens=9, output_tokens=10, choices=4) for t in range(50)]
     assert live_workload(outcomes, 1, since=0, most=600).tokens_per_second == pytest.approx(40, rel=0.05)
+
+
+def test_the_cost_of_reading_experts_levels_off_once_all_are_in_use():
+    truth = CostModel(0.005, 2e-4, experts=0.06, expert_share=0.25)
+    shapes = [Shape(0, n, n, 0, 0) for n in (1, 2, 3, 6, 12)] + [Shape(n, 0, 1, 0, 0) for n in (24, 64)]
+    timings = [Timing(shape, truth.seconds(*shape), count=30) for shape in shapes]
+    mixture, dense = (fit(timings, expert_share=share).seconds(0, 48, 48, 0, 0) for share in (0.25, 0))
+    assert mixture == pytest.approx(truth.seconds(0, 48, 48, 0, 0), rel=0.03) and dense > 1.3 * mixture

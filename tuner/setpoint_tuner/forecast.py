@@ -1,7 +1,8 @@
 """What the twin says, as it is stored in status. Field names are a released format."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Self
 
 from setpoint_engine.core.knobs import Knob
@@ -26,6 +27,48 @@ class Prediction(Stored):
     capacity: float
     at_this_load: Figures
     leaves_out: list[Target] | None = None  # targets that no setting can meet
+    from_none: bool | None = None  # those knobs have no capacity, so `gain` only ranks, and isn't announced
+
+    def __str__(self) -> str:
+        if not self.from_none:
+            return f"{self.gain:.3g} times the capacity"
+        return f"{self.capacity:g} tokens/s within the SLO" if self.capacity else "a smaller miss of the SLO"
+
+
+class Range(Stored):
+    """Over the worlds."""
+
+    mean: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> Self:
+        return cls(mean=rounded(fmean(values)), low=rounded(min(values)), high=rounded(max(values)))
+
+    def __str__(self) -> str:
+        mean, low, high = (
+            f"{each:,.0f}" if each >= 100 else f"{each:.3g}" for each in (self.mean, self.low, self.high)
+        )
+        return mean if low == high else f"{mean} ({low} to {high})"
+
+
+class Gain(Stored):
+    """What the promoted knobs give over the spec's, by the twin. Only `tokensPerSecond` is always known."""
+
+    time: Timestamp
+    tokens_per_second: Range  # on one replica, within the SLO
+    capacity: Range | None = None  # in times, unless the spec's knobs have none
+    replicas_saved: Range | None = None  # at today's load, in whole replicas
+    saved_per_month: Range | None = None
+
+    def __str__(self) -> str:
+        if not self.capacity:
+            return f"{self.tokens_per_second} tokens/s within the SLO, where the spec's knobs give none"
+        parts = [f"{self.capacity} times the capacity of the spec's knobs"]
+        parts += [f"{self.replicas_saved} replicas saved at this load"] * bool(self.replicas_saved)
+        parts += [f"{self.saved_per_month} a month"] * bool(self.saved_per_month)
+        return ", ".join(parts)
 
 
 class Check(Stored):

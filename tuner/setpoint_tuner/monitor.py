@@ -15,8 +15,8 @@ from pydantic import TypeAdapter
 from setpoint_engine.core.records import EngineReport, FixedKnobs, RequestRecord, StepRecord
 from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
+from setpoint_tuner.deciding.trial import LEASE_SECONDS
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
-from setpoint_tuner.trial import LEASE_SECONDS
 
 logger = logging.getLogger(__name__)
 

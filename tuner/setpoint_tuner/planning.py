@@ -8,21 +8,23 @@ import numpy as np
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.forecast import cost_of_a_million, rounded
+from setpoint_tuner.deciding.promotion import SEARCH_WORLDS
+from setpoint_tuner.deciding.search import Problem, Region, out_of_reach, region_within, search
+from setpoint_tuner.forecast import Figures, cost_of_a_million, rounded
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.profiles import Profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored, StoredKnobs
 from setpoint_tuner.traces import Trace
 from setpoint_tuner.twin.capacity import capacity
-from setpoint_tuner.twin.questions import FEWEST_REPLAYED, REACH, as_figures, with_margin, without
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.search import Problem, out_of_reach, search
+from setpoint_tuner.twin.worlds import WORLD_REQUESTS, Speed, World, draw
 from setpoint_tuner.workload import Workload
 
-_SEARCHED, _MEASURED = 1000, 3000  # requests
+_FEWEST_REPLAYED, _MEASURED = 300, 3000  # requests
 _PEAK_SECONDS, _SHORTEST_PEAK_SECONDS = 300, 10
-_PROFILE_ERROR = 0.05
+_PROFILE_ERROR = 0.03  # as a drift, so that the slowest world is about 5% slower
+_PAST_PROFILE = 8  # times the largest step measured
 
 
 class Setting(Stored):
@@ -59,27 +61,22 @@ class Planner:
         trace = trace.within(self.config.longest_request(start))
         whole = Workload(trace.requests)
         busy = whole.without_lulls()
-        replayer = self._replayer(busy, _SEARCHED)
-        ceilings = dict.fromkeys((Knob.BUDGET, Knob.CHUNK), REACH * float(profile.largest_step))
-        ceilings[Knob.SEQUENCES] = REACH * profile.most_decodes
-        problem = Problem(replayer, self.config, self.policy, start, ceilings)
-
-        hopeless = out_of_reach(problem, self.policy.slo)
-        slo = without(self.policy.slo, hopeless)
-        to_beat = capacity(replayer, start, slo)
-        careful, second = (
-            with_margin(slo, _PROFILE_ERROR),
-            Replayer(self.config, profile.cost, replayer.workload.reshuffled(1)),
+        lone = World(
+            self.config, profile.cost, self._replayer(busy, WORLD_REQUESTS).workload, self.policy.slo
         )
-        found = search(
-            problem, careful, to_beat, settings=settings, seed=0, second_window=second, on_setting=on_setting
+        hopeless = out_of_reach(lone, self.policy, start)
+        slo = self.policy.slo.without(hopeless)
+        worlds = draw(
+            self.config, [profile.cost] * SEARCH_WORLDS, Speed(drift=_PROFILE_ERROR), busy, slo, seed=0
         )
+        problem = Problem(worlds, self.policy, start, self._region(), serves_its_load=False)
+        found = search(problem, seed=0, settings=settings, on_setting=on_setting)
 
         # On more of the trace than was searched, since a winner is partly lucky in its window.
         replayer, peak = self._replayer(busy, _MEASURED), _peak(whole)
-        first = self._measure(replayer, start, slo, to_beat, peak)
+        first = self._measure(replayer, start, slo, worlds[0].capacity(start), peak)
         best = (
-            first if found.knobs == start else self._measure(replayer, found.knobs, slo, found.capacity, peak)
+            first if found == start else self._measure(replayer, found, slo, worlds[0].capacity(found), peak)
         )
         best = max(first, best, key=lambda setting: setting.tokens_per_second)
         return Plan(
@@ -95,9 +92,23 @@ class Planner:
             notes=[*trace.notes, *self._cautions(best.knobs, whole)],
         )
 
+    def _region(self) -> Region:
+        """With no trial to follow, it is all that the profile can speak for."""
+        profile, start = self.profile, self.policy.start
+        tokens = _PAST_PROFILE * profile.largest_step
+        highest = {
+            Knob.SEQUENCES: _PAST_PROFILE * profile.most_decodes,
+            Knob.BUDGET: tokens,
+            Knob.CHUNK: tokens,
+        }
+        ends = region_within(start, self.policy, math.inf)
+        return {
+            knob: (low, max(low, min(high, highest.get(knob, high)))) for knob, (low, high) in ends.items()
+        }
+
     def _replayer(self, whole: Workload, size: int) -> Replayer:
-        is_short = len(whole.requests) < FEWEST_REPLAYED
-        workload = whole.reshuffled(0, at_least=FEWEST_REPLAYED) if is_short else whole.excerpt(size)
+        is_short = len(whole.requests) < _FEWEST_REPLAYED
+        workload = whole.reshuffled(0, at_least=_FEWEST_REPLAYED) if is_short else whole.excerpt(size)
         return Replayer(self.config, self.profile.cost, workload)
 
     def _measure(self, replayer: Replayer, knobs: Knobs, slo: Slo, near: float, peak: float) -> Setting:
@@ -107,7 +118,7 @@ class Planner:
         return Setting(
             knobs=knobs,
             tokens_per_second=rounded(most),
-            seconds=as_figures(replayer.replay(knobs, slo, load=most)).seconds,
+            seconds=Figures.of(most, replayer.replay(knobs, slo, load=most).seconds).seconds,
             replicas=replicas,
             cost_per_hour=None if price is None else rounded(price * replicas),
             cost_per_million_tokens=cost_of_a_million(price, most),
@@ -120,9 +131,9 @@ class Planner:
                 f"The profile was measured up to {profile.most_decodes} sequences and {profile.largest_step} "
                 "tokens in a step. Beyond those, its times are extrapolated."
             )
-        if len(whole.requests) < FEWEST_REPLAYED:
+        if len(whole.requests) < _FEWEST_REPLAYED:
             cautions.append(
-                f"With under {FEWEST_REPLAYED} requests, the trace says little about a percentile."
+                f"With under {_FEWEST_REPLAYED} requests, the trace says little about a percentile."
             )
         if whole.period < _PEAK_SECONDS:
             cautions.append(f"The trace covers {whole.period:.3g} s, and its rate is taken to go on.")

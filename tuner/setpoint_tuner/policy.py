@@ -48,14 +48,25 @@ class Policy:
     def fit(self, wanted: Knobs, fixed: Mapping[Knob, float]) -> Knobs:
         """`fixed` exactly, and the other knobs as near `wanted` as it and the bounds allow."""
         values = {knob: fixed.get(knob, self.clamp(knob, wanted[knob])) for knob in Knob}
-        within_budget = (Knob.SEQUENCES, Knob.CHUNK)
-        if Knob.BUDGET not in fixed:
-            floor = max(fixed.get(knob, self.bounds(knob)[0]) for knob in within_budget)
-            values[Knob.BUDGET] = self.clamp(Knob.BUDGET, max(values[Knob.BUDGET], floor))
-        for knob in set(within_budget) - fixed.keys():
-            values[knob] = self.clamp(knob, min(values[knob], values[Knob.BUDGET]))
+        for limit in (knob for knob in Knob if knob.at_least):
+            if limit not in fixed:
+                floor = max(fixed.get(knob, self.bounds(knob)[0]) for knob in limit.at_least)
+                values[limit] = self.clamp(limit, max(values[limit], floor))
+            for knob in set(limit.at_least) - fixed.keys():
+                values[knob] = self.clamp(knob, min(values[knob], values[limit]))
         return wanted.updated(values)
 
     @property
     def start(self) -> Knobs:
         return self.fit(self.defaults or Knobs(), self.given)
+
+    def nearest(self, wanted: Mapping[Knob, float]) -> Knobs:
+        """Legal knobs from any values."""
+        values = {knob: self.clamp(knob, round(wanted[knob], None if knob.whole else 2)) for knob in Knob}
+        within = {knob: min(value, values[knob.at_most or knob]) for knob, value in values.items()}
+        return self.fit(Knobs().updated(within), {})
+
+    def as_patch(self, knobs: Knobs) -> str:
+        """A knob that is set at start is left out, since writing it down would roll the engines."""
+        live = (knob for knob in Knob if knob not in self.set_at_start)
+        return "spec:\n  engine:\n" + "".join(f"    {knob}: {knobs[knob]}\n" for knob in live)

@@ -42,6 +42,11 @@ class Slo:
         """So many with no miss show that the percentile holds, at 95% confidence: 59 for p95."""
         return math.ceil(math.log(_DOUBT) / math.log(self.percentile / 100))
 
+    def without(self, targets: Sequence[Target]) -> "Slo":
+        return Slo(
+            self.percentile, {name: limit for name, limit in self.targets.items() if name not in targets}
+        )
+
 
 @dataclass(frozen=True)
 class Reading:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from enum import StrEnum
 
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.forecast import Figures, Forecast, Prediction
+from setpoint_tuner.forecast import Figures, Forecast, Gain, Prediction
 from setpoint_tuner.slo import Target
 from setpoint_tuner.stored import Stored as Stored
 from setpoint_tuner.stored import StoredKnobs as StoredKnobs
@@ -25,10 +25,11 @@ class Phase(StrEnum):
 
 
 class Goal(StrEnum):
-    THROUGHPUT = "Throughput"  # a queue stands
-    SHORTER_GAPS = "ShorterGaps"  # steps are longer than the inter-token target
-    SHORTER_WAITS = "ShorterWaits"  # a latency target is missed, though no queue stands
-    CAPACITY = "Capacity"  # the twin predicts more throughput at the SLO
+    CAPACITY = "Capacity"
+    # Only in what 0.1.0 stored.
+    THROUGHPUT = "Throughput"
+    SHORTER_GAPS = "ShorterGaps"
+    SHORTER_WAITS = "ShorterWaits"
 
 
 class Result(StrEnum):
@@ -40,32 +41,37 @@ class Result(StrEnum):
 
 
 class Estimate(Stored):
+    """Only in what 0.1.0 stored."""
+
     value: float
-    error: float  # the standard error of its logarithm
+    error: float
 
 
 class Baseline(Stored):
     """How the last good knobs did just before a trial."""
 
     knobs: StoredKnobs
-    measure: Estimate  # in the goal's unit: tokens a busy second, or seconds
-    prefill_per_token: float
-    prefill_tokens: int
-    recomputed_share: float
-    lost_share: float
-    holding: list[Target]  # the targets that the trial must not break
     met: bool
-    overloaded_at: float | None = None  # its tokens a busy second, if a queue was breaking the SLO
+    tolerated: dict[str, float] | None = None  # for each of the guard's checks, the share that may go wrong
+    raised: dict[Target, float] | None = None  # targets that these knobs missed, at what they gave instead
+    # Only in what 0.1.0 stored.
+    holding: list[Target] | None = None
+    lost_share: float | None = None
+    overloaded_at: float | None = None
+    measure: Estimate | None = None
+    prefill_per_token: float | None = None
+    prefill_tokens: int | None = None
+    recomputed_share: float | None = None
 
 
 class Showing(Stored):
-    """How a trial did in its own window. It looked good, and the question left is why."""
+    """A trial's own window has ended with no harm, and this is how it did."""
 
-    measure: Estimate
     measured: Figures
     ended: Timestamp
     in_control: bool  # the last good knobs are back, for a window to compare it with
     in_review: bool = False  # the twin is being asked again
+    measure: Estimate | None = None  # only in what 0.1.0 stored
 
 
 class ActiveTrial(Stored):
@@ -103,17 +109,27 @@ class FinishedTrial(Stored):
     ended: Timestamp
     result: Result
     reason: str
-    gain: float | None = None  # how many times better on its goal
+    gain: float | None = None  # in capacity, by the twin once it had seen the trial's steps
     prediction: Prediction | None = None
     measured: Figures | None = None
 
 
 class Rest(Stored):
-    """No trials for a while, because the same problem keeps defeating the search. A new one ends it."""
+    """No trials for a while, because they keep failing."""
 
     until: Timestamp
     goal: Goal
     reason: str
+    was_met: bool | None = None  # then a miss of the SLO ends it
+
+
+class LastSearch(Stored):
+    """What the last search saw, to tell when another is due, and what it concluded."""
+
+    time: Timestamp
+    requests: int
+    situation: list[float]
+    out_of_reach: list[Target] = []
 
 
 class TunerState(Stored):
@@ -123,12 +139,14 @@ class TunerState(Stored):
     recommendation: StoredKnobs | None = None
     patch: str | None = None  # YAML to merge into the manifest: the recommendation, or what was promoted
     forecast: Forecast | None = None
+    gain: Gain | None = None
     trial: ActiveTrial | None = None
     trials: list[FinishedTrial] = []
 
     trials_run: int = 0
     failures: int = 0  # trials in a row with no promotion
     rest: Rest | None = None
+    last_search: LastSearch | None = None
     settled_at: Timestamp | None = None  # when it first had nothing left to try, since the spec last changed
     # The spec as last seen, to tell what the user has edited since.
     spec_knobs: dict[Knob, int | float] = {}

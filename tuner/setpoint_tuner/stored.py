@@ -13,6 +13,13 @@ def format_timestamp(time: float) -> str:
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
+def format_age(seconds: float) -> str:
+    """As `kubectl` does."""
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    unit, size = next(((unit, size) for unit, size in units if seconds >= 2 * size), ("s", 1))
+    return f"{max(0, seconds) // size:.0f}{unit}"
+
+
 def _to_knobs(value: object) -> Knobs:
     if isinstance(value, Knobs):
         return value

@@ -5,10 +5,11 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, cycle, islice, pairwise
+from itertools import accumulate, chain, cycle, islice, pairwise, repeat
 from statistics import fmean
 
 _RUN, _STRETCH = 10, 100  # in requests
+_RUNS = 20  # in a resample
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +67,25 @@ class Workload:
                 requests.append(replace(what, arrival=now))
                 now += pause
         return Workload(requests, self.clients)
+
+    def resampled(self, rng: random.Random, size: int) -> "Workload":
+        """A block bootstrap at the same load: unbroken runs of it, so that bursts and prefixes survive."""
+        count = len(self.requests)
+        ends = [*(each.arrival for each in self.requests[1:]), self.requests[0].arrival + self.period]
+        paced = [(each, end - each.arrival) for each, end in zip(self.requests, ends, strict=True)]
+        length = max(1, min(count, size) // _RUNS)
+        runs = [paced[first : first + length] for first in range(0, count, length)]
+        if count < size:  # what chance did to so few would otherwise be the same in every resample
+            runs = rng.choices(runs, k=len(runs))
+        drawn = list(
+            islice((pair for _ in repeat(0) for run in rng.sample(runs, len(runs)) for pair in run), size)
+        )
+        seconds = sum(each.output_tokens for each, _ in drawn) / self.tokens_per_second
+        stretch = seconds / (sum(pause for _, pause in drawn) or 1)
+        times = accumulate((stretch * pause for _, pause in drawn), initial=0.0)
+        return Workload(
+            [replace(each, arrival=at) for (each, _), at in zip(drawn, times, strict=False)], self.clients
+        )
 
     def without_lulls(self) -> "Workload":
         """Stretches far quieter than the busy ones take a busy one's rhythm.

@@ -3,20 +3,49 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Self
 
 from setpoint_engine.core.errors import SettingError
 
 
 class Knob(StrEnum):
-    """By the names that manifests and `/admin/knobs` use."""
+    """The table of knobs, by the names that manifests and `/admin/knobs` use."""
 
-    SEQUENCES = "maxNumSeqs"
-    BUDGET = "maxNumBatchedTokens"
-    CHUNK = "chunkSize"
-    MEMORY = "gpuMemoryUtilization"
+    label: str
+    meaning: str
+    whole: bool  # a count from 1, which is searched by ratio; otherwise a share, above 0 and at most 1
+    _at_most: str | None
+
+    SEQUENCES = "maxNumSeqs", "Sequences", "Most requests running at once", True, "maxNumBatchedTokens"
+    BUDGET = "maxNumBatchedTokens", "Budget", "Most tokens in one step", True
+    CHUNK = "chunkSize", "Chunk", "Most prompt tokens of one request in one step", True, "maxNumBatchedTokens"
+    MEMORY = "gpuMemoryUtilization", "Memory", "Share of the memory for weights, a step and the KV cache"
+
+    def __new__(
+        cls, name: str, label: str = "", meaning: str = "", whole: bool = False, at_most: str | None = None
+    ) -> Self:
+        knob = str.__new__(cls, name)
+        knob._value_, knob.label, knob.meaning, knob.whole, knob._at_most = (
+            name,
+            label,
+            meaning,
+            whole,
+            at_most,
+        )
+        return knob
 
     @property
+    def at_most(self) -> "Knob | None":
+        """The knob that this one may not pass."""
+        return Knob(self._at_most) if self._at_most else None
+
+    @property
+    def at_least(self) -> "list[Knob]":
+        """The knobs that may not pass this one."""
+        return [knob for knob in Knob if knob.at_most is self]
+
+    @cached_property
     def attribute(self) -> str:
         return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in self.value)
 
@@ -31,11 +60,9 @@ class Knobs:
     def __post_init__(self) -> None:
         for knob in Knob:
             _check_value(knob, self[knob])
-        for knob in (Knob.SEQUENCES, Knob.CHUNK):
-            if self[knob] > self.max_num_batched_tokens:
-                raise SettingError(
-                    f"{knob} ({self[knob]}) must be at most {Knob.BUDGET} ({self.max_num_batched_tokens})"
-                )
+        for knob in Knob:
+            if (limit := knob.at_most) and self[knob] > self[limit]:
+                raise SettingError(f"{knob} ({self[knob]}) must be at most {limit} ({self[limit]})")
 
     def __getitem__(self, knob: Knob) -> float:
         value: float = getattr(self, knob.attribute)
@@ -51,10 +78,10 @@ class Knobs:
         values = {knob: value for knob, value in given.items() if value is not None}
         for knob, value in values.items():
             _check_value(knob, value)
-        floor = max(values.get(Knob.SEQUENCES, 1), values.get(Knob.CHUNK, 1))
-        budget = values.setdefault(Knob.BUDGET, max(default.max_num_batched_tokens, floor))
-        for knob in (Knob.SEQUENCES, Knob.CHUNK):
-            values.setdefault(knob, min(default[knob], budget))
+        for limit in (knob for knob in Knob if knob.at_least):
+            values.setdefault(limit, max(default[limit], *(values.get(knob, 1) for knob in limit.at_least)))
+            for knob in limit.at_least:
+                values.setdefault(knob, min(default[knob], values[limit]))
         return default.updated(values)
 
     def updated(self, changes: Mapping[Any, Any]) -> Self:
@@ -67,7 +94,7 @@ class Knobs:
 
 
 def _check_value(knob: Knob, value: object) -> None:
-    if knob is Knob.MEMORY:
+    if not knob.whole:
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= 1:
             raise SettingError(f"{knob} must be a number above 0 and at most 1, not {value!r:.64}")
     elif isinstance(value, bool) or not isinstance(value, int) or value < 1:
@@ -82,7 +109,7 @@ class Capacity:
     max_num_batched_tokens: int = 32768
 
     def ceiling(self, knob: Knob) -> float:
-        if knob is Knob.MEMORY:
+        if not knob.whole:
             return 1.0
         return self.max_num_seqs if knob is Knob.SEQUENCES else self.max_num_batched_tokens
 

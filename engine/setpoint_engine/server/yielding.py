@@ -22,12 +22,31 @@ STEP_SHARE, REQUEST_SHARE = 0.3, 0.15
 _MEMORY = 0.7  # for each step, or each request
 
 
+class _Price:
+    """Of a token, in seconds, over the last few steps."""
+
+    def __init__(self) -> None:
+        self._seconds = self._tokens = 0.0
+
+    @property
+    def each(self) -> float:
+        return self._seconds / self._tokens if self._tokens else 0.0
+
+    def observe(self, seconds: float, tokens: int) -> None:
+        self._seconds = _MEMORY * self._seconds + seconds
+        self._tokens = _MEMORY * self._tokens + tokens
+
+
 class Ration:
-    """Takes a step's time as a fixed part, which is the quickest step seen, and a part for each token."""
+    """Takes a step's time as a fixed part, which is the quickest step seen, and a part for each token.
+
+    Rationed tokens have a price of their own: one that is sampled or constrained may cost as much as dozens
+    in a prompt of the best class.
+    """
 
     def __init__(self) -> None:
         self._fixed = math.inf
-        self._token_seconds = self._tokens = 0.0
+        self._leading, self._rationed = _Price(), _Price()
         self._request_seconds = 0.0
         self._last_taken = 0
         self._saved = 0.0
@@ -35,9 +54,13 @@ class Ration:
     def observe_step(self, seconds: float, tokens: int, rationed: int) -> None:
         self._fixed = min(self._fixed, seconds)
         if rationed:
-            self._token_seconds = _MEMORY * self._token_seconds + seconds - self._fixed
-            self._tokens = _MEMORY * self._tokens + tokens
+            leading_seconds = min(
+                self._leading.each * (tokens - rationed), (seconds - self._fixed) * (1 - rationed / tokens)
+            )
+            self._rationed.observe(seconds - self._fixed - leading_seconds, rationed)
             self._last_taken = rationed
+        elif tokens > 1:
+            self._leading.observe(seconds - self._fixed, tokens)
 
     def observe_request(self, seconds: float) -> None:
         """Falls at once and rises slowly, since short requests are the ones that a wait hurts."""
@@ -47,10 +70,9 @@ class Ration:
         """For the next step, beside that many of the best class."""
         # Growth is gradual, because the next tokens may cost far more than the last did.
         most = 2 * self._last_taken + 1
-        if not self._token_seconds:
+        if not (each := self._rationed.each):
             return most
-        each = self._token_seconds / self._tokens
-        seconds = STEP_SHARE * (self._fixed + each * leading_tokens)
+        seconds = STEP_SHARE * (self._fixed + self._leading.each * leading_tokens)
         if not leading_tokens:
             seconds = max(seconds, each, REQUEST_SHARE * self._request_seconds - self._fixed)
         # A token that costs more than one step can spare is saved up for.

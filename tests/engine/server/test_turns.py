@@ -14,7 +14,7 @@ from setpoint_engine.server import presence
 from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.sharing import workers
 from setpoint_engine.server.sharing.gate import Gate
-from setpoint_engine.server.yielding import YieldingScheduler
+from setpoint_engine.server.yielding import STEP_SHARE, Ration, YieldingScheduler
 from tests.support.engines import make_engine, output_of, run_until_idle, submit
 
 BEST, BATCH, OTHER_BATCH = Caller(True, "best", 0), Caller(True, "batch", 4), Caller(True, "other", 4)
@@ -150,3 +150,14 @@ async def test_a_tenant_rests_in_proportion_to_its_work(monkeypatch, caller, res
         clock.now += 1
     async with turns.turn(caller):
         assert clock.now - 1 == pytest.approx(rest, abs=0.25)
+
+
+def test_costly_tokens_are_not_priced_as_the_cheap_ones_of_a_prompt_beside_them():
+    ration, fixed, cheap, costly, stretches = Ration(), 0.01, 0.0002, 0.004, []
+    for leading in [1, 40, *[40, 1, 1, 1] * 20]:
+        taken = ration.tokens(leading) if len(stretches) >= 2 else 0
+        alone = fixed + cheap * leading
+        ration.observe_step(alone + costly * taken, leading + taken, taken)
+        stretches.append(costly * taken / alone)
+    assert sum(stretches[20:]) / len(stretches[20:]) == pytest.approx(STEP_SHARE, rel=0.25)
+    assert max(stretches[20:]) < 2 * STEP_SHARE

@@ -1,20 +1,28 @@
 """A profile: what one model costs on one kind of hardware. Measured by `setpoint profile`, or bundled."""
 
 import json
-from dataclasses import asdict, astuple
+from dataclasses import asdict, astuple, fields
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError, field_serializer, model_validator
 
-from setpoint_engine.core.config import Runtime, SchedulerConfig
+from setpoint_engine.core.config import SchedulerConfig
 from setpoint_tuner.files import set_aside, write_atomically
 from setpoint_tuner.twin.cost import CostModel
 
 FORMAT_VERSION = 1
 _BUNDLED = Path(__file__).parent
 _MOST_BYTES = 1 << 20
-_ONLY_FOR_VLLM = ("runtime", "schedules_ahead", "chunks_lone_prompts")
+_LATER_FIELDS = {
+    "runtime",
+    "schedules_ahead",
+    "chunks_lone_prompts",
+    "window",
+    "experts",
+    "experts_per_token",
+    "expert_share",
+}
 
 
 class ProfileError(ValueError):
@@ -34,11 +42,11 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     cost: CostModel
     config: SchedulerConfig
 
-    @field_serializer("config")
-    def _as_first_released(self, config: SchedulerConfig) -> dict[str, object]:
-        """The bundled engine's profiles keep the fields that they have always had."""
-        left_out = _ONLY_FOR_VLLM if config.runtime is Runtime.SETPOINT else ()
-        return {name: value for name, value in asdict(config).items() if name not in left_out}
+    @field_serializer("config", "cost")
+    def _as_first_released(self, part: SchedulerConfig | CostModel) -> dict[str, object]:
+        """A later field is written only where it says something, so that the first release reads the rest."""
+        unset = {each.name for each in fields(part) if getattr(part, each.name) == each.default}
+        return {name: value for name, value in asdict(part).items() if name not in unset & _LATER_FIELDS}
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
@@ -46,6 +54,8 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
         costs = [step, token, *(cost for _, cost in bends), *others]
         if step < 1e-7 or not all(0 <= cost <= 3600 for cost in costs):
             raise ValueError("costs must be from 0 to 3600 s, and cost.step above 0")
+        if self.cost.expert_share > 1:
+            raise ValueError("cost.expert_share must be from 0 to 1")
         memory, capacity = self.config.memory, self.config.capacity
         sizes = (memory.total_bytes, memory.bytes_per_block, memory.block_size, self.config.max_model_len)
         counts = (*astuple(capacity), self.largest_step, self.most_decodes)

@@ -12,7 +12,7 @@ from setpoint_tuner.bench.client import BenchError, Client
 from setpoint_tuner.bench.run import send_all
 from setpoint_tuner.profiles import Profile
 from setpoint_tuner.records import read_report
-from setpoint_tuner.twin.fitting import Timings, fit, misfit, with_noise
+from setpoint_tuner.twin.fitting import Timings, expert_share_of, fit, misfit, with_noise
 from setpoint_tuner.workload import Arrival, Workload
 
 _FIRST_SCALE, _LARGEST_SCALE = 16, 512
@@ -104,7 +104,8 @@ class Profiler:
         if not (steps := self.steps) or not self._report:
             raise BenchError("the engine refused the knobs of every batch, so nothing was measured")
         timings = [replace(each, seen=0) for each in Timings(steps)]
-        cost = replace(with_noise(fit(timings), steps), request=median(self._overheads or [0]))
+        cost = fit(timings, expert_share=expert_share_of(self._report.config))
+        cost = replace(with_noise(cost, steps), request=median(self._overheads or [0]))
         profile = Profile(
             model=model,
             hardware=hardware,

@@ -1,5 +1,6 @@
 """One self-contained page on what the tuner has tried and found. It has no scripts, and loads nothing."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from setpoint_tuner.report import charts
 from setpoint_tuner.report.charts import Axis, Chart, Point, Series, lay_out
 from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
-from setpoint_tuner.stored import format_timestamp
+from setpoint_tuner.stored import format_age, format_timestamp
 
-_TIME = Axis("UTC", lambda time: format_timestamp(time)[11:19], "time")
+_TIME = Axis("UTC", lambda moment: format_timestamp(moment)[11:19], "time")
 
 
 def render_report(name: str, model: str, policy: Policy, state: TunerState) -> str:
@@ -24,11 +25,12 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         undefined=StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp}
+    environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp, "age": format_age}
     explanation = state.forecast.explanation if state.forecast else None
     trade_offs = (_trade_off(target, policy, state) for target in policy.slo.targets or [Target.LATENCY])
     return environment.get_template("page.html").render(
         name=name,
+        now=time.time(),
         model=model,
         slo=policy.slo,
         start=policy.start,
@@ -70,7 +72,7 @@ def _trade_off(target: Target, policy: Policy, state: TunerState) -> Chart | Non
 def _history(knob: Knob, state: TunerState) -> Chart | None:
     def in_force() -> Iterator[Point]:
         for trial in state.trials:
-            yield from (Point(time, trial.against[knob]) for time in (trial.started, trial.ended))
+            yield from (Point(moment, trial.against[knob]) for moment in (trial.started, trial.ended))
             if trial.result is Result.PROMOTED:
                 yield Point(trial.ended, trial.knobs[knob])
         last = state.trials[-1].ended
@@ -78,7 +80,7 @@ def _history(knob: Knob, state: TunerState) -> Chart | None:
 
     tried = _trials(state, lambda trial: [Point(trial.started, trial.knobs[knob], f"Trial {trial.number}")])
     series = [Series("In force", "main", list(in_force()), "line"), *tried]
-    return lay_out(knob, _TIME, Axis("", kind="linear" if knob is Knob.MEMORY else "log"), series)
+    return lay_out(knob, _TIME, Axis("", kind="log" if knob.whole else "linear"), series)
 
 
 def _agreement(policy: Policy, state: TunerState) -> Chart | None:

@@ -1,88 +1,96 @@
-"""Keeps a cost model fitted to a deployment's engines, and keeps track of how wrong it is."""
+"""Separates what steps cost from how fast the machine happened to be when they ran."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+
+import numpy as np
 
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.observation import Replica
-from setpoint_tuner.state import ActiveTrial
 from setpoint_tuner.twin.cost import CostModel
-from setpoint_tuner.twin.fitting import Kind, Timing, Timings, fit, misfit, slowness, with_noise
+from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, misfit, with_noise
 
-_FEWEST_STEPS = 30
+SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
+_SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
 _STEPS_FOR_NOISE = 1000
-_OTHER_HARDWARE = 1.6  # so much slower or faster, and what was measured before no longer applies
-_DRIFT = 1.05
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A few seconds of one engine, under one setting."""
+
+    replica: str
+    start: float
+    slowness: float  # against the first steps seen
+    error: float  # the share of its time that the last fit got wrong, at the speed of the slice before
+
+
+@dataclass(frozen=True)
+class Measurements:
+    timings: Sequence[Timing]  # with each slice's slowness taken out
+    cost: CostModel  # fitted to those
+    slices: Sequence[Slice]
+
+    @property
+    def error(self) -> float:
+        return fmean(each.error for each in self.slices)
 
 
 class Calibration:
     def __init__(self) -> None:
-        self.since = -math.inf  # when the engines last changed speed
-        self._all, self._unfitted = Timings(), Timings()
-        self._on_trial, self._beside_trial = Timings(), Timings()
-        self._trial_number = 0
-        self._read_up_to: dict[str, float] = {}
+        self._timings = Timings()
         self._cost: CostModel | None = None
-        self._fitted: frozenset[Kind] = frozenset()
-        self._error = 0.0
+        self._steps_fitted = 0
+        self._slices: deque[Slice] = deque(maxlen=_SLICES_KEPT)
+        self._read_up_to: dict[str, float] = {}
 
-    @property
-    def timings(self) -> list[Timing]:
-        return list(self._all)
-
-    @property
-    def is_ready(self) -> bool:
-        return self._all.steps >= _FEWEST_STEPS
-
-    def observe(self, replicas: Sequence[Replica], trial: ActiveTrial | None) -> None:
-        if trial and trial.number != self._trial_number:
-            before = [step for replica in replicas for step in replica.steps if step.start < trial.started]
-            self._on_trial, self._beside_trial = Timings(), Timings(before[-_STEPS_FOR_NOISE:])
-            self._trial_number = trial.number
-        read_up_to = {}
+    def observe(self, replicas: Sequence[Replica]) -> None:
+        self._read_up_to = {
+            each.instance: self._read_up_to.get(each.instance, -math.inf) for each in replicas
+        }
         for replica in replicas:
-            steps = replica.steps_since(self._read_up_to.get(replica.instance, -math.inf))
-            if replica.steps:
-                read_up_to[replica.instance] = replica.steps[-1].start
-            new = Timings(steps)
-            self._all.merge(new)
-            self._unfitted.merge(new)
-            if trial:
-                self._sort_into_arms(steps, trial, is_tried=replica.name == trial.replica)
-        self._read_up_to = read_up_to
+            for steps in _whole_slices(replica.steps_since(self._read_up_to[replica.instance])):
+                self._take(replica, steps)
+                self._read_up_to[replica.instance] = steps[-1].start
 
-    def _sort_into_arms(self, steps: Sequence[StepRecord], trial: ActiveTrial, *, is_tried: bool) -> None:
-        """By time, because after a restart they come all at once."""
-        end = trial.showing.ended if trial.showing and trial.showing.in_control else math.inf
-        during = [step for step in steps if step.start >= trial.started]
-        self._on_trial.merge(Timings([step for step in during if is_tried and step.start < end]))
-        self._beside_trial.merge(Timings([step for step in during if not is_tried or step.start >= end]))
-
-    def refit(self, replicas: Sequence[Replica]) -> tuple[CostModel, float]:
-        """The model, and its error: that of the last one, on the steps since, in shapes that it had seen."""
-        last, fresh = self._cost, self._unfitted
-        if last and fresh.steps < _FEWEST_STEPS:
-            return last, self._error
-        familiar = fresh.like(self._fitted) if last else []
-        if last and familiar and not 1 / _OTHER_HARDWARE < slowness(last, familiar) < _OTHER_HARDWARE:
-            self._all, self.since, last = fresh, min(each.seen for each in fresh), None
-        cost = with_noise(fit(self._all), max((each.steps for each in replicas), key=len)[-_STEPS_FOR_NOISE:])
-        self._error = misfit(last, familiar) if last and familiar else misfit(cost, fresh)
-        self._cost, self._fitted, self._unfitted = cost, self._all.kinds, Timings()
-        return cost, self._error
-
-    def slowness_against(self, cost: CostModel) -> float:
-        """How much longer steps now take than an earlier model gave them."""
-        if self._cost is None:
-            return 1.0
-        weights = [(each.count, each.shape) for each in self._all]
-        now, then = (
-            sum(count * model.seconds(*shape) for count, shape in weights) for model in (self._cost, cost)
-        )
-        return now / then
-
-    def unexplained_slowness(self, cost: CostModel) -> float | None:
-        """How much slower a trial's steps were than those around them, beyond what shapes explain."""
-        if not (self._on_trial.steps and self._beside_trial.steps):
+    def measurements(self, replicas: Sequence[Replica]) -> Measurements | None:
+        """A fleet that has served for less than a slice is measured on what there is."""
+        steps = max((each.steps for each in replicas), key=len)[-_STEPS_FOR_NOISE:]
+        if not self._slices and steps:
+            self._take(replicas[0], steps)
+        if not self._slices:
             return None
-        return max(1.0, slowness(cost, self._on_trial) / slowness(cost, self._beside_trial) / _DRIFT)
+        self._cost = with_noise(fit(self._timings, expert_share=expert_share_of(replicas[0].config)), steps)
+        return Measurements(list(self._timings), self._cost, list(self._slices))
+
+    def _take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:
+        if not (new := Timings(steps)).steps:
+            return
+        fitted = partial(fit, expert_share=expert_share_of(replica.config))
+        if self._timings.steps > 2 * self._steps_fitted:
+            self._cost, self._steps_fitted = fitted(self._timings), self._timings.steps
+        cost = self._cost or fitted(new)
+        before = slowness = self._slices[-1].slowness if self._slices else 1.0
+        # Only kinds of step that were seen before can tell the machine's speed from the knobs' effect.
+        if pairs := new.paired_with(self._timings):
+            ratios = [
+                now.seconds / then.seconds * cost.seconds(*then.shape) / cost.seconds(*now.shape)
+                for now, then in pairs
+            ]
+            counts = [min(now.count, then.count) for now, then in pairs]
+            slowness = float(np.percentile(ratios, 50, weights=counts, method="inverted_cdf"))
+        self._timings.merge(new, slowness)
+        error = misfit(cost.slowed(before), [now for now, _ in pairs] or new)
+        self._slices.append(Slice(replica.name, steps[0].start, slowness, min(1.0, error)))
+
+
+def _whole_slices(steps: Sequence[StepRecord]) -> Iterator[Sequence[StepRecord]]:
+    first = 0
+    for index, step in enumerate(steps):
+        if step.start >= steps[first].start + SLICE_SECONDS or step.revision != steps[first].revision:
+            yield steps[first:index]
+            first = index

@@ -18,8 +18,12 @@ def capacity(
     near: float = 0,
     holds_there: bool = False,
     precision: float = PRECISION,
+    least: float = 0,
 ) -> float:
-    """Arrivals are brought closer together until the SLO breaks. `near` is where to start looking."""
+    """Arrivals are brought closer together until the SLO breaks. `near` is where to start looking.
+
+    It is 0 if the SLO breaks at a load of `least`.
+    """
     if replayer.workload.clients:
         return closed_loop_worth(replayer.replay(knobs, slo), slo)
 
@@ -29,7 +33,9 @@ def capacity(
     load, strides = (near, _STRIDES) if near else (_first_guess(replayer, knobs), _STRIDES[2:])
     rising = holds_there or holds(load)
     for stride in strides:
-        last, load = load, load * stride if rising else load / stride
+        if not rising and load <= least:
+            return 0.0
+        last, load = load, load * stride if rising else max(least, load / stride)
         if holds(load) != rising:
             break
     else:

@@ -1,7 +1,9 @@
 """How long a step takes, from what is in it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Protocol
+
+_NOT_STEP_COSTS = ("bends", "noise", "request", "expert_share")
 
 
 class Shape(NamedTuple):
@@ -35,7 +37,7 @@ class Clock(Protocol):
 
 @dataclass(frozen=True)
 class CostModel:
-    """Each field but `noise` is in seconds."""
+    """Each field but `noise` and `expert_share` is in seconds."""
 
     step: float
     token: float = 0.0
@@ -49,6 +51,20 @@ class CostModel:
     decode_position: float = 0.0
     noise: float = 0.0
     request: float = 0.0
+    experts: float = 0.0  # to read them all. A step reads only those that its tokens use.
+    expert_share: float = 0.0  # of them, for each token
+
+    def slowed(self, times: float) -> "CostModel":
+        costs = (each.name for each in fields(self) if each.name not in _NOT_STEP_COSTS)
+        slower: dict[str, Any] = {name: times * getattr(self, name) for name in costs}
+        return replace(self, bends=tuple((start, times * cost) for start, cost in self.bends), **slower)
+
+    def token_cost_at(self, tokens: int) -> float:
+        """Of one more token in a step of this size."""
+        return self.token + sum(cost for start, cost in self.bends if start <= tokens)
+
+    def at_least(self, token_cost: float, *, beyond: int) -> "CostModel":
+        return replace(self, bends=(*self.bends, (beyond, max(0.0, token_cost - self.token_cost_at(beyond)))))
 
     def seconds(
         self,
@@ -63,6 +79,8 @@ class CostModel:
         for start, cost in self.bends:
             if tokens > start:
                 total += cost * (tokens - start)
+        if self.experts:
+            total += self.experts * (1 - (1 - self.expert_share) ** tokens)
         if prefill_tokens:
             total += self.prefill_step + self.prefill_position * prefill_context
         return total + self.decode_position * decode_context

@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from statistics import median_low
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import nnls
 
+from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.twin.cost import CostModel, Shape
 
@@ -22,9 +23,9 @@ _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
 _LONGEST_PAUSE_SECONDS = 0.05
 _STALL = 4  # a step counts as at most this many times the usual for its kind
-# Where the records can't tell two costs apart, these push the time to the step as a whole, and then to
-# its tokens. That expects batching to pay, which is what a trial can then put right.
-_SHRINK_TOKEN, _SHRINK_OTHERS = 0.002, 0.02
+# Where the records can't tell two costs apart, these push the time to the step as a whole, and then to its
+# tokens past the first bend. That expects batching to pay, which is what a trial can then put right.
+_SHRINK_FIRST_BEND, _SHRINK_OTHERS = 0.002, 0.02
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,15 +58,16 @@ class Timings:
     def steps(self) -> int:
         return sum(each.count for each in self)
 
-    @property
-    def kinds(self) -> frozenset[Kind]:
-        return frozenset(self._by_kind)
+    def paired_with(self, older: "Timings") -> list[tuple[Timing, Timing]]:
+        """Of the kinds that both have."""
+        return [
+            (ours, older._by_kind[kind]) for kind, ours in self._by_kind.items() if kind in older._by_kind
+        ]
 
-    def like(self, kinds: frozenset[Kind]) -> list[Timing]:
-        return [timing for kind, timing in self._by_kind.items() if kind in kinds]
-
-    def merge(self, newer: "Timings") -> None:
+    def merge(self, newer: "Timings", slowness: float = 1.0) -> None:
+        """The newer steps ran on a machine that was so many times slower."""
         for kind, new in newer._by_kind.items():
+            new = replace(new, seconds=new.seconds / slowness)
             if old := self._by_kind.get(kind):
                 share = new.count / (new.count + min(old.count, _STEPS_REMEMBERED))
                 shape = Shape(
@@ -93,7 +95,13 @@ def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, floa
             yield step, shape, step.seconds + (pause if 0 < pause < _LONGEST_PAUSE_SECONDS else 0.0)
 
 
-def fit(timings: Iterable[Timing], *, outlier: float = 0.1) -> CostModel:
+def fit(
+    timings: Iterable[Timing],
+    *,
+    outlier: float = 0.1,
+    expert_share: float = 0,
+    resample: np.random.Generator | None = None,
+) -> CostModel:
     """Non-negative least squares on relative error, so that small steps count as much as large ones.
 
     An error beyond `outlier` counts in proportion, not squared, or a few slow steps would invent a cost.
@@ -103,11 +111,16 @@ def fit(timings: Iterable[Timing], *, outlier: float = 0.1) -> CostModel:
     seconds, tokens = np.array([row.seconds for row in rows]), prefill + decodes
     bends = _bends_shown_by(tokens, np.array([row.count for row in rows]))
     columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
+    columns.append(1 - (1 - expert_share) ** tokens)
     features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
     weights = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
     weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
-    shrinkage = np.diag([0, _SHRINK_TOKEN, *[_SHRINK_OTHERS] * (features.shape[1] - 2)])
+    if resample:  # the Bayesian bootstrap
+        weights *= resample.exponential(size=len(rows))
+    shrinkage = np.diag([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
+    preferred = len(columns) if bends else 1
+    shrinkage[preferred, preferred] = _SHRINK_FIRST_BEND
 
     expected = seconds
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
@@ -117,11 +130,12 @@ def fit(timings: Iterable[Timing], *, outlier: float = 0.1) -> CostModel:
         goal = np.concatenate([seconds * scale, np.zeros(len(norms))])
         costs = nnls(np.vstack([design / norms, shrinkage]), goal, maxiter=1000)[0] / norms
         expected = np.maximum(features @ costs, seconds / _STALL)
-    step, token, prefill_step, decode, sample, prefill_position, decode_position, *extra = map(float, costs)
-    bent = tuple((start, cost) for start, cost in zip(bends, extra, strict=True) if cost)
-    return CostModel(
-        max(step, 1e-6), token, bent, prefill_step, decode, sample, prefill_position, decode_position
+    step, token, prefill_step, decode, sample, *positions, experts = map(float, costs[: len(columns)])
+    bent = tuple(
+        (start, float(cost)) for start, cost in zip(bends, costs[len(columns) :], strict=True) if cost
     )
+    cost = CostModel(max(step, 1e-6), token, bent, prefill_step, decode, sample, *positions)
+    return replace(cost, experts=experts, expert_share=expert_share)
 
 
 def _bends_shown_by(tokens: NDArray[np.float64], counts: NDArray[np.int64]) -> list[int]:
@@ -132,6 +146,21 @@ def _bends_shown_by(tokens: NDArray[np.float64], counts: NDArray[np.int64]) -> l
         return bool(has_many or tokens.max() >= _PAST_BEND * start)
 
     return [start for start in _BENDS if tokens.min() < start and is_passed(start)]
+
+
+def expert_share_of(config: SchedulerConfig) -> float:
+    return config.experts_per_token / config.experts if config.experts else 0.0
+
+
+def largest_measured(timings: Iterable[Timing]) -> int:
+    """In tokens. A few larger steps don't count, since they are too few to show a bend."""
+    rows = sorted(
+        ((each.shape.prefill_tokens + each.shape.decodes, each.count) for each in timings), reverse=True
+    )
+    counts = accumulate(count for _, count in rows)
+    return math.ceil(
+        next((row for row, count in zip(rows, counts, strict=True) if count >= _MANY_STEPS), rows[0])[0]
+    )
 
 
 def with_noise(cost: CostModel, steps: Sequence[StepRecord]) -> CostModel:

@@ -3,45 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 
 from setpoint_tuner.observation import Outcome
 from setpoint_tuner.workload import Arrival, Workload
 
-FEWEST_REQUESTS = 20
+FEWEST_REQUESTS, WINDOW_REQUESTS = 20, 1200
 _LULL = 0.4  # of the busy rate
 _SHIFT_RATIO, _GREAT_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 3, 5
 _SHARED_BY = 3  # so many hits of one length are taken for a system prompt
 
 
-@dataclass(frozen=True)
-class Mix:
-    """What makes one kind of traffic want other knobs than another. Its rate doesn't."""
-
-    prompt_tokens: float
-    output_tokens: float
-    clients: int
-    requests: int
-
-    @classmethod
-    def of(cls, workload: Workload) -> Self:
-        count = len(workload.requests)
-        cached = sum(each.cached_tokens for each in workload.requests)
-        uncached = workload.prompt_tokens - cached
-        return cls(uncached / count, workload.output_tokens / count, workload.clients or 0, count)
-
-    def differs_from(self, other: "Mix") -> bool:
-        chance = 3 / math.sqrt(min(self.requests, other.requests))
-        pairs = zip(self._sizes(), other._sizes(), strict=True)
-        return any(
-            abs(math.log(ours / theirs)) > max(math.log(_SHIFT_RATIO), chance) for ours, theirs in pairs
-        )
-
-    def _sizes(self) -> tuple[float, ...]:
-        return self.prompt_tokens + 1, self.output_tokens, self.clients + 0.1
+def latest_workload(outcomes: Sequence[Outcome], replicas: int, *, is_urgent: bool) -> Workload | None:
+    since = since_last_shift(outcomes, WINDOW_REQUESTS, is_urgent=is_urgent)
+    return live_workload(outcomes, replicas, since=since, most=WINDOW_REQUESTS)
 
 
 def since_last_shift(outcomes: Sequence[Outcome], most: int, *, is_urgent: bool = True) -> float:

@@ -1,0 +1,88 @@
+"""What each part of the search adds: `python -m benchmarks.tuner.ablation SCENARIO...`.
+
+One search runs from each scenario's start, on the stand-in's own costs and with no trust region, so that
+nothing makes up for the part that is left out. `benchmarks.tuner --without` leaves out the other rules.
+"""
+
+import argparse
+import hashlib
+import math
+import statistics
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import optuna
+
+from benchmarks.tuner.runs import survey
+from benchmarks.tuner.scenario import Scenario
+from benchmarks.tuner.truth import Truth
+from setpoint_tuner.deciding import promotion, search
+from setpoint_tuner.twin import worlds
+
+_AT_RANDOM = (optuna.samplers, "TPESampler", lambda seed, **_: optuna.samplers.RandomSampler(seed))
+_NO_GUESSES = (search, "_guesses", lambda *_: iter(()))
+PARTS = {
+    "nothing": [],
+    "optuna": [_AT_RANDOM],
+    "guesses": [_NO_GUESSES],
+    "optuna-and-guesses": [_AT_RANDOM, _NO_GUESSES],
+    "round-numbers": [(search, "_round", lambda count: count)],
+}
+RULES = {
+    "drift": [(worlds, "_DEVIATIONS", 0)],
+    "extrapolation": [(worlds.CostModel, "at_least", lambda self, *_, **__: self)],
+    "trust-region": [(search, "_REACH", 1e3), (search, "_LONGEST_REACH", 1e3)],
+    "lower-bound": [(promotion, "_DOUBT", 0.5)],
+}
+
+
+@contextmanager
+def without(name):
+    with ExitStack() as stack:
+        for replacement in (PARTS | RULES).get(name, ()):
+            stack.enter_context(patch.object(*replacement))
+        yield
+
+
+def share_found(truth, best, seed):
+    scenario, count = truth.scenario, promotion.SEARCH_WORLDS
+    policy, speed = scenario.policy, worlds.Speed(drift=scenario.reality.drift / math.sqrt(2))
+    clocks = [replace(scenario.stand_in, slowness=slowness) for slowness in speed.spread(count)]
+    drawn = [
+        worlds.World(
+            scenario.config,
+            clock,
+            scenario.sample(100 * seed + index).excerpt(worlds.WORLD_REQUESTS),
+            policy.slo,
+        )
+        for index, clock in enumerate(clocks)
+    ]
+    region = search.region_within(policy.start, policy, 1e3)
+    found = search.search(
+        search.Problem(drawn, policy, policy.start, region, serves_its_load=False), seed=seed
+    )
+    return truth.score(found, best).capacity / best.capacity
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tuner.ablation", description=__doc__)
+    parser.add_argument("scenarios", nargs="+", type=Path, metavar="SCENARIO")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--cache", type=Path, help="a folder that keeps dense searches between runs")
+    args = parser.parse_args()
+    shares = {name: [] for name in PARTS}
+    for path in args.scenarios:
+        truth = Truth(Scenario.read(path))
+        best = survey(truth, args.cache and args.cache / hashlib.sha256(path.read_bytes()).hexdigest()).best
+        for name, found in shares.items():
+            with without(name):
+                found.append(share_found(truth, best, args.seed))
+        print(path.stem, *(f"{found[-1]:.1%}" for found in shares.values()), flush=True)
+    for name, found in shares.items():
+        print(f"Simulated, without {name}: mean {statistics.fmean(found):.1%}, worst {min(found):.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""The one search: an Optuna study over the table of knobs, in which worlds are the pruning steps."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_tuner.policy import Policy
+from setpoint_tuner.slo import Target
+from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_tuner.twin.worlds import PRECISION, World, worths
+
+Region = Mapping[Knob, tuple[float, float]]
+
+SETTINGS = 40  # which one core tries in well under a minute
+HONEST = 1.25  # a prediction holds if the trial's steps confirm it to within this
+_REACH, _LONGEST_REACH = 4.0, 16.0  # in times the present knobs
+_SIGNIFICANT_BITS = 5  # kernels work in tiles, so a count just past a round number pays for one more
+_TIE = 0.995  # finer than worlds can tell settings apart
+_LUCK = 0.98  # what one world can take from a setting that is better in all the others
+_MEMORY_STEP = 0.05
+
+
+def trust_region(
+    present: Knobs, policy: Policy, lessons: Sequence[FinishedTrial], largest_step: float = math.inf
+) -> Region:
+    """It grows while predictions hold, and shrinks when trials fail."""
+    reach = _REACH
+    for each in lessons:
+        if each.result is not Result.PROMOTED:
+            reach **= 0.5
+        elif (
+            each.prediction
+            and each.gain
+            and abs(math.log(each.gain / each.prediction.gain)) < math.log(HONEST)
+        ):
+            reach = min(reach**1.5, _LONGEST_REACH)
+    region = region_within(present, policy, reach)
+    low, high = region[Knob.BUDGET]  # one that steps seldom fill vouches only for the steps that there were
+    return {**region, Knob.BUDGET: (low, min(high, max(present[Knob.BUDGET], reach * largest_step)))}
+
+
+def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
+    """It reaches much further down, among steps like those already seen. Less memory is left to ties."""
+    ends = {knob: (present[knob] / (reach**5 if knob.whole else 1), present[knob] * reach) for knob in Knob}
+    return {knob: (policy.clamp(knob, low), policy.clamp(knob, high)) for knob, (low, high) in ends.items()}
+
+
+@dataclass(frozen=True)
+class Problem:
+    worlds: Sequence[World]
+    policy: Policy
+    present: Knobs
+    region: Region
+    lessons: Sequence[FinishedTrial] = ()
+    serves_its_load: bool = True  # False for a plan, whose replicas are yet to be counted
+
+    def clamp(self, knob: Knob, value: float) -> float:
+        low, high = self.region[knob]
+        return min(max(value, low), high)
+
+    def knobs_at(self, values: Mapping[Knob, float]) -> Knobs:
+        wanted = {knob: _round(values[knob]) if knob.whole else values[knob] for knob in Knob}
+        return self.policy.nearest({knob: self.clamp(knob, value) for knob, value in wanted.items()})
+
+    def allows(self, knobs: Knobs) -> bool:
+        """The engine must take it and every request that it takes now, and it must not have failed."""
+        config = self.worlds[0].config
+        try:
+            config.check(knobs)
+        except SettingError:
+            return False
+        takes_all = config.longest_request(knobs) >= config.longest_request(self.present)
+        return takes_all and not any(_repeats(knobs, each) for each in self.lessons)
+
+    def harms_today(self, knobs: Knobs) -> bool:
+        """More capacity is no use to a load beyond it, if that load is then served worse."""
+        world = self.worlds[len(self.worlds) // 2]
+        if not self.serves_its_load or world.capacity(knobs) >= world.workload.tokens_per_second:
+            return False
+        now, then = (world.replayer.replay(each, world.slo) for each in (self.present, knobs))
+        if not now.keeps_up:
+            return then.tokens_per_second < _LUCK * now.tokens_per_second
+        return not then.keeps_up or bool(then.missed(world.slo) - now.missed(world.slo))
+
+
+def search(
+    problem: Problem, *, seed: int, settings: int = SETTINGS, on_setting: Callable[[], None] = lambda: None
+) -> Knobs:
+    """The setting that is worth most over the worlds, which may be the present one."""
+    import optuna  # 60 MB, which only a process that searches should pay
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(n_startup_trials=0, constant_liar=False, seed=seed)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    best, to_beat = problem.present, worths(problem.worlds, problem.present)
+    tried, guesses = {best}, _guesses(problem, lambda: best)
+
+    for _ in range(2 * settings):  # narrow bounds may hold fewer settings than that
+        if guess := next((each for each in guesses if each not in tried), None):
+            study.enqueue_trial({knob: problem.clamp(knob, guess[knob]) for knob in Knob})
+        trial = study.ask()
+        knobs = problem.knobs_at({k: trial.suggest_float(k, *problem.region[k], log=k.whole) for k in Knob})
+        is_allowed = problem.allows(knobs)
+        found = list(_race(problem.worlds, knobs, to_beat)) if is_allowed else []
+        for step in range(len(found)):
+            trial.report(fmean(to_beat) * sum(found[: step + 1]) / sum(to_beat[: step + 1]), step)
+        is_finished = len(found) == len(to_beat)
+        is_harmful = not is_allowed or (is_finished and problem.harms_today(knobs))
+        trial.set_constraint("harm", float(is_harmful))
+        if is_finished:
+            study.tell(trial, fmean(found))
+        else:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        if is_finished and not is_harmful and sum(found) > sum(to_beat):
+            best, to_beat = knobs, found
+        if knobs not in tried:
+            tried.add(knobs)
+            on_setting()
+        if len(tried) > settings:
+            break
+    return _break_ties(problem, best, to_beat)
+
+
+def _race(worlds: Sequence[World], knobs: Knobs, to_beat: Sequence[float]) -> Iterator[float]:
+    """Its worth in one world after another, until it has fallen behind. Most settings only tie, or lose."""
+    if not any(
+        world.reaches(knobs, PRECISION * bar) for world, bar in zip(worlds[:2], to_beat, strict=False)
+    ):
+        return
+    lead = 0.0
+    for step, (world, bar) in enumerate(zip(worlds, to_beat, strict=True)):
+        if not world.reaches(knobs, _LUCK * bar - lead):
+            return
+        yield (worth := world.worth(knobs, near=bar * (1 + lead / sum(to_beat[:step])) if step else bar))
+        lead += worth - bar
+
+
+def _guesses(problem: Problem, best: Callable[[], Knobs]) -> Iterator[Knobs]:
+    """The budget matters most, and its best value often lies on a ridge too narrow for a sampler to hit."""
+    top = {knob: high for knob, (_, high) in problem.region.items()}
+    low, budget = problem.region[Knob.BUDGET]
+    while budget >= low:
+        yield problem.knobs_at(top | {Knob.BUDGET: budget})
+        budget /= 2
+    for stride in (2 ** (0.5**halvings) for halvings in range(1, _SIGNIFICANT_BITS)):
+        for factor in (stride, 1 / stride):
+            yield problem.knobs_at(top | {Knob.BUDGET: factor * best()[Knob.BUDGET]})
+
+
+def _break_ties(problem: Problem, best: Knobs, to_beat: Sequence[float]) -> Knobs:
+    """Ties go to less memory, then to the present setting."""
+    if best == problem.present:
+        return best
+    wanted = {knob: problem.present[knob] for knob in Knob}
+    # More memory brings more prefix hits than a window can show, so there it is no tie.
+    is_shared = any(each.prefix or each.cached_tokens for each in problem.worlds[0].workload.requests)
+    wanted[Knob.MEMORY] = problem.region[Knob.MEMORY][1] if is_shared else wanted[Knob.MEMORY] - _MEMORY_STEP
+    for knob in reversed(Knob):
+        tied = problem.policy.nearest({each: best[each] for each in Knob} | {knob: wanted[knob]})
+        bars = zip(problem.worlds, to_beat, strict=True)
+        if problem.allows(tied) and all(world.reaches(tied, _TIE * bar) for world, bar in bars):
+            best = best if problem.harms_today(tied) else tied
+    return best
+
+
+def out_of_reach(world: World, policy: Policy, present: Knobs) -> list[Target]:
+    """The targets that a request misses even with the engine to itself, under any budget."""
+    problem, missed = (
+        Problem([world], policy, present, region_within(present, policy, 1e6)),
+        set(world.slo.targets),
+    )
+    for knobs in (present, *_guesses(problem, lambda: present)):
+        if missed and problem.allows(knobs):
+            missed &= world.replayer.replay(knobs, world.slo, clients=1).missed(world.slo)
+    return [target for target in world.slo.targets if target in missed]
+
+
+def _round(count: float) -> float:
+    unit = 1 << max(0, int(count).bit_length() - _SIGNIFICANT_BITS)
+    return unit * round(count / unit)
+
+
+def _repeats(knobs: Knobs, trial: FinishedTrial) -> bool:
+    """Of a trial that crashed its engine, any knob that moved far may be the cause."""
+    if trial.result is not Result.CRASHED:
+        return trial.result is not Result.PROMOTED and knobs == trial.knobs
+    moved, crash = ([math.log(each[k] / trial.against[k]) for k in Knob] for each in (knobs, trial.knobs))
+    far = max(*map(abs, crash), 1e-9) / 2
+    return any(abs(then) >= far and now / then >= 1 for now, then in zip(moved, crash, strict=True))
