@@ -7,7 +7,8 @@ OTHER_VLLMS := 0.20.2 0.35.0
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces
+.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
+	check-granite quantized-fixtures
 
 demo: install  ## Tune a real model from its defaults, and measure what that gains.
 	$(BIN)/python -m benchmarks.capacity --no-grid --rounds 1
@@ -50,6 +51,12 @@ check-fleet: .venv/.dev $(CONTROL_PLANE)  ## A shared gateway, canaries and adap
 
 check-traces: .venv/.dev  ## Send a request's trace to Phoenix, in an environment of its own.
 	$(BIN)/python -m scripts.check_traces
+
+check-granite: .venv/.dev  ## Hold the real Granite mixture of experts to Transformers' tokens.
+	$(BIN)/python -m scripts.check_granite
+
+quantized-fixtures: .venv/.dev  ## Have AutoGPTQ, AutoAWQ and compressed-tensors write the tests' checkpoints again.
+	$(BIN)/python -m scripts.write_quantized_fixtures
 
 gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHON already has.
 	PYTHONPATH=engine $(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -63,17 +63,17 @@ class Measured:
 
 
 class Run:
-    def __init__(self, case, runtime, site):
-        self.case, self.runtime, self.site = case, runtime, site
+    def __init__(self, case, runtime, site, model):
+        self.case, self.runtime, self.site, self.model = case, runtime, site, model
         self.periods, self.moments = [], []
         self.apply(mode="Disabled")
 
     def apply(self, *, mode, target=None):
         knobs = self.case.knobs[self.runtime]
         spec = (
-            vllm_spec(REAL_MODEL, spare_cores=self.site.cores_needed, **knobs)
+            vllm_spec(self.model, spare_cores=self.site.cores_needed, **knobs)
             if self.runtime == "vllm"
-            else {"model": REAL_MODEL, "engine": knobs}
+            else {"model": self.model, "engine": knobs}
         )
         spec |= {
             "slo": {self.case.target: f"{target * 1000:.0f}ms"} if target else {},
@@ -153,7 +153,7 @@ def picture(run, target, before, after, trials):
         f"p95 latency from {before.p95:.1f} s to {after.p95:.1f} s, "
         f"and from {before.tokens_per_second:.0f} to {after.tokens_per_second:.0f} tokens/s"
     )
-    model = REAL_MODEL.partition("/")[2]
+    model = run.model.partition("/")[2]
     caption = f"Each dot is a request, at the time it was sent. {model} on {hardware.describe()}."
     results = {each.number: re.sub("(?<=.)(?=[A-Z])", " ", each.result).lower() for each in trials}
     return draw(run.periods, target=target, results=results, title=title, caption=caption)
@@ -166,6 +166,7 @@ def main():
     parser.add_argument("case", choices=["raise", "lower"])
     parser.add_argument("--demo", action="store_true", help="exit 0 even if a target is missed")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a run of `raise` as an SVG")
+    parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--runtime", choices=["setpoint", "vllm"], default="setpoint")
     parser.add_argument("--on", choices=["local", "cluster"], default="local", help="by `up` or by `kubectl`")
     args = parser.parse_args()
@@ -174,14 +175,14 @@ def main():
     case = Raise() if args.case == "raise" else Lower()
 
     with tempfile.TemporaryDirectory() as folder, site(args.on, Path(folder), echo=True) as where:
-        run = Run(case, args.runtime, where)
+        run = Run(case, args.runtime, where, args.model)
         where.wait_until_ready()
         engines = where.engine_processes()
         target, before, after, seconds, failed = asyncio.run(run.measure(where.url))
         tuning, restarts = where.status().tuning, len(engines - where.engine_processes())
 
     gain = after.tokens_per_second / before.tokens_per_second
-    print(f"\n{hardware.describe()}; {REAL_MODEL}; runtime {args.runtime}, {args.on}")
+    print(f"\n{hardware.describe()}; {args.model}; runtime {args.runtime}, {args.on}")
     print(f"{'':8}{'p95 ' + case.target:>22}{'tokens/s':>10}{'requests':>10}")
     for name, measured in (("before", before), ("after", after)):
         print(f"{name:8}{measured.p95:>20.2f} s{measured.tokens_per_second:>10.1f}{measured.requests:>10}")

@@ -53,6 +53,8 @@ def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_S
 
 def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     rows = [("Name", resource["metadata"]["name"]), ("Model", resource["spec"].get("model", ""))]
+    if status.model_commit:
+        rows.append(("Commit", status.model_commit))
     if status.url:
         rows.append(("URL", f"{status.url}/v1"))
     for label, kind in (("State", "Ready"), ("SLO", "SLOMet"), ("Tuning", "Tuning")):

@@ -45,6 +45,12 @@ def trying(knobs=BETTER, policy=POOR, **load):
     return plant
 
 
+@pytest.fixture(autouse=True)
+def _short_replays(monkeypatch):
+    """The only thing that differs, and not for `_tuned`, which is set up before this."""
+    monkeypatch.setattr("setpoint_tuner.twin.worlds.WORLD_REQUESTS", 120)
+
+
 @pytest.fixture(scope="module")
 def _tuned():
     plant = Plant(CRAMPED, rate=1.2)
@@ -202,7 +208,7 @@ def test_a_cost_that_the_twin_cannot_see_is_caught_in_the_trials_own_steps():
 
 
 def test_a_machine_that_slows_as_a_trial_starts_is_told_apart_by_a_control():
-    plant = trying(Knobs(3, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 60})), clients=3)
+    plant = trying(Knobs(3, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 60})), rate=0.5)
     plant.slowness = lambda now, knobs: 2
     assert results(plant.run(900, until=has_a_result)) == [Result.PROMOTED]
     assert plant.applied == [Knobs(3, 64, 64), CRAMPED.start, Knobs(3, 64, 64)]
@@ -332,7 +338,7 @@ def test_a_trial_that_the_release_began_carries_on(stage):
     state = TunerState.model_validate(stored)
     assert state.model_dump(mode="json", exclude_none=True) == stored
 
-    policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.454}), given=state.spec_knobs)
+    policy = Policy(slo=Slo(95.0, {Target.INTER_TOKEN: 0.454}), given=state.spec_knobs)
     plant = Plant(policy, clients=6, prompts=(300, 600), outputs=(8, 24), start=state.trial.started - 120)
     plant.advance(120)
     plant.engines[0].set_knobs(SetKnobs(URL, state.trial.knobs, "trial-1"))

@@ -44,7 +44,13 @@ def trust_region(
 
 def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
     """It reaches much further down, among steps like those already seen. Less memory is left to ties."""
-    ends = {knob: (present[knob] / (reach**5 if knob.whole else 1), present[knob] * reach) for knob in Knob}
+    ends = {
+        knob: (
+            present[knob] / (reach**5 if knob.whole else 1),
+            max(present[knob] * reach, present[knob] + knob.whole),
+        )
+        for knob in Knob
+    }
     return {knob: (policy.clamp(knob, low), policy.clamp(knob, high)) for knob, (low, high) in ends.items()}
 
 

@@ -30,16 +30,21 @@ def baseline_of(replica: Replica, outcomes: list[Outcome], slo: Slo, now: float)
     """Harm done by an earlier trial is left out, or it would lower the bar for the next."""
     own = recent([each for each in outcomes if (each.end or now) >= replica.knobs_since], slo, now)
     since = max(replica.knobs_since, min((each.end for each in own if each.end), default=now))
-    counts = guard.count(own, slo, now) | {guard.BACKLOG: guard.count_backlog(outcomes, since, now)}
-    tolerated = guard.tolerances(counts, slo)
+    judgement, backlog = judge(own, slo, now), guard.count_backlog(outcomes, since, now)
+    counts = guard.count(own, slo, now)
+    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo)
+
+    # A target that is missed is raised to what these knobs give, so that a smaller miss is no harm.
+    raised = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
+    at_raised = guard.count(own, Slo(slo.percentile, raised), now)
+    tolerated |= {name: round(at_raised[name].upper_share, 6) for name in raised}
+
     waits = set(slo.targets) - {Target.INTER_TOKEN}
-    is_growing = tolerated[guard.BACKLOG] > round(1 - slo.percentile / 100, 6)
-    if is_overloaded := is_growing or any(tolerated[target] > 0.5 for target in waits):
+    is_growing = backlog.bad > (1 - slo.percentile / 100) * backlog.total
+    if is_overloaded := is_growing or any(counts[name].bad > counts[name].total / 2 for name in waits):
         tolerated |= dict.fromkeys(waits, 1.0)  # the queue that a trial inherits breaks them under any knobs
-    judgement = judge(own, slo, now)
-    gave = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
     is_met = judgement.verdict is Verdict.MET and not is_overloaded
-    return Baseline(knobs=replica.knobs, met=is_met, tolerated=tolerated, raised=gave or None)
+    return Baseline(knobs=replica.knobs, met=is_met, tolerated=tolerated, raised=raised or None)
 
 
 def conclude(
@@ -98,6 +103,7 @@ def _own_window(
         each for each in here if each.is_judged and (each.first_token or each.end or 0) >= trial.started
     ]
     slo = Slo(slo.percentile, {**slo.targets, **(trial.baseline.raised or {})})
+    slo = slo.without((trial.prediction and trial.prediction.leaves_out) or ())
     waits = guard.count(own, slo, now)
     counts = guard.count(served, slo, now) | {
         name: waits[name] for name in slo.targets if name is not Target.INTER_TOKEN

@@ -126,10 +126,8 @@ def draw(
     config: SchedulerConfig, costs: Sequence[CostModel], speed: Speed, workload: Workload, slo: Slo, seed: int
 ) -> list[World]:
     """One for each of the costs."""
-    rng, size = (
-        random.Random(seed),
-        max(WORLD_REQUESTS, min(10 * slo.requests_needed, len(workload.requests))),
-    )
+    for_percentile = round(WORLD_REQUESTS * 5 / (100 - slo.percentile))
+    rng, size = random.Random(seed), max(WORLD_REQUESTS, min(for_percentile, len(workload.requests)))
     return [
         World(config, cost.slowed(slowness), workload.resampled(rng, size), slo)
         for cost, slowness in zip(costs, speed.spread(len(costs)), strict=True)
