@@ -12,7 +12,10 @@ from tests.support.docs import PAGES, SUBCOMMANDS, Page
 from tests.support.processes import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-FOLDERS = "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|plugins|scripts|simulation|tests|tuner"
+FOLDERS = (
+    "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|plugins|scripts|simulation|tests"
+    "|tuner"
+)
 
 
 def flags_of(name):

@@ -26,15 +26,15 @@ class _Price:
     """Of a token, in seconds, over the last few steps."""
 
     def __init__(self) -> None:
-        self._seconds = self._tokens = 0.0
+        self._seconds = self._tokens = self._steps = 0.0
 
-    @property
-    def each(self) -> float:
-        return self._seconds / self._tokens if self._tokens else 0.0
+    def beyond(self, fixed_seconds: float) -> float:
+        return max(0.0, self._seconds - fixed_seconds * self._steps) / self._tokens if self._tokens else 0.0
 
     def observe(self, seconds: float, tokens: int) -> None:
         self._seconds = _MEMORY * self._seconds + seconds
         self._tokens = _MEMORY * self._tokens + tokens
+        self._steps = _MEMORY * self._steps + 1
 
 
 class Ration:
@@ -54,13 +54,12 @@ class Ration:
     def observe_step(self, seconds: float, tokens: int, rationed: int) -> None:
         self._fixed = min(self._fixed, seconds)
         if rationed:
-            leading_seconds = min(
-                self._leading.each * (tokens - rationed), (seconds - self._fixed) * (1 - rationed / tokens)
-            )
-            self._rationed.observe(seconds - self._fixed - leading_seconds, rationed)
+            at_most = (seconds - self._fixed) / tokens
+            leading_seconds = min(self._leading.beyond(self._fixed), at_most) * (tokens - rationed)
+            self._rationed.observe(seconds - leading_seconds, rationed)
             self._last_taken = rationed
         elif tokens > 1:
-            self._leading.observe(seconds - self._fixed, tokens)
+            self._leading.observe(seconds, tokens)
 
     def observe_request(self, seconds: float) -> None:
         """Falls at once and rises slowly, since short requests are the ones that a wait hurts."""
@@ -70,9 +69,9 @@ class Ration:
         """For the next step, beside that many of the best class."""
         # Growth is gradual, because the next tokens may cost far more than the last did.
         most = 2 * self._last_taken + 1
-        if not (each := self._rationed.each):
+        if not (each := self._rationed.beyond(self._fixed)):
             return most
-        seconds = STEP_SHARE * (self._fixed + self._leading.each * leading_tokens)
+        seconds = STEP_SHARE * (self._fixed + self._leading.beyond(self._fixed) * leading_tokens)
         if not leading_tokens:
             seconds = max(seconds, each, REQUEST_SHARE * self._request_seconds - self._fixed)
         # A token that costs more than one step can spare is saved up for.

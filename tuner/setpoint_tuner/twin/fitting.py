@@ -24,7 +24,7 @@ _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
 _LONGEST_PAUSE_SECONDS = 0.05
 _STALL = 4  # a step counts as at most this many times the usual for its kind
 # Where the records can't tell two costs apart, these push the time to the step as a whole, and then to its
-# tokens past the first bend. That expects batching to pay, which is what a trial can then put right.
+# tokens past the first few. That expects batching to pay, which is what a trial can then put right.
 _SHRINK_FIRST_BEND, _SHRINK_OTHERS = 0.002, 0.02
 
 
@@ -119,8 +119,9 @@ def fit(
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
     shrinkage = np.diag([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
-    preferred = len(columns) if bends else 1
-    shrinkage[preferred, preferred] = _SHRINK_FIRST_BEND
+    preferred = len(columns) if _BENDS[0] in bends else 1
+    for column in (preferred, len(columns) - 1):  # and the experts, which are most of the weights
+        shrinkage[column, column] = _SHRINK_FIRST_BEND
 
     expected = seconds
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
