@@ -20,9 +20,9 @@ from pathlib import Path
 from benchmarks import hardware
 from benchmarks.tuning import say
 from setpoint_engine.core.knobs import Knob
-from setpoint_tuner.bench.client import Client, Sample
-from setpoint_tuner.bench.run import open_session, send_all, summarise
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
+from setpoint_tuner.offline.bench.client import Client, Sample
+from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from setpoint_tuner.state import Phase
 from setpoint_tuner.workload import Arrival, Workload
 from tests.support.processes import REAL_MODEL, SETPOINT, wait_for

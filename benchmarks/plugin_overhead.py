@@ -24,9 +24,9 @@ from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_operator.reconcile import PASS_SECONDS
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import Vllm
-from setpoint_tuner.bench.client import Client
-from setpoint_tuner.bench.run import open_session, send_all, summarise
 from setpoint_tuner.mixes import MIXES
+from setpoint_tuner.offline.bench.client import Client
+from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running, status_of, wait_for
 from tests.support.vllm import VLLM, serving_variables
 

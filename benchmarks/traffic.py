@@ -6,8 +6,8 @@ import random
 import time
 from contextlib import asynccontextmanager
 
-from setpoint_tuner.bench.client import Client, Sample
-from setpoint_tuner.bench.run import open_session
+from setpoint_tuner.offline.bench.client import Client, Sample
+from setpoint_tuner.offline.bench.run import open_session
 from setpoint_tuner.workload import Arrival
 
 

@@ -15,8 +15,8 @@ from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
 from setpoint_engine.core.request import Request, Stage
 from setpoint_engine.core.scheduler import Scheduler
-from setpoint_tuner.advisor import Advisor
 from setpoint_tuner.controller import decide
+from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
 from setpoint_tuner.slo import judge, recent
 from setpoint_tuner.state import TunerState

@@ -10,9 +10,9 @@ from setpoint_gateway.config import TenantConfig
 from setpoint_operator.kube.children import Installation, preview
 from setpoint_operator.manifest import ManifestError, parse_spec
 from setpoint_operator.status import Status
+from setpoint_tuner.offline.report import render_report
+from setpoint_tuner.offline.traces import TraceError, read_trace
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.report import render_report
-from setpoint_tuner.traces import TraceError, read_trace
 from tests.support.engines import serving
 from tests.support.gateways import gateway_for
 from tests.support.manifests import TENANT

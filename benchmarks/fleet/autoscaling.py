@@ -23,15 +23,15 @@ from benchmarks.fleet.scorecard import Scorecard
 from benchmarks.traffic import p95
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_gateway.config import Targets, Waking
-from setpoint_tuner.advisor import Advisor
-from setpoint_tuner.autoscaler import ScalingPolicy, scale, start
 from setpoint_tuner.controller import follow_spec
-from setpoint_tuner.monitor import Monitor
+from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.live.monitor import Monitor
+from setpoint_tuner.live.pool import SearchPool
 from setpoint_tuner.observation import forget_old_steps
+from setpoint_tuner.offline.traces import read_trace
 from setpoint_tuner.policy import Mode, Policy
-from setpoint_tuner.pool import SearchPool
+from setpoint_tuner.scaling.autoscaler import ScalingPolicy, scale, start
 from setpoint_tuner.slo import Slo, Target
-from setpoint_tuner.traces import read_trace
 from tests.support.processes import ADMIN_TOKEN
 
 # All in the trace's time.
@@ -128,9 +128,11 @@ async def autoscale(engines, gateway, traffic, hardware, advisor):
     tuner = follow_spec(None, tuning, origin)
 
     def think(seen, now):
+        nonlocal tuner
         observation = clock.observation(seen)
         advice = advisor.advise(tuner, observation, tuning, now)
-        capacity = advice.forecast.trusted_capacity if advice and advice.forecast else None
+        tuner = tuner.model_copy(update={"forecast": advice.forecast or tuner.forecast})
+        capacity = tuner.forecast.trusted_capacity if tuner.forecast else None
         return scale(state, observation, now, POLICY, capacity)
 
     answers = asyncio.create_task(traffic)

@@ -18,7 +18,7 @@ from benchmarks.fleet.clients import ask, capacity, mix, new_session, poisson, r
 from benchmarks.fleet.scorecard import Scorecard
 from setpoint_gateway.config import Canary
 from setpoint_operator.rollout.canary import Arms, judge
-from setpoint_tuner.monitor import Monitor
+from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.slo import Slo, Target
 from tests.support.processes import ADMIN_TOKEN
 

@@ -18,7 +18,7 @@ import transformers
 from setpoint_engine.model.sampling import Token
 from setpoint_engine.server.serve import Server
 from setpoint_gateway.config import GatewayConfig
-from setpoint_tuner.profiles import load_profile
+from setpoint_tuner.offline.profiles import load_profile
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import make_engine
 from tests.support.processes import running, status_of, wait_for

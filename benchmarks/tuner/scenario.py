@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validat
 
 from setpoint_operator.spec import Spec
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.profiles import bundled_names, load_profile
-from setpoint_tuner.traces import read_trace
+from setpoint_tuner.offline.profiles import bundled_names, load_profile
+from setpoint_tuner.offline.traces import read_trace
 from setpoint_tuner.workload import Workload
 
 FOLDER = Path(__file__).parent / "scenarios"

@@ -3,9 +3,9 @@
 import asyncio
 import math
 
-from setpoint_tuner.bench.client import Client
-from setpoint_tuner.bench.run import open_session, send_all, summarise
-from setpoint_tuner.records import read_report
+from setpoint_tuner.offline.bench.client import Client
+from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
+from setpoint_tuner.offline.records import read_report
 from setpoint_tuner.slo import Target
 from setpoint_tuner.twin.replica import SimulatedEngine
 from tests.support.processes import ADMIN_TOKEN

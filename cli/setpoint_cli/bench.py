@@ -16,9 +16,9 @@ from setpoint_cli.support import CommandError, explained
 from setpoint_cli.traffic_options import TimeUnit, base_url
 
 if TYPE_CHECKING:
-    from setpoint_tuner.bench.client import Client
-    from setpoint_tuner.bench.run import Summary
-    from setpoint_tuner.bench.sweep import Sweep
+    from setpoint_tuner.offline.bench.client import Client
+    from setpoint_tuner.offline.bench.run import Summary
+    from setpoint_tuner.offline.bench.sweep import Sweep
     from setpoint_tuner.slo import Slo
     from setpoint_tuner.workload import Workload
 
@@ -78,8 +78,8 @@ def bench(
       setpoint bench http://127.0.0.1:8000 --rate 0.5 --latency 8s
       setpoint bench http://127.0.0.1:8000 --sweep --time-to-first-token 2s
     """
-    from setpoint_tuner.bench.client import BenchError, Client
-    from setpoint_tuner.bench.run import Summary, open_session
+    from setpoint_tuner.offline.bench.client import BenchError, Client
+    from setpoint_tuner.offline.bench.run import Summary, open_session
 
     if (workload and trace) or (rate is not None and concurrency):
         raise CommandError(
@@ -132,7 +132,7 @@ def bench(
 
 
 async def _send(client: "Client", traffic: "Workload", slo: "Slo | None") -> "Summary":
-    from setpoint_tuner.bench.run import send_all, summarise
+    from setpoint_tuner.offline.bench.run import send_all, summarise
 
     with progress_bar("Requests", len(traffic.requests)) as advance:
         return summarise(await send_all(client, traffic, advance), slo)
@@ -141,7 +141,7 @@ async def _send(client: "Client", traffic: "Workload", slo: "Slo | None") -> "Su
 async def _sweep(
     client: "Client", first: Traffic, slo: "Slo", start: float | None, requests: int | None
 ) -> "Sweep":
-    from setpoint_tuner.bench.sweep import sweep
+    from setpoint_tuner.offline.bench.sweep import sweep
 
     return await sweep(
         client,
@@ -177,7 +177,7 @@ def _from_mix(name: str, seed: int) -> Traffic:
 
 
 def _from_trace(path: Path, time_unit: str | None) -> Traffic:
-    from setpoint_tuner.traces import TraceError, read_trace
+    from setpoint_tuner.offline.traces import TraceError, read_trace
     from setpoint_tuner.workload import Workload
 
     with explained(TraceError):

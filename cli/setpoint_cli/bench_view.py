@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from setpoint_tuner.bench.run import Summary
-    from setpoint_tuner.bench.sweep import Run, Sweep
-    from setpoint_tuner.bench.waits import Judgement
+    from setpoint_tuner.offline.bench.run import Summary
+    from setpoint_tuner.offline.bench.sweep import Run, Sweep
+    from setpoint_tuner.offline.bench.waits import Judgement
 
 
 def summary_as_text(summary: "Summary") -> str:
@@ -32,7 +32,7 @@ def run_as_text(run: "Run") -> str:
 
 
 def sweep_as_text(sweep: "Sweep") -> str:
-    from setpoint_tuner.bench.sweep import best_of
+    from setpoint_tuner.offline.bench.sweep import best_of
 
     if not (best := best_of(sweep.runs)):
         return (

@@ -39,7 +39,7 @@ def export(
       setpoint export -o requests.jsonl -n default --name chat
       setpoint export -o requests.csv http://127.0.0.1:8001
     """
-    from setpoint_tuner.records import as_trace
+    from setpoint_tuner.offline.records import as_trace
 
     check_writable(output)
     reports = asyncio.run(_read_engines(urls) if urls else _read_through_gateway(name, state_dir, namespace))
@@ -59,8 +59,8 @@ def _write(rows: list[dict[str, float]], path: Path) -> None:
 
 
 async def _read_engines(urls: list[str]) -> list["EngineReport"]:
-    from setpoint_tuner.bench.run import open_session
-    from setpoint_tuner.records import RecordsError, read_report
+    from setpoint_tuner.offline.bench.run import open_session
+    from setpoint_tuner.offline.records import RecordsError, read_report
 
     with explained(RecordsError):
         async with open_session(admin_token(), patience=30) as session:

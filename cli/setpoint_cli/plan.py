@@ -16,9 +16,9 @@ from setpoint_engine.core.knobs import Knob
 if TYPE_CHECKING:
     from setpoint_engine.core.config import SchedulerConfig
     from setpoint_operator.spec import Spec
-    from setpoint_tuner.planning import Plan, Setting
+    from setpoint_tuner.offline.planning import Plan, Setting
+    from setpoint_tuner.offline.profiles import Profile
     from setpoint_tuner.policy import Policy
-    from setpoint_tuner.profiles import Profile
 
 
 def plan(
@@ -47,9 +47,9 @@ def plan(
     """
     from setpoint_operator.manifest import ManifestError, read_manifest
     from setpoint_operator.runtimes import runtime_of
-    from setpoint_tuner.planning import Planner
-    from setpoint_tuner.profiles import ProfileError, load_profile
-    from setpoint_tuner.traces import TraceError, read_trace
+    from setpoint_tuner.offline.planning import Planner
+    from setpoint_tuner.offline.profiles import ProfileError, load_profile
+    from setpoint_tuner.offline.traces import TraceError, read_trace
 
     if not math.isfinite(price or 0):
         raise CommandError("--price must be a number")

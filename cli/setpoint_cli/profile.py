@@ -17,7 +17,7 @@ from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 
 if TYPE_CHECKING:
     from setpoint_operator.spec import Spec
-    from setpoint_tuner.profiles import Profile
+    from setpoint_tuner.offline.profiles import Profile
 
 
 def profile(
@@ -49,9 +49,9 @@ def profile(
         spec = parse_spec({"model": model, "runtime": runtime, "engine": engine})
     require_runtime(spec)
     check_writable(output)
-    from setpoint_tuner.bench.client import BenchError
-    from setpoint_tuner.profiles import save_profile
-    from setpoint_tuner.records import RecordsError
+    from setpoint_tuner.offline.bench.client import BenchError
+    from setpoint_tuner.offline.profiles import save_profile
+    from setpoint_tuner.offline.records import RecordsError
 
     with tempfile.TemporaryDirectory() as folder, explained(BenchError, RecordsError, OSError):
         measured, error = asyncio.run(_measure(spec, context.args, seconds, Path(folder) / "engine.log"))
@@ -67,9 +67,9 @@ async def _measure(spec: "Spec", flags: list[str], seconds: int, log: Path) -> t
     from setpoint_operator.local.child import Child
     from setpoint_operator.local.engines import with_runtime
     from setpoint_operator.runtimes import runtime_of
-    from setpoint_tuner.bench.client import Client
-    from setpoint_tuner.bench.run import open_session
-    from setpoint_tuner.profiles.measuring import measure_profile
+    from setpoint_tuner.offline.bench.client import Client
+    from setpoint_tuner.offline.bench.run import open_session
+    from setpoint_tuner.offline.profiles.measuring import measure_profile
 
     token = secrets.token_urlsafe()
     runtime, program = runtime_of(spec), runtime_of(spec).local_program()

@@ -26,7 +26,7 @@ def report(
     from setpoint_operator.manifest import ManifestError, parse_spec
     from setpoint_operator.runtimes import policy_of
     from setpoint_operator.status import Status
-    from setpoint_tuner.report import render_report
+    from setpoint_tuner.offline.report import render_report
 
     check_writable(output)
     resource = load_resource(name, state_dir, namespace)

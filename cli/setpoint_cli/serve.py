@@ -52,10 +52,10 @@ def serve(
     ] = False,
     max_num_seqs: Annotated[
         int | None,
-        Option(min=1, help="Most requests running at once.", show_default="64"),
+        Option(min=1, help=f"{Knob.SEQUENCES.meaning}.", show_default="64"),
     ] = None,
     max_num_batched_tokens: Annotated[
-        int | None, Option(min=1, help="Most tokens in one step.", show_default="2048")
+        int | None, Option(min=1, help=f"{Knob.BUDGET.meaning}.", show_default="2048")
     ] = None,
     chunk_size: Annotated[
         int | None,
@@ -63,13 +63,13 @@ def serve(
             "--chunk-size",
             "--long-prefill-token-threshold",
             min=0,
-            help="Most prompt tokens that one request gets in a step; 0 for the whole budget.",
+            help=f"{Knob.CHUNK.meaning}; 0 for the whole budget.",
             show_default="512",
         ),
     ] = None,
     gpu_memory_utilization: Annotated[
         float | None,
-        Option(help="Share of memory to use, above 0 and up to 1.", show_default="0.9"),
+        Option(help=f"{Knob.MEMORY.meaning}, above 0 and up to 1.", show_default="0.9"),
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     served_model_name: Annotated[

@@ -19,13 +19,13 @@ from setpoint_operator.spec import Spec
 from setpoint_operator.status import AdapterState, AdapterStatus, EngineDefaults, Status
 from setpoint_operator.summary import Stamp, counted, summarise, suspended, without_measurements
 from setpoint_operator.workloads import CanaryEngines, Member, Rollout, Workloads
-from setpoint_tuner import autoscaler
-from setpoint_tuner.advisor import Advisor
-from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec, pause
-from setpoint_tuner.monitor import Monitor
+from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.scaling import autoscaler
+from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.state import TunerState
 
 PASS_SECONDS = 2.0

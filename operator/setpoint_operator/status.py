@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from setpoint_operator.rollout.state import RolloutState
-from setpoint_tuner.autoscaler import ScalingState
+from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.slo import Target, Verdict
 from setpoint_tuner.state import Stored, StoredKnobs, Timestamp, TunerState
 

@@ -16,10 +16,10 @@ from setpoint_operator.status import (
     Truth,
 )
 from setpoint_operator.workloads import Member, Workloads
-from setpoint_tuner.autoscaler import ScalingState
 from setpoint_tuner.controller import describe, pause
 from setpoint_tuner.forecast import Figures
 from setpoint_tuner.observation import Observation
+from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
 from setpoint_tuner.state import FinishedTrial, Phase, TunerState
 
@@ -133,9 +133,7 @@ def account_of(trial: FinishedTrial) -> str:
     """For an Event: the verdict, the knobs, and the twin's prediction beside the measurement."""
     sentences = [describe(trial), f"Its knobs: {trial.knobs}."]
     if prediction := trial.prediction:
-        sentences.append(
-            f"Predicted: {prediction.gain:.2f} times the capacity, {_figures(prediction.at_this_load)}."
-        )
+        sentences.append(f"Predicted: {prediction}, {_figures(prediction.at_this_load)}.")
     if trial.measured:
         sentences.append(f"Measured: {_figures(trial.measured)}.")
     return " ".join(sentences)

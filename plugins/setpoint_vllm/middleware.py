@@ -24,6 +24,7 @@ from setpoint_engine.core.wire import (
 from setpoint_engine.tracing import App, Message, Receive, Send, traced
 from setpoint_vllm.adapters import adapter_set
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, SchedulerClient, admin_token, error, reply
+from setpoint_vllm.commit import loaded_commit
 from setpoint_vllm.compatibility import can_tag_requests, why_not_tunable
 from setpoint_vllm.control import fixed_knobs_reply
 from setpoint_vllm.tagging import Caller, current_caller, tag_requests, with_own_media_ids
@@ -67,7 +68,7 @@ class Middleware:
         why, config = why_not_tunable(client.vllm_config), client.vllm_config
         self._fixed = fixed_knobs_reply(config, why) if why else None
         self._takes_media = getattr(config.model_config, "is_multimodal_model", True)
-        self._commit = getattr(getattr(config.model_config, "hf_config", None), "_commit_hash", None)
+        self._commit = loaded_commit(config.model_config)
         if can_tag_requests():
             tag_requests(client.engine_core)
         logging.getLogger("uvicorn.access").addFilter(_is_no_poll)

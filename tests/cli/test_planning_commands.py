@@ -11,14 +11,14 @@ from aiohttp import web
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.status import Status
-from setpoint_tuner.bench.client import Client
-from setpoint_tuner.bench.run import send_all, summarise
 from setpoint_tuner.mixes import MIXES
+from setpoint_tuner.offline.bench.client import Client
+from setpoint_tuner.offline.bench.run import send_all, summarise
+from setpoint_tuner.offline.profiles import load_profile
+from setpoint_tuner.offline.traces import read_trace
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import Phase
-from setpoint_tuner.traces import read_trace
 from setpoint_tuner.workload import Arrival, Workload
 from simulation.plant import Plant
 from tests.support.engines import serving

@@ -13,11 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.server.app import build_engine
 from setpoint_engine.server.bodies.generation import CompletionBody
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.jobs.building import JobBuilder
 from setpoint_engine.server.serve import Server
 from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.sharing.caller import Caller
 from tests.support.processes import ADMIN_TOKEN, wait_for
 
 

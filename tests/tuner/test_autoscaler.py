@@ -4,8 +4,8 @@ import pytest
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.records import StepRecord
-from setpoint_tuner.autoscaler import ScalingPolicy, ScalingState, scale, start
 from setpoint_tuner.observation import Observation, Outcome, Replica
+from setpoint_tuner.scaling.autoscaler import ScalingPolicy, ScalingState, scale, start
 from setpoint_tuner.slo import Slo, Target
 from tests.support.scheduling import make_scheduler
 

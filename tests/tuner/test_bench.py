@@ -8,11 +8,11 @@ import time
 import pytest
 from aiohttp import web
 
-from setpoint_tuner.bench import sweep as sweeping
-from setpoint_tuner.bench.client import Client, Sample
-from setpoint_tuner.bench.run import send_all, summarise
-from setpoint_tuner.bench.sweep import PRECISION, next_rate, sweep
-from setpoint_tuner.bench.waits import is_lost_cause, judge
+from setpoint_tuner.offline.bench import sweep as sweeping
+from setpoint_tuner.offline.bench.client import Client, Sample
+from setpoint_tuner.offline.bench.run import send_all, summarise
+from setpoint_tuner.offline.bench.sweep import PRECISION, next_rate, sweep
+from setpoint_tuner.offline.bench.waits import is_lost_cause, judge
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.workload import Arrival, Workload
 from tests.support.gateways import fake_server

@@ -13,8 +13,8 @@ from setpoint_tuner.deciding.promotion import compare
 from setpoint_tuner.deciding.search import Problem, out_of_reach, search, trust_region
 from setpoint_tuner.forecast import Figures, Prediction
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
+from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import FinishedTrial, Goal, Result
 from setpoint_tuner.twin.calibration import Calibration, Slice

@@ -4,9 +4,9 @@ import pytest
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.records import StepRecord
-from setpoint_tuner.fleet_load import growth, measure
 from setpoint_tuner.observation import Outcome, Replica
-from setpoint_tuner.sizing import size
+from setpoint_tuner.scaling.fleet_load import growth, measure
+from setpoint_tuner.scaling.sizing import size
 from setpoint_tuner.slo import Slo, Target
 from tests.support.scheduling import make_scheduler
 

@@ -5,8 +5,14 @@ from datetime import datetime, timedelta
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from setpoint_tuner.profiles import ProfileError, bundled_names, load_profile, parse_profile, save_profile
-from setpoint_tuner.traces import TraceError, read_trace, table
+from setpoint_tuner.offline.profiles import (
+    ProfileError,
+    bundled_names,
+    load_profile,
+    parse_profile,
+    save_profile,
+)
+from setpoint_tuner.offline.traces import TraceError, read_trace, table
 from tests.support.damage import misfilled, spliced
 from tests.support.processes import ROOT
 

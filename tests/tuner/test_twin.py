@@ -10,11 +10,11 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.live.pool import SearchPool
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.observation import Outcome
+from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.pool import SearchPool
-from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.cost import CostModel, Shape

@@ -20,8 +20,8 @@ from setpoint_engine.server.routes.admin import AdminRoutes
 from setpoint_engine.server.routes.auth import BearerAuth
 from setpoint_engine.server.routes.openai import OpenAiRoutes
 from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.sharing.yielding import YieldingScheduler
 from setpoint_engine.server.step_loop import StepLoop
-from setpoint_engine.server.yielding import YieldingScheduler
 from setpoint_engine.tracing import traced
 
 logger = logging.getLogger(__name__)

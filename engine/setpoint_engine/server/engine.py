@@ -23,7 +23,6 @@ from setpoint_engine.core.records import (
 from setpoint_engine.core.wire import NOT_READY, Load, Usage
 from setpoint_engine.model.loading import LoadedModel
 from setpoint_engine.server.adapters import starting_adapters
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.chat.dialect import recognise
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.jobs.grammars import GrammarCache
@@ -31,6 +30,7 @@ from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
 from setpoint_engine.server.metrics import Metrics
 from setpoint_engine.server.settings import EngineSettings
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.visits import Visits
 from setpoint_engine.server.sharing.workers import Workers
 from setpoint_engine.server.step_loop import Results, StepLoop

@@ -7,8 +7,8 @@ from setpoint_engine.core.records import Ending, RequestRecord
 from setpoint_engine.core.request import Request
 from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.model.sampling import Sampler, Token
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.chat.reader import CallPiece, Phase, Reader, Reading
+from setpoint_engine.server.sharing.caller import Caller
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from setpoint_engine.model.runner import Adapter, Runner
 from setpoint_engine.model.sampling import BrokenModelError, Token
 from setpoint_engine.server.generation import Delta, Generation
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.yielding import YieldingScheduler
+from setpoint_engine.server.sharing.yielding import YieldingScheduler
 
 logger = logging.getLogger(__name__)
 

@@ -204,15 +204,16 @@ def _knob_rules() -> list[Schema]:
     """Each says that one field is at most another, where both are set."""
     ordered = [
         (less, more)
-        for knob in (Knob.SEQUENCES, Knob.CHUNK)
+        for knob in Knob
+        if knob.at_most
         for less in (f"engine.{knob}", f"tuning.bounds.{knob}.min")
-        for more in (f"engine.{Knob.BUDGET}", f"tuning.bounds.{Knob.BUDGET}.max")
+        for more in (f"engine.{knob.at_most}", f"tuning.bounds.{knob.at_most}.max")
     ]
     rules: dict[tuple[str, str], str] = {}
     for knob in Knob:
         value, low, high = f"engine.{knob}", f"tuning.bounds.{knob}.min", f"tuning.bounds.{knob}.max"
         ordered += [(low, high), (low, value), (value, high)]
-        if knob is not Knob.MEMORY:
+        if knob.whole:
             ceiling = f"engine.capacity.{knob if knob is Knob.SEQUENCES else Knob.BUDGET}"
             most = f"(has(self.{ceiling}) ? self.{ceiling} : {Capacity().ceiling(knob)})"
             rules |= {(less, ceiling): f"!has(self.{less}) || self.{less} <= {most}" for less in (value, low)}

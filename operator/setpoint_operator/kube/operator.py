@@ -35,8 +35,8 @@ from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.shared_gateway import GatewayReconciler
 from setpoint_operator.spec import GATEWAY_PLURAL, GROUP, PLURAL, VERSION
 from setpoint_operator.status import GatewayStatus, Status
-from setpoint_tuner.advisor import Advisor
-from setpoint_tuner.pool import SearchPool
+from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.live.pool import SearchPool
 
 logger = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.rollout.steps import resumed
 from setpoint_operator.shared_gateway import GatewayReconciler
 from setpoint_operator.status import GatewayStatus, Status
-from setpoint_tuner.advisor import Advisor
-from setpoint_tuner.pool import SearchPool
+from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.live.pool import SearchPool
 
 _STARTING_PASS_SECONDS = 0.5
 _LONGEST_DRAIN_SECONDS = 300  # for one that has left the file, as for a pod

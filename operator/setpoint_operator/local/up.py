@@ -12,7 +12,7 @@ from setpoint_operator.local.narration import Narrator
 from setpoint_operator.local.runs import DeploymentRun, GatewayRun, Site
 from setpoint_operator.local.store import StateError, Store
 from setpoint_operator.manifest import Bundle, ManifestError, read_local_bundle
-from setpoint_tuner.pool import SearchPool
+from setpoint_tuner.live.pool import SearchPool
 
 _FILE_SECONDS = 0.5
 _DRAIN_SECONDS = 10

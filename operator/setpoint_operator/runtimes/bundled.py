@@ -9,8 +9,8 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.runtimes.interface import Environment, Images, as_flags
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.units import amount
+from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import Profile
 
 SETPOINT = [sys.executable, "-P", "-m", "setpoint_cli"]  # -P keeps the working folder off its import path
 _MOST_THREADS = 1024

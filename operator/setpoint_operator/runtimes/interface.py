@@ -7,8 +7,8 @@ from typing import Protocol
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.spec import Spec
+from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import Profile
 
 
 class MissingRuntimeError(Exception):

@@ -11,8 +11,8 @@ from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_operator.runtimes.interface import Environment, Images, MissingRuntimeError, as_flags
 from setpoint_operator.spec import Spec
+from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import Profile
 from setpoint_vllm import MIDDLEWARE, SCHEDULER
 
 VERSION = "0.32.0"

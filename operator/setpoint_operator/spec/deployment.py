@@ -264,12 +264,11 @@ class Spec(Section):
                 raise ValueError(f"tuning.bounds.{knob}: min ({low}) must be at most max ({high})")
             if not low <= policy.given.get(knob, low) <= high:
                 raise ValueError(f"engine.{knob} must be from {low} to {high}, as tuning.bounds.{knob} says")
-        budget = policy.given.get(Knob.BUDGET, policy.bounds(Knob.BUDGET)[1])
-        for knob in (Knob.SEQUENCES, Knob.CHUNK):
-            if policy.lowest.get(knob, 0) > budget:
-                raise ValueError(
-                    f"tuning.bounds.{knob}.min must be at most {Knob.BUDGET} and its max ({budget})"
-                )
+        for knob in Knob:
+            if limit := knob.at_most:
+                most = policy.given.get(limit, policy.bounds(limit)[1])
+                if policy.lowest.get(knob, 0) > most:
+                    raise ValueError(f"tuning.bounds.{knob}.min must be at most {limit} and its max ({most})")
         policy.capacity.check(policy.start)
         return self
 

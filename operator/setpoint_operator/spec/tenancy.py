@@ -15,7 +15,7 @@ from setpoint_gateway.config import (
 from setpoint_operator.spec.rules import named_items
 from setpoint_operator.spec.section import Count, Section, Share
 from setpoint_operator.spec.units import Duration, seconds
-from setpoint_tuner.autoscaler import ScalingPolicy
+from setpoint_tuner.scaling.autoscaler import ScalingPolicy
 from setpoint_tuner.slo import Slo
 
 MOST_TENANTS = 256

@@ -10,11 +10,10 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request, Stage
-from setpoint_engine.server import presence
-from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.sharing import workers
+from setpoint_engine.server.sharing import presence, workers
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
-from setpoint_engine.server.yielding import STEP_SHARE, Ration, YieldingScheduler
+from setpoint_engine.server.sharing.yielding import STEP_SHARE, Ration, YieldingScheduler
 from tests.support.engines import make_engine, output_of, run_until_idle, submit
 
 BEST, BATCH, OTHER_BATCH = Caller(True, "best", 0), Caller(True, "batch", 4), Caller(True, "other", 4)

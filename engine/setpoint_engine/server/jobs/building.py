@@ -13,7 +13,6 @@ from setpoint_engine.model.sampling import Sampler, SamplingParams
 from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.bodies.generation import CompletionBody, GenerationBody
 from setpoint_engine.server.bodies.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES, MAX_PROMPT_TOKENS
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.chat.dialect import Dialect
 from setpoint_engine.server.chat.history import render
 from setpoint_engine.server.chat.reader import Expected
@@ -27,6 +26,7 @@ from setpoint_engine.server.jobs.prompts import (
     encode_conversation,
     encode_prompt,
 )
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.workers import Work
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions

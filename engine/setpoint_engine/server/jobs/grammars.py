@@ -21,7 +21,7 @@ from setpoint_engine.server.bodies.structure import ANY_OBJECT
 from setpoint_engine.server.chat.dialect import Dialect
 from setpoint_engine.server.chat.steering import Grammars
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.presence import Presence
+from setpoint_engine.server.sharing.presence import Presence
 from setpoint_engine.server.sharing.visits import Visit
 from setpoint_engine.server.sharing.workers import Workers, in_thread
 

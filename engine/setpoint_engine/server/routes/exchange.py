@@ -14,10 +14,10 @@ from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.wire import REQUEST_ID_HEADER, USAGE_HEADER
 from setpoint_engine.server.bodies.base import ModelBody
 from setpoint_engine.server.bodies.parsing import parse
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError, respond_to_error
 from setpoint_engine.server.routes.receiving import declared_length, read_body
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.visits import SMALL_CLAIM_BYTES, Visit
 
 B = TypeVar("B", bound=ModelBody)

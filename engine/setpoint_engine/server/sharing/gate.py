@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
 
-from setpoint_engine.server.caller import Caller
+from setpoint_engine.server.sharing.caller import Caller
 
 
 class Gate:

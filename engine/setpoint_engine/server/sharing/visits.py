@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from setpoint_engine.core.wire import Usage
 from setpoint_engine.model.host import return_freed_memory
-from setpoint_engine.server.caller import Caller
 from setpoint_engine.server.jobs.job import Job
-from setpoint_engine.server.presence import Presence
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
+from setpoint_engine.server.sharing.presence import Presence
 
 BODY_BYTES_PER_TOKEN, SCHEMA_BYTES_PER_TOKEN = 1024, 4
 # The length of the queue bounds the sum of such claims.

@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.presence import Presence
+from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
+from setpoint_engine.server.sharing.presence import Presence
 
 T = TypeVar("T")
 Work = Generator[None, None, T]  # it yields wherever it can be set aside

@@ -11,11 +11,11 @@ from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.deciding.promotion import SEARCH_WORLDS
 from setpoint_tuner.deciding.search import Problem, Region, out_of_reach, region_within, search
 from setpoint_tuner.forecast import Figures, cost_of_a_million, rounded
+from setpoint_tuner.offline.profiles import Profile
+from setpoint_tuner.offline.traces import Trace
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.profiles import Profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored, StoredKnobs
-from setpoint_tuner.traces import Trace
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.worlds import WORLD_REQUESTS, Speed, World, draw

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from statistics import median
 
-from setpoint_tuner.bench.client import Client, Sample
-from setpoint_tuner.bench.run import Summary, send_all, summarise
-from setpoint_tuner.bench.waits import is_lost_cause
 from setpoint_tuner.forecast import rounded
+from setpoint_tuner.offline.bench.client import Client, Sample
+from setpoint_tuner.offline.bench.run import Summary, send_all, summarise
+from setpoint_tuner.offline.bench.waits import is_lost_cause
 from setpoint_tuner.slo import Slo
 from setpoint_tuner.stored import Stored
 from setpoint_tuner.workload import Workload

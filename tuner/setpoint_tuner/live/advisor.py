@@ -5,9 +5,9 @@ import math
 from concurrent.futures import Future
 
 from setpoint_tuner.deciding.agenda import Advice, next_job
+from setpoint_tuner.live.pool import Pool
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.pool import Pool
 from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration
 

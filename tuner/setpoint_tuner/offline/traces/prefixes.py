@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from setpoint_tuner.traces.errors import TraceError
+from setpoint_tuner.offline.traces.errors import TraceError
 from setpoint_tuner.workload import Arrival
 
 USUAL_SPAN = 512  # Mooncake's

@@ -14,8 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from setpoint_tuner.traces.columns import count_needed, require_columns, roles_of
-from setpoint_tuner.traces.errors import TraceError
+from setpoint_tuner.offline.traces.columns import count_needed, require_columns, roles_of
+from setpoint_tuner.offline.traces.errors import TraceError
 
 MOST_BYTES, MOST_ROWS = 64 << 20, 1_000_000
 _TOO_MANY_ROWS = f"a trace must have at most {MOST_ROWS:,} rows; a busy hour is enough"

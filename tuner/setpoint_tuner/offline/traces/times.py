@@ -9,9 +9,9 @@ from statistics import median_low
 
 from dateutil import parser, tz
 
-from setpoint_tuner.traces.columns import SECONDS_IN
-from setpoint_tuner.traces.errors import TraceError
-from setpoint_tuner.traces.numbers import is_number, read_numbers
+from setpoint_tuner.offline.traces.columns import SECONDS_IN
+from setpoint_tuner.offline.traces.errors import TraceError
+from setpoint_tuner.offline.traces.numbers import is_number, read_numbers
 
 Times = list[float | None]
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from setpoint_tuner.traces.errors import TraceError
+from setpoint_tuner.offline.traces.errors import TraceError
 
 _NUMBER = re.compile(r"[-+]?[0-9.,]{1,40}(?:[eE][-+]?[0-9]{1,3})?")
 # The last is what is left of a no-break space in a file that isn't Unicode.

@@ -13,8 +13,8 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.request import Request
 from setpoint_engine.core.scheduler import Scheduler
-from setpoint_engine.server.caller import Caller
-from setpoint_engine.server.presence import Presence
+from setpoint_engine.server.sharing.caller import Caller
+from setpoint_engine.server.sharing.presence import Presence
 
 # Lower classes may lengthen a step of the best by this share. A step of their own, which a request of
 # the best may arrive behind, may last the second share of such a request.

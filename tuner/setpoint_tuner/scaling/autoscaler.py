@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_tuner.fleet_load import Load, measure
 from setpoint_tuner.observation import Observation, Outcome
-from setpoint_tuner.sizing import size
+from setpoint_tuner.scaling.fleet_load import Load, measure
+from setpoint_tuner.scaling.sizing import size
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import Stored, StoredKnobs, Timestamp
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
 
-from setpoint_tuner.fleet_load import Load, growth
 from setpoint_tuner.observation import Outcome, Replica
+from setpoint_tuner.scaling.fleet_load import Load, growth
 from setpoint_tuner.slo import Slo, Verdict, judge, recent
 from setpoint_tuner.twin.fitting import Timings, fit
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from setpoint_tuner.bench.client import Sample
 from setpoint_tuner.forecast import rounded
+from setpoint_tuner.offline.bench.client import Sample
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored
 from setpoint_tuner.workload import Workload

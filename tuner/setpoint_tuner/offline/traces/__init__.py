@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import median_low
 from typing import NamedTuple
 
-from setpoint_tuner.traces.columns import find_columns, is_mooncakes, unit_in
-from setpoint_tuner.traces.errors import TraceError
-from setpoint_tuner.traces.numbers import read_counts
-from setpoint_tuner.traces.prefixes import USUAL_SPAN, span_of
-from setpoint_tuner.traces.table import Table, read_tables
-from setpoint_tuner.traces.times import read_times
+from setpoint_tuner.offline.traces.columns import find_columns, is_mooncakes, unit_in
+from setpoint_tuner.offline.traces.errors import TraceError
+from setpoint_tuner.offline.traces.numbers import read_counts
+from setpoint_tuner.offline.traces.prefixes import USUAL_SPAN, span_of
+from setpoint_tuner.offline.traces.table import Table, read_tables
+from setpoint_tuner.offline.traces.times import read_times
 from setpoint_tuner.workload import Arrival
 
 __all__ = ["Trace", "TraceError", "read_trace"]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from setpoint_tuner.traces.errors import TraceError
+from setpoint_tuner.offline.traces.errors import TraceError
 
 SECONDS_IN = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60.0, "h": 3600.0, "d": 86400.0}
 _SECOND = "(s|secs?|seconds?)"

@@ -8,9 +8,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.forecast import Figures
+from setpoint_tuner.offline.report import charts
+from setpoint_tuner.offline.report.charts import Axis, Chart, Point, Series, lay_out
 from setpoint_tuner.policy import Policy
-from setpoint_tuner.report import charts
-from setpoint_tuner.report.charts import Axis, Chart, Point, Series, lay_out
 from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
 from setpoint_tuner.stored import format_age, format_timestamp
