@@ -18,7 +18,8 @@ from tests.support.manifests import write_manifest
 from tests.support.processes import REAL_MODEL, ROOT, free_port, kill_tree, running, status_of, wait_for
 from tests.support.vllm import VLLM, vllm_spec
 
-PHOENIX, ENVIRONMENT = "arize-phoenix==20.26.1", ROOT / ".tools/phoenix"
+PHOENIX = "arize-phoenix==20.26.1", "opentelemetry-sdk<1.44"  # it imports a name that later ones lack
+ENVIRONMENT = ROOT / ".tools/phoenix"
 # Its gRPC port would listen on every address, and has no setting.
 WITHOUT_GRPC = """
 from phoenix.server.grpc_server import GrpcServer
@@ -32,7 +33,7 @@ main()
 def phoenix(folder):
     if not (program := ENVIRONMENT / "bin/phoenix").exists():
         subprocess.check_call([sys.executable, "-m", "venv", ENVIRONMENT])
-        subprocess.check_call([ENVIRONMENT / "bin/pip", "install", "--quiet", PHOENIX])
+        subprocess.check_call([ENVIRONMENT / "bin/pip", "install", "--quiet", *PHOENIX])
     port, log = free_port(), folder / "phoenix.log"
     settings = {"HOST": "127.0.0.1", "PORT": port, "WORKING_DIR": folder}
     settings |= {"TELEMETRY_ENABLED": "false", "ALLOW_EXTERNAL_RESOURCES": "false"}
@@ -45,7 +46,10 @@ def phoenix(folder):
         )
     try:
         url = f"http://127.0.0.1:{port}"
-        wait_for(lambda: status_of(f"{url}/healthz") == 200, log.read_text, seconds=300, every=1)
+        wait_for(
+            lambda: process.poll() or status_of(f"{url}/healthz") == 200, log.read_text, seconds=300, every=1
+        )
+        assert process.poll() is None, log.read_text()
         yield Http(url)
     finally:
         kill_tree(process)
