@@ -18,7 +18,8 @@ from tests.support.manifests import write_manifest
 from tests.support.processes import REAL_MODEL, ROOT, free_port, kill_tree, running, status_of, wait_for
 from tests.support.vllm import VLLM, vllm_spec
 
-PHOENIX = "arize-phoenix==20.26.1", "opentelemetry-sdk<1.44"  # it imports a name that later ones lack
+# It imports a name that later releases of the SDK lack.
+PHOENIX = "arize-phoenix==20.26.1", "opentelemetry-sdk==1.45.0", "opentelemetry-exporter-otlp==1.45.0"
 ENVIRONMENT = ROOT / ".tools/phoenix"
 # Its gRPC port would listen on every address, and has no setting.
 WITHOUT_GRPC = """
