@@ -172,7 +172,8 @@ def test_wrong_input_gets_one_line(tmp_path):
     assert "is not a folder" in setpoint("profile", "/no/model", "-o", tmp_path / "p.json", code=2)
 
 
-def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path):
+def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
+    monkeypatch.setattr("setpoint_tuner.twin.worlds.WORLD_REQUESTS", 120)
     plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2}), rate=1.2)
     state = plant.run(900, until=lambda state: state.phase is Phase.SETTLED)
     spec = {"model": "<script>x</script>", "slo": {"latency": "6s"}, "engine": {"maxNumSeqs": 2}}

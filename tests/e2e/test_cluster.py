@@ -106,7 +106,9 @@ class TestAnExample:
         cluster.until(lambda: stored_knobs() == tuning(cluster)["knobs"], "the knobs to reach the ConfigMap")
         operator = cluster.operators()[cluster.leader()]
         assert "forbidden" not in "".join(map(cluster.log, [operator, *pods])).lower()
-        assert all(json.loads(line)["message"] for line in cluster.log(operator).splitlines())
+        # The killed operator's resource tracker outlives it and complains, as it couldn't in a container.
+        lines = [line for line in cluster.log(operator).splitlines() if "resource_tracker" not in line]
+        assert all(json.loads(line)["message"] for line in lines)
 
     def test_the_tuning_shows(self, cluster, tuned):
         header, row = (line.split() for line in cluster.kubectl("get", "llm", NAME).stdout.splitlines())

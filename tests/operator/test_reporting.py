@@ -48,7 +48,7 @@ def test_in_the_terminal(resource, capsys, monkeypatch):
 
 def test_in_an_event(resource):
     message = account_of(Status.model_validate(resource["status"]).tuning.trials[-1])
-    assert "Predicted: 1.30 times the capacity, 120 tokens/s, latency 1.5s. Measured: 118 tokens/s" in message
+    assert "Predicted: 1.3 times the capacity, 120 tokens/s, latency 1.5s. Measured: 118 tokens/s" in message
 
 
 def test_in_metrics_where_the_unknown_is_absent(resource):

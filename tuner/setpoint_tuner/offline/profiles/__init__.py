@@ -14,15 +14,7 @@ from setpoint_tuner.twin.cost import CostModel
 FORMAT_VERSION = 1
 _BUNDLED = Path(__file__).parent
 _MOST_BYTES = 1 << 20
-_LATER_FIELDS = {
-    "runtime",
-    "schedules_ahead",
-    "chunks_lone_prompts",
-    "window",
-    "experts",
-    "experts_per_token",
-    "expert_share",
-}
+_FIRST_FIELDS = {SchedulerConfig: 7, CostModel: 10}  # how many each had in the first release
 
 
 class ProfileError(ValueError):
@@ -45,8 +37,9 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     @field_serializer("config", "cost")
     def _as_first_released(self, part: SchedulerConfig | CostModel) -> dict[str, object]:
         """A later field is written only where it says something, so that the first release reads the rest."""
-        unset = {each.name for each in fields(part) if getattr(part, each.name) == each.default}
-        return {name: value for name, value in asdict(part).items() if name not in unset & _LATER_FIELDS}
+        later = fields(part)[_FIRST_FIELDS[type(part)] :]
+        unset = {each.name for each in later if getattr(part, each.name) == each.default}
+        return {name: value for name, value in asdict(part).items() if name not in unset}
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:
