@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from tests.support.processes import ADMIN_TOKEN, free_port, running
 LENGTHS = (200, 600), (40, 120)
 FLOOD, QUIET_LOAD, ROUNDS, ROUND_SECONDS = 10, 0.5, 2, 20
 PAIRS, WARM_UP_PAIRS = 1000, 50
-MODELS, STREAMS = 50, 1000
+MODELS, ENGINES, STREAMS = 50, 5, 1000
 TENANTS = [tenant(name, tokens_per_minute=10**9, requests_per_minute=10**6) for name in ("a", "b")]
 
 
@@ -134,12 +135,13 @@ async def peak_with_streams(gateway, names, seed):
 
 def check_memory(card, seed):
     names = tuple(f"model-{index}" for index in range(MODELS))
-    hardware = simulated.Hardware(slowdown=20, names=names)  # so that two cores can run them all
-    with simulated.engines(hardware, MODELS) as engines:
-        pools = [pool(name, url) for name, url in zip(names, engines.serving, strict=True)]
+    # Pools share a few slow engines, so that two cores can run them. The gateway still keeps one for each.
+    hardware = simulated.Hardware(max_num_seqs=STREAMS // ENGINES + MODELS, slowdown=5, names=names)
+    with simulated.engines(hardware, ENGINES) as engines:
+        pools = [pool(name, url) for name, url in zip(names, cycle(engines.serving))]
         with simulated.gateway([], pools=pools, tenants=TENANTS) as gateway:
             peak, streams = asyncio.run(peak_with_streams(gateway, names, seed))
-    figure = f"{streams} streams at once, from {MODELS} simulated engines, take {peak:.0f} MB"
+    figure = f"{streams} streams at once, to {MODELS} models, take {peak:.0f} MB"
     card.check(figure, f"{STREAMS} in under 300 MB", streams == STREAMS and peak < 300)
 
 

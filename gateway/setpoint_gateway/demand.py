@@ -61,13 +61,14 @@ def read_demand(body: bytes, tenant: str, *, is_pooling: bool = False) -> Demand
         fields = from_json(body.removeprefix(b"\xef\xbb\xbf"), cache_strings=False)
     except ValueError:
         return _with_guessed_model(by_size, body)
+    model, usage_options = None, b""
     try:
-        by_size = replace(by_size, model=model if isinstance(model := fields.get("model"), str) else None)
-        by_size = replace(by_size, usage_options=_usage_options(fields))
+        model = named if isinstance(named := fields.get("model"), str) else None
+        usage_options = _usage_options(fields)
         given = _pooled_prompts(fields) if is_pooling else _prompts(fields)
         prompts = [each.encode() if isinstance(each, str) else array("I", each).tobytes() for each in given]
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
-        return by_size  # a server may still take it
+        return replace(by_size, model=model, usage_options=usage_options)  # a server may still take it
     asked = 1 if is_pooling else next(filter(None, (_count(fields.get(name)) for name in _LIMITS)), None)
     longest = _count(fields.get("truncate_prompt_tokens")) or len(body)
     return Demand(
@@ -76,8 +77,8 @@ def read_demand(body: bytes, tenant: str, *, is_pooling: bool = False) -> Demand
         is_text=isinstance(given[0], str),
         max_tokens=asked or (None if _is_conversation(fields) else _COMPLETION_TOKENS),
         blocks=_hash_blocks(prompts[0], hash((tenant, str(fields.get("cache_salt") or "")))),
-        usage_options=by_size.usage_options,
-        model=by_size.model,
+        usage_options=usage_options,
+        model=model,
         conversation=None if is_pooling else _conversation(fields, tenant),
     )
 

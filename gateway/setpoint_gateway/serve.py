@@ -60,6 +60,7 @@ async def running_gateway(
         timeout=timeout,
         read_bufsize=_READ_AHEAD_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
     ) as session:
         log = AccessLog(log_to)
         try:
