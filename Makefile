@@ -10,8 +10,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
 	check-granite quantized-fixtures
 
-demo: install  ## Tune a real model from its defaults, and measure what that gains.
-	$(BIN)/python -m benchmarks.capacity --no-grid --rounds 1
+demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
+	$(BIN)/python -m benchmarks.tuning raise --demo
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
