@@ -155,3 +155,10 @@ def test_a_change_of_speed_does_not_pass_for_a_cost():
     assert fit(measured.timings).seconds(500, 40, 40, 0, 0) == pytest.approx(
         COST.seconds(500, 40, 40, 0, 0), rel=0.04
     )
+
+
+def test_where_any_prompt_beside_a_stream_breaks_the_gaps_it_serves_one_request_at_a_time():
+    cost, slo = CostModel(0.035, 5e-4, prefill_step=0.03), Slo(95, {Target.INTER_TOKEN: 0.057})
+    closed = Workload(SyntheticMix(between(300, 600), between(8, 24)).draw(100).requests, clients=6)
+    found = best_from(Knobs(128, 2048, 2048), [World(config_of(40_000), cost, closed, slo)], Policy(slo=slo))
+    assert found.max_num_seqs == 1

@@ -151,6 +151,11 @@ def _guesses(problem: Problem, best: Callable[[], Knobs]) -> Iterator[Knobs]:
     while budget >= low:
         yield problem.knobs_at(top | {Knob.BUDGET: budget})
         budget /= 2
+    # Where any prompt beside a stream breaks the gaps, only fewer sequences help, and at last only one.
+    fewest, sequences = problem.region[Knob.SEQUENCES]
+    while sequences > fewest:
+        sequences = max(fewest, sequences / _REACH)
+        yield problem.knobs_at(top | {Knob.SEQUENCES: sequences})
     for stride in (2 ** (0.5**halvings) for halvings in range(1, _SIGNIFICANT_BITS)):
         for factor in (stride, 1 / stride):
             yield problem.knobs_at(top | {Knob.BUDGET: factor * best()[Knob.BUDGET]})
