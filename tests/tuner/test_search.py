@@ -10,7 +10,7 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_tuner.deciding.promotion import compare
-from setpoint_tuner.deciding.search import Problem, out_of_reach, search, trust_region
+from setpoint_tuner.deciding.search import SETTINGS, Problem, out_of_reach, search, trust_region
 from setpoint_tuner.forecast import Figures, Prediction
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.offline.profiles import load_profile
@@ -34,7 +34,7 @@ def config_of(blocks):
     return SchedulerConfig(MemoryPlan(blocks, 0, 0, 0, 1, 16), 4096, prefix_caching=False)
 
 
-def best_from(start, worlds, policy, settings=16):
+def best_from(start, worlds, policy, settings=SETTINGS):
     return search(Problem(worlds, policy, start, trust_region(start, policy, [])), seed=0, settings=settings)
 
 
