@@ -1,8 +1,10 @@
-"""A step's sampling: row by row on the host, or for all rows together where the logits are."""
+"""A step's sampling: row by row on the host's threads, or for all rows together where the logits are."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,31 +15,61 @@ from setpoint_engine.model.sampling import Sampler, SamplingError, Token, apply_
 
 Outcome = Token | SamplingError
 
+_LOGITS_FOR_A_THREAD = 1 << 18  # fewer take less time to draw from than a thread takes to wake
+# Nearly every draw falls among this many tokens, which spares top-p a sort of the vocabulary.
+SHORTLIST = 1024
+_UNSURE = -1
+
+
+@cache
+def _helpers(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, "sampling")
+
 
 class HostSampling:
+    """NumPy and torch release Python's lock, so threads can share the rows."""
+
     rows = 64  # logits are as wide as the vocabulary, so they are made for this many rows at a time
 
-    def __init__(self, outcomes: dict[int, Outcome]) -> None:
+    def __init__(self, outcomes: dict[int, Outcome], threads: int = 1) -> None:
         self._outcomes = outcomes
+        self._threads = threads
 
     def score_prompt(self, sampler: Sampler, positions: range, logits: Tensor) -> None:
         sampler.score_prompt(logits)
 
     def draw(self, samplers: Mapping[int, Sampler], logits: Tensor) -> None:
-        for (request_id, sampler), row in zip(samplers.items(), logits, strict=True):
-            try:
-                self._outcomes[request_id] = sampler.sample(row)
-            except SamplingError as error:
-                self._outcomes[request_id] = error
+        rows, drawn = iter(list(zip(samplers.items(), logits, strict=True))), dict[int, Outcome]()
+
+        def work() -> None:
+            for (request_id, sampler), row in rows:
+                try:
+                    drawn[request_id] = sampler.sample(row)
+                except SamplingError as error:
+                    drawn[request_id] = error
+
+        costly = sum(not each.params.is_greedy or bool(each.params.logprobs) for each in samplers.values())
+        threads = min(self._threads, costly, costly * logits.shape[1] // _LOGITS_FOR_A_THREAD)
+        helping = [_helpers(self._threads - 1).submit(work) for _ in range(threads - 1)]
+        work()
+        for each in helping:
+            each.result()
+        self._outcomes.update((request_id, drawn[request_id]) for request_id in samplers)
 
     def finish(self) -> None:
         pass
 
 
-class DeviceSampling:
-    """Queues its work, and reads all the results back in `finish`: the step's one wait for the device.
+class _Draws(NamedTuple):
+    samplers: Mapping[int, Sampler]
+    # Kept only where top-p may have to be done again: as the model gave them, and after edits.
+    logits: tuple[Tensor, Tensor] | None
 
-    No sampler changes before then, so a step that runs out of memory can be tried again.
+
+class DeviceSampling:
+    """Queues its work, and reads all the results back at once: the step's one wait for the device.
+
+    No sampler changes before `finish`, so a step that runs out of memory can be tried again.
     """
 
     rows = 128
@@ -45,65 +77,81 @@ class DeviceSampling:
     def __init__(self, outcomes: dict[int, Outcome], device: Device) -> None:
         self._outcomes = outcomes
         self._device = device
-        self._pending: list[tuple[Tensor, Callable[[list[list[float]]], None]]] = []
+        self._queued: list[tuple[Tensor, Sampler | _Draws]] = []  # a sampler alone is for its prompt's scores
+        self._read: list[tuple[list[list[float]], Sampler | _Draws]] | None = None
 
     def score_prompt(self, sampler: Sampler, positions: range, logits: Tensor) -> None:
         tokens = self._device.upload(np.array(sampler.prompt[positions.start + 1 : positions.stop + 1]))
-        self._pending.append(
-            (
-                _scored(tokens, logits, sampler.params.logprobs),
-                lambda rows: sampler.prompt_scores.extend(_token(row, sampler) for row in rows),
-            )
-        )
+        self._queued.append((_scored(tokens, logits, sampler.params.logprobs), sampler))
 
     def draw(self, samplers: Mapping[int, Sampler], logits: Tensor) -> None:
-        batch = list(samplers.values())
+        batch, width = list(samplers.values()), logits.shape[1]
         alternatives = max((n for each in batch if (n := each.params.logprobs) is not None), default=None)
         adjusted = logits if alternatives is None else logits.clone()
-        self._edit(batch, adjusted)
+        apply_edits(batch, adjusted, self._device.upload)
         self._forbid(batch, adjusted)
         peaks, tokens = adjusted.max(dim=1)
-        drawing = [(row, each) for row, each in enumerate(batch) if not each.params.is_greedy]
-        for ranked in (False, True):
-            if group := {row: each for row, each in drawing if each.params.ranks(logits.shape[1]) == ranked}:
+        groups: tuple[dict[int, Sampler], ...] = ({}, {})
+        for row, each in enumerate(batch):
+            if not each.params.is_greedy:
+                groups[each.params.ranks(width)][row] = each
+        for group, draw in zip(groups, (_draw, _draw_by_rank), strict=True):
+            if group:
                 rows = self._device.upload(np.array(list(group)))
                 shifted = adjusted.index_select(0, rows).sub_(peaks.index_select(0, rows)[:, None])
-                tokens.index_copy_(0, rows, self._draw(list(group.values()), shifted, ranked=ranked))
+                tokens.index_copy_(0, rows, draw(self._weighed(list(group.values()), shifted)))
         table = torch.cat([peaks.double()[:, None], _scored(tokens, logits, alternatives)], dim=1)
-        self._pending.append((table, partial(self._accept, samplers)))
+        self._queued.append((table, _Draws(samplers, (logits, adjusted) if groups[True] else None)))
 
-    def finish(self) -> None:
-        tables = [table.flatten() for table, _ in self._pending]
+    def wait(self) -> dict[int, int]:
+        """Each request's token, which is all that the next step needs."""
+        tables = [table.flatten() for table, _ in self._queued]
         # With nothing to read it still waits, so that a step's time is its own.
         values = self._device.download(
             torch.cat(tables) if tables else torch.empty(0, device=self._device.target)
+        ).numpy()
+        self._read, tokens = [], dict[int, int]()
+        for table, owner in self._queued:
+            rows, values = values[: table.numel()].reshape(table.shape), values[table.numel() :]
+            if isinstance(owner, _Draws):
+                for row in np.flatnonzero(rows[:, 1] == _UNSURE).tolist():
+                    self._draw_on_the_host(owner, row, rows[row])
+                tokens.update(zip(owner.samplers, rows[:, 1].astype(int).tolist(), strict=True))
+                owner = owner._replace(logits=None)
+            self._read.append((rows.tolist(), owner))
+        self._queued = []
+        return tokens
+
+    def finish(self) -> None:
+        if self._read is None:
+            self.wait()
+        read, self._read = self._read or [], None
+        for rows, owner in read:
+            if isinstance(owner, _Draws):
+                self._accept(owner.samplers, rows)
+            else:
+                owner.prompt_scores.extend(_token(row, owner) for row in rows)
+
+    def _draw_on_the_host(self, draws: _Draws, row: int, result: np.ndarray) -> None:
+        """Mends a row of results, whose draw fell where the shortlist couldn't settle it."""
+        assert draws.logits
+        sampler, (logits, adjusted) = list(draws.samplers.values())[row], draws.logits
+        result[1] = token = (
+            sampler.choose(self._device.download(adjusted[row])) if np.isfinite(result[0]) else 0
         )
-        for part, (table, deliver) in zip(
-            values.split([len(each) for each in tables]), self._pending, strict=True
-        ):
-            deliver(part.view(table.shape).tolist())
+        if sampler.params.logprobs is not None:
+            result[2] = sampler.scored(token, self._device.download(logits[row])).logprob
 
     def _accept(self, samplers: Mapping[int, Sampler], rows: list[list[float]]) -> None:
-        for (request_id, sampler), (peak, *row) in zip(samplers.items(), rows, strict=True):
+        for (request_id, sampler), row in zip(samplers.items(), rows, strict=True):
             try:
-                sampler.check_drawable(peak)
-                sampler.accept(int(row[0]))
-                self._outcomes[request_id] = _token(row, sampler)
+                if not math.isfinite(row[0]):
+                    sampler.check_drawable(row[0])
+                sampler.accept(token := int(row[1]))
+                is_bare = sampler.params.logprobs is None
+                self._outcomes[request_id] = Token(token) if is_bare else _token(row[1:], sampler)
             except SamplingError as error:
                 self._outcomes[request_id] = error
-
-    def _edit(self, batch: Sequence[Sampler], logits: Tensor) -> None:
-        edited = [(row * logits.shape[1], edits) for row, each in enumerate(batch) if (edits := each.edits())]
-        if edited:
-            starts, edits_by_row = zip(*edited, strict=True)
-            joined = [
-                (
-                    np.concatenate([start + ids for start, (ids, _) in zip(starts, kind, strict=True)]),
-                    np.concatenate([values for _, values in kind]),
-                )
-                for kind in zip(*edits_by_row, strict=True)
-            ]
-            apply_edits(logits.view(-1), joined, self._device.upload)
 
     def _forbid(self, batch: Sequence[Sampler], logits: Tensor) -> None:
         if masks := {row: each.grammar.allowed_bits() for row, each in enumerate(batch) if each.grammar}:
@@ -112,30 +160,55 @@ class DeviceSampling:
             forbidden = ((bits[:, :, None] >> places) & 1).flatten(1)[:, : logits.shape[1]] == 0
             logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -math.inf))
 
-    def _draw(self, batch: Sequence[Sampler], shifted: Tensor, *, ranked: bool) -> Tensor:
-        """Sampler._draw for many rows, each of which peaks at 0."""
-        vocab_size = shifted.shape[1]
-        kept = [each.params.top_k if 0 < each.params.top_k < vocab_size else vocab_size for each in batch]
-        settings = [
-            (each.params.temperature, each.params.min_p, top_k, each.params.top_p, each.next_uniform)
-            for each, top_k in zip(batch, kept, strict=True)
-        ]
-        temperature, min_p, top_k, top_p, uniform = self._device.upload(np.array(settings, float)).split(1, 1)
+    def _weighed(self, batch: Sequence[Sampler], shifted: Tensor) -> "_Rows":
+        """Each row of `shifted` peaks at 0."""
+        width = shifted.shape[1]
+        settings = np.array([each.params.numbers for each in batch])
+        settings[settings[:, 2] >= width, 2] = 0
+        uniforms = np.array([each.next_uniform for each in batch])
+        columns = self._device.upload(np.column_stack([settings, uniforms])).split(1, 1)
+        temperature, min_p, top_k, top_p, uniform = columns
         weights = shifted.div_(temperature.float()).exp_()
-        weights.masked_fill_(weights < min_p.float(), 0)
-        ids = None
-        if ranked:
-            weights, ids = (
-                weights.topk(max(kept)) if max(kept) < vocab_size else weights.sort(descending=True)
-            )
-            weights.masked_fill_(torch.arange(max(kept), device=weights.device) >= top_k, 0)
-        cumulative = weights.cumsum(1, dtype=torch.float64)
-        mass, last = cumulative[:, -1:], weights.shape[1] - 1
-        if ranked:
-            mass = cumulative.gather(1, torch.searchsorted(cumulative, mass * top_p).clamp_(max=last))
-        # Clamped for rows of NaN, whose draw is thrown away but must not index out of bounds.
-        index = torch.searchsorted(cumulative, mass * uniform, right=True).clamp_(max=last)
-        return (index if ids is None else ids.gather(1, index))[:, 0]
+        if settings[:, 1].any():
+            weights.masked_fill_(weights < min_p.float(), 0)
+        ranks = int(np.where(settings[:, 2] > 0, settings[:, 2], min(SHORTLIST, width)).max())
+        return _Rows(weights, top_k, top_p, uniform, ranks)
+
+
+class _Rows(NamedTuple):
+    weights: Tensor
+    top_k: Tensor  # a column, as are the next two; 0 for all
+    top_p: Tensor
+    uniform: Tensor
+    ranks: int  # the most that any row needs in order
+
+
+def _draw(rows: _Rows) -> Tensor:
+    cumulative = rows.weights.cumsum(1, dtype=torch.float64)
+    index = torch.searchsorted(cumulative, cumulative[:, -1:] * rows.uniform, right=True)
+    # Clamped for rows of NaN, whose draw is thrown away but must not index out of bounds.
+    return index.clamp_(max=cumulative.shape[1] - 1)[:, 0]
+
+
+def _draw_by_rank(rows: _Rows) -> Tensor:
+    """Exact, or else `_UNSURE`.
+
+    A nucleus that ends past the shortlist has top-p's mass and less than one more token's, whose weight is at
+    most the shortlist's last. Nearly always, both ends of that range give the same token.
+    """
+    weights, top_k, top_p, uniform, ranks = rows
+    top, ids = weights.topk(ranks)
+    top.masked_fill_((torch.arange(ranks, device=top.device) >= top_k) & (top_k > 0), 0)
+    cumulative = top.cumsum(1, dtype=torch.float64)
+    total = cumulative[:, -1:]
+    if ranks < weights.shape[1]:
+        total = torch.where(top_k > 0, total, weights.sum(1, keepdim=True))
+    end = torch.searchsorted(cumulative, least := total * top_p)
+    listed = cumulative.gather(1, end.clamp(max=ranks - 1))
+    masses = torch.where(end < ranks, listed, torch.cat([least, least + top[:, -1:]], dim=1))
+    index, other = torch.searchsorted(cumulative, masses * uniform, right=True).split(1, 1)
+    tokens = ids.gather(1, index.clamp(max=ranks - 1))
+    return tokens.masked_fill_((index != other) | (index >= ranks), _UNSURE)[:, 0]
 
 
 def _scored(tokens: Tensor, logits: Tensor, alternatives: int | None) -> Tensor:
@@ -144,7 +217,7 @@ def _scored(tokens: Tensor, logits: Tensor, alternatives: int | None) -> Tensor:
     if alternatives is not None:
         logprobs = log_probabilities(logits)
         values, ids = logprobs.topk(min(alternatives, logits.shape[1]))
-        columns += [logprobs.gather(1, tokens[:, None]), ids, values]
+        columns += [logprobs.gather(1, tokens.clamp(min=0)[:, None]), ids, values]
     return torch.cat([column.double() for column in columns], dim=1)
 
 

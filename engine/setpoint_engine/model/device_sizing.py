@@ -92,7 +92,8 @@ def plan_device_memory(
         fixed_bytes=held + sampling + pool.slab_blocks * pool.bytes_per_block,
         sampling_bytes=sampling,
         bytes_per_step_token=per_token,
-        bytes_per_sequence=4 * 4 * shape.num_heads * shape.head_dim,  # a split decode's parts, in float32
+        # In float32: a split decode's parts, and its logits before and after edits, which top-p holds on to.
+        bytes_per_sequence=4 * (4 * shape.num_heads * shape.head_dim + 2 * vocab_size),
         bytes_per_block=pool.bytes_per_block,
         block_size=block_size,
         max_blocks=max_blocks,

@@ -2,13 +2,13 @@
 
 import math
 import random
+import sys
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ if TYPE_CHECKING:  # so that a step can run with no more than torch and NumPy in
     from setpoint_engine.model.grammar import Grammar
 
 Edit = tuple[np.ndarray, np.ndarray]  # token ids, and a float32 for each
-_NO_EDIT: Edit = (np.empty(0, np.int64), np.empty(0, np.float32))
 
 # Below this, dividing by the temperature overflows, and the draw is greedy in all but name.
 _GREEDY_TEMPERATURE = 1e-5
-# Nearly all the mass is in this many tokens, which spares top-p a sort of the vocabulary.
-_SHORTLIST = 512
+# Top-k and top-p look only at tokens above the first of these weights that lets enough through.
+_FLOORS = (*np.float32(10) ** -np.arange(2, 8, dtype=np.float32), np.float32(0))
+_SUMMED_AT_ONCE = 256
 _ABSENT = math.inf  # which no log probability is
 
 
@@ -51,13 +51,21 @@ class SamplingParams:
     logprobs: int | None = None  # how many alternatives to report beside each token
     scores_prompt: bool = False
 
-    @property
+    @cached_property
     def is_greedy(self) -> bool:
         return self.temperature < _GREEDY_TEMPERATURE or self.top_k == 1
 
     def ranks(self, vocab_size: int) -> bool:
         """Whether a draw needs the tokens in order of likelihood."""
         return 0 < self.top_k < vocab_size or self.top_p < 1
+
+    @cached_property
+    def numbers(self) -> tuple[float, ...]:
+        return self.temperature, self.min_p, float(min(max(0, self.top_k), sys.maxsize)), self.top_p
+
+    @cached_property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @cached_property
     def biases(self) -> Edit:
@@ -68,7 +76,7 @@ class SamplingParams:
         return _edit({**self.logit_bias, **dict.fromkeys(self.stop_token_ids, -math.inf)})
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Token:
     """Log probabilities are the model's own, before penalties and temperature."""
 
@@ -121,8 +129,7 @@ class Sampler:
         self.prompt_scores = PackedTokens(params.logprobs or 0)
         if params.scores_prompt:
             self.prompt_scores.append(Token(prompt[0]))
-        self._prompt_ids = np.unique(prompt) if params.repetition_penalty != 1 else None
-        self._penalises = self._prompt_ids is not None or params.presence_penalty or params.frequency_penalty
+        self._prompt_ids = array("q", set(prompt) if params.repetition_penalty != 1 else ())
         self._start(grammar, choice=0)
 
     def sibling(self, choice: int) -> "Sampler":
@@ -134,14 +141,23 @@ class Sampler:
     def release(self) -> None:
         """Lets go of what only another draw would need."""
         self.grammar: Grammar | None = None
-        self._counts.clear()
+        self._forget_output()
 
     def _start(self, grammar: "Grammar | None", choice: int) -> None:
         self.grammar = grammar and grammar.copy()
         self._scores_prompt = self.params.scores_prompt and choice == 0
-        self._counts: Counter[int] = Counter()
+        self._drawn = 0
+        self._forget_output()
         self._random = random.Random(None if self.params.seed is None else f"{self.params.seed}/{choice}")
-        self.next_uniform = self._random.random()  # drawn ahead, so that a retried step uses it again
+        # Each token has its own, drawn ahead, so that neither a retried step nor a draft changes a draw.
+        self.next_uniform = self._random.random()
+        self._later_uniforms: list[float] = []
+
+    def _forget_output(self) -> None:
+        # Each different token of the output, with what its logit loses. A step changes one entry.
+        self._output_ids, self._penalties = array("q"), array("f")
+        self._places: dict[int, int] = {}
+        self._counts: list[int] = []
 
     def unscored_positions(self, start: int, end: int) -> range:
         """Of these positions, those whose logits are still needed to score the prompt token after them."""
@@ -151,35 +167,33 @@ class Sampler:
 
     def score_prompt(self, logits: Tensor) -> None:
         for row in logits:
-            self.prompt_scores.append(self._scored(self.prompt[len(self.prompt_scores)], row))
+            self.prompt_scores.append(self.scored(self.prompt[len(self.prompt_scores)], row))
 
     def sample(self, logits: Tensor) -> Token:
         """Takes [vocab] on the host, and may overwrite it."""
         adjusted = logits if self.params.logprobs is None else logits.clone()
-        if edits := self.edits():
-            apply_edits(adjusted, edits, torch.from_numpy)
+        apply_edits([self], adjusted, torch.from_numpy)
         if self.grammar:
             self.grammar.mask(adjusted)
+        self.accept(token := self.choose(adjusted))
+        return self.scored(token, logits)
+
+    def choose(self, adjusted: Tensor, ahead: int = 0) -> int:
+        """The token that these logits give, as the next or so many after it. It changes nothing."""
         values = adjusted.numpy()
         token = int(values.argmax())  # several times faster than torch's
         self.check_drawable(peak := float(values[token]))
-        if not self.params.is_greedy:
-            token = self._draw((adjusted - peak) / self.params.temperature)
-        self.accept(token)
-        return self._scored(token, logits)
+        if self.params.is_greedy:
+            return token
+        while len(self._later_uniforms) < ahead:
+            self._later_uniforms.append(self._random.random())
+        weights = (adjusted - peak).div_(self.params.temperature).exp_().numpy()
+        return _draw(weights, self.params, self._later_uniforms[ahead - 1] if ahead else self.next_uniform)
 
-    def edits(self) -> Sequence[Edit]:
-        """What `apply_edits` is to do to the next logits. Empty if there is nothing."""
-        params, biases = self.params, self.params.biases
-        if params.min_tokens and self._counts.total() < params.min_tokens:
-            biases = params.biases_until_min_tokens
-        if not self._penalises:
-            return (biases, _NO_EDIT, _NO_EDIT) if len(biases[0]) else ()
-        (generated, counts), repeats = _edit(self._counts), _NO_EDIT
-        if self._prompt_ids is not None:
-            seen = np.concatenate([self._prompt_ids, generated])
-            repeats = seen, np.full(len(seen), params.repetition_penalty, np.float32)
-        return biases, repeats, (generated, -(params.presence_penalty + params.frequency_penalty * counts))
+    @property
+    def biases(self) -> Edit:
+        params = self.params
+        return params.biases_until_min_tokens if self._drawn < params.min_tokens else params.biases
 
     def check_drawable(self, peak: float) -> None:
         if peak == -math.inf and (self.grammar or self.params.min_tokens):
@@ -190,27 +204,22 @@ class Sampler:
             )
 
     def accept(self, token: int) -> None:
-        self._counts[token] += 1
-        self.next_uniform = self._random.random()
+        self._drawn += 1
+        if self.params.penalises:
+            self._penalise(token)
+        self.next_uniform = self._later_uniforms.pop(0) if self._later_uniforms else self._random.random()
         if self.grammar and (problem := self.grammar.accept(token)):
             raise SamplingError(f"the response format can't be followed: {problem}")
 
-    def _draw(self, scaled: Tensor) -> int:
-        """`scaled` peaks at 0, so each weight is relative to the likeliest token's."""
-        weights = scaled.exp_()
-        if self.params.min_p:
-            weights[weights < self.params.min_p] = 0
-        ids = None
-        if 0 < self.params.top_k < len(weights):
-            weights, ids = weights.topk(self.params.top_k)
-        if self.params.top_p < 1:
-            weights, kept = _nucleus(weights, self.params.top_p)
-            ids = kept if ids is None else ids[kept]
-        cumulative = weights.cumsum(0, dtype=torch.float64)
-        index = torch.searchsorted(cumulative, cumulative[-1] * self.next_uniform, right=True)
-        return int(index if ids is None else ids[index])
+    def _penalise(self, token: int) -> None:
+        if (place := self._places.setdefault(token, len(self._counts))) == len(self._counts):
+            self._output_ids.append(token)
+            self._penalties.append(0)
+            self._counts.append(0)
+        self._counts[place] = count = self._counts[place] + 1
+        self._penalties[place] = -(self.params.presence_penalty + self.params.frequency_penalty * count)
 
-    def _scored(self, token: int, logits: Tensor) -> Token:
+    def scored(self, token: int, logits: Tensor) -> Token:
         if self.params.logprobs is None:
             return Token(token)
         logprobs = log_probabilities(logits)
@@ -218,15 +227,33 @@ class Sampler:
         return Token(token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
-def apply_edits(logits: Tensor, edits: Sequence[Edit], upload: Callable[[np.ndarray], Tensor]) -> None:
-    """In order: adds biases, scales repeated tokens towards less likely, and adds penalties."""
-    for (host_ids, host_values), scales in zip(edits, (False, True, False), strict=True):
-        if len(host_ids):
-            ids, values = upload(host_ids), upload(host_values)
-            old = logits.index_select(0, ids)
-            logits.index_copy_(
-                0, ids, torch.where(old > 0, old / values, old * values) if scales else old + values
-            )
+def apply_edits(samplers: Sequence[Sampler], logits: Tensor, upload: Callable[[np.ndarray], Tensor]) -> None:
+    """In order: adds biases, scales repeated tokens towards less likely, and adds penalties.
+
+    `logits` has a row for each sampler, and is contiguous.
+    """
+    flat, starts = logits.view(-1), np.arange(len(samplers)) * logits.shape[-1]
+
+    def joined(parts: Sequence[Any], dtype: type) -> np.ndarray:
+        return np.frombuffer(bytearray().join(parts), dtype)
+
+    def located(ids: Sequence[Any], lengths: Sequence[int]) -> Tensor:
+        return upload(joined(ids, np.int64) + starts.repeat(lengths))
+
+    def add(ids: Sequence[Any], values: Sequence[Any]) -> None:
+        if any(lengths := list(map(len, ids))):
+            flat.index_add_(0, located(ids, lengths), upload(joined(values, np.float32)))
+
+    if any(each.params.logit_bias or each.params.min_tokens for each in samplers):
+        add(*zip(*(each.biases for each in samplers), strict=True))
+    # A token that is in both the prompt and the output is written twice, with the same value.
+    repeats = [each._prompt_ids and each._prompt_ids + each._output_ids for each in samplers]
+    if any(lengths := list(map(len, repeats))):
+        ids = located(repeats, lengths)
+        factors = upload(np.array([each.params.repetition_penalty for each in samplers], np.float32))
+        old, factors = flat.index_select(0, ids), factors.index_select(0, ids // logits.shape[-1])
+        flat.index_copy_(0, ids, torch.where(old > 0, old / factors, old * factors))
+    add([each._output_ids for each in samplers], [each._penalties for each in samplers])
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
@@ -237,11 +264,37 @@ def _edit(values: Mapping[int, float]) -> Edit:
     return np.fromiter(values, np.int64), np.fromiter(values.values(), np.float32)
 
 
-def _nucleus(weights: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    """The fewest weights that hold `top_p` of the mass, and their indices."""
-    mass = weights.sum() * top_p
-    top, indices = weights.topk(min(_SHORTLIST, len(weights)))
-    if top.sum() < mass:
-        top, indices = weights.sort(descending=True)
-    size = int(torch.searchsorted(top.cumsum(0), mass)) + 1
-    return top[:size], indices[:size]
+def _draw(weights: np.ndarray, params: SamplingParams, uniform: float) -> int:
+    """Each weight is relative to the likeliest token's."""
+    if params.min_p:
+        weights[weights < params.min_p] = 0
+    if params.ranks(len(weights)):
+        return _draw_by_rank(weights, params, uniform)
+    # In two levels, because a running sum of the whole vocabulary takes longer than all else here.
+    firsts = np.arange(0, len(weights), _SUMMED_AT_ONCE)
+    sums = np.add.reduceat(weights, firsts).astype(np.float64)
+    cumulative = sums.cumsum()
+    part = _falls_in(cumulative, uniform)
+    left = 1 - (cumulative[part] - uniform * cumulative[-1]) / sums[part]
+    within = weights[firsts[part] : firsts[part] + _SUMMED_AT_ONCE].cumsum(dtype=np.float64)
+    return int(firsts[part]) + _falls_in(within, max(0, left))
+
+
+def _draw_by_rank(weights: np.ndarray, params: SamplingParams, uniform: float) -> int:
+    top_k = params.top_k if 0 < params.top_k < len(weights) else None
+    mass = math.inf if top_k else params.top_p * float(weights.sum())
+    for floor in _FLOORS:
+        likely = weights[ids := np.flatnonzero(weights > floor)]
+        if len(ids) >= top_k if top_k else likely.sum() >= mass:
+            break
+    ranked = np.sort(likely)[::-1][:top_k]  # without their ids, which is several times faster
+    cumulative = ranked.cumsum(dtype=np.float64)
+    kept = cumulative.searchsorted(params.top_p * cumulative[-1] if top_k else mass) + 1
+    rank = _falls_in(cumulative[:kept], uniform)
+    return int(ids[likely == ranked[rank]][rank - np.count_nonzero(likely > ranked[rank])])
+
+
+def _falls_in(cumulative: np.ndarray, share: float) -> int:
+    """Never an entry that has no weight, however the product rounds."""
+    total = float(cumulative[-1])
+    return int(cumulative.searchsorted(min(share * total, math.nextafter(total, 0)), "right"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from setpoint_engine.kernels.device import Device
+from setpoint_engine.model import batch_sampling
 from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling
 from setpoint_engine.model.sampling import BrokenModelError, Sampler, SamplingParams
 from tests.support.checkpoints import VOCAB
@@ -44,8 +45,12 @@ def grammar(tiny_model):
     return make_engine(tiny_model).model.grammars.compile('{"type": "array", "minItems": 9}')
 
 
+@pytest.mark.parametrize("shortlist", [VOCAB, 6])
 @pytest.mark.parametrize("seed", range(6))
-def test_any_mix_of_settings_draws_the_same_tokens(seed, grammar):
+def test_any_mix_of_settings_draws_the_same_tokens(seed, shortlist, grammar, monkeypatch):
+    monkeypatch.setattr(batch_sampling, "SHORTLIST", shortlist)
+    monkeypatch.setattr(batch_sampling, "_LOGITS_FOR_A_THREAD", VOCAB)
+
     def run(make_sampling):
         rng, samplers = random.Random(seed), {}
         torch.manual_seed(seed)
@@ -57,7 +62,7 @@ def test_any_mix_of_settings_draws_the_same_tokens(seed, grammar):
             )
         return [step(make_sampling, samplers, 3 * torch.randn(len(samplers), VOCAB)) for _ in range(8)]
 
-    assert run(on_the_device) == run(HostSampling)
+    assert run(on_the_device) == run(HostSampling) == run(lambda outcomes: HostSampling(outcomes, threads=3))
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {}, {"top_p": 0.5, "logprobs": 1}], ids=str)
@@ -68,6 +73,16 @@ def test_a_row_that_allows_no_draw_fails_alone(settings):
     )
     assert outcomes.pop(1).id == 1
     assert [type(outcome) for outcome in outcomes.values()] == [BrokenModelError] * 3
+
+
+def test_top_p_waits_for_the_device_again_only_for_a_draw_past_the_shortlist(monkeypatch):
+    waits = []
+    monkeypatch.setattr(Device, "download", lambda _, tensor: waits.append(1) or tensor)
+    logits = -2 * torch.arange(1, 5000).log().expand(200, -1)  # 0.9999 of it is in some 2,700 tokens
+    samplers = {row: Sampler(SamplingParams(top_p=0.9999, seed=row), [0]) for row in range(200)}
+    samplers[7].next_uniform = 0.9999
+    assert step(on_the_device, samplers, logits)[7].id > batch_sampling.SHORTLIST
+    assert 2 <= len(waits) <= 3
 
 
 def test_a_prompt_gets_the_same_scores():

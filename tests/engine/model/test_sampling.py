@@ -64,3 +64,12 @@ def test_logprobs_are_the_models_own():
 def test_logits_that_allow_no_draw_fail_only_their_request(logits):
     with pytest.raises(SamplingError):
         draws(1, logits)
+
+
+def test_tokens_of_equal_weight_are_all_drawn_and_one_of_none_never_is():
+    logits = [-math.inf] * 300 + [0.0] * 3 + [-math.inf] * 300
+    assert set(draws(60, logits)) == set(draws(60, logits, top_p=0.9)) == {300, 301, 302}
+    for uniform in (0, math.nextafter(1, 0)):
+        sampler = Sampler(SamplingParams(), [0])
+        sampler.next_uniform = uniform
+        assert sampler.sample(torch.tensor(logits)).id == (302 if uniform else 300)
