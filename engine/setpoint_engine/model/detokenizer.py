@@ -25,6 +25,9 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if self._skip_special and self._tokenizer.is_hidden(token):
             return ""
+        if not self._pending and (text := self._tokenizer.whole_text(token)):
+            self._context = [token]
+            return text
         self._pending.append(token)
         text = self._pending_text()
         if text.endswith(_UNFINISHED) and len(self._pending) < _MOST_PENDING_TOKENS:
@@ -54,6 +57,9 @@ class StopStrings:
         self._keep = keep
         self._held = ""
         self.matched: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._stops)
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         if not self._stops:

@@ -19,6 +19,7 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self._byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+        self._whole_texts: dict[int, str] = {}
         self._added = backend.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {each.content: token for token, each in self._added.items()}
         self.size: int = backend.get_vocab_size()
@@ -51,6 +52,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        return text
+
+    def whole_text(self, token: int) -> str:
+        """What it decodes to after any whole text. Empty if that depends on its neighbours."""
+        if (text := self._whole_texts.get(token)) is None:
+            text = self.decode([token], skip_special_tokens=False) if self._byte_level else ""
+            text = self._whole_texts[token] = "" if "\N{REPLACEMENT CHARACTER}" in text else text
         return text
 
     def is_hidden(self, token: int) -> bool:
