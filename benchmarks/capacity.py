@@ -19,7 +19,6 @@ from pathlib import Path
 
 from benchmarks import hardware
 from benchmarks.tuning import say
-from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.offline.bench.client import Client, Sample
 from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
@@ -83,7 +82,9 @@ class Rig:
         say(f"{tuning.trials_run} trials in {time.monotonic() - start:.0f} s gave {tuning.knobs}")
         say(f"{summarise(samples).failed} of {len(samples)} requests failed.")
         say(f"By the twin: {tuning.gain or 'no gain'}.")
-        return {knob.value: tuning.knobs[knob] for knob in Knob if knob.whole or self.runtime != "vllm"}
+        return {
+            knob.value: tuning.knobs[knob] for knob in tuning.knobs if knob.whole or self.runtime != "vllm"
+        }
 
     def bench(self, knobs, seed, *flags):
         self.apply(knobs, "Disabled")

@@ -209,8 +209,8 @@ spec:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: 'Starting value: most requests running at once. By default 64, or the budget if
-                      that is less.'
+                    description: 'Starting value: most requests running at once. By default 64, or maxNumBatchedTokens
+                      if that is less.'
                   maxNumBatchedTokens:
                     maximum: 16777216
                     minimum: 1
@@ -220,15 +220,21 @@ spec:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: 'Starting value: most prompt tokens for one request in a step. By default 512,
-                      or the budget if less.'
+                    description: 'Starting value: most prompt tokens of one request in one step. By default 512,
+                      or maxNumBatchedTokens if that is less.'
                   gpuMemoryUtilization:
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
-                    description: 'Starting value: the share of memory for weights, workspace and KV cache. By default
+                    description: 'Starting value: share of the memory for weights, a step and the KV cache. By default
                       0.9.'
                     minimum: 0
+                  numSpeculativeTokens:
+                    maximum: 16
+                    minimum: 0
+                    type: integer
+                    description: 'Starting value: most tokens drafted for one request in one step; 0 is off. By
+                      default 4. It needs engine.speculative.'
                   maxModelLen:
                     maximum: 16777216
                     minimum: 2
@@ -281,6 +287,28 @@ spec:
                     type: string
                     default: auto
                     description: What happens to a preempted request's KV cache.
+                  speculative:
+                    properties:
+                      method:
+                        enum:
+                        - ngram
+                        - draft
+                        type: string
+                        description: ngram looks the last tokens up in the prompt and the output. draft runs a smaller
+                          model.
+                      model:
+                        maxLength: 512
+                        pattern: ^([^\x00-\x1f:]+)$
+                        type: string
+                        description: 'The draft model, with the same vocabulary: a Hugging Face id, or a folder
+                          that the engine can read.'
+                    required:
+                    - method
+                    type: object
+                    x-kubernetes-validations:
+                    - message: method draft needs a model, and method ngram takes none
+                      rule: (self.method == 'draft') == has(self.model)
+                    description: Speculative decoding, which adds the knob numSpeculativeTokens. By default, off.
                   capacity:
                     properties:
                       maxNumSeqs:
@@ -376,7 +404,7 @@ spec:
                             description: The most that the tuner may choose. Equal to min, it pins the knob.
                         type: object
                         default: {}
-                        description: By default, from 1 to the budget.
+                        description: By default, from 1 to the engine's capacity.
                       gpuMemoryUtilization:
                         properties:
                           min:
@@ -394,6 +422,20 @@ spec:
                         type: object
                         default: {}
                         description: By default, from what the model needs up to 0.95.
+                      numSpeculativeTokens:
+                        properties:
+                          min:
+                            maximum: 16
+                            minimum: 0
+                            type: integer
+                            description: The least that the tuner may choose.
+                          max:
+                            maximum: 16
+                            minimum: 0
+                            type: integer
+                            description: The most that the tuner may choose. Equal to min, it pins the knob.
+                        type: object
+                        description: By default, from 0 to 16.
                     type: object
                     default: {}
                     description: Limits on what the tuner may choose.
@@ -2623,6 +2665,9 @@ spec:
               message: 'engine.extraArgs is for runtime: vllm'
             - rule: self.runtime != 'vllm' || !self.model.startsWith('-')
               message: 'model must not start with a dash on runtime: vllm'
+            - rule: '!has(self.engine.speculative) || !has(self.engine.extraArgs) || !self.engine.extraArgs.exists(each,
+                each.startsWith(''--speculative'') || each.startsWith(''--spec-'') || each.startsWith(''-sc''))'
+              message: set engine.speculative, or give --speculative-config in engine.extraArgs, but not both
             - rule: self.runtime != 'vllm' || !has(self.engine.quantization)
               message: 'engine.quantization has no meaning on runtime: vllm; serve a quantized checkpoint, or put
                 --quantization in engine.extraArgs'
@@ -2638,10 +2683,17 @@ spec:
             - rule: self.runtime != 'vllm' || !has(self.tuning.bounds.gpuMemoryUtilization.max)
               message: 'tuning.bounds.gpuMemoryUtilization.max has no meaning on runtime: vllm; the memory share
                 is set at start, and isn''t tuned'
+            - rule: self.runtime != 'vllm' || !has(self.tuning.bounds.numSpeculativeTokens)
+              message: 'tuning.bounds.numSpeculativeTokens has no meaning on runtime: vllm; the length of drafts
+                is set at start, and isn''t tuned'
             - rule: '!has(self.engine.quantization) || self.resources.limits.map(name, name.startsWith(''nvidia.com/gpu'')
                 || name.startsWith(''nvidia.com/mig-''), quantity(string(self.resources.limits[name])).asApproximateFloat()).sum()
                 < 1.0'
               message: engine.quantization is for CPUs; remove it, or ask for no GPU
+            - rule: self.runtime == 'vllm' || !has(self.engine.speculative) || !has(self.engine.speculative.model)
+                || self.resources.limits.map(name, name.startsWith('nvidia.com/gpu') || name.startsWith('nvidia.com/mig-'),
+                quantity(string(self.resources.limits[name])).asApproximateFloat()).sum() < 1.0
+              message: 'on a GPU, engine.speculative''s method draft needs runtime: vllm; ngram runs on both'
             - rule: '[self.resources.limits.map(name, name.startsWith(''nvidia.com/gpu'') || name.startsWith(''nvidia.com/mig-''),
                 quantity(string(self.resources.limits[name])).asApproximateFloat()).sum()].all(gpus, gpus < 1.0
                 || gpus >= double(self.engine.tensorParallelSize))'
@@ -2739,6 +2791,18 @@ spec:
             - rule: '!has(self.engine.gpuMemoryUtilization) || !has(self.tuning.bounds.gpuMemoryUtilization.max)
                 || self.engine.gpuMemoryUtilization <= self.tuning.bounds.gpuMemoryUtilization.max'
               message: engine.gpuMemoryUtilization must be at most tuning.bounds.gpuMemoryUtilization.max
+            - rule: '!has(self.tuning.bounds.numSpeculativeTokens) || !has(self.tuning.bounds.numSpeculativeTokens.min)
+                || !has(self.tuning.bounds.numSpeculativeTokens) || !has(self.tuning.bounds.numSpeculativeTokens.max)
+                || self.tuning.bounds.numSpeculativeTokens.min <= self.tuning.bounds.numSpeculativeTokens.max'
+              message: tuning.bounds.numSpeculativeTokens.min must be at most tuning.bounds.numSpeculativeTokens.max
+            - rule: '!has(self.tuning.bounds.numSpeculativeTokens) || !has(self.tuning.bounds.numSpeculativeTokens.min)
+                || !has(self.engine.numSpeculativeTokens) || self.tuning.bounds.numSpeculativeTokens.min <= self.engine.numSpeculativeTokens'
+              message: tuning.bounds.numSpeculativeTokens.min must be at most engine.numSpeculativeTokens
+            - rule: '!has(self.engine.numSpeculativeTokens) || !has(self.tuning.bounds.numSpeculativeTokens) ||
+                !has(self.tuning.bounds.numSpeculativeTokens.max) || self.engine.numSpeculativeTokens <= self.tuning.bounds.numSpeculativeTokens.max'
+              message: engine.numSpeculativeTokens must be at most tuning.bounds.numSpeculativeTokens.max
+            - rule: has(self.engine.speculative) || !has(self.engine.numSpeculativeTokens) && !has(self.tuning.bounds.numSpeculativeTokens)
+              message: engine.numSpeculativeTokens and its bounds need engine.speculative
           status:
             type: object
             description: What is running, how it measures up, and what the tuner is doing.

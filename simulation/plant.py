@@ -8,11 +8,12 @@ import random
 from array import array
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import count, pairwise
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.memory import MemoryPlan
-from setpoint_engine.core.records import StepRecord
+from setpoint_engine.core.records import DraftRecord, StepRecord
 from setpoint_engine.core.request import Request, Stage
 from setpoint_engine.core.scheduler import Scheduler
 from setpoint_tuner.controller import decide
@@ -34,6 +35,23 @@ class SmallCpu:
 
     def seconds(self, prefill_tokens, decodes, *_):
         return max(0.02, 0.004 + 0.004 * (prefill_tokens + decodes) + 0.001 * decodes)
+
+
+@dataclass
+class Drafter:
+    acceptance: float  # of each drafted token, for the average request
+    seconds: float = 0.0  # for each place ahead
+
+    def draft(self, plan, rng):
+        """Returns how many of each request's drafts hold, and the seconds that it took."""
+        accepted = {}
+        for chunk in plan.chunks:
+            chance = self.acceptance ** (0.5, 1, 1.5)[chunk.request_id % 3]  # some texts are easier
+            holds = [rng.random() < chance for _ in range(chunk.lookahead)]
+            accepted[chunk.request_id] = [*holds, False].index(False)
+            for _ in holds:
+                plan.add_draft(chunk, 0)
+        return accepted, self.seconds * plan.lookahead
 
 
 class Engine:
@@ -74,9 +92,12 @@ class Engine:
             return self.boot(plant.state.knobs)
         plan = scheduler.schedule()
         sampled = {chunk.request_id: 0 for chunk in plan.chunks if chunk.samples}
-        shape = (plan.prefill_tokens, plan.decodes, len(sampled), plan.prefill_context, plan.decode_context)
+        accepted, drafting = plant.drafter.draft(plan, plant.rng) if plan.lookahead else ({}, 0)
+        rows = (plan.decodes + plan.drafts, len(sampled) + plan.drafts)
+        shape = (plan.prefill_tokens, *rows, plan.prefill_context, plan.decode_context)
         jitter = plant.rng.lognormvariate(-(plant.clock.noise**2) / 2, plant.clock.noise)
-        seconds = plant.clock.seconds(*shape) * jitter * plant.slowness(self.now, scheduler.knobs)
+        seconds = plant.clock.seconds(*shape) * jitter * plant.slowness(self.now, scheduler.knobs) + drafting
+        output = len(sampled) + sum(accepted.values())
         self.steps.append(
             StepRecord(
                 *(
@@ -87,17 +108,20 @@ class Engine:
                     plan.recomputed_tokens,
                     plan.decodes,
                 ),
-                *(len(sampled), plan.prefill_context + plan.decode_context, scheduler.kv.pool.used),
+                *(output, plan.prefill_context + plan.decode_context, scheduler.kv.pool.used),
                 *(len(scheduler.running), scheduler.num_waiting, plan.preemptions, tuple(plan.held_by)),
                 decode_context=plan.decode_context,
                 out_of_memory=plant.runs_out_at(scheduler.knobs),
+                drafts=DraftRecord.of(plan, accepted, drafting)
+                if scheduler.knobs.num_speculative_tokens
+                else None,
             )
         )
         self.now += seconds
-        scheduler.complete(plan, sampled)
+        scheduler.complete(plan, sampled, accepted)
         for request_id in sampled:
             request, times = self.open[request_id]
-            times.append(self.now)
+            times += [self.now] * (1 + accepted.get(request_id, 0))
             if request.stage is Stage.FINISHED:
                 self.end(request, "ok")
             elif plant.drops and plant.drops(scheduler.knobs, request):
@@ -142,6 +166,7 @@ class Plant:
         config=None,
         clock=None,
         start=START,
+        drafter=None,
     ):
         self.policy, self.state, self.now = policy, None, start
         self.rate, self.clients, self.prompts, self.outputs = rate, clients, prompts, outputs
@@ -149,7 +174,7 @@ class Plant:
             MemoryPlan(blocks, 0, 0, 0, 1, 16), 1024, prefix_caching=False
         )
         self.clock, self.rng, self.ids = clock or SmallCpu(), random.Random(seed), count()
-        self.ended, self.applied = [], []
+        self.ended, self.applied, self.drafter = [], [], drafter
         self.crashes_at = self.runs_out_at = lambda knobs: False
         self.slowness = lambda now, knobs: 1
         self.drops = self.propose = None

@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass, replace
 
 from benchmarks.tuner.truth import Scored, dense, eight_cells
-from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.slo import Verdict, judge
 from setpoint_tuner.state import Phase, Result
 from simulation.plant import Plant
@@ -43,7 +42,7 @@ def run(truth, start, best, seed):
     A poor start gets more load than it can take, as it would in service: traffic doesn't shrink to suit it.
     """
     scenario, is_poor = truth.scenario, start.capacity < _POOR * best.capacity
-    policy = replace(scenario.policy, given={knob: start.knobs[knob] for knob in Knob})
+    policy = replace(scenario.policy, given={knob: start.knobs[knob] for knob in start.knobs})
     traffic = scenario.stream(_LOAD_IF_POOR * best.capacity if is_poor else _LOAD * start.capacity, seed)
     parts = {"config": scenario.config, "clock": scenario.stand_in, "clients": scenario.traffic.clients}
     plant = Plant(policy, traffic=traffic, seed=seed, twin=True, **parts)

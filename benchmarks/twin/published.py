@@ -112,7 +112,7 @@ def refuses_the_trade(config, cost, workload, tuned, most):
         start = replace(start, max_num_seqs=int(0.8 * start.max_num_seqs))
     target = max(Target, key=lambda each: after.seconds[each] / before.seconds[each])
     slo = Slo(95, {target: 1.02 * before.seconds[target]})
-    pinned = {knob: start[knob] for knob in Knob if knob is not Knob.SEQUENCES}
+    pinned = {knob: start[knob] for knob in start if knob is not Knob.SEQUENCES}
     policy = Policy(slo=slo, lowest=pinned, highest=pinned | {Knob.SEQUENCES: most})
     worlds = [World(config, cost, workload, slo)]
     chosen = search(Problem(worlds, policy, start, trust_region(start, policy, [])), seed=0)

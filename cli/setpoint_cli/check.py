@@ -13,6 +13,7 @@ def check(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     max_model_len: Annotated[int | None, Option(min=2, help="As for `setpoint serve`.")] = None,
     tensor_parallel_size: Annotated[int, Option(min=1, help="As for `setpoint serve`.")] = 1,
+    speculative_config: Annotated[str | None, Option(metavar="JSON", help="As for `setpoint serve`.")] = None,
     host: Host = "127.0.0.1",
     port: Annotated[
         int | None, Option(min=1, max=65535, help="Once it has passed, answer probes here until stopped.")
@@ -29,7 +30,9 @@ def check(
     exit_on_sigterm()
     require_engine()
     from setpoint_engine.core.errors import SettingError
+    from setpoint_engine.core.speculation import Speculation
     from setpoint_engine.model.checkpoint import Checkpoint
+    from setpoint_engine.model.drafting.loading import check_draft
     from setpoint_engine.model.loading import check_model
     from setpoint_engine.passed_check import answer_probes
 
@@ -37,6 +40,8 @@ def check(
     with explained(SettingError):
         checkpoint = Checkpoint(model, revision)
         check_model(checkpoint, max_model_len=max_model_len, ranks=tensor_parallel_size)
+        if speculative_config:
+            check_draft(Speculation.parse(speculative_config), checkpoint)
     print(f"{model} has passed{f', at commit {checkpoint.commit}' if checkpoint.commit else ''}.", flush=True)
     if port:
         answer_probes(bind(host, port), checkpoint.commit)

@@ -11,7 +11,6 @@ from setpoint_cli.progress import progress_bar
 from setpoint_cli.support import CommandError, explained
 from setpoint_cli.traffic_options import TimeUnit
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.core.knobs import Knob
 
 if TYPE_CHECKING:
     from setpoint_engine.core.config import SchedulerConfig
@@ -45,6 +44,7 @@ def plan(
       setpoint plan examples/rag-gpu.yaml --trace requests.csv \\
         --profile llama2-70b-8xh100 --price 32
     """
+    from setpoint_engine.core.knobs import Knob
     from setpoint_operator.manifest import ManifestError, read_manifest
     from setpoint_operator.runtimes import runtime_of
     from setpoint_tuner.offline.planning import Planner
@@ -58,13 +58,17 @@ def plan(
         runtime = runtime_of(spec)
         if costs.config.runtime is not spec.runtime:
             costs = costs.model_copy(update={"config": runtime.supposed_config(costs), "measured": False})
-        policy = runtime.policy(spec, costs.config.capacity.in_full(costs.memory_share))
+        policy = runtime.policy(spec, costs.config.capacity.in_full(costs.memory_share)).without(
+            Knob.SPECULATION
+        )
         policy = policy if price is None else replace(policy, hourly_price=price)
         requests = read_trace(trace, time_unit)
         with progress_bar("Searching the twin", settings) as advance:
             found = Planner(costs, _as_deployed(costs, spec, policy), policy).plan(
                 requests, settings, advance
             )
+    if spec.engine.speculative:
+        found.notes.append("Speculation is left out, since a trace doesn't show which drafts would hold.")
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
@@ -122,7 +126,7 @@ def _show(found: "Plan", spec: "Spec", policy: "Policy") -> None:
 def _column(setting: "Setting", percentile: float) -> dict[str, str]:
     from setpoint_tuner.slo import format_seconds
 
-    figures = {knob.value: setting.knobs[knob] for knob in Knob} | {
+    figures = {knob.value: setting.knobs[knob] for knob in setting.knobs} | {
         "Tokens/s a replica, at the SLO": setting.tokens_per_second,
         "Replicas": setting.replicas,
         "Cost an hour": setting.cost_per_hour,

@@ -24,7 +24,6 @@ def save(
       setpoint save examples/chat.yaml
       setpoint save examples/chat.yaml -n default
     """
-    from setpoint_engine.core.knobs import Knob
     from setpoint_operator.manifest import ManifestError, parse_spec, read_any_manifests
     from setpoint_operator.runtimes import policy_of
     from setpoint_operator.saving import with_knobs
@@ -46,7 +45,9 @@ def save(
     if policy_of(manifests[name].spec, status.engine_defaults).start == status.tuning.knobs:
         print(f"{file} already gives the knobs in force.")
         return
-    knobs = {knob.value: status.tuning.knobs[knob] for knob in Knob if knob not in policy.set_at_start}
+    knobs = {
+        knob.value: status.tuning.knobs[knob] for knob in policy.knobs if knob not in policy.set_at_start
+    }
     with explained(ManifestError, OSError):
         write_atomically(file.resolve(), with_knobs(file.read_bytes(), name, knobs))
     print(f"Wrote to {file}: {' '.join(f'{knob}={value}' for knob, value in knobs.items())}")

@@ -12,13 +12,24 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Context, Option
 from typer.core import TyperCommand
 
-from setpoint_cli.support import CommandError, Host, Port, admin_token, bind, require_engine, start_logging
+from setpoint_cli.knob_flags import flag_of, knobs_in, with_knob_flags
+from setpoint_cli.support import (
+    CommandError,
+    Host,
+    Port,
+    admin_token,
+    bind,
+    explained,
+    require_engine,
+    start_logging,
+)
 from setpoint_cli.termination import exit_on_sigterm
 from setpoint_cli.vllm_flags import translate
 from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.errors import RequestError, SettingError
-from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_engine.core.speculation import Speculation
 from setpoint_engine.core.wire import COMMIT_VARIABLE, GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
 from setpoint_engine.server.chat.formats import CALL_FORMATS, THINKING_FORMATS
 from setpoint_engine.server.settings import EngineSettings
@@ -35,6 +46,7 @@ class ServeCommand(TyperCommand):
         return super().parse_args(ctx, ours)
 
 
+@with_knob_flags(before="speculative_config")
 def serve(
     context: Context,
     model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")],
@@ -50,26 +62,9 @@ def serve(
             help="Refuse requests that don't come through a gateway with the admin token.",
         ),
     ] = False,
-    max_num_seqs: Annotated[
-        int | None,
-        Option(min=1, help=f"{Knob.SEQUENCES.meaning}.", show_default="64"),
-    ] = None,
-    max_num_batched_tokens: Annotated[
-        int | None, Option(min=1, help=f"{Knob.BUDGET.meaning}.", show_default="2048")
-    ] = None,
-    chunk_size: Annotated[
-        int | None,
-        Option(
-            "--chunk-size",
-            "--long-prefill-token-threshold",
-            min=0,
-            help=f"{Knob.CHUNK.meaning}; 0 for the whole budget.",
-            show_default="512",
-        ),
-    ] = None,
-    gpu_memory_utilization: Annotated[
-        float | None,
-        Option(help=f"{Knob.MEMORY.meaning}, above 0 and up to 1.", show_default="0.9"),
+    speculative_config: Annotated[
+        str | None,
+        Option(metavar="JSON", help='Where drafts come from: {"method": "ngram"}, or {"model": "ID"}.'),
     ] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     served_model_name: Annotated[
@@ -157,10 +152,11 @@ def serve(
     num_gpu_blocks_override: Annotated[
         int | None, Option(min=1, help="Use at most this many KV blocks.")
     ] = None,
+    **knob_flags: float | None,
 ) -> None:
     """Serve one model over the OpenAI API, with no tuner.
 
-    The four knobs, from --max-num-seqs to --gpu-memory-utilization, also change live through /admin/knobs.
+    The knobs, from --max-num-seqs to --num-speculative-tokens, also change live through /admin/knobs.
     vLLM's spellings work, and a flag of vLLM's that has no match here is refused with what to do instead.
 
     \b
@@ -176,9 +172,8 @@ def serve(
         raise CommandError("--stall-seconds and --swap-space must be numbers")
     if os.environ.get("VLLM_API_KEY") and not api_key:
         print("note: VLLM_API_KEY isn't read, so no key is needed. Set SETPOINT_API_KEY.", file=sys.stderr)
-    if chunk_size == 0:
-        chunk_size = max_num_batched_tokens or Knobs.max_num_batched_tokens
-    flags = zip(Knob, (max_num_seqs, max_num_batched_tokens, chunk_size, gpu_memory_utilization), strict=True)
+    with explained(SettingError):
+        speculation = None if speculative_config is None else Speculation.parse(speculative_config)
     capacity = Capacity(capacity_num_seqs, capacity_num_batched_tokens)
     settings = EngineSettings(
         model=model,
@@ -194,7 +189,8 @@ def serve(
         adapters=_adapters(lora_modules or ()),
         tool_call_parser=_one_of(CALL_FORMATS, "--tool-call-parser", tool_call_parser),
         reasoning_parser=_one_of(THINKING_FORMATS, "--reasoning-parser", reasoning_parser),
-        knobs=_knobs_from_environment(capacity) | {knob: value for knob, value in flags if value is not None},
+        speculation=speculation,
+        knobs=_starting_values(capacity, speculation) | knobs_in(knob_flags),
         capacity=capacity,
         admission=admission,
         preemption=preemption_mode,
@@ -211,7 +207,7 @@ def serve(
         stall_seconds=stall_seconds,
     )
     with _naming_flags():
-        settings.capacity.check(Knobs.starting(settings.knobs))
+        settings.starting_knobs()
         listener = bind(host, port)
         start_logging()
         from setpoint_engine.server.serve import serve as run
@@ -225,7 +221,7 @@ def _naming_flags() -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        flags = [f"{knob} is --{knob.attribute.replace('_', '-')}" for knob in Knob if knob in str(error)]
+        flags = [f"{knob} is {flag_of(knob)}" for knob in Knob if knob in str(error)]
         raise CommandError(f"{error} ({', '.join(flags)})" if flags else str(error)) from None
 
 
@@ -266,6 +262,15 @@ def _token_count(text: str | None) -> int | None:
     if not match or (tokens := int(float(match[1]) * scale[match[2]])) < 2:
         raise CommandError(f"--max-model-len must be at least 2, such as 4096 or 4K, not {text!r}")
     return tokens
+
+
+def _starting_values(capacity: Capacity, speculation: Speculation | None) -> dict[Knob, float | None]:
+    values = _knobs_from_environment(capacity)
+    if not speculation:
+        values.pop(Knob.SPECULATION, None)
+    elif speculation.num_speculative_tokens is not None:
+        values[Knob.SPECULATION] = speculation.num_speculative_tokens
+    return values
 
 
 def _knobs_from_environment(capacity: Capacity) -> dict[Knob, float | None]:

@@ -108,9 +108,10 @@ def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
 
 
 def _trials(trials: list[FinishedTrial]) -> Table:
+    columns = [knob for knob in Knob if any(knob in trial.knobs for trial in trials)]
     table = Table(
         "Trial",
-        *(knob.label for knob in Knob),
+        *(knob.label for knob in columns),
         "Twin",
         "Live",
         "Result",
@@ -119,7 +120,7 @@ def _trials(trials: list[FinishedTrial]) -> Table:
         pad_edge=False,
     )
     for trial in trials:
-        knobs = (str(trial.knobs[knob]) for knob in Knob)
+        knobs = (str(trial.knobs[knob]) for knob in columns)
         is_ratio = not (trial.prediction and trial.prediction.from_none)
         gains = (trial.prediction.gain if trial.prediction else None, trial.gain)
         shown = (f"{gain:.2f}x" if gain and is_ratio else "" for gain in gains)

@@ -1,16 +1,19 @@
 """Reads a vLLM command line as one of ours, or says what to do about each flag that has no match here."""
 
+import json
 from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
 from itertools import takewhile
 
 from setpoint_cli.support import CommandError
 
+_SPECULATION = "--speculative-config"
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
     "-q": "--quantization",
+    "-sc": _SPECULATION,
 }
 # Switches that change no answer here, and why. They are dropped, with a note.
 NEEDLESS = {
@@ -49,6 +52,7 @@ _ADVICE = {
     "--data-parallel-size": "set spec.replicas in a manifest, for `setpoint up` or a cluster",
     "--enforce-eager": "remove it; a GPU always decodes through CUDA graphs, and a CPU has none",
     "--exclude-tools-when-tool-choice-none": "leave `tools` out of those requests",
+    "--speculative-model --spec-method --spec-model --spec-tokens": "give it in --speculative-config",
     "--seed": "send `seed` with each request",
     "--scheduling-policy": "remove it; requests of equal `priority` are first come, first served",
     "--download-dir": "set HF_HUB_CACHE",
@@ -72,7 +76,6 @@ _MISSING = {
     "--kv-cache-dtype": "the KV cache has the precision of --dtype",
     "--cpu-offload-gb": "weights stay on the device",
     "--tool-parser-plugin --reasoning-parser-plugin": "only the built-in formats are read",
-    "--speculative-config --speculative-model --num-speculative-tokens": "there is no speculative decoding",
     "--task --runner --limit-mm-per-prompt": "only text generation is served",
 }
 LACKING = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
@@ -88,7 +91,7 @@ def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[lis
     end = arguments.index("--") if "--" in arguments else len(arguments)
     first = list(takewhile(lambda word: not _is_flag(word), arguments[:end]))
     models, kept, notes, problems, known = first, list[str](), [], [], {*ours, *_VLLMS}
-    for flag, values, as_given in _flags(arguments[len(first) : end], known):
+    for flag, values, as_given in _joining_keys(_flags(arguments[len(first) : end], known)):
         if flag == "--model" and values:
             models = [*models, *values]
         elif reason := NEEDLESS.get(flag) or _NEEDLESS_SETTINGS.get(flag):
@@ -117,7 +120,7 @@ def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[lis
 
 
 def _problem(flag: str, values: list[str], *, has_model: bool) -> str | None:
-    if advice := LACKING.get(flag.partition(".")[0]):  # --speculative-config.method
+    if advice := LACKING.get(flag.partition(".")[0]):  # --hf-overrides.rope_theta
         return f"vLLM's {flag} has no match here: {advice}"
     if flag == "--quantization" and values and values[0] not in ("none", "int8"):
         return (
@@ -154,6 +157,23 @@ def _flags(arguments: Sequence[str], known: set[str]) -> Iterator[tuple[str, lis
         rest = [*arguments[position:start], *takewhile(lambda word: not _is_flag(word), arguments[start:])]
         position += len(rest)
         yield flag, [attached] * bool(equals) + rest, [flag + equals + attached, *rest]
+
+
+def _joining_keys(
+    flags: Iterator[tuple[str, list[str], list[str]]],
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """vLLM takes a JSON flag one key at a time too, as in `--speculative-config.method ngram`."""
+    keys: dict[str, object] = {}
+    after: list[str] = []
+    for flag, values, as_given in flags:
+        name, _, key = flag.partition(".")
+        if key and values and _SHORT.get(name, name) == _SPECULATION:
+            keys[key.replace("-", "_")] = int(values[0]) if values[0].isdecimal() else values[0]
+            after += values[1:]
+        else:
+            yield flag, values, as_given
+    if keys:
+        yield _SPECULATION, [json.dumps(keys), *after], [_SPECULATION, json.dumps(keys), *after]
 
 
 def _is_flag(word: str) -> bool:

@@ -67,7 +67,7 @@ NO_ROLLOUT = Rollout()
 def live_variables(spec: Spec, knobs: Knobs | None) -> dict[str, str]:
     """What a new engine starts with. Running ones are told in other ways, so a change restarts nothing."""
     return {
-        KNOBS_VARIABLE: json.dumps(knobs.by_name() if knobs else spec.policy().given),
+        KNOBS_VARIABLE: json.dumps(knobs.by_name() if knobs else spec.engine.knobs),
         GATEWAY_ONLY_VARIABLE: json.dumps(spec.is_shared),
     }
 

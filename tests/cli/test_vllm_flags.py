@@ -23,12 +23,10 @@ def test_a_command_line_is_translated(theirs, ours, notes):
 
 
 def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
-    flags = (
-        "m --cpu_offload_gb 1 -dp 2 -q fp8 --speculative-config.method ngram --api-key hush1 hush2 --port 1"
-    )
+    flags = "m --cpu_offload_gb 1 -dp 2 -q fp8 --hf-overrides.rope_theta 1 --api-key hush1 hush2 --port 1"
     with pytest.raises(CommandError) as error:
         translate(flags.split())
-    advice = ("stay on the device", "spec.replicas", "only int8", "no speculative", "spec.tenants")
+    advice = ("stay on the device", "spec.replicas", "only int8", "serve a folder", "spec.tenants")
     for line, words in zip(str(error.value).splitlines(), advice, strict=True):
         assert words in line and "hush" not in line
 
@@ -41,6 +39,13 @@ def test_all_that_we_lack_is_refused_at_once_and_no_key_is_shown():
         ("m --no-enable-prefix", "enable_prefix_caching", False),
         ("m --api --a_key", "api_key", "--a_key"),
         ("--trust-remote m", "model", "m"),
+        ("m --long-prefill-token-threshold 0", "chunk_size", 0),
+        ("m --num-speculative-tokens 0", "num_speculative_tokens", 0),
+        (
+            "-sc.method ngram --speculative-config.prompt_lookup_max=3 m",
+            "speculative_config",
+            '{"method": "ngram", "prompt_lookup_max": 3}',
+        ),
         ("--uvicorn-log-level warning m", "model", "m"),
         ("m --uvicorn-log-level=warning --max-log-len 100 --port 1", "port", 1),
     ],

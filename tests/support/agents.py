@@ -121,10 +121,15 @@ def write_agent(folder, family, *, tags_are_tokens=True, pieces=()):
 class Script:
     """Takes the place of an engine's weights. The samplers, and their grammars, are the real ones."""
 
-    def __init__(self, engine):
+    def __init__(self, engine, *, in_the_decoder=False):
+        """In the decoder, it takes only wishes, and leaves the rest of a step as it is."""
         self._tokenizer, self._vocab_size = engine.model.tokenizer, engine.model.shape.vocab_size
         self._tokens, self._insists = [], False
-        engine.steps.runner.execute = self._execute
+        if in_the_decoder:
+            self._prompt_length = None
+            engine.model.decoder.forward, engine.model.decoder.logits = self._places, self._rows
+        else:
+            engine.steps.runner.execute = self._execute
 
     def wish(self, text):
         """The model prefers these tokens in turn. Where one is masked, it prefers to close what is open."""
@@ -134,6 +139,22 @@ class Script:
         """The model writes these tokens, and fails if its grammar can't follow."""
         self._tokens, self._insists = tokens, True
 
+    def _places(self, batch, _cache):
+        self._prompt_length = self._prompt_length or len(batch.positions)
+        return batch.positions + 1 - self._prompt_length
+
+    def _rows(self, places):
+        return torch.stack([self._preferring(self._wished(place)) for place in places.tolist()])
+
+    def _wished(self, place):
+        return self._tokens[place] if place < len(self._tokens) else EOS
+
+    def _preferring(self, wished):
+        logits = torch.zeros(self._vocab_size)
+        logits[self._tokenizer.encode('"}]', add_special_tokens=False)] = 100
+        logits[EOS], logits[wished] = 200, 300
+        return logits
+
     def _execute(self, plan, samplers):
         return {
             chunk.request_id: self._next(samplers[chunk.request_id], chunk.end)
@@ -142,16 +163,12 @@ class Script:
         }
 
     def _next(self, sampler, length):
-        place = length - len(sampler.prompt)
-        wished = self._tokens[place] if place < len(self._tokens) else EOS
+        wished = self._wished(length - len(sampler.prompt))
         try:
             if self._insists:
                 sampler.accept(wished)
                 return Token(wished)
-            logits = torch.zeros(self._vocab_size)
-            logits[self._tokenizer.encode('"}]', add_special_tokens=False)] = 100
-            logits[EOS], logits[wished] = 200, 300
-            return sampler.sample(logits)
+            return sampler.sample(self._preferring(wished))
         except SamplingError as error:
             return error
 

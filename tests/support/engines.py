@@ -21,8 +21,9 @@ from setpoint_engine.server.sharing.caller import Caller
 from tests.support.processes import ADMIN_TOKEN, wait_for
 
 
-def make_engine(model, *, seqs=None, budget=None, chunk=None, memory=None, **settings):
+def make_engine(model, *, seqs=None, budget=None, chunk=None, memory=None, drafts=None, **settings):
     knobs = {Knob.SEQUENCES: seqs, Knob.BUDGET: budget, Knob.CHUNK: chunk, Knob.MEMORY: memory}
+    knobs[Knob.SPECULATION] = drafts
     # The test's process holds more than an engine's would, so the default budget might not fit it.
     defaults = {"admin_token": ADMIN_TOKEN, "memory_limit": 8 << 30, "served_model_names": ("tiny",)}
     return build_engine(EngineSettings(model=str(model), knobs=knobs, **defaults | settings))

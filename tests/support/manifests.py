@@ -28,6 +28,10 @@ def tenant(name):
 
 
 TENANT, KEY = tenant("search"), {"name": "keys", "key": "token"}
+NGRAM, DRAFT = (
+    {"speculative": {"method": "ngram"}},
+    {"speculative": {"method": "draft", "model": "org/small"}},
+)
 
 # Refused both by `setpoint up`, with this message, and by the API server.
 WRONG_SPECS = [
@@ -116,6 +120,19 @@ WRONG_SPECS = [
     ({"pod": {"volumes": [{"name": "cache", "emptyDir": {}}]}}, "which the operator uses"),
     ({"pod": {"volumeMounts": [{"name": "a", "mountPath": "/a"}]}}, "must name one of volumes"),
     ({"servedModelName": "café"}, "must be printable ASCII"),
+    ({"engine": {"numSpeculativeTokens": 0}}, "need engine.speculative"),
+    ({"tuning": {"bounds": {"numSpeculativeTokens": {"max": 2}}}}, "need engine.speculative"),
+    ({"engine": NGRAM | {"numSpeculativeTokens": 17}}, "numSpeculativeTokens must be from 0 to 16"),
+    (
+        {
+            "engine": NGRAM | {"numSpeculativeTokens": 0},
+            "tuning": {"bounds": {"numSpeculativeTokens": {"min": 1}}},
+        },
+        "must be from 1 to 16, as tuning.bounds",
+    ),
+    ({"engine": {"speculative": {"method": "draft"}}}, "method draft needs a model"),
+    ({"engine": {"speculative": {"method": "ngram", "model": "a"}}}, "method ngram takes none"),
+    ({"engine": DRAFT, "resources": {"limits": {"nvidia.com/gpu": 1}}}, "method draft needs runtime: vllm"),
     ({"runtime": "sglang"}, "spec.runtime must be 'setpoint' or 'vllm'"),
     ({"engine": {"extraArgs": ["--enforce-eager"]}}, "is for runtime: vllm"),
     *(
@@ -134,6 +151,8 @@ WRONG_SPECS = [
             ({"engine": {"admission": "static"}}, "engine.admission has no meaning"),
             ({"engine": {"preemptionMode": "swap"}}, "engine.preemptionMode has no meaning"),
             ({"tuning": {"bounds": {"gpuMemoryUtilization": {"max": 0.9}}}}, "isn't tuned"),
+            ({"engine": NGRAM, "tuning": {"bounds": {"numSpeculativeTokens": {"max": 2}}}}, "isn't tuned"),
+            ({"engine": NGRAM | {"extraArgs": ["--speculative-config={}"]}}, "but not both"),
         ]
     ),
     ({"pod": {"affinity": {"nodeAfinity": {}}}}, "(did you mean nodeAffinity?)"),
@@ -174,6 +193,12 @@ RIGHT_SPECS = [
         "engine": {"extraArgs": ["--enforce-eager", "--seed", "1", "--max-loras=2", "-O3", "{}"]},
     },
     {"engine": {"gpuMemoryUtilization": 1}, "tuning": {"bounds": {"gpuMemoryUtilization": {"min": 0.5}}}},
+    {
+        "engine": DRAFT | {"numSpeculativeTokens": 0},
+        "tuning": {"bounds": {"numSpeculativeTokens": {"max": 0}}},
+    },
+    {"runtime": "vllm", "engine": DRAFT, "resources": {"limits": {"nvidia.com/gpu": 1}}},
+    {"runtime": "vllm", "engine": {"extraArgs": ["--speculative-config", "{}"]}},
     {"engine": {"tensorParallelSize": 2, "quantization": "int8"}},
     {"engine": {"tensorParallelSize": 2}, "resources": {"limits": {"nvidia.com/gpu": 2, "memory": 1 << 30}}},
     {"model": "pvc://models/llama/8b", "rollout": {"maxSurge": 0, "maxUnavailable": "25%"}},

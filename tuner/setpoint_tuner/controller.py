@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from itertools import takewhile
 
-from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.deciding.agenda import Advice, needs_search, next_job, situation
 from setpoint_tuner.deciding.promotion import Findings
 from setpoint_tuner.deciding.trial import Conclusion, baseline_of, conclude
@@ -82,7 +82,9 @@ def decide(
 
 def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerState:
     """The user's edit wins: it voids any trial, and an edited knob replaces its promoted value."""
-    rules = _digest([policy.mode, policy.slo.percentile, policy.slo.targets, *map(policy.bounds, Knob)])
+    rules = _digest(
+        [policy.mode, policy.slo.percentile, policy.slo.targets, *map(policy.bounds, policy.knobs)]
+    )
     seen = {"spec_knobs": dict(policy.given), "subject": _digest(policy.subject), "rules": rules}
     if state is None:
         return _update(TunerState(knobs=policy.start), **seen)
@@ -91,7 +93,7 @@ def follow_spec(state: TunerState | None, policy: Policy, now: float) -> TunerSt
 
     knobs = policy.start
     if policy.mode is Mode.APPLY and state.subject == seen["subject"]:
-        edited = [knob for knob in Knob if state.spec_knobs.get(knob) != policy.given.get(knob)]
+        edited = [knob for knob in policy.knobs if state.spec_knobs.get(knob) != policy.given.get(knob)]
         knobs = policy.fit(state.knobs, {knob: knobs[knob] for knob in edited})
     is_new_problem = (state.subject, state.rules) != (seen["subject"], rules)
     if not is_new_problem and policy.start == state.knobs == knobs:  # it has saved what was promoted
@@ -277,8 +279,8 @@ def _actions(state: TunerState, observation: Observation) -> list[SetKnobs]:
     for replica in observation.replicas:
         if state.trial and state.trial.replica == replica.name:
             actions.append(SetKnobs(replica.url, state.trial.knobs_in_force, state.trial.lease))  # renews it
-        elif replica.knobs != state.knobs or replica.lease:
-            actions.append(SetKnobs(replica.url, state.knobs))
+        elif replica.knobs != (knobs := state.knobs.as_for(replica.knobs)) or replica.lease:
+            actions.append(SetKnobs(replica.url, knobs))
     return actions
 
 

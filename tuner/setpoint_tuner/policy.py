@@ -1,14 +1,14 @@
 """What the user asked of the tuner."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_tuner.slo import Slo
 
 # The rest is left for what the engine's accounting can't see.
-_DEFAULT_MOST_MEMORY = 0.95
+DEFAULT_MOST_MEMORY = 0.95
 LEAST_MEMORY = 0.01
 
 
@@ -31,14 +31,25 @@ class Policy:
     defaults: Knobs | None = field(default_factory=Knobs)  # None until an engine has said what they are
     set_at_start: frozenset[Knob] = frozenset()  # knobs that can't move while this engine runs
 
+    @property
+    def knobs(self) -> list[Knob]:
+        """Those that its engines have."""
+        return list(self.defaults or Knobs())
+
+    def without(self, knob: Knob) -> "Policy":
+        """For an engine that doesn't have that knob."""
+        given = {each: value for each, value in self.given.items() if each is not knob}
+        defaults = self.defaults and replace(self.defaults, **{knob.attribute: None})  # type: ignore[arg-type]
+        return replace(self, given=given, defaults=defaults)
+
     def bounds(self, knob: Knob) -> tuple[float, float]:
         if knob in self.set_at_start:
             return (value := self.given.get(knob, (self.defaults or Knobs())[knob]), value)
-        low = self.lowest.get(knob, LEAST_MEMORY if knob is Knob.MEMORY else 1)
+        low = self.lowest.get(knob, LEAST_MEMORY if knob is Knob.MEMORY else knob.least)
         high = self.capacity.ceiling(knob)
         if knob is Knob.MEMORY:
             low = min(low, self.given.get(knob, low))
-            high = max(_DEFAULT_MOST_MEMORY, low, self.given.get(knob, 0))
+            high = max(DEFAULT_MOST_MEMORY, low, self.given.get(knob, 0))
         return low, min(self.highest.get(knob, high), self.capacity.ceiling(knob))
 
     def clamp(self, knob: Knob, value: float) -> float:
@@ -47,14 +58,14 @@ class Policy:
 
     def fit(self, wanted: Knobs, fixed: Mapping[Knob, float]) -> Knobs:
         """`fixed` exactly, and the other knobs as near `wanted` as it and the bounds allow."""
-        values = {knob: fixed.get(knob, self.clamp(knob, wanted[knob])) for knob in Knob}
+        values = {knob: fixed.get(knob, self.clamp(knob, wanted[knob])) for knob in self.knobs}
         for limit in (knob for knob in Knob if knob.at_least):
             if limit not in fixed:
                 floor = max(fixed.get(knob, self.bounds(knob)[0]) for knob in limit.at_least)
                 values[limit] = self.clamp(limit, max(values[limit], floor))
             for knob in set(limit.at_least) - fixed.keys():
                 values[knob] = self.clamp(knob, min(values[knob], values[limit]))
-        return wanted.updated(values)
+        return Knobs().updated(values)
 
     @property
     def start(self) -> Knobs:
@@ -62,11 +73,13 @@ class Policy:
 
     def nearest(self, wanted: Mapping[Knob, float]) -> Knobs:
         """Legal knobs from any values."""
-        values = {knob: self.clamp(knob, round(wanted[knob], None if knob.whole else 2)) for knob in Knob}
+        values = {
+            knob: self.clamp(knob, round(wanted[knob], None if knob.whole else 2)) for knob in self.knobs
+        }
         within = {knob: min(value, values[knob.at_most or knob]) for knob, value in values.items()}
         return self.fit(Knobs().updated(within), {})
 
     def as_patch(self, knobs: Knobs) -> str:
         """A knob that is set at start is left out, since writing it down would roll the engines."""
-        live = (knob for knob in Knob if knob not in self.set_at_start)
+        live = (knob for knob in self.knobs if knob not in self.set_at_start)
         return "spec:\n  engine:\n" + "".join(f"    {knob}: {knobs[knob]}\n" for knob in live)

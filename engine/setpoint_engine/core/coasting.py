@@ -4,6 +4,7 @@ Every decision is the engine's own. But between two blocks a decode needs none, 
 count it without looking at it, and it is brought up to date when it next needs a block or ends.
 """
 
+import math
 import sys
 from bisect import insort
 from heapq import heappop, heappush
@@ -20,7 +21,9 @@ class CoastingScheduler(Scheduler):
 
     def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
         super().__init__(config, knobs)
-        self.steps_done = 0
+        self.steps_done = 0  # in tokens of one decode, which are more than the steps if drafts are accepted
+        self.pace = 1.0  # those tokens in a step, for the caller to set
+        self._part_done = 0.0
         self._stepping = []
         self._coasting_since: dict[Request, int] = {}
         self._due: list[tuple[int, int, int, Request]] = []  # a heap of (step, id, coasting since, request)
@@ -48,19 +51,22 @@ class CoastingScheduler(Scheduler):
             ended = [request for request in requests if request.stage is Stage.FINISHED]
 
         self._step += steps - 1
-        self.steps_done += steps
-        self._coasting_context += steps * len(self._coasting_since)
+        tokens, self._part_done = divmod(self._part_done + steps * self.pace, 1)
+        self.steps_done += int(tokens)
+        self._coasting_context += int(tokens) * len(self._coasting_since)
         while self._due and self._due[0][0] <= self.steps_done:
-            _, _, since, request = heappop(self._due)
+            due, _, since, request = heappop(self._due)
             if self._coasting_since.get(request) == since:
-                self._wake(request)
+                self._wake(request, overshot=self.steps_done - due)
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
                     ended.append(request)
         return ended
 
     def _steps_until_due(self) -> int:
-        return self._due[0][0] - self.steps_done if self._due else sys.maxsize
+        if not self._due:
+            return sys.maxsize
+        return math.ceil((self._due[0][0] - self.steps_done - self._part_done) / self.pace)
 
     def _schedule_decodes(self, plan: StepPlan) -> None:
         if len(self.running) > self.knobs.max_num_batched_tokens:  # they must take turns
@@ -80,14 +86,14 @@ class CoastingScheduler(Scheduler):
         self._coasting_since[request] = self.steps_done
         self._coasting_context += len(request.tokens)
 
-    def _wake(self, request: Request) -> None:
-        steps, before = self.steps_done - self._coasting_since.pop(request), request.computed
+    def _wake(self, request: Request, overshot: int = 0) -> None:
+        steps, before = self.steps_done - overshot - self._coasting_since.pop(request), request.computed
         request.tokens += [0] * steps
         request.computed += steps
         request.most_computed = max(request.most_computed, request.computed)
         request.last_step = self._step
         self.kv.publish(request, since=before)
-        self._coasting_context -= len(request.tokens)
+        self._coasting_context -= len(request.tokens) + overshot
         insort(self._stepping, request, key=Request.rank)
 
     def _start(self, request: Request) -> None:

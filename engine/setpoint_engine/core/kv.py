@@ -47,6 +47,13 @@ class KVCache:
             request.blocks.append(self.pool.allocate())
         return True
 
+    def room_ahead(self, request: Request, tokens: int) -> int:
+        """Makes room for up to so many tokens past the known ones, from blocks that no one holds."""
+        needed = self._blocks_for(len(request.tokens) + tokens)
+        while len(request.blocks) < needed and self.pool.used < self.pool.limit:
+            request.blocks.append(self.pool.allocate())
+        return min(tokens, len(request.blocks) * self._block_size - len(request.tokens))
+
     def publish(self, request: Request, *, since: int) -> None:
         """Offers the blocks that filled up from token `since` on to later requests."""
         if request.cache_scope is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
-from setpoint_engine.core.errors import RequestError
+from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Knobs
 
 _DEFAULT_LEASE_SECONDS = 60
@@ -34,6 +34,8 @@ class KnobsInForce:
     expiry: float = math.inf
 
     def set(self, knobs: Knobs, lease: Lease | None, now: float) -> "KnobsInForce":
+        for knob in set(knobs) - set(self.current):
+            raise SettingError(f"{knob} moves only on the bundled engine, started with {knob.needs} decoding")
         moved = self
         if knobs != self.current:
             moved = replace(self, current=knobs, revision=self.revision + 1, revision_start=now)

@@ -17,6 +17,8 @@ class Chunk:
     samples: bool  # it reaches the last known token, so the next one is drawn
     adapter: int = 0
     rope_offset: int = 0
+    lookahead: int = 0  # how many tokens may be drafted past the known ones
+    drafts: int = 0  # how many were. They are the last of `tokens`.
 
     @property
     def end(self) -> int:
@@ -34,6 +36,8 @@ class StepPlan:
 
     decodes: int = 0
     prefill_tokens: int = 0
+    lookahead: int = 0  # the most that any chunk has
+    drafts: int = 0
     # Positions attended, summed over the tokens of each kind.
     decode_context: int = 0
     prefill_context: int = 0
@@ -45,8 +49,14 @@ class StepPlan:
 
     @property
     def tokens(self) -> int:
-        return self.decodes + self.prefill_tokens
+        return self.decodes + self.prefill_tokens + self.drafts
 
     @property
     def preemptions(self) -> int:
         return self.preempted_by_swap + self.preempted_by_recompute
+
+    def add_draft(self, chunk: Chunk, token: int) -> None:
+        """The chunk must have lookahead left."""
+        chunk.tokens = [*chunk.tokens, token]
+        chunk.drafts += 1
+        self.drafts += 1

@@ -1,12 +1,14 @@
 """What an engine remembers of its requests and steps, and tells the tuner. Never any text."""
 
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from typing import Generic, Literal, TypeVar
+from itertools import accumulate, islice
+from typing import Generic, Literal, Self, TypeVar
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.plan import StepPlan
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
@@ -32,6 +34,25 @@ class RequestRecord:
 
 
 @dataclass(frozen=True, slots=True)
+class DraftRecord:
+    """What speculation did in a step. Each count is of decodes, for the first place ahead, and the next."""
+
+    seconds: float  # of the step's, those spent drafting
+    offered: tuple[int, ...]
+    drafted: tuple[int, ...]
+    accepted: tuple[int, ...]
+
+    @classmethod
+    def of(cls, plan: StepPlan, accepted: Mapping[int, int], seconds: float) -> Self:
+        def reaching(lengths: Sequence[int]) -> tuple[int, ...]:
+            counts = Counter(lengths)
+            return tuple(accumulate(counts[length] for length in range(plan.lookahead, 0, -1)))[::-1]
+
+        offered, drafted = [each.lookahead for each in plan.chunks], [each.drafts for each in plan.chunks]
+        return cls(seconds, reaching(offered), reaching(drafted), reaching(list(accepted.values())))
+
+
+@dataclass(frozen=True, slots=True)
 class StepRecord:
     start: float  # on the engine's monotonic clock
     seconds: float
@@ -39,7 +60,7 @@ class StepRecord:
     prefill_tokens: int
     recomputed_tokens: int  # of the prefill tokens, those redone after preemption
     decodes: int
-    sampled: int
+    sampled: int  # tokens of output, which accepted drafts are among
     context: int  # positions attended, summed over the step's tokens
     blocks: int
     running: int
@@ -48,6 +69,7 @@ class StepRecord:
     held_by: tuple[Knob, ...]
     decode_context: int = 0  # of `context`, what decodes attended
     out_of_memory: bool = False  # the device had no room for it, so it ran in smaller parts
+    drafts: DraftRecord | None = None  # while numSpeculativeTokens is above 0
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ class Request:
     preemptions: int = 0
     followers: list["Request"] = field(default_factory=list)
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # it only grows; any other change makes a new list
     swapped_blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     cache_scope: bytes | None = None  # the root of its hash chain; None keeps it out of the cache

@@ -1,7 +1,7 @@
 """Spends each step's token budget closing the gap between tokens known and tokens computed.
 
-Decodes go first, then running prefills, then admissions. Chunking, prefix hits and resuming after
-preemption all follow from that one rule.
+Decodes go first, then running prefills, then admissions, and what is left goes to drafts of the tokens to
+come. Chunking, prefix hits, resuming after preemption and speculation all follow from that one rule.
 """
 
 from bisect import insort
@@ -19,6 +19,7 @@ from setpoint_engine.core.windowed import WindowedKVCache
 
 # Long prompts halve the room until this share of the budget is left, so a few advance at once, not dozens.
 SMALLEST_SPLIT = 1 / 8
+_NONE: Mapping[int, int] = {}
 
 
 class Scheduler:
@@ -85,25 +86,33 @@ class Scheduler:
                 pass
         self._schedule_decodes(plan)
         self._schedule_prefills(plan)
+        self._schedule_lookahead(plan)
         if self._waiting and len(self.running) >= self.knobs.max_num_seqs:
             plan.held_by.add(Knob.SEQUENCES)
         self._is_short_of_memory = Knob.MEMORY in plan.held_by
         plan.give_back = self.kv.pool.trim()
         return plan
 
-    def complete(self, plan: StepPlan, sampled: Mapping[int, int]) -> None:
-        """Takes in a step's tokens, by request id. Requests that reach their length finish."""
+    def complete(
+        self, plan: StepPlan, sampled: Mapping[int, int], accepted: Mapping[int, int] = _NONE
+    ) -> None:
+        """Takes in a step's tokens, by request id: so many of its drafts, and then the one that was sampled.
+
+        Requests that reach their length finish.
+        """
         for chunk in plan.chunks:
-            request = self._unfinished[chunk.request_id]
-            request.computed = chunk.end
-            request.most_computed = max(request.most_computed, chunk.end)
+            request, end = self._unfinished[chunk.request_id], chunk.end - chunk.drafts
+            if kept := accepted.get(request.id, 0):
+                request.tokens += chunk.tokens[-chunk.drafts :][:kept]
+            request.computed = end + kept
+            request.most_computed = max(request.most_computed, request.computed)
             self.kv.publish(request, since=chunk.start)
             if chunk.samples:
                 request.tokens.append(sampled[request.id])
                 self._release_followers(request)
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
-                elif chunk.end + 1 == self._first_long_length:
+                elif len(request.tokens) == self._first_long_length:
                     self._stop(request)
                     self._take_long_rope(request)
                     self._enqueue(request)
@@ -171,6 +180,21 @@ class Scheduler:
             self._grant_prefill(request, tokens + extra, plan)
         if not room:
             plan.held_by.add(Knob.BUDGET)
+
+    def _schedule_lookahead(self, plan: StepPlan) -> None:
+        if not (most := plan.decodes and self.knobs.num_speculative_tokens):
+            return
+        plan.lookahead = min(most, (self.knobs.max_num_batched_tokens - plan.tokens) // plan.decodes)
+        for chunk in plan.chunks:
+            if (request := self._unfinished[chunk.request_id]).is_decoding:
+                chunk.lookahead = self.kv.room_ahead(request, min(plan.lookahead, self._most_ahead(request)))
+
+    def _most_ahead(self, request: Request) -> int:
+        """A step's last token is sampled, and may not pass the request's end or a change of RoPE."""
+        last = request.prompt_length + request.max_tokens
+        if self._first_long_length and not request.rope_offset:
+            last = min(last, self._first_long_length)
+        return last - len(request.tokens) - 1
 
     def _first_grant(self, request: Request, room: int) -> int:
         if not self.config.chunked_prefill:

@@ -19,4 +19,4 @@ class WindowedKVCache(KVCache):
             for block in request.blocks[request.first_block : behind]:
                 self.pool.release(block)
             request.first_block = behind
-            request.blocks[:behind] = request.blocks[-1:] * behind
+            request.blocks = request.blocks[-1:] * behind + request.blocks[behind:]

@@ -1,5 +1,6 @@
 """What every set of kernels takes and gives."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -45,10 +46,18 @@ class DecoderShape:
         return 3 * max(self.hidden_size, qkv, self.intermediate_size) + routed
 
 
-@dataclass(frozen=True)
-class Span:
+class SpanLike(Protocol):
     """The tokens that one sequence adds in a step."""
 
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    adapter: int
+    rope_offset: int
+
+
+@dataclass
+class Span:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
@@ -78,22 +87,26 @@ class FlatBatch:
         return cls(*map(torch.from_numpy, arrays))
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> Self:
-        def flat(values: Iterable[int]) -> Tensor:
-            return torch.from_numpy(np.fromiter(values, np.int64))
+    def of(cls, spans: Sequence[SpanLike], tables: Sequence["array[int]"] | None = None) -> Self:
+        """`tables` are the spans' blocks, from a caller that keeps them packed."""
 
-        positions = flat(chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in spans))
-        sequence_of = flat(index for index, span in enumerate(spans) for _ in span.tokens)
-        offsets = [span.rope_offset for span in spans]
-        return cls(
-            token_ids=flat(chain.from_iterable(span.tokens for span in spans)),
-            positions=positions,
-            rope_rows=positions + flat(offsets)[sequence_of] if any(offsets) else positions,
-            sequence_of=sequence_of,
-            query_starts=flat(accumulate((len(span.tokens) for span in spans), initial=0)),
-            block_starts=flat(accumulate((len(span.blocks) for span in spans), initial=0)),
-            blocks=flat(chain.from_iterable(span.blocks for span in spans)),
-            adapters=flat(span.adapter for span in spans),
+        def flat(values: Iterable[int]) -> np.ndarray:
+            return np.fromiter(values, np.int64)
+
+        tokens, tables = [span.tokens for span in spans], tables or [array("q", s.blocks) for s in spans]
+        query_starts = flat(accumulate(map(len, tokens), initial=0))
+        sequence_of = np.arange(len(spans)).repeat(np.diff(query_starts))
+        shifts = flat([span.start for span in spans]) - query_starts[:-1]
+        positions = np.arange(len(sequence_of)) + shifts[sequence_of]
+        return cls._of_arrays(
+            flat(chain.from_iterable(tokens)),
+            positions,
+            positions + flat([span.rope_offset for span in spans])[sequence_of],
+            sequence_of,
+            query_starts,
+            flat(accumulate(map(len, tables), initial=0)),
+            np.frombuffer(bytearray().join(tables), np.int64),
+            flat([span.adapter for span in spans]),
         )
 
 

@@ -36,6 +36,11 @@ class Shard:
         self._slabs: SlabPool | None = None
         self._reserved_bytes = 0
 
+    @property
+    def queues_work(self) -> bool:
+        """Then the host is free while a step runs."""
+        return isinstance(self.decoder, CapturingDecoder)
+
     def capture(self, block_size: int, sequences: int) -> None:
         """For kernels that run as graphs. Their pool is made once, here, because graphs hold its address."""
         if isinstance(self.decoder, CapturingDecoder):

@@ -23,13 +23,13 @@ from setpoint_engine.model.shard import Shard
 
 logger = logging.getLogger(__name__)
 
-_UNLIMITED_BUDGET = 4 << 30
+_ROOM_TO_TUNE_IN = 4 << 30  # the least budget for a small model, so that any share of it is of use
 _SWAP_SHARE = 0.05
 _MOST_PINNED_BY_DEFAULT = 4 << 30
 # What the process grows by while serving, beside steps and blocks: records, connections, grammars.
 _SERVING_RESERVE = 96 * MIB
 _BYTES_PER_SEQUENCE = 64 << 10
-_SMALLEST_USEFUL_CACHE_TOKENS = 4096
+_USEFUL_TOKENS = 4096  # of KV cache, for one request
 # A step must be this long for its time to be its tokens' and not its launches'.
 _GPU_TRIAL_TOKENS, _CPU_TRIAL_TOKENS = 1024, 16
 
@@ -65,6 +65,7 @@ def plan_memory(
     preemption: Preemption,
     swap_bytes: int | None,
     most_sequences: int = Capacity.max_num_seqs,
+    draft: LoadedModel | None = None,
 ) -> tuple[MemoryPlan, SwapConfig]:
     """`limit` is on the host's memory. On a GPU, it bears only on the swap pool."""
     shards, shape = model.shards, model.shards.local.shape
@@ -90,34 +91,56 @@ def plan_memory(
         )
         return on_device, SwapConfig(preemption, swap_blocks, swap_cost)
 
-    total = limit or min(_UNLIMITED_BUDGET, available // 2)
-    swap_blocks = _swap_bytes(swap_bytes, total, total) // block_bytes
+    draft_bytes = math.prod(draft.shape.block_shape(block_size)) * draft.dtype.itemsize if draft else 0
     logits = 4 * HostSampling.rows * model.shape.vocab_size
     plan = MemoryPlan(
-        total_bytes=total,
-        fixed_bytes=resident + _SERVING_RESERVE + len(shards) * logits + swap_blocks * block_bytes,
+        total_bytes=0,
+        fixed_bytes=resident + _SERVING_RESERVE + len(shards) * logits,
         bytes_per_step_token=4 * len(shards) * (shape.activations_per_token + 2 * shape.hidden_size),
         bytes_per_sequence=_BYTES_PER_SEQUENCE,
-        bytes_per_block=block_bytes,
+        bytes_per_block=block_bytes + draft_bytes,
         block_size=block_size,
         max_blocks=max_blocks,
     )
+    total = limit or default_budget(plan, model.max_model_len, available, swap_bytes)
     if limit is None:
-        useful = plan.blocks_for(min(model.max_model_len, _SMALLEST_USEFUL_CACHE_TOKENS))
-        fitting = math.ceil(plan.bytes_needed(Knobs(), useful) / Knobs().gpu_memory_utilization) + MIB
-        plan = replace(plan, total_bytes=max(total, fitting))
-        logger.info("No memory limit is set, so the budget is %d MiB.", plan.total_bytes // MIB)
+        logger.info("No memory limit is set, so the budget is %d MiB.", total // MIB)
+    swap_blocks = _swap_bytes(swap_bytes, total, total) // block_bytes
+    plan = replace(plan, total_bytes=total, fixed_bytes=plan.fixed_bytes + swap_blocks * block_bytes)
     return plan, SwapConfig(preemption, swap_blocks, swap_cost)
 
 
-def build_runner(model: LoadedModel, memory: MemoryPlan, swap: SwapConfig) -> Runner:
-    """On the host, reserves addresses for the most blocks that any knobs allow, so the pool never moves."""
-    model.shards.ask(Shard.open_pools, memory.block_size, memory.blocks(Knobs(1, 1, 1, 1.0)), swap.blocks)
+def default_budget(plan: MemoryPlan, max_model_len: int, available: int, swap_bytes: int | None) -> int:
+    """The model, and KV for a full batch at the default knobs, within half of the memory that it leaves free.
+
+    A prefix cache touches every block in the end, so a larger budget would only fill the machine.
+    """
+    knobs = Knobs()
+    share = knobs.gpu_memory_utilization - (_SWAP_SHARE if swap_bytes is None else 0)
+
+    def budget_for(tokens: int) -> int:
+        return (
+            math.ceil((plan.bytes_needed(knobs, plan.blocks_for(tokens)) + (swap_bytes or 0)) / share) + MIB
+        )
+
+    wanted = budget_for(max(max_model_len, knobs.max_num_seqs * min(max_model_len, _USEFUL_TOKENS)))
+    affordable = (available + plan.fixed_bytes) // 2
+    least = max(budget_for(min(max_model_len, _USEFUL_TOKENS)), min(_ROOM_TO_TUNE_IN, available // 2))
+    return max(least, min(wanted, affordable))
+
+
+def most_blocks(memory: MemoryPlan) -> int:
+    """That any knobs allow. On the host, addresses are reserved for so many, so the pool never moves."""
+    return memory.blocks(Knobs(1, 1, 1, 1.0))
+
+
+def build_runner(model: LoadedModel, memory: MemoryPlan, swap: SwapConfig, threads: int = 1) -> Runner:
+    model.shards.ask(Shard.open_pools, memory.block_size, most_blocks(memory), swap.blocks)
     if isinstance(memory, DeviceMemoryPlan):
         return Runner(
             model.shards, model.shape.vocab_size, (memory.sampling_bytes, memory.bytes_per_step_token)
         )
-    return Runner(model.shards, model.shape.vocab_size)
+    return Runner(model.shards, model.shape.vocab_size, threads=threads)
 
 
 def _swap_bytes(asked: int | None, host_bytes: int, most_by_default: int) -> int:

@@ -7,12 +7,16 @@ from fastapi import FastAPI
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_engine.core.memory import MIB
+from setpoint_engine.core.knobs import Knob
+from setpoint_engine.core.memory import MIB, MemoryPlan
 from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.model.drafting import Drafter
+from setpoint_engine.model.drafting.draft_model import ModelDrafter
+from setpoint_engine.model.drafting.loading import load_draft, open_draft
+from setpoint_engine.model.drafting.ngram import NgramDrafter
 from setpoint_engine.model.host import read_host_limits
-from setpoint_engine.model.loading import load_model
-from setpoint_engine.model.sizing import build_runner, plan_memory
+from setpoint_engine.model.loading import LoadedModel, load_model
+from setpoint_engine.model.sizing import build_runner, most_blocks, plan_memory
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import HANDLED, respond_to_error
 from setpoint_engine.server.metrics import Metrics
@@ -28,12 +32,13 @@ logger = logging.getLogger(__name__)
 
 
 def build_engine(settings: EngineSettings) -> Engine:
-    knobs = Knobs.starting(settings.knobs)
-    settings.capacity.check(knobs)  # before a load that may take minutes
+    knobs = settings.starting_knobs()  # before a load that may take minutes
     host = read_host_limits()
     threads = settings.threads or host.threads
+    checkpoint = Checkpoint(settings.model, settings.revision)
+    draft_checkpoint = open_draft(settings.speculation, checkpoint)
     model = load_model(
-        checkpoint := Checkpoint(settings.model, settings.revision),
+        checkpoint,
         dtype=settings.dtype,
         kernels=settings.kernels,
         max_model_len=settings.max_model_len,
@@ -42,6 +47,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         ranks=settings.tensor_parallel_size,
         quantization=settings.quantization,
     )
+    draft = load_draft(draft_checkpoint, model, threads) if draft_checkpoint else None
     measure = partial(
         plan_memory,
         model,
@@ -51,6 +57,7 @@ def build_engine(settings: EngineSettings) -> Engine:
         preemption=settings.preemption,
         swap_bytes=settings.swap_bytes,
         most_sequences=settings.capacity.max_num_seqs,
+        draft=draft,
     )
     memory, swap = model.shards.while_starting(measure)
     if not settings.chunked_prefill and settings.knobs.get(Knob.BUDGET) is None:
@@ -65,12 +72,15 @@ def build_engine(settings: EngineSettings) -> Engine:
         swap=swap,
         chunked_prefill=settings.chunked_prefill,
         prefix_caching=settings.prefix_caching,
+        # A draft starts from the last token, so it can't be planned before that is drawn.
+        schedules_ahead=model.shards.local.queues_work and not settings.speculation,
         window=model.window,
         long_rope_after=model.long_rope_after,
         experts=model.shape.experts,
         experts_per_token=model.shape.experts_per_token,
     )
-    scheduler, metrics = YieldingScheduler(config, knobs), Metrics(settings.names[0], config)
+    scheduler = YieldingScheduler(config, knobs)
+    metrics = Metrics(settings.names[0], config, speculates=bool(settings.speculation))
 
     dtype, blocks = str(model.dtype).removeprefix("torch."), memory.blocks(knobs)
     logger.info(
@@ -93,18 +103,26 @@ def build_engine(settings: EngineSettings) -> Engine:
         logger.warning(
             "The KV cache limits a request to %d tokens, of the model's %d.", longest, model.max_model_len
         )
+    runner, drafter = build_runner(model, memory, swap, threads), _drafter(settings, model, draft, memory)
     engine = Engine(
-        settings,
-        model,
-        StepLoop(scheduler, build_runner(model, memory, swap), metrics),
-        metrics,
-        checkpoint.commit,
+        settings, model, StepLoop(scheduler, runner, metrics, drafter), metrics, checkpoint.commit
     )
     if calls := engine.dialect.shows_tools and engine.dialect.calls:
         logger.info("Tool calls start with %s.", " or ".join(calls.markers))
     if thinking := engine.dialect.thinking:
         logger.info("Thinking is returned apart, from between %s and %s.", *thinking)
     return engine
+
+
+def _drafter(
+    settings: EngineSettings, model: LoadedModel, draft: LoadedModel | None, memory: MemoryPlan
+) -> Drafter | None:
+    if not (speculation := settings.speculation):
+        return None
+    logger.info("Drafts come from %s.", speculation.model or "n-gram lookup")
+    if draft:
+        return ModelDrafter(draft, model.shape.vocab_size, memory.block_size, most_blocks(memory))
+    return NgramDrafter(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
 
 
 def create_app(engine: Engine) -> FastAPI:

@@ -11,9 +11,9 @@ from setpoint_engine.server.chat.reader import CallPiece, Phase, Reader, Reading
 from setpoint_engine.server.sharing.caller import Caller
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Delta:
-    """What one step added to one answer."""
+    """What one token added to one answer."""
 
     request_id: int
     text: str = ""
@@ -45,16 +45,17 @@ class Generation:
     output_tokens: int = 0
     reasoning_tokens: int = 0
 
-    def add(self, token: Token, now: float) -> Delta:
+    def add(self, token: Token) -> Delta:
         self.output_tokens += 1
-        self.token_times.append(now)
         request, params = self.request, self.sampler.params
         stopped = token.id in params.stop_token_ids
-        last = stopped or request.output_length >= request.max_tokens
+        last = stopped or self.output_tokens >= request.max_tokens
+        if not (last or self.reader or self.stop_strings):
+            return Delta(request.id, self.detokenizer.push(token.id), token)
         read = self._read(None if stopped and not self.keeps_stop_token else token.id, last)
 
         # Stop strings bear on the text alone, so that none cuts a thought or a call short.
-        text = self.stop_strings.push(read.text, may_stop=request.output_length >= params.min_tokens)
+        text = self.stop_strings.push(read.text, may_stop=self.output_tokens >= params.min_tokens)
         if matched := self.stop_strings.matched:
             return Delta(request.id, text, token, "stop", matched, reasoning=read.reasoning)
         if last or read.calls:

@@ -31,8 +31,9 @@ class LiveKnobs:
         return self.in_force.lease or (name if end >= moment else None)
 
     def set(self, knobs: Knobs, lease: Lease | None = None) -> None:
+        before, after = self.in_force, self.in_force.set(knobs, lease, time.monotonic())
         self._config.check(knobs)
-        before, self.in_force = self.in_force, self.in_force.set(knobs, lease, time.monotonic())
+        self.in_force = after
         if before.lease:
             self._ended_lease = (before.lease, time.monotonic())
         if self._expiry:

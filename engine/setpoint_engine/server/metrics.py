@@ -1,5 +1,10 @@
 """Prometheus metrics. Where vLLM has one, it keeps vLLM's name and meaning."""
 
+import collections
+import math
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import (
@@ -10,11 +15,14 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.plan import StepPlan
-from setpoint_engine.core.records import Ending, RequestRecord
+from setpoint_engine.core.records import DraftRecord, Ending, RequestRecord
 from setpoint_engine.core.request import Request
 from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.server.generation import Generation
@@ -25,10 +33,31 @@ _TOKEN_BUCKETS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384
 _SHARE_BUCKETS = (0.1, 0.25, 0.5, 0.75, 0.9, 1)
 
 
+class _Gaps(Collector):
+    """A histogram that takes a step's gaps together, most of which are equal."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._counts, self._sum = [0] * (len(_GAP_BUCKETS) + 1), 0.0
+
+    def observe(self, gaps: Sequence[float]) -> None:
+        for gap, count in collections.Counter(gaps).items():
+            self._counts[bisect_left(_GAP_BUCKETS, gap)] += count
+            self._sum += gap * count
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        name, edges = "vllm:inter_token_latency_seconds", map(floatToGoString, (*_GAP_BUCKETS, math.inf))
+        family = HistogramMetricFamily(name, "Between two tokens.", labels=["model_name"])
+        family.add_metric(
+            [self._model_name], list(zip(edges, accumulate(self._counts), strict=True)), self._sum
+        )
+        yield family
+
+
 class Metrics:
     """Every series exists from the start, at zero."""
 
-    def __init__(self, model_name: str, config: SchedulerConfig) -> None:
+    def __init__(self, model_name: str, config: SchedulerConfig, *, speculates: bool = False) -> None:
         disable_created_metrics()
         self._registry = CollectorRegistry()
         self._model_name = model_name
@@ -44,11 +73,20 @@ class Metrics:
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._first_token = histogram("vllm:time_to_first_token_seconds", "To first token.", _WAIT_BUCKETS)
-        self._gap = histogram("vllm:inter_token_latency_seconds", "Between two tokens.", _GAP_BUCKETS)
+        self._registry.register(gaps := _Gaps(model_name))
+        self._gaps = gaps
         self._latency = histogram("vllm:e2e_request_latency_seconds", "To last token.", _WAIT_BUCKETS)
         self._queue_time = histogram("vllm:request_queue_time_seconds", "To first step.", _WAIT_BUCKETS)
         self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens in a step.", _TOKEN_BUCKETS)
         self._ended = self._counters("vllm:request_success", "Ended.", "finished_reason", get_args(Ending))
+        if speculates:
+            self._drafts = counter("vllm:spec_decode_num_drafts", "Drafts of one token or more.")
+            self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.")
+            self._accepted_tokens = counter("vllm:spec_decode_num_accepted_tokens", "Of those, accepted.")
+            positions = tuple(map(str, range(int(config.capacity.ceiling(Knob.SPECULATION)))))
+            self._accepted_at = self._counters(
+                "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in a draft.", "position", positions
+            )
 
         self._refused = counter("setpoint_requests_refused", "Requests refused because the queue was full.")
         self._compiles = counter("setpoint_grammar_compiles", "Schemas and tool lists that were compiled.")
@@ -111,14 +149,21 @@ class Metrics:
             self._by_kind["recompute"].inc(plan.preempted_by_recompute)
             self._by_kind["swap"].inc(plan.preempted_by_swap)
 
-    def observe_token(self, generation: Generation) -> None:
-        times = generation.token_times
-        self._output_tokens.inc()
-        if len(times) > 1:
-            self._gap.observe(times[-1] - times[-2])
-        else:
-            self._first_token.observe(times[0] - generation.arrival)
-            self._prompt_tokens.inc(generation.request.prompt_length)
+    def observe_first_token(self, generation: Generation, now: float) -> None:
+        self._first_token.observe(now - generation.arrival)
+        self._prompt_tokens.inc(generation.request.prompt_length)
+
+    def observe_output(self, tokens: int, gaps: Sequence[float]) -> None:
+        """As in vLLM, tokens that come in one step have one gap."""
+        self._output_tokens.inc(tokens)
+        self._gaps.observe(gaps)
+
+    def observe_drafts(self, record: DraftRecord) -> None:
+        self._drafts.inc(sum(record.drafted[:1]))
+        self._draft_tokens.inc(sum(record.drafted))
+        self._accepted_tokens.inc(sum(record.accepted))
+        for position, count in enumerate(record.accepted):
+            self._accepted_at[str(position)].inc(count)
 
     def observe_end(self, record: RequestRecord) -> None:
         self._ended[record.ending].inc()
@@ -128,7 +173,7 @@ class Metrics:
     def _show(self, knobs: Knobs) -> None:
         memory, caching = self._config.memory, self._config.prefix_caching
         self._shown_knobs = knobs
-        for knob in Knob:
+        for knob in knobs:
             self._knobs.labels(self._model_name, knob.value).set(knobs[knob])
         self._cache_info.clear()
         settings = (memory.block_size, memory.blocks(knobs), knobs.gpu_memory_utilization, caching)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from setpoint_engine.core.config import Admission, Preemption
-from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_engine.core.errors import SettingError
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.speculation import Speculation
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +23,7 @@ class EngineSettings:
     adapters: dict[str, str] = field(default_factory=dict)  # a hub id or a folder, by name
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    speculation: Speculation | None = None
 
     knobs: dict[Knob, float | None] = field(default_factory=dict)
     capacity: Capacity = field(default_factory=Capacity)
@@ -43,3 +46,14 @@ class EngineSettings:
     @property
     def names(self) -> tuple[str, ...]:
         return self.served_model_names or (self.model,)
+
+    def starting_knobs(self) -> Knobs:
+        given = {knob: value for knob, value in self.knobs.items() if value is not None}
+        if self.speculation:
+            given.setdefault(Knob.SPECULATION, Knob.SPECULATION.default)
+        elif Knob.SPECULATION in given:
+            raise SettingError(
+                f"{Knob.SPECULATION} needs --speculative-config, to say where drafts come from"
+            )
+        self.capacity.check(knobs := Knobs.starting(given))
+        return knobs

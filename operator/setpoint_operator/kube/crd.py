@@ -21,6 +21,7 @@ from setpoint_operator.spec import (
 )
 from setpoint_operator.spec.deployment import (
     ADAPTER_NAMED_AS_MODEL,
+    DRAFT_ON_A_GPU,
     INT8_ON_A_GPU,
     MODEL_LIKE_A_FLAG,
     NOT_FOR_VLLM,
@@ -29,7 +30,10 @@ from setpoint_operator.spec.deployment import (
     NOT_WHEN_JOINED,
     OF_THE_SHARED_GATEWAY,
     ONLY_FOR_VLLM,
+    SPECULATION_FLAGS,
+    SPECULATION_TWICE,
     TOO_FEW_GPUS,
+    needs_setting,
     not_for_vllm,
 )
 from setpoint_operator.spec.pod import ANY_GPU
@@ -174,6 +178,8 @@ def _spec_rules() -> list[Schema]:
     rules = {
         **_runtime_rules(),
         INT8_ON_A_GPU: f"!has(self.engine.quantization) || {gpus} < 1.0",
+        DRAFT_ON_A_GPU: "self.runtime == 'vllm' || !has(self.engine.speculative)"
+        f" || !has(self.engine.speculative.model) || {gpus} < 1.0",
         TOO_FEW_GPUS: f"[{gpus}].all(gpus, gpus < 1.0 || gpus >= double(self.engine.tensorParallelSize))",
         NOT_ON_THE_HUB: "!has(self.source.revision) && !has(self.source.tokenSecretRef)"
         " || !self.model.contains('://') && !self.model.startsWith('/')",
@@ -189,10 +195,13 @@ def _spec_rules() -> list[Schema]:
 
 
 def _runtime_rules() -> dict[str, str]:
+    starts = (f"each.startsWith('{flag}')" for flag in SPECULATION_FLAGS)
     rules = {
         ONLY_FOR_VLLM: "self.runtime == 'vllm' || !has(self.engine.extraArgs)"
         " || size(self.engine.extraArgs) == 0",
         MODEL_LIKE_A_FLAG: "self.runtime != 'vllm' || !self.model.startsWith('-')",
+        SPECULATION_TWICE: "!has(self.engine.speculative) || !has(self.engine.extraArgs)"
+        f" || !self.engine.extraArgs.exists(each, {' || '.join(starts)})",
     }
     for field, (harmless, _) in NOT_FOR_VLLM.items():
         is_harmless = f"self.{field} in {list(harmless)}" if harmless else f"!has(self.{field})"
@@ -213,15 +222,24 @@ def _knob_rules() -> list[Schema]:
     for knob in Knob:
         value, low, high = f"engine.{knob}", f"tuning.bounds.{knob}.min", f"tuning.bounds.{knob}.max"
         ordered += [(low, high), (low, value), (value, high)]
-        if knob.whole:
-            ceiling = f"engine.capacity.{knob if knob is Knob.SEQUENCES else Knob.BUDGET}"
+        if isinstance(knob.most, str):
+            ceiling = f"engine.capacity.{knob.most}"
             most = f"(has(self.{ceiling}) ? self.{ceiling} : {Capacity().ceiling(knob)})"
             rules |= {(less, ceiling): f"!has(self.{less}) || self.{less} <= {most}" for less in (value, low)}
     for less, more in ordered:
-        rules[less, more] = f"!has(self.{less}) || !has(self.{more}) || self.{less} <= self.{more}"
-    return [
-        {"rule": rule, "message": f"{less} must be at most {more}"} for (less, more), rule in rules.items()
-    ]
+        rules[less, more] = f"{_unset(less)} || {_unset(more)} || self.{less} <= self.{more}"
+    named = {f"{less} must be at most {more}": rule for (less, more), rule in rules.items()}
+    for knob in Knob:
+        if knob.needs:
+            is_unused = f"!has(self.engine.{knob}) && !has(self.tuning.bounds.{knob})"
+            named[needs_setting(knob)] = f"has(self.engine.{knob.needs}) || {is_unused}"
+    return [{"rule": rule, "message": message} for message, rule in named.items()]
+
+
+def _unset(field: str) -> str:
+    section = field.rpartition(".")[0]
+    may_be_absent = any(section.endswith(knob) for knob in Knob if knob.needs)
+    return f"!has(self.{section}) || " * may_be_absent + f"!has(self.{field})"
 
 
 def _status_schema(status: type[ResourceStatus], description: str) -> Schema:

@@ -17,7 +17,6 @@ from prometheus_client import (
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from setpoint_engine.core.knobs import Knob
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.spec.units import seconds
 from setpoint_operator.status import Status
@@ -129,7 +128,7 @@ def _samples(status: Status, price: float | None) -> Iterator[_Sample]:
 def _tuning_samples(tuning: TunerState) -> Iterator[_Sample]:
     last = tuning.trials[-1] if tuning.trials else None
     tried, results = tuning.trial or last, Tally(trial.result for trial in tuning.trials)
-    for knob in Knob:
+    for knob in tuning.knobs:
         yield "knob", {"knob": knob}, tuning.knobs[knob]
         yield "trial_knob", {"knob": knob}, tried.knobs[knob] if tried else None
     for result in Result:

@@ -43,6 +43,7 @@ class Bundled:
             "quantization": engine.quantization,
             "kernels": engine.kernels if engine.kernels != "auto" else None,
             "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
+            "speculative-config": engine.speculative and engine.speculative.as_config(),
         }
         return self.by_hand(folder or spec.model, [*listening, *as_flags(flags)])
 
@@ -54,6 +55,7 @@ class Bundled:
             "revision": spec.source.revision,
             "max-model-len": spec.engine.max_model_len,
             "tensor-parallel-size": spec.engine.tensor_parallel_size,
+            "speculative-config": spec.engine.speculative and spec.engine.speculative.as_config(),
         }
         return ["check", *listening, *as_flags(flags), "--", folder or spec.model]
 

@@ -60,12 +60,13 @@ class Vllm:
         flags = {
             "max-num-seqs": sequences,
             "max-num-batched-tokens": tokens,
-            "gpu-memory-utilization": engine.gpu_memory_utilization,
+            "gpu-memory-utilization": engine.knobs.get(Knob.MEMORY),
             "dtype": engine.dtype if engine.dtype != "auto" else None,
             "max-model-len": engine.max_model_len,
             "revision": spec.source.revision,
             "served-model-name": spec.served_name if folder else spec.served_model_name,
             "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
+            "speculative-config": _speculative_config(spec),
         }
         extra = [*(() if spec.adapters is None else _FOR_ADAPTERS), *(engine.extra_args or ())]
         return self.by_hand(folder or spec.model, [*extra, *listening, *as_flags(flags)])
@@ -93,18 +94,18 @@ class Vllm:
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "620"}
         if is_local:
             defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-            if not spec.engine.gpu_memory_utilization:
+            if Knob.MEMORY not in spec.engine.knobs:
                 defaults["VLLM_CPU_KVCACHE_SPACE"] = str(_LOCAL_CPU_CACHE_GIB)
         # That front end would skip the plugin, and with it the check on who may come in.
         return Environment(defaults, {"VLLM_USE_RUST_FRONTEND": "0"})
 
     def policy(self, spec: Spec, reported: Knobs | None) -> Policy:
-        policy = replace(spec.policy(), set_at_start=frozenset({Knob.MEMORY}))
+        policy = replace(spec.policy().without(Knob.SPECULATION), set_at_start=frozenset({Knob.MEMORY}))
         if reported is None:  # it is another subject, so that nothing is kept from these stand-ins
             return replace(policy, defaults=None, subject=f"{policy.subject} (starting)")
         sequences, tokens = spec.engine.capacity.given
         capacity = Capacity(sequences or reported.max_num_seqs, tokens or reported.max_num_batched_tokens)
-        share = spec.engine.gpu_memory_utilization or reported.gpu_memory_utilization
+        share = spec.engine.knobs.get(Knob.MEMORY, reported.gpu_memory_utilization)
         return replace(policy, capacity=capacity, defaults=capacity.in_full(share))
 
     def supposed_config(self, profile: Profile) -> SchedulerConfig:
@@ -116,3 +117,10 @@ class Vllm:
             schedules_ahead=not profile.on_cpu,
             chunks_lone_prompts=False,
         )
+
+
+def _speculative_config(spec: Spec) -> str | None:
+    """vLLM fixes the length of its drafts at start, and takes no 0."""
+    tokens = spec.engine.knobs.get(Knob.SPECULATION, Knob.SPECULATION.default)
+    drafts = spec.engine.speculative
+    return drafts.as_config(num_speculative_tokens=tokens) if drafts and tokens else None

@@ -3,16 +3,14 @@
 from setpoint_operator.spec.deployment import (
     NOT_ON_THE_HUB,
     TOO_FEW_GPUS,
-    Bounds,
     CapacitySpec,
-    CountRange,
     EngineSpec,
-    ShareRange,
     SloSpec,
     Spec,
     TuningSpec,
 )
 from setpoint_operator.spec.gateway import SharedGatewaySpec
+from setpoint_operator.spec.knobs import Bounds, CountRange, ShareRange
 from setpoint_operator.spec.names import (
     API_VERSION,
     GATEWAY_KIND,

@@ -7,13 +7,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from setpoint_engine.core.config import Admission, Preemption, Runtime
-from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_operator.spec.adapters import Adapters
 from setpoint_operator.spec.extra_args import ExtraArgs
 from setpoint_operator.spec.gateway import GatewaySpec
+from setpoint_operator.spec.knobs import Bounds, StartingKnobs
 from setpoint_operator.spec.pod import GPU, PodSpec, Resources, RolloutSpec
-from setpoint_operator.spec.section import Count, Section, Share
+from setpoint_operator.spec.section import Count, Section
 from setpoint_operator.spec.source import Model, SourceSpec, Word
+from setpoint_operator.spec.speculative import SpeculativeSpec
 from setpoint_operator.spec.tenancy import AutoscalingSpec, Tenants
 from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.policy import Mode, Policy
@@ -32,7 +34,11 @@ NOT_FOR_VLLM: dict[str, tuple[tuple[str, ...], str]] = {
     "engine.preemptionMode": (("auto", "recompute"), "vLLM always recomputes"),
     "tuning.bounds.gpuMemoryUtilization.min": ((), "the memory share is set at start, and isn't tuned"),
     "tuning.bounds.gpuMemoryUtilization.max": ((), "the memory share is set at start, and isn't tuned"),
+    "tuning.bounds.numSpeculativeTokens": ((), "the length of drafts is set at start, and isn't tuned"),
 }
+SPECULATION_TWICE = "set engine.speculative, or give --speculative-config in engine.extraArgs, but not both"
+SPECULATION_FLAGS = ("--speculative", "--spec-", "-sc")
+DRAFT_ON_A_GPU = "on a GPU, engine.speculative's method draft needs runtime: vllm; ngram runs on both"
 OF_THE_SHARED_GATEWAY = ("pod", "service", "ingress", "httpRoute")
 NOT_WHEN_JOINED = (
     "with gateway.ref, set tenants and the gateway's replicas, pod, service, ingress and httpRoute"
@@ -46,6 +52,10 @@ NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
 
 def not_for_vllm(field: str) -> str:
     return f"{field} has no meaning on runtime: vllm; {NOT_FOR_VLLM[field][1]}"
+
+
+def needs_setting(knob: Knob) -> str:
+    return f"engine.{knob} and its bounds need engine.{knob.needs}"
 
 
 def _without_default(schema: dict[str, Any]) -> None:
@@ -89,15 +99,7 @@ class CapacitySpec(Section):
         )
 
 
-class EngineSpec(Section):
-    max_num_seqs: Count | None = None
-    """Starting value: most requests running at once. By default 64, or the budget if that is less."""
-    max_num_batched_tokens: Count | None = None
-    """Starting value: most tokens in one step. By default 2048."""
-    chunk_size: Count | None = None
-    """Starting value: most prompt tokens for one request in a step. By default 512, or the budget if less."""
-    gpu_memory_utilization: Share | None = None
-    """Starting value: the share of memory for weights, workspace and KV cache. By default 0.9."""
+class EngineSpec(StartingKnobs):
     max_model_len: Annotated[int, Field(ge=2, le=1 << 24, strict=True)] | None = None
     """Most tokens in a prompt and its answer together. By default, the model's own limit."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -112,35 +114,17 @@ class EngineSpec(Section):
     """When a waiting request may start."""
     preemption_mode: Preemption = Preemption.AUTO
     """What happens to a preempted request's KV cache."""
+    speculative: SpeculativeSpec | None = None
+    """Speculative decoding, which adds the knob numSpeculativeTokens. By default, off."""
     capacity: CapacitySpec = CapacitySpec()
     """What the knobs can move within. Changing it restarts the engines."""
     extra_args: ExtraArgs | None = None
     """For runtime vllm: more arguments for `vllm serve`. A flag that a field sets is refused."""
 
-
-class CountRange(Section):
-    min: Count | None = None
-    """The least that the tuner may choose."""
-    max: Count | None = None
-    """The most that the tuner may choose. Equal to min, it pins the knob."""
-
-
-class ShareRange(Section):
-    min: Share | None = None
-    """The least that the tuner may choose."""
-    max: Share | None = None
-    """The most that the tuner may choose. Equal to min, it pins the knob."""
-
-
-class Bounds(Section):
-    max_num_seqs: CountRange = CountRange()
-    """By default, from 1 to the engine's capacity."""
-    max_num_batched_tokens: CountRange = CountRange()
-    """By default, from 1 to the engine's capacity."""
-    chunk_size: CountRange = CountRange()
-    """By default, from 1 to the budget."""
-    gpu_memory_utilization: ShareRange = ShareRange()
-    """By default, from what the model needs up to 0.95."""
+    @property
+    def knobs(self) -> dict[Knob, float]:
+        """The starting values that are given."""
+        return {knob: value for knob in Knob if (value := getattr(self, knob.attribute)) is not None}
 
 
 class TuningSpec(Section):
@@ -218,7 +202,12 @@ class Spec(Section):
         if self.runtime is not Runtime.VLLM:
             if self.engine.extra_args:
                 raise ValueError(ONLY_FOR_VLLM)
+            if self.resources.gpus and self.engine.speculative and self.engine.speculative.model:
+                raise ValueError(DRAFT_ON_A_GPU)
             return self
+        extra_args = self.engine.extra_args or ()
+        if self.engine.speculative and any(each.startswith(SPECULATION_FLAGS) for each in extra_args):
+            raise ValueError(SPECULATION_TWICE)
         if self.model.startswith("-"):
             raise ValueError(MODEL_LIKE_A_FLAG)
         fields = self.model_dump(include={"engine", "tuning"})
@@ -252,7 +241,10 @@ class Spec(Section):
     @model_validator(mode="after")
     def _check_knobs_against_each_other(self) -> Self:
         policy = self.policy()
-        for knob in Knob:
+        for knob in set(Knob) - set(policy.knobs):
+            if knob in policy.given or getattr(self.tuning.bounds, knob.attribute):
+                raise ValueError(needs_setting(knob))
+        for knob in policy.knobs:
             (low, high), ceiling = policy.bounds(knob), policy.capacity.ceiling(knob)
             for field, value in (
                 (f"engine.{knob}", policy.given),
@@ -274,13 +266,15 @@ class Spec(Section):
 
     def policy(self) -> Policy:
         """With the bundled engine's defaults. `runtime_of(spec).policy` has those of its own runtime."""
-        engine, slo, bounds = self.engine.model_dump(), self.slo.as_slo(), self.tuning.bounds.model_dump()
+        slo, bounds = self.slo.as_slo(), self.tuning.bounds.model_dump(exclude_none=True)
+        optional = {knob: knob.default for knob in Knob if knob.needs and getattr(self.engine, knob.needs)}
         return Policy(
             mode=self.tuning.mode or (Mode.APPLY if slo.targets else Mode.RECOMMEND),
             slo=slo,
-            given={knob: engine[knob] for knob in Knob if engine[knob]},
-            lowest={knob: bounds[knob]["min"] for knob in Knob if bounds[knob]["min"]},
-            highest={knob: bounds[knob]["max"] for knob in Knob if bounds[knob]["max"]},
+            given=self.engine.knobs,
+            lowest={Knob(name): ends["min"] for name, ends in bounds.items() if "min" in ends},
+            highest={Knob(name): ends["max"] for name, ends in bounds.items() if "max" in ends},
+            defaults=Knobs().updated(optional),
             capacity=Capacity(self.engine.capacity.max_num_seqs, self.engine.capacity.max_num_batched_tokens),
             subject=self._subject(),
             hourly_price=self.price_per_hour,
@@ -295,6 +289,7 @@ class Spec(Section):
             "quantization": engine.quantization,
             "kernels": engine.kernels != "auto" and engine.kernels,
             "ranks": engine.tensor_parallel_size > 1 and engine.tensor_parallel_size,
+            "drafts": engine.speculative and (engine.speculative.model or engine.speculative.method.value),
             "gpus": self.resources.gpus,
             "nodes": sorted((self.pod.node_selector or {}).items()),
         }

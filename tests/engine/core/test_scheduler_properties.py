@@ -69,11 +69,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.cancelled.add(request.id)
 
     @rule(
-        seqs=st.integers(1, 8), spare=st.integers(0, 12), chunk=st.integers(1, 20), memory=st.floats(0.1, 1)
+        seqs=st.integers(1, 8),
+        spare=st.integers(0, 12),
+        chunk=st.integers(1, 20),
+        memory=st.floats(0.1, 1),
+        drafts=st.sampled_from([None, 0, 1, 5]),
     )
-    def turn_knobs(self, seqs, spare, chunk, memory):
+    def turn_knobs(self, seqs, spare, chunk, memory, drafts):
         budget = seqs + spare + (0 if self.scheduler.config.chunked_prefill else LONGEST)
-        self.scheduler.set_knobs(Knobs(seqs, budget, min(chunk, budget), memory))
+        self.scheduler.set_knobs(Knobs(seqs, budget, min(chunk, budget), memory, drafts))
 
     @rule(times=st.integers(1, 8))
     def steps(self, times):
@@ -84,6 +88,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         scheduler, knobs = self.scheduler, self.scheduler.knobs
         running, pool = len(scheduler.running), scheduler.kv.pool
         plan = scheduler.schedule()
+        for chunk in plan.chunks:
+            for _ in range(chunk.lookahead):
+                plan.add_draft(chunk, chunk.end % 3 % 2)
         assert plan.tokens <= knobs.max_num_batched_tokens
         assert len(scheduler.running) <= max(running, knobs.max_num_seqs)
         assert pool.used <= BLOCKS and pool.resident <= max(pool.limit, pool.used)
@@ -97,11 +104,17 @@ class SchedulerMachine(RuleBasedStateMachine):
         for spare, block in plan.swap_in:
             self.memory[block] = dict(self.swap[spare])
         for chunk in plan.chunks:
-            assert len(chunk.tokens) <= (knobs.chunk_size if scheduler.config.chunked_prefill else LONGEST)
+            assert len(chunk.tokens) - chunk.drafts <= (
+                knobs.chunk_size if scheduler.config.chunked_prefill else LONGEST
+            )
             self.write(chunk)
         for chunk in plan.chunks:
             self.read(chunk)
-        scheduler.complete(plan, {chunk.request_id: chunk.end % 2 for chunk in plan.chunks})
+        scheduler.complete(
+            plan,
+            {chunk.request_id: chunk.end % 2 for chunk in plan.chunks},
+            {chunk.request_id: chunk.start % (chunk.drafts + 1) for chunk in plan.chunks},
+        )
         return plan
 
     def write(self, chunk):
@@ -116,7 +129,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 request.cache_salt,
                 chunk.adapter,
                 chunk.rope_offset,
-                request.tokens[: position + 1],
+                [*request.tokens[: chunk.start], *chunk.tokens][: position + 1],
             )
 
     def read(self, chunk):
@@ -124,8 +137,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert all(map(self.scheduler.kv.pool.references, chunk.blocks)), "its table names a free block"
         after = self.scheduler.config.long_rope_after or LONGEST
         rope_offset = after if len(request.tokens) > after else 0
+        assert rope_offset or chunk.end <= after, "a draft crosses to the other RoPE"
         oldest = max(0, chunk.start + 1 - (self.scheduler.config.window or LONGEST))
-        for position in range(oldest, chunk.end):
+        for position in range(oldest, chunk.end - chunk.drafts):
             found = self.memory[chunk.blocks[position // self.block_size]][position % self.block_size]
             assert found == (request.cache_salt, request.adapter, rope_offset, request.tokens[: position + 1])
 

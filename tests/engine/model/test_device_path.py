@@ -6,6 +6,7 @@ import torch
 from setpoint_engine.core.config import Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_engine.core.speculation import Method, Speculation
 from setpoint_engine.kernels.device import Device, Usage
 from setpoint_engine.model import device_sizing, loading
 from tests.support.checkpoints import write_checkpoint
@@ -137,3 +138,30 @@ def test_a_model_that_leaves_no_room_is_refused_with_what_to_do(one_layer, monke
         SettingError, match="doesn't fit in the GPU's free memory: raise --tensor-parallel-size"
     ):
         interpreted(one_layer)
+
+
+def test_a_step_is_launched_before_the_last_ones_output_is_read_and_no_ending_changes(one_layer):
+    def run(engine):
+        stops = ({}, {"stop_token_ids": [expected[1]]}, {"n": 2}, {})
+        requests = [each for fields in stops for each in submit(engine, **REQUESTS[1] | fields)]
+        first = engine.steps.turn()
+        computed = requests[0].request.computed
+        engine.steps.abort([requests[-1].request.id])
+        run_until_idle(engine)
+        assert engine.steps.scheduler.kv.pool.used == 0 and {len(first.deltas), first.step.sampled} == {4}
+        return computed, list(map(output_of, requests))
+
+    (expected,), _ = generate(make_engine(one_layer), REQUESTS[1:2])
+    (ahead, overlapped), (behind, plain) = run(interpreted(one_layer)), run(make_engine(one_layer, seqs=4))
+    assert ahead == behind + 1
+    assert overlapped == plain and plain[:2] == [expected, expected[:2]] and len(plain[-1]) == 1
+
+
+def test_drafts_are_checked_on_the_device_and_a_draft_model_is_refused(one_layer):
+    requests = [
+        REQUESTS[1] | {"prompt": [5, 6, 5, 5, 6, 6], "logit_bias": {"5": 20, "6": 20}, "max_tokens": 8}
+    ]
+    tokens, steps = generate(interpreted(one_layer, speculation=Speculation(Method.NGRAM)), requests)
+    assert tokens == generate(make_engine(one_layer), requests)[0] and len(steps) < 8
+    with pytest.raises(SettingError, match="can't run beside the triton kernels: use method ngram"):
+        interpreted(one_layer, speculation=Speculation(Method.DRAFT, str(one_layer)))

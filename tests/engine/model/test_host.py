@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.model.host import HostLimits, read_host_limits
+from setpoint_engine.model.sizing import default_budget
 
 GIB = 1 << 30
 V1 = {
@@ -80,3 +82,18 @@ def test_with_no_cpu_limit_threads_follow_a_containers_request(limits_under, mem
 def test_in_a_pod_the_default_weight_is_a_request_for_one_cpu(limits_under, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     assert limits_under("0::/", {"cpu.weight": 100}).threads == 1
+
+
+@pytest.mark.parametrize(
+    ("weights", "kv_kib", "free", "budget"),
+    [
+        (0.3, 1, 20, 4),  # a tiny model keeps room to tune in
+        (0.8, 23, 3, 1.9),  # a laptop isn't filled
+        (16, 128, 256, 56.5),  # 64 requests of 4,096 tokens
+        (16, 128, 48, 32),  # half of what the model leaves
+        (16, 128, 18, 19.4),  # at the least, one request fits
+    ],
+)
+def test_with_no_limit_the_budget_suits_the_model_and_the_machine(weights, kv_kib, free, budget):
+    plan = MemoryPlan(0, int(weights * 2**30), 0, 0, 16 * kv_kib << 10, 16)
+    assert default_budget(plan, 8192, free << 30, None) / 2**30 == pytest.approx(budget, abs=0.05)

@@ -49,7 +49,7 @@ def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
             present[knob] / (reach**5 if knob.whole else 1),
             max(present[knob] * reach, present[knob] + knob.whole),
         )
-        for knob in Knob
+        for knob in present
     }
     return {knob: (policy.clamp(knob, low), policy.clamp(knob, high)) for knob, (low, high) in ends.items()}
 
@@ -68,7 +68,7 @@ class Problem:
         return min(max(value, low), high)
 
     def knobs_at(self, values: Mapping[Knob, float]) -> Knobs:
-        wanted = {knob: _round(values[knob]) if knob.whole else values[knob] for knob in Knob}
+        wanted = {knob: _round(values[knob]) if knob.whole else values[knob] for knob in self.present}
         return self.policy.nearest({knob: self.clamp(knob, value) for knob, value in wanted.items()})
 
     def allows(self, knobs: Knobs) -> bool:
@@ -106,9 +106,11 @@ def search(
 
     for _ in range(2 * settings):  # narrow bounds may hold fewer settings than that
         if guess := next((each for each in guesses if each not in tried), None):
-            study.enqueue_trial({knob: problem.clamp(knob, guess[knob]) for knob in Knob})
+            study.enqueue_trial({knob: problem.clamp(knob, guess[knob]) for knob in guess})
         trial = study.ask()
-        knobs = problem.knobs_at({k: trial.suggest_float(k, *problem.region[k], log=k.whole) for k in Knob})
+        knobs = problem.knobs_at(
+            {k: trial.suggest_float(k, *problem.region[k], log=k.whole and k.least > 0) for k in best}
+        )
         is_allowed = problem.allows(knobs)
         found = list(_race(problem.worlds, knobs, to_beat)) if is_allowed else []
         for step in range(len(found)):
@@ -165,12 +167,12 @@ def _break_ties(problem: Problem, best: Knobs, to_beat: Sequence[float]) -> Knob
     """Ties go to less memory, then to the present setting."""
     if best == problem.present:
         return best
-    wanted = {knob: problem.present[knob] for knob in Knob}
+    wanted = {knob: problem.present[knob] for knob in best}
     # More memory brings more prefix hits than a window can show, so there it is no tie.
     is_shared = any(each.prefix or each.cached_tokens for each in problem.worlds[0].workload.requests)
     wanted[Knob.MEMORY] = problem.region[Knob.MEMORY][1] if is_shared else wanted[Knob.MEMORY] - _MEMORY_STEP
-    for knob in reversed(Knob):
-        tied = problem.policy.nearest({each: best[each] for each in Knob} | {knob: wanted[knob]})
+    for knob in reversed(wanted):
+        tied = problem.policy.nearest({each: best[each] for each in best} | {knob: wanted[knob]})
         bars = zip(problem.worlds, to_beat, strict=True)
         if problem.allows(tied) and all(world.reaches(tied, _TIE * bar) for world, bar in bars):
             best = best if problem.harms_today(tied) else tied
@@ -198,6 +200,9 @@ def _repeats(knobs: Knobs, trial: FinishedTrial) -> bool:
     """Of a trial that crashed its engine, any knob that moved far may be the cause."""
     if trial.result is not Result.CRASHED:
         return trial.result is not Result.PROMOTED and knobs == trial.knobs
-    moved, crash = ([math.log(each[k] / trial.against[k]) for k in Knob] for each in (knobs, trial.knobs))
+    moved, crash = (
+        [math.log((each[k] + (not k.least)) / (trial.against[k] + (not k.least))) for k in knobs]
+        for each in (knobs, trial.knobs)
+    )
     far = max(*map(abs, crash), 1e-9) / 2
     return any(abs(then) >= far and now / then >= 1 for now, then in zip(moved, crash, strict=True))

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from setpoint_engine.core.knobs import Knob, Knobs
+from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.forecast import (
     Check,
     Explanation,
@@ -51,7 +51,7 @@ def gain_over_spec(
 
 def explain(world: World, policy: Policy, knobs: Knobs) -> Explanation:
     start, worth = policy.start, world.worth(knobs)
-    put_back = {knob: policy.fit(knobs, {knob: start[knob]}) for knob in Knob}
+    put_back = {knob: policy.fit(knobs, {knob: start[knob]}) for knob in knobs}
     effects = {
         knob: rounded(worth / world.worth(back, worth)) for knob, back in put_back.items() if back != knobs
     }

@@ -11,21 +11,32 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request
 from setpoint_tuner.twin.cost import Clock
+from setpoint_tuner.twin.drafting import Drafting
+from setpoint_tuner.twin.planning_ahead import AheadScheduler
 from setpoint_tuner.twin.tally import Tally
 from setpoint_tuner.twin.vllm_rules import VllmScheduler
 from setpoint_tuner.workload import Arrival, Workload
 
-_SCHEDULERS = {Runtime.SETPOINT: CoastingScheduler, Runtime.VLLM: VllmScheduler}
+_AT_ONCE = 0.001  # seconds between two tokens of one step
+
+
+def _scheduler_for(config: SchedulerConfig) -> type[CoastingScheduler]:
+    if config.runtime is Runtime.VLLM:
+        return VllmScheduler
+    return AheadScheduler if config.schedules_ahead else CoastingScheduler
 
 
 class SimulatedEngine:
-    def __init__(self, config: SchedulerConfig, knobs: Knobs, clock: Clock) -> None:
+    def __init__(
+        self, config: SchedulerConfig, knobs: Knobs, clock: Clock, drafting: Drafting | None = None
+    ) -> None:
         self.now = 0.0
         self.tally = Tally()
-        self.scheduler = _SCHEDULERS[config.runtime](config, knobs)
+        self.scheduler = _scheduler_for(config)(config, knobs)
         self.arrivals: dict[int, float] = {}  # of open requests, by id, as their clients count them
         self.unanswered: dict[int, Request] = {}  # those with no token yet
         self._clock = clock
+        self._drafting = drafting or Drafting()
         self._ids = count()
 
     def add(self, what: Arrival, arrival: float, block_names: list[bytes] | None = None) -> None:
@@ -49,22 +60,31 @@ class SimulatedEngine:
         plan = scheduler.schedule()
         prefill, decodes = plan.prefill_tokens, plan.decodes
         sampling = [chunk.request_id for chunk in plan.chunks if chunk.samples]
-        sampled = decodes + len(sampling)
+        drafted = accepted = drafting = 0.0
+        if scheduler.knobs.num_speculative_tokens:
+            drafted, accepted, drafting = self._drafting.step(self._clock, prefill, decodes, plan.lookahead)
+        scheduler.pace, rows = 1 + accepted, decodes * (1 + drafted)
+        sampled = rows + len(sampling)
         if plan.swap_in:
             prefill += int(len(plan.swap_in) * scheduler.config.swap.block_cost_in_tokens)
-        seconds = seconds_for(prefill, decodes, sampled, plan.prefill_context, plan.decode_context)
+        seconds = drafting + seconds_for(prefill, rows, sampled, plan.prefill_context, plan.decode_context)
 
         steps = 1 if sampling or self.now + seconds >= horizon else scheduler.repeats(plan)
         if steps > 1:
             steps = math.ceil(min(steps, (horizon - self.now) / seconds))
             # Contexts grow evenly, so the middle step stands for all.
             middle, growth = (steps - 1) / 2, sum([len(chunk.tokens) ** 2 for chunk in plan.chunks])
-            contexts = (plan.prefill_context + middle * growth, plan.decode_context + middle * decodes)
-            seconds = seconds_for(prefill, decodes, sampled, *contexts)
+            decode_context = plan.decode_context + middle * decodes * scheduler.pace
+            seconds = seconds_for(
+                prefill, rows, sampled, plan.prefill_context + middle * growth, decode_context
+            )
+            seconds += drafting
         self.now += steps * seconds
 
         if decodes:
             tally.gaps.append((seconds, steps * decodes))
+        if accepted:
+            tally.gaps.append((_AT_ONCE, round(steps * decodes * accepted)))
         tally.preemptions += plan.preemptions
         if plan.admitted:
             prompts = [self.unanswered.get(chunk.request_id) for chunk in plan.chunks]

@@ -5,12 +5,12 @@ prompt leaves no room to those behind it. It serves requests in the order admitt
 gives each decode its token too: one was admitted only if those before it left some of the budget.
 """
 
-from setpoint_engine.core.coasting import CoastingScheduler
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.kv import KVCache
 from setpoint_engine.core.plan import StepPlan
-from setpoint_engine.core.request import Request, Stage
+from setpoint_engine.core.request import Request
+from setpoint_tuner.twin.planning_ahead import AheadScheduler
 
 
 class _ChunkwiseCache(KVCache):
@@ -26,25 +26,14 @@ class _ChunkwiseCache(KVCache):
         return True
 
 
-class VllmScheduler(CoastingScheduler):
+class VllmScheduler(AheadScheduler):
     kv: _ChunkwiseCache
 
     def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
         super().__init__(config, knobs)
         self.kv = _ChunkwiseCache(config, config.memory.blocks(knobs))
         self._grants: dict[Request, int] = {}
-        # A step that is planned ahead hasn't heard of what came or ended during the step before it.
-        self._unheard_arrivals: list[Request] = []
-        self._unheard_endings: list[Request] = []
-        self._has_news = False
-
-    def schedule(self) -> StepPlan:
-        if not (self.running and self.config.schedules_ahead):
-            self._catch_up()
-        plan = super().schedule()
-        self._has_news = bool(self._unheard_arrivals or self._unheard_endings)
-        self._catch_up()
-        return plan
+        self._unheard_endings: list[Request] = []  # it hears of those a step later too
 
     def repeats(self, plan: StepPlan) -> int:
         if plan.admitted or plan.preemptions or self._has_news:
@@ -61,17 +50,11 @@ class VllmScheduler(CoastingScheduler):
         request.blocks = blocks
         self._unheard_endings.append(request)
 
-    def _catch_up(self) -> None:
+    def _catch_up(self) -> bool:
+        had_news = bool(self._unheard_endings)
         while self._unheard_endings:
             self.kv.free(self._unheard_endings.pop())
-        while self._unheard_arrivals:
-            super()._enqueue(self._unheard_arrivals.pop())
-
-    def _enqueue(self, request: Request) -> None:
-        if request.stage is Stage.HELD:
-            self._unheard_arrivals.append(request)
-        else:
-            super()._enqueue(request)
+        return super()._catch_up() or had_news
 
     def _make_room_to_grow(self, plan: StepPlan) -> None:
         self._grants, index = {}, 0

@@ -153,6 +153,9 @@ class YieldingScheduler(Scheduler):
                 self._rationed += tokens
                 left -= tokens
 
+    def _most_ahead(self, request: Request) -> int:
+        return 0 if self._yields(request) else super()._most_ahead(request)
+
     def _yields(self, request: Request) -> bool:
         return self._callers[request].rank > self._best
 

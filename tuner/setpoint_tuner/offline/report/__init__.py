@@ -36,10 +36,10 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         start=policy.start,
         state=state,
         forecast=state.forecast,
-        knob_names=list(Knob),
+        knob_names=list(state.knobs),
         frame=charts,
         trade_offs=list(filter(None, trade_offs)),
-        histories=[_history(knob, state) for knob in Knob] if state.trials else [],
+        histories=[_history(knob, state) for knob in state.knobs] if state.trials else [],
         explanation=explanation,
         effects=sorted(explanation.effects.items(), key=lambda effect: -effect[1]) if explanation else [],
         agreement=_agreement(policy, state),
@@ -80,7 +80,7 @@ def _history(knob: Knob, state: TunerState) -> Chart | None:
 
     tried = _trials(state, lambda trial: [Point(trial.started, trial.knobs[knob], f"Trial {trial.number}")])
     series = [Series("In force", "main", list(in_force()), "line"), *tried]
-    return lay_out(knob, _TIME, Axis("", kind="log" if knob.whole else "linear"), series)
+    return lay_out(knob, _TIME, Axis("", kind="log" if knob.whole and knob.least else "linear"), series)
 
 
 def _agreement(policy: Policy, state: TunerState) -> Chart | None:

@@ -1,0 +1,83 @@
+"""What speculation gives on this traffic, and what its drafts cost, for any length of draft."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import NamedTuple, Self
+
+from setpoint_engine.core.knobs import Capacity, Knob
+from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.twin.cost import Clock
+
+# Until it is measured, this share of drafted tokens is hoped to hold. A trial then finds out.
+_HOPED_FOR = 0.7
+
+
+class DraftSample(NamedTuple):
+    """A few seconds of steps. Counts are by place ahead, as in their records."""
+
+    offered: Sequence[int]
+    drafted: Sequence[int]
+    accepted: Sequence[int]
+    seconds: float
+    own_seconds: float  # that the served model would have taken for the same drafting
+
+    @classmethod
+    def of(cls, steps: Sequence[StepRecord], clock: Clock) -> Self | None:
+        if not (records := [(step.prefill_tokens, step.drafts) for step in steps if step.drafts]):
+            return None
+        counts = zip(*((each.offered, each.drafted, each.accepted) for _, each in records), strict=True)
+        offered, drafted, accepted = map(_sums, counts)
+        own = (_price(clock, new, sum(map(bool, each.drafted)), sum(each.drafted)) for new, each in records)
+        return cls(offered, drafted, accepted, sum(each.seconds for _, each in records), sum(own))
+
+
+@dataclass(frozen=True)
+class Drafting:
+    samples: Sequence[DraftSample] = ()
+
+    def resampled(self, rng: random.Random) -> "Drafting":
+        return Drafting(rng.choices(self.samples, k=len(self.samples)))
+
+    def step(self, clock: Clock, prefill_tokens: int, decodes: int, lookahead: int) -> tuple[float, ...]:
+        """Expected: the tokens drafted and accepted for each decode, and the seconds spent drafting."""
+        drafted, accepted = self._drafted[:lookahead], sum(self._accepted[:lookahead])
+        passes = sum([1 - (1 - chance) ** decodes for chance in drafted])
+        own_seconds = _price(clock, prefill_tokens, passes, decodes * sum(drafted))
+        return max(sum(drafted), accepted), accepted, self._cost_share * own_seconds
+
+    @cached_property
+    def _drafted(self) -> list[float]:
+        return self._chances((each.drafted for each in self.samples), 1.0)
+
+    @cached_property
+    def _accepted(self) -> list[float]:
+        return self._chances((each.accepted for each in self.samples), _HOPED_FOR)
+
+    @cached_property
+    def _cost_share(self) -> float:
+        own = sum(each.own_seconds for each in self.samples)
+        return own and sum(each.seconds for each in self.samples) / own
+
+    def _chances(self, counts: Iterable[Sequence[int]], rate: float) -> list[float]:
+        """That a decode reaches each place. One that was seldom reached is passed as the one before it is."""
+        places = [0] * int(Capacity().ceiling(Knob.SPECULATION))
+        chances = [1.0]
+        offers = _sums([places, *(each.offered for each in self.samples)])
+        for offered, count in zip(offers, _sums([places, *counts]), strict=True):
+            rate = min(1.0, (count + rate) / (offered * chances[-1] + 1))
+            chances.append(chances[-1] * rate)
+        return chances[1:]
+
+
+def _price(clock: Clock, prompt_tokens: int, passes: float, drafts: float) -> float:
+    """A draft model reads the prompts too, and then runs once for each place ahead."""
+    rows = drafts / passes if passes else 0
+    reading = clock.seconds(prompt_tokens, 0, 0, 0, 0) if prompt_tokens else 0.0
+    return reading + passes * clock.seconds(0, rows, rows, 0, 0)
+
+
+def _sums(counts: Iterable[Sequence[int]]) -> list[int]:
+    return list(map(sum, zip_longest(*counts, fillvalue=0)))
