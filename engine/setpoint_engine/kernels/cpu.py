@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import weakref
 from collections.abc import Sequence
 from typing import Any, assert_never
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from setpoint_engine.kernels import library as native
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch
-from setpoint_engine.kernels.library import Epilogue, Kind, Library
+from setpoint_engine.kernels.library import Epilogue, Kind, Library, Pool
 from setpoint_engine.kernels.operations import (
     Activation,
     Add,
@@ -42,16 +41,18 @@ class CpuDecoder:
         threads: int,
         ranks: Ranks = ALONE,
         *,
-        int8: bool = False,
+        quantization: str | None = None,
     ) -> None:
-        self.description = f"cpu ({library.name}{', int8 weights' if int8 else ''})"
+        self.description = f"cpu ({library.name}{f', {quantization} weights' if quantization else ''})"
         self._shape = shape
         self._library = library
         self._ranks = ranks
         self._embedding_scale = program.embedding_scale
-        self._recording = recording = _Recording(shape, program.dtype, Packer(library), ranks, int8)
-        self._embedding = recording.matrix([program.embedding])
-        head = recording.matrix([program.head]) if program.head else self._embedding
+        self._pool = Pool(library, threads)
+        packer = Packer(self._pool, rounds_activations=program.dtype != torch.float32)
+        self._recording = recording = _Recording(shape, program.dtype, packer, ranks, quantization)
+        self._embedding = recording.vocabulary(program.embedding)
+        head = recording.vocabulary(program.head) if program.head else self._embedding
         for operation in program.operations:
             recording.add(operation)
         self._model = native.Model(
@@ -68,16 +69,13 @@ class CpuDecoder:
             norm_eps=shape.norm_eps,
         )
         self._adapters: dict[int, tuple[ctypes.Array[native.LowRank], Packer]] = {}
-        self._pool = library.open_pool(threads)
-        # Not at exit: joining the workers there would wait for a step that is stuck.
-        weakref.finalize(self, library.close_pool, self._pool).atexit = False
 
     @property
     def layers_run(self) -> int:
         return int(self._model.layers_run)
 
     def attach(self, adapter: int, weights: AdapterWeights) -> None:
-        parts, packer = (native.LowRank * self._model.num_operations)(), Packer(self._library)
+        parts, packer = (native.LowRank * self._model.num_operations)(), Packer(self._pool)
         for index, operation in self._recording.projections.items():
             low_ranks = [weight.adapted_by(weights) for weight in operation.weights]
             if any(low_ranks):
@@ -118,7 +116,7 @@ class CpuDecoder:
 
         if self._ranks.size > 1:
             step.sum_over_ranks = native.SumOverRanks(sum_over_ranks)
-        self._library.run_operations(self._pool, self._model, step)
+        self._library.run_operations(self._pool.address, self._model, step)
         if failures:
             raise failures[0]
         return hidden
@@ -126,7 +124,9 @@ class CpuDecoder:
     def logits(self, hidden: Tensor) -> Tensor:
         scratch = hidden.clone(memory_format=torch.contiguous_format)
         logits = torch.empty(len(hidden), self._shape.vocab_size, dtype=torch.float32)
-        self._library.logits(self._pool, self._model, scratch.data_ptr(), len(hidden), logits.data_ptr())
+        self._library.logits(
+            self._pool.address, self._model, scratch.data_ptr(), len(hidden), logits.data_ptr()
+        )
         return logits
 
     def _embed(self, token_ids: Tensor) -> Tensor:
@@ -142,12 +142,12 @@ class _Recording:
     """A program as native/decoder.cpp reads it, with its weights packed."""
 
     def __init__(
-        self, shape: DecoderShape, dtype: torch.dtype, packer: Packer, ranks: Ranks, int8: bool
+        self, shape: DecoderShape, dtype: torch.dtype, packer: Packer, ranks: Ranks, quantization: str | None
     ) -> None:
         self.packer = packer
         self.operations: list[native.Operation] = []
         self.projections: dict[int, Linear | Gated] = {}  # by their place among the operations
-        self._shape, self._dtype, self._ranks, self._int8 = shape, dtype, ranks, int8
+        self._shape, self._dtype, self._ranks, self._quantization = shape, dtype, ranks, quantization
         self._rotations: list[Tensor] = []  # layers share them, so they stay where they are
 
     def add(self, operation: Operation) -> None:
@@ -185,7 +185,11 @@ class _Recording:
             names = " and ".join(weight.name for weight in weights)
             logger.warning("%s run as one matrix, but aren't quantized alike, so they are widened.", names)
             parts = [widened(part, self._dtype) for part in parts]
-        return self.packer.pack(parts, join, rounds=self._int8)
+        return self.packer.pack(parts, join, quantization=self._quantization)
+
+    def vocabulary(self, weight: Weight) -> native.Matrix:
+        """Keeps at least 8 bits, because no later layer averages a head's errors out."""
+        return self.packer.pack([weight.read()], quantization=self._quantization and "int8")
 
     def _append(self, kind: Kind, is_partial: bool = False, **fields: object) -> None:
         self.operations.append(native.Operation(kind=kind, **fields))

@@ -1,11 +1,14 @@
 """Finds the native library that suits this CPU, and mirrors the structs of native/decoder.cpp."""
 
 import ctypes
+import weakref
 from ctypes import POINTER, Structure, c_bool, c_double, c_float, c_int64, c_void_p
 from enum import IntEnum, auto
 from importlib.util import find_spec
 
 import torch
+
+from setpoint_engine.kernels.onednn import OneDnn, find_amx_products
 
 
 class KernelsUnavailableError(Exception):
@@ -16,7 +19,11 @@ class Format(IntEnum):
     FLOAT32 = 0
     BFLOAT16 = auto()
     FLOAT16 = auto()
+    AMX_BFLOAT16 = auto()
     ROUNDED_INT8 = auto()
+    ROUNDED_INT4 = auto()
+    BLOCK_INT4 = auto()
+    BLOCK_INT8 = auto()
     INT4 = auto()
     INT8 = auto()
     FLOAT8 = auto()
@@ -47,7 +54,9 @@ class Epilogue(IntEnum):
 
 class Matrix(Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("panels", "scales", "zeros", "group_of")),
+        ("panels", c_void_p),
+        ("onednn", POINTER(OneDnn)),
+        *((name, c_void_p) for name in ("scales", "zeros", "group_of", "order")),
         *((name, c_int64) for name in ("format", "inputs", "outputs", "groups")),
     )
 
@@ -116,14 +125,21 @@ class Step(Structure):
 
 
 class Library:
-    def __init__(self, name: str, path: str) -> None:
+    def __init__(self, name: str, path: str, onednn: OneDnn | None = None) -> None:
         self.name = name
+        self.onednn = onednn
         native = ctypes.CDLL(path)
         self.lanes: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_lanes", native))()
-        self.int8_group: int = ctypes.CFUNCTYPE(c_int64)(("setpoint_int8_group", native))()
         self.pairs_bfloat16 = bool(ctypes.CFUNCTYPE(c_int64)(("setpoint_pairs_bfloat16", native))())
         self.open_pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("setpoint_open_pool", native))
         self.close_pool = ctypes.CFUNCTYPE(None, c_void_p)(("setpoint_close_pool", native))
+        self.panel_bytes = ctypes.CFUNCTYPE(c_int64, POINTER(Matrix))(("setpoint_panel_bytes", native))
+        self.pack = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Matrix), c_int64, c_void_p, c_int64)(
+            ("setpoint_pack", native)
+        )
+        self.multiply = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Matrix), c_void_p, c_int64, c_void_p)(
+            ("setpoint_multiply", native)
+        )
         self.embed = ctypes.CFUNCTYPE(None, POINTER(Matrix), c_void_p, c_int64, c_void_p)(
             ("setpoint_embed", native)
         )
@@ -135,6 +151,16 @@ class Library:
         )
 
 
+class Pool:
+    """A library's threads, which last as long as this does."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        self.library = library
+        self.address: int = library.open_pool(threads)
+        # Not at exit: joining the workers there would wait for a step that is stuck.
+        weakref.finalize(self, library.close_pool, self.address).atexit = False
+
+
 def runnable_variants() -> list[str]:
     """The instruction sets that this CPU has, best first."""
     wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}
@@ -144,16 +170,19 @@ def runnable_variants() -> list[str]:
         features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
         if features.get("avx512_bf16") and features.get("sse4a"):
             wide["AVX512"].insert(0, "avx512bf16")
+        if features.get("avx512_bf16") and find_amx_products():
+            wide["AVX512"].insert(0, "amx")
     return [*wide.get(torch.backends.cpu.get_cpu_capability(), []), "portable"]
 
 
 def load_library(variants: list[str] | None = None) -> Library:
     cause = "they were not built, which needs a C++17 compiler when Setpoint is installed"
     for name in variants or runnable_variants():
-        spec = find_spec(f"setpoint_engine.kernels._{name}")
+        build, onednn = ("avx512bf16", find_amx_products()) if name == "amx" else (name, None)
+        spec = find_spec(f"setpoint_engine.kernels._{build}")
         if spec and spec.origin:
             try:
-                return Library(name, spec.origin)
+                return Library(name, spec.origin, onednn)
             except OSError as error:
                 cause = str(error)
             except AttributeError:  # a function is missing

@@ -1,5 +1,6 @@
 """Lays weight matrices out once, at load, in the order that the products in native/ read them."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -12,8 +13,9 @@ from setpoint_engine.kernels.arena import Arena
 from setpoint_engine.kernels.operations import Gated, Linear
 from setpoint_engine.kernels.weights import Codes, LowRank, Matrix, Quantized
 
-# Rounding works in float32, a few panels at a time, so that loading never holds a wide copy of a matrix.
-_PANELS_AT_ONCE = 8
+ROUNDED = {"int8": native.Format.ROUNDED_INT8, "int4": native.Format.ROUNDED_INT4}
+# The formats that multiply a checkpoint's codes as integers, and the inputs in a block: see native/dots.hpp.
+_BLOCKS = {Codes.INT4: (native.Format.BLOCK_INT4, 32), Codes.INT8: (native.Format.BLOCK_INT8, 64)}
 _STRIP_INPUTS = 8  # see native/adapters.hpp
 
 # Joins matrices of [outputs, n] as panels: [panel, half, lane, n].
@@ -30,18 +32,13 @@ def gate_beside_up(parts: Sequence[Tensor], lanes: int) -> Tensor:
     return torch.stack([_padded(part, lanes).unflatten(0, (-1, lanes)) for part in parts], dim=1)
 
 
-def round_to_int8(weight: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    """[..., input] to int8 [..., group, input] and bfloat16 scales [..., group]."""
-    groups = pad(weight.float(), (0, -weight.shape[-1] % group)).unflatten(-1, (-1, group))
-    scales = (groups.abs().amax(-1) / 127).clamp_(min=1e-30).bfloat16()
-    return (groups / scales[..., None].float()).round_().clamp_(-127, 127).to(torch.int8), scales
-
-
 class Packer:
     """Owns the memory that it packs into. Native code holds addresses there for as long as this lives."""
 
-    def __init__(self, library: native.Library) -> None:
-        self._library = library
+    def __init__(self, pool: native.Pool, *, rounds_activations: bool = False) -> None:
+        """`rounds_activations` lets a checkpoint's integer codes be multiplied as integers."""
+        self._pool, self._library = pool, pool.library
+        self._rounds_activations = rounds_activations
         self._arena = Arena()
         self._kept: list[Tensor] = []
 
@@ -49,18 +46,22 @@ class Packer:
         return None if tensor is None else self._keep(tensor.float())
 
     def pack(
-        self, parts: Sequence[Matrix], join: Joining = side_by_side, *, rounds: bool = False
+        self, parts: Sequence[Matrix], join: Joining = side_by_side, *, quantization: str | None = None
     ) -> native.Matrix:
-        """The parts are all floats or all alike. `rounds` makes floats int8."""
+        """The parts are all floats or all alike. `quantization` is what floats are rounded to."""
+        tensors = [part.codes if isinstance(part, Quantized) else part for part in parts]
+        outputs = sum(map(len, tensors)) if join is side_by_side else len(tensors[0])
+        matrix = native.Matrix(inputs=tensors[0].shape[1], outputs=outputs)
+        if self._library.onednn:
+            matrix.onednn = ctypes.pointer(self._library.onednn)
         if quantized := [part for part in parts if isinstance(part, Quantized)]:
-            tensors, matrix = [part.codes for part in quantized], self._quantized(quantized, join)
+            self._pack_codes(matrix, quantized, join)
         else:
-            tensors = [part for part in parts if isinstance(part, Tensor)]
-            panels = join(tensors, self._library.lanes)
-            matrix = self._rounded(panels) if rounds else self._plain(panels)
-        matrix.outputs, matrix.inputs = tensors[0].shape
-        if join is side_by_side:
-            matrix.outputs = sum(map(len, tensors))
+            stored = native.FLOAT_FORMATS[tensors[0].dtype]
+            matrix.format = ROUNDED[quantization] if quantization else stored
+            if matrix.format == native.Format.BFLOAT16 and matrix.onednn:
+                matrix.format = native.Format.AMX_BFLOAT16
+            self._fill_panels(matrix, tensors, join, stored)
         return matrix
 
     def pack_adapter(self, operation: Linear | Gated, low_ranks: Sequence[LowRank | None]) -> native.LowRank:
@@ -88,52 +89,43 @@ class Packer:
             strips = strips.view(torch.int32)
         return native.Strips(self._keep(strips.mT), len(strips), whole.shape[1])
 
-    def _plain(self, panels: Tensor) -> native.Matrix:
-        if panels.dtype != torch.bfloat16:
-            ordered = panels.permute(0, 3, 1, 2)
-        elif self._library.pairs_bfloat16:
-            ordered = (
-                pad(panels, (0, panels.shape[-1] % 2)).contiguous().view(torch.int32).permute(0, 3, 1, 2)
-            )
-        else:  # its halves are interleaved: see load_panel_row
-            ordered = panels.permute(0, 3, 2, 1)
-        return native.Matrix(panels=self._keep(ordered), format=native.FLOAT_FORMATS[panels.dtype])
+    def _fill_panels(
+        self, matrix: native.Matrix, parts: Sequence[Tensor], join: Joining, stored: native.Format
+    ) -> None:
+        """Native code reads each row where it lies, so only the rows' addresses are joined."""
+        parts = [part.to(parts[0].dtype) for part in parts]
+        parts = [part if part.stride(1) == 1 else part.contiguous() for part in parts]
+        addresses = [
+            part.data_ptr() + torch.arange(len(part))[:, None] * part.stride(0) * part.itemsize
+            for part in parts
+        ]
+        rows = join(addresses, self._library.lanes).contiguous()  # padded with nulls
+        matrix.panels = self._room(len(rows), self._library.panel_bytes(matrix), dtype=torch.uint8).data_ptr()
+        self._library.pack(self._pool.address, matrix, len(rows), rows.data_ptr(), stored)
 
-    def _rounded(self, panels: Tensor) -> native.Matrix:
-        (count, _, lanes, inputs), size = panels.shape, self._library.int8_group
-        groups = -(-inputs // size)
-        pairs = self._room(count, groups * size // 2, 2, lanes, dtype=torch.int16)
-        scales = self._room(count, groups, 2, lanes, dtype=torch.bfloat16)
-        for first in range(0, count, _PANELS_AT_ONCE):
-            part = slice(first, first + _PANELS_AT_ONCE)
-            values, part_scales = round_to_int8(panels[part], size)
-            pairs[part] = values.flatten(-2).view(torch.int16).permute(0, 3, 1, 2)
-            scales[part] = part_scales.permute(0, 3, 1, 2)
-        return native.Matrix(
-            panels=pairs.data_ptr(),
-            scales=scales.data_ptr(),
-            format=native.Format.ROUNDED_INT8,
-            groups=groups,
-        )
-
-    def _quantized(self, parts: Sequence[Quantized], join: Joining) -> native.Matrix:
+    def _pack_codes(self, matrix: native.Matrix, parts: Sequence[Quantized], join: Joining) -> None:
         def ordered(field: str) -> Tensor:
             """[panel, input or group, half, lane]"""
             return join([getattr(part, field) for part in parts], self._library.lanes).permute(0, 3, 1, 2)
 
-        first, codes = parts[0], ordered("codes")
+        first = parts[0]
+        matrix.scales, matrix.zeros = self._keep(ordered("scales")), self._keep(ordered("zeros"))
+        matrix.groups = first.scales.shape[1]
+        if self._rounds_activations and first.kind in _BLOCKS:
+            # Sorting makes runs of groups that are scattered, as with GPTQ's act-order.
+            (as_integers, block), (runs, order) = _BLOCKS[first.kind], first.group_of.sort(stable=True)
+            if torch.equal(runs[::block].repeat_interleave(block)[: len(runs)], runs):
+                matrix.format, matrix.group_of = as_integers, self._keep(runs[::block].int())
+                matrix.order = None if torch.equal(runs, first.group_of) else self._keep(order.int())
+                self._fill_panels(matrix, [part.codes for part in parts], join, as_integers)
+                return
+        codes = ordered("codes")
         if first.kind is Codes.INT4:
             codes = codes[:, :, 0] | codes[:, :, 1] << 4
         elif first.kind is Codes.FLOAT8:
             codes = codes.transpose(2, 3)
-        return native.Matrix(
-            panels=self._keep(codes),
-            scales=self._keep(ordered("scales")),
-            zeros=self._keep(ordered("zeros")),
-            group_of=self._keep(first.group_of.int()),
-            format=native.Format[first.kind.name],
-            groups=first.scales.shape[1],
-        )
+        matrix.format = native.Format[first.kind.name]
+        matrix.panels, matrix.group_of = self._keep(codes), self._keep(first.group_of.int())
 
     def _keep(self, tensor: Tensor) -> int:
         return self._room(*tensor.shape, dtype=tensor.dtype).copy_(tensor).data_ptr()

@@ -43,7 +43,8 @@ Matrix = Tensor | Quantized
 
 def widened(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
-        return matrix.to(dtype)
+        # A view would keep the checkpoint's file mapped.
+        return matrix.to(dtype, copy=True, memory_format=torch.contiguous_format)
     codes = matrix.codes.view(torch.float8_e4m3fn) if matrix.kind is Codes.FLOAT8 else matrix.codes
     values = codes.float().sub_(matrix.zeros[:, matrix.group_of])
     return values.mul_(matrix.scales[:, matrix.group_of]).to(dtype)
@@ -65,7 +66,7 @@ class Weight:
 
     name: str
     stored_shape: tuple[int, int]
-    read: Callable[[], Matrix]  # gives [outputs, inputs]
+    read: Callable[[], Matrix]  # gives [outputs, inputs], which may be a view of a mapped file
     rows: slice = field(default_factory=lambda: ALL)
     columns: slice = field(default_factory=lambda: ALL)
 

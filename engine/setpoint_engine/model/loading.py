@@ -156,7 +156,7 @@ def _log_how_it_runs(stored_format: QuantizedFormat, decoder: Decoder, dtype: to
             *(decoder.description, name, str(dtype).removeprefix("torch.")),
         )
     if stored_format.quantizes_activations:
-        logger.info("The checkpoint would also quantize activations or KV. Here they keep their precision.")
+        logger.info("The checkpoint has scales for activations or KV too, which go unused.")
 
 
 def _load_shard(
@@ -199,6 +199,6 @@ def _build_cpu_decoder(
         else:
             # Torch is left with sampling only. Its own pool would spin against the kernels' pool.
             torch.set_num_threads(1)
-            return CpuDecoder(shape, program, library, threads, ranks, int8=placement.quantization == "int8")
+            return CpuDecoder(shape, program, library, threads, ranks, quantization=placement.quantization)
     torch.set_num_threads(threads)
     return ReferenceDecoder(shape, program, ranks)

@@ -160,22 +160,19 @@ class Reader:
             unpack = self.quantization.claim(tensors, name, shape)
             return Weight(name, shape, lambda: unpack().part(*part), *part)
         tensors.claim(f"{name}.weight", shape)
-        return Weight(name, shape, lambda: self._copy(tensors.read(f"{name}.weight")[part]), *part)
+        return Weight(name, shape, lambda: tensors.read(f"{name}.weight")[part].to(self.dtype), *part)
 
     def _one_of(self, name: str, expert: int, shape: tuple[int, int], rows: slice, columns: slice) -> Weight:
         name = self.prefix + name
         self.tensors.claim(name, (self.shape.experts, *shape))
         return Weight(
-            name, shape, lambda: self._copy(self.tensors.read(name)[expert, rows, columns]), rows, columns
+            name, shape, lambda: self.tensors.read(name)[expert, rows, columns].to(self.dtype), rows, columns
         )
 
     def _vector(self, name: str, size: int) -> Tensor:
         self.tensors.claim(self.prefix + name, (size,))
-        return self._copy(self.tensors.read(self.prefix + name))
-
-    def _copy(self, stored: Tensor) -> Tensor:
-        """A view would keep the whole file mapped."""
-        return stored.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
+        # A view would keep the whole file mapped.
+        return self.tensors.read(self.prefix + name).to(self.dtype, copy=True)
 
     def _head_dims(self, heads: int) -> range:
         first, held = self.ranks.rank * heads // self.ranks.size, max(1, heads // self.ranks.size)

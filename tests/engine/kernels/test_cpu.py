@@ -2,7 +2,6 @@
 
 import math
 import random
-import subprocess
 from dataclasses import replace
 from functools import partial
 
@@ -11,31 +10,14 @@ import torch
 
 from setpoint_engine.kernels.cpu import CpuDecoder
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
-from setpoint_engine.kernels.library import KernelsUnavailableError, Library, load_library, runnable_variants
-from setpoint_engine.kernels.packing import round_to_int8
+from setpoint_engine.kernels.library import KernelsUnavailableError, load_library
 from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.kernels.weights import Codes, widened
 from setpoint_engine.model.storage import BlockStorage
 from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
-from tests.support.processes import ROOT
+from tests.support.products import PackedMatrix
 
 LONGEST = 80
-# AVX-512's tile shapes and layouts, in instructions that any CPU has.
-EMULATED = {
-    "sixteen-lanes": ["-DSETPOINT_WIDE_VECTORS"],
-    "paired-bfloat16": ["-DSETPOINT_WIDE_VECTORS", "-DSETPOINT_PAIRED_BFLOAT16"],
-}
-
-
-@pytest.fixture(scope="module", params=[*runnable_variants(), *EMULATED])
-def library(request, tmp_path_factory):
-    if request.param not in EMULATED:
-        return load_library([request.param])
-    path = tmp_path_factory.mktemp("native") / "wide.so"
-    source = ROOT / "engine/setpoint_engine/kernels/native/decoder.cpp"
-    flags = ["-std=c++17", "-O0", "-shared", "-fPIC", "-pthread", "-Wno-psabi", *EMULATED[request.param]]
-    subprocess.run(["c++", *flags, source, "-o", path], check=True)
-    return Library(request.param, str(path))
 
 
 def draw_model(rng, dtype, **features):
@@ -68,25 +50,24 @@ def run(decoder, model, dtype, block_size, sequences, rng):
     return feed_raggedly(decoder, cache, block_size, sequences, rng, [1, 2, 7, 17, LONGEST], [1, 0, 2, 0, 2])
 
 
-def rounded_to_int8(group, name, matrix):
-    """What the int8 kernels should be computing with, in float32."""
-    values, scales = round_to_int8(matrix, group)
-    result = (values * scales.float()[..., None]).flatten(1)[:, : matrix.shape[1]]
-    assert ((result - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
-    return matrix if name.endswith("router") else result
+def rounded(library, quantization, name, matrix):
+    """What the kernels should be computing with, in float32."""
+    if name.endswith("router"):
+        return matrix
+    return PackedMatrix(library, [matrix], "int8" if name in ("embedding", "head") else quantization).values
 
 
-def check_against_the_reference(library, rng, model, tolerance, *, int8=False):
+def check_against_the_reference(library, rng, model, tolerance, *, quantization=None):
     shape, block_size = model.shape, rng.choice([1, 3, 8, 16, 32])
     lengths = [1, block_size, block_size + 1, 17, rng.randint(2, LONGEST)]
     sequences = [rng.choices(range(shape.vocab_size), k=length) for length in lengths]
 
-    exact = replace(model, transform=partial(rounded_to_int8, library.int8_group)) if int8 else model
+    exact = replace(model, transform=partial(rounded, library, quantization)) if quantization else model
     reference = ReferenceDecoder(shape, exact.weights(torch.float32))
     expected = run(reference, model, torch.float32, block_size, sequences, rng)
     one, other = (
         run(
-            CpuDecoder(shape, model.weights(), library, threads, int8=int8),
+            CpuDecoder(shape, model.weights(), library, threads, quantization=quantization),
             model,
             model.dtype,
             block_size,
@@ -99,14 +80,49 @@ def check_against_the_reference(library, rng, model, tolerance, *, int8=False):
     assert torch.equal(one, other)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "int8"), [*((dtype, False) for dtype in TOLERANCES), (torch.float32, True)], ids=str
-)
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("seed", range(8))
-def test_they_match_the_reference_and_never_depend_on_the_batch(library, dtype, int8, seed):
+def test_they_match_the_reference_and_never_depend_on_the_batch(library, dtype, seed):
     rng = random.Random(f"{seed}{dtype}")
-    tolerance = 1e-3 if int8 else TOLERANCES[dtype]  # int8's activations are rounded to 16 bits
-    check_against_the_reference(library, rng, draw_model(rng, dtype), tolerance, int8=int8)
+    check_against_the_reference(library, rng, draw_model(rng, dtype), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("seed", range(3))
+def test_so_do_weights_that_are_rounded_at_load(library, quantization, seed):
+    """Activations in 8 bits err about as those in bfloat16 do. test_products.py has the exact check."""
+    rng = random.Random(f"{seed}{quantization}")
+    model = replace(draw_model(rng, torch.bfloat16), dtype=torch.float32)
+    check_against_the_reference(
+        library, rng, model, 2 * TOLERANCES[torch.bfloat16], quantization=quantization
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "window", "dtype"),
+    [
+        (1, 16, None, torch.bfloat16),
+        (3, 5, 150, torch.bfloat16),
+        (3, 5, None, torch.float32),
+        (2, 200, 150, torch.float32),
+        (1, 8, 300, torch.float16),
+    ],
+    ids=str,
+)
+def test_a_long_context_is_the_same_in_any_chunks_on_any_threads(library, heads, block_size, window, dtype):
+    shape, length, rng = DecoderShape(9, 8, 8, 1, heads, 1, 32, 1e-5), 530, random.Random(0)
+    model, tokens = RandomModel(shape, dtype, length, window=window), rng.choices(range(9), k=length)
+
+    def logits(decoder, dtype, chunk_sizes):
+        cache = BlockStorage(math.ceil(length / block_size), shape.block_shape(block_size), dtype).tensor
+        return feed_raggedly(decoder, cache, block_size, [tokens], rng, chunk_sizes)
+
+    expected = logits(ReferenceDecoder(shape, model.weights(torch.float32)), torch.float32, [length])
+    whole = logits(CpuDecoder(shape, model.weights(), library, 1), dtype, [length])
+    torch.testing.assert_close(whole, expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
+    assert torch.equal(
+        logits(CpuDecoder(shape, model.weights(), library, 3), dtype, [1, 1, 4, 30, 110]), whole
+    )
 
 
 @pytest.mark.parametrize("codes", Codes, ids=str)
@@ -147,14 +163,6 @@ def test_a_batch_taller_than_one_band_of_the_matrix_multiply(library):
     hidden = torch.randn(9000, shape.hidden_size)
     expected = ReferenceDecoder(shape, weights).logits(hidden)
     torch.testing.assert_close(CpuDecoder(shape, weights, library, 2).logits(hidden), expected)
-
-
-def test_int8_passes_on_a_value_that_is_not_finite(library):
-    shape, weights = random_model(random.Random(0), torch.float32)
-    hidden = torch.ones(3, shape.hidden_size)
-    hidden[0, 1], hidden[1] = math.inf, 0
-    logits = CpuDecoder(shape, weights, library, 1, int8=True).logits(hidden)
-    assert logits[0].isnan().all() and not logits[1].any() and logits[2].isfinite().all()
 
 
 @pytest.mark.parametrize("token", [-1, 1000])

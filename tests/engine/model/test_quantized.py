@@ -47,7 +47,7 @@ def test_on_the_cpu_kernels_it_stays_quantized(saved, name, caplog):
     caplog.set_level(logging.INFO)
     assert_computes_what_its_library_does(saved(name), kernels="cpu", chunk=7)
     assert "stay quantized in memory" in caplog.text and "widened" not in caplog.text
-    assert ("also quantize activations" in caplog.text) == ("fp8" in name or "unpacked" in name)
+    assert ("which go unused" in caplog.text) == ("fp8" in name or "unpacked" in name)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -129,7 +129,10 @@ def test_what_is_left_to_the_request_or_never_run_gets_a_warning(folder, caplog)
     assert "config.json has an auto_map" in caplog.text
 
 
-@pytest.mark.parametrize("settings", [{"kernels": "cpu"}, {"kernels": "reference"}, {"quantization": "int8"}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"kernels": "cpu"}, {"kernels": "reference"}, {"quantization": "int8"}, {"quantization": "int4"}],
+)
 @pytest.mark.parametrize(
     ("name", "value"),
     [

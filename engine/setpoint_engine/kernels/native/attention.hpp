@@ -1,8 +1,9 @@
-// Causal attention that reads KV blocks in place. interface.py describes the cache's layout.
+// Causal attention of a band of rows over one segment of KV blocks. interface.py describes the cache's layout.
 #pragma once
+#include <numeric>
 #include <vector>
 
-#include "simd.hpp"
+#include "buffer.hpp"
 
 // One KV head of one layer of one sequence.
 template <class T> struct PagedHead {
@@ -12,130 +13,241 @@ template <class T> struct PagedHead {
 
   T* keys(int64_t block) const { return base + blocks[block] * block_stride; }      // [dim, slot]
   T* values(int64_t block) const { return keys(block) + block_size * head_dim; }    // [slot, dim]
+  PagedHead from_block(int64_t first) const { return {base, blocks + first, block_stride, block_size, head_dim}; }
 };
 
-// A query head of a token. The rows of a tile share a KV head, so that it is read once for all of them.
-struct QueryRow {
-  const float* query;
-  float* out;
-  int64_t begin, end;  // the positions that it may see
+// Asks memory for the same part of several blocks, a little at each step. Then it stays on the last.
+class Lookahead {
+ public:
+  template <class T>
+  Lookahead(const PagedHead<T>& head, int64_t first, int64_t last, int64_t offset, int64_t elements)
+      : base_((const char*)(head.base + offset)), block_(head.blocks + first), last_(head.blocks + last),
+        stride_(head.block_stride * sizeof(T)), bytes_(elements * sizeof(T)) {
+    enter();
+  }
+
+  template <int64_t Bytes> INLINE void next() {
+    UNROLLED for (int64_t line = 0; line < Bytes; line += 64) __builtin_prefetch(at_ + line);
+    at_ += Bytes;
+    if (__builtin_expect(at_ >= stop_, 0)) block_ += block_ < last_, enter();
+  }
+
+ private:
+  INLINE void enter() { at_ = base_ + *block_ * stride_, stop_ = at_ + bytes_; }
+
+  const char *base_, *at_, *stop_;
+  const int64_t *block_, *last_;
+  int64_t stride_, bytes_;
 };
 
-// Steps through a sequence's keys a vector of slots at a time.
-template <class T> struct KeyCursor {
-  const PagedHead<T>& head;
-  int64_t block, slot = 0;
+// Positions, from `begin` up to `end`.
+struct Range {
+  int64_t begin, end;
 
-  int64_t position() const { return block * head.block_size + slot; }
-  const T* keys() const { return head.keys(block) + slot; }
-  void advance() {
-    slot += kLanes;
-    if (slot >= head.block_size) slot = 0, ++block;
+  bool is_empty() const { return begin >= end; }
+  Range within(int64_t first, int64_t length) const {
+    return {std::max<int64_t>(begin - first, 0), std::min(end - first, length)};
   }
 };
 
-// Lanes past the end of a block or of the sequence hold junk, which a later store or the mask replaces.
-template <int Rows, class T>
-NOINLINE void score_keys(const PagedHead<T>& head, const float* queries, int64_t begin, int64_t end, float* scores,
-                         int64_t stride) {
-  int64_t spare = begin / head.block_size, last_block = (end - 1) / head.block_size;
-  for (KeyCursor<T> cursor{head, spare}; cursor.position() < end;) {
-    int64_t left_at = cursor.position();
-    const T* left = cursor.keys();
-    cursor.advance();
-    int64_t right_at = cursor.position();
-    const T* right = right_at < end ? cursor.keys() : left;
-    cursor.advance();
-    // What to fetch meanwhile: the keys two turns on, or past the last of them the first values.
-    KeyCursor<T> later = cursor;
-    later.advance(), later.advance();
-    const T* next = later.position() < end ? later.keys() : head.values(std::min(spare++, last_block));
+// A row's attention over some positions: the values, weighed by e^(score - peak), and the sum of those weights.
+// It is an array of floats, and this says where the parts are.
+struct Mix {
+  static constexpr int64_t kPeak = 0, kTotal = 1, kValues = kLanes;
 
-    Vec sums[Rows][2] = {};
-    for (int64_t dim = 0, at = 0; dim < head.head_dim; ++dim, at += head.block_size) {
-      __builtin_prefetch(next + at);
-      Vec a = load(left + at), b = load(right + at);
+  static int64_t size(int64_t head_dim) { return kValues + ceil_div(head_dim, 2 * kLanes) * 2 * kLanes; }
+  static void clear(float* mix) { mix[kTotal] = 0; }
+
+  NOINLINE static void merge(float* into, const float* next, int64_t size) {
+    if (next[kTotal] == 0) return;
+    if (into[kTotal] == 0) return void(std::memcpy(into, next, size * sizeof(float)));
+    float peak = std::max(into[kPeak], next[kPeak]);
+    Vec shares = exponential(Vec{into[kPeak] - peak, next[kPeak] - peak});
+    Vec old = splat(shares[0]), added = splat(shares[1]);
+    into[kPeak] = peak, into[kTotal] = multiply_add(splat(into[kTotal]), old, next[kTotal] * added)[0];
+    for (int64_t at = kValues; at < size; at += kLanes)
+      store(into + at, multiply_add(load(into + at), old, load(next + at) * added));
+  }
+};
+
+// Rows that share a KV head, which count (token, query head within its group) pairs.
+struct BandShape {
+  int64_t rows, head_dim, block_size, segment_tokens;
+
+  int64_t slack() const { return 4 * std::max<int64_t>(kLanes, block_size) + kLanes; }  // for KeyVectors' junk
+};
+
+// What a band sees of one segment, counting from its start.
+struct Segment {
+  const Range* seen;  // [row]
+  Range range;        // that covers them all
+  Lookahead &values, &later;
+
+  Range seen_by(int64_t top, int64_t height) const { return {seen[top].begin, seen[top + height - 1].end}; }
+};
+
+// Walks over a range's keys, several vectors of slots at a time. Lanes past the end of a block or of the range hold
+// junk, which a later store or the mask replaces.
+template <int Vectors, class T> class KeyVectors {
+ public:
+  KeyVectors(const PagedHead<T>& head, Range range) : head_(head), end_(range.end), block_(range.begin / head.block_size) {}
+
+  INLINE bool advance() {
+    if (block_ * head_.block_size + slot_ >= end_) return false;
+    UNROLLED for (int vector = 0; vector < Vectors; ++vector) {
+      positions[vector] = block_ * head_.block_size + slot_;
+      keys[vector] = vector == 0 || positions[vector] < end_ ? head_.keys(block_) + slot_ : keys[0];
+      if ((slot_ += kLanes) >= head_.block_size) slot_ = 0, ++block_;
+    }
+    return true;
+  }
+
+  const T* keys[Vectors];
+  int64_t positions[Vectors];
+
+ private:
+  const PagedHead<T> head_;
+  int64_t end_, block_, slot_ = 0;
+};
+
+// A few rows take more vectors at once, to have as many sums in flight.
+constexpr int vectors_for(int rows) { return rows <= kTileRows / 3 ? 4 : 2; }
+
+// `queries` is [dim, row].
+template <int Rows, class T>
+NOINLINE void score_keys(const PagedHead<T>& head, const float* queries, Range range, Lookahead& lookahead,
+                         float* scores, int64_t stride) {
+  constexpr int kVectors = vectors_for(Rows);
+  const int64_t block_size = head.block_size, dims = head.head_dim;
+  Lookahead ahead = lookahead;
+  for (KeyVectors<kVectors, T> at(head, range); at.advance();) {
+    Vec sums[Rows][kVectors] = {};
+    for (int64_t dim = 0; dim < dims; ++dim) {
+      ahead.next<kVectors * kLanes * sizeof(T)>();
+      Vec loaded[kVectors];
+      UNROLLED for (int vector = 0; vector < kVectors; ++vector) loaded[vector] = load(at.keys[vector] + dim * block_size);
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Vec query = splat(queries[dim * Rows + row]);
-        sums[row][0] = multiply_add(query, a, sums[row][0]);
-        sums[row][1] = multiply_add(query, b, sums[row][1]);
+        UNROLLED for (int vector = 0; vector < kVectors; ++vector)
+          sums[row][vector] = multiply_add(query, loaded[vector], sums[row][vector]);
       }
     }
-    UNROLLED for (int row = 0; row < Rows; ++row) {
-      store(scores + row * stride + left_at, sums[row][0]);
-      store(scores + row * stride + right_at, sums[row][1]);
-    }
+    UNROLLED for (int row = 0; row < Rows; ++row)
+      UNROLLED for (int vector = 0; vector < kVectors; ++vector)
+        store(scores + row * stride + at.positions[vector], sums[row][vector]);
   }
+  lookahead = ahead;
 }
 
-// Turns scores in [begin, end) into unnormalised weights, zero where the row may not look. Returns their sum.
-INLINE float weigh_scores(const QueryRow& row, int64_t begin, int64_t end, float* scores) {
-  begin = begin / kLanes * kLanes;
-  end = ceil_div(end, kLanes) * kLanes;
-  std::fill(scores + begin, scores + row.begin, -INFINITY);
-  std::fill(scores + row.end, scores + end, -INFINITY);
+// Turns the scores in `range` into weights, which are zero outside what the row has `seen`.
+NOINLINE static void weigh_scores(Range seen, Range range, float* scores, float* mix) {
+  int64_t begin = range.begin / kLanes * kLanes, end = ceil_div(range.end, kLanes) * kLanes;
+  if (seen.is_empty()) return std::fill(scores + begin, scores + end, 0.0f), Mix::clear(mix);
+  std::fill(scores + begin, scores + seen.begin, -INFINITY);
+  std::fill(scores + seen.end, scores + end, -INFINITY);
   Vec peaks = splat(-INFINITY), total{};
-  for (int64_t at = begin; at < end; at += kLanes) peaks = load(scores + at) > peaks ? load(scores + at) : peaks;
+  for (int64_t at = begin; at < end; at += kLanes) peaks = greater(load(scores + at), peaks);
   float peak = max_lane(peaks);
   for (int64_t at = begin; at < end; at += kLanes) {
     Vec weights = exponential(load(scores + at) - peak);
     store(scores + at, weights);
     total += weights;
   }
-  return sum_lanes(total);
+  mix[Mix::kPeak] = peak, mix[Mix::kTotal] = sum_lanes(total);
 }
 
-// Adds two vectors of the values in [begin, end), times their weights, to `mixed`. Only slots that were
-// written are read, so stale values in a reused block can't leak in. Meanwhile it fetches its share of the
-// blocks that lie `ahead`, up to `last_block`.
-template <int Rows, class T>
-NOINLINE void mix_values(const PagedHead<T>& head, int64_t dim, int64_t begin, int64_t end, int64_t ahead,
-                         int64_t last_block, const float* weights, int64_t stride, float* mixed) {
-  Vec sums[Rows][2];
-  UNROLLED for (int row = 0; row < Rows; ++row)
-    sums[row][0] = load(mixed + 2 * row * kLanes), sums[row][1] = load(mixed + (2 * row + 1) * kLanes);
-  for (int64_t block = begin / head.block_size, at = begin; at < end; ++block) {
-    const T* values = head.values(block) + (at - block * head.block_size) * head.head_dim + dim;
-    const T* later = head.values(std::min(block + ahead, last_block)) + dim * head.block_size;
-    for (int64_t stop = std::min(end, (block + 1) * head.block_size); at < stop; ++at, values += head.head_dim) {
-      __builtin_prefetch(later), later += 2 * kLanes;
-      Vec a = load(values), b = load(values + kLanes);
+// Sums some vectors of the values, from `dim` on, times their weights. Only slots that were written are read,
+// so stale values in a reused block can't leak in.
+template <int Rows, int Vectors, class T>
+NOINLINE void mix_values(const PagedHead<T>& head, int64_t dim, Range range, Lookahead& lookahead,
+                         const float* weights, int64_t stride, float* mixes) {
+  const int64_t block_size = head.block_size, dims = head.head_dim;
+  Lookahead ahead = lookahead;
+  Vec sums[Rows][Vectors] = {};
+  for (int64_t block = range.begin / block_size, at = range.begin; at < range.end; ++block) {
+    const T* values = head.values(block) + (at - block * block_size) * dims + dim;
+    for (int64_t stop = std::min(range.end, (block + 1) * block_size); at < stop; ++at, values += dims) {
+      ahead.next<Vectors * kLanes * sizeof(T)>();
+      Vec loaded[Vectors];
+      UNROLLED for (int vector = 0; vector < Vectors; ++vector) loaded[vector] = load(values + vector * kLanes);
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Vec weight = splat(weights[row * stride + at]);
-        sums[row][0] = multiply_add(weight, a, sums[row][0]);
-        sums[row][1] = multiply_add(weight, b, sums[row][1]);
+        UNROLLED for (int vector = 0; vector < Vectors; ++vector)
+          sums[row][vector] = multiply_add(weight, loaded[vector], sums[row][vector]);
       }
     }
   }
   UNROLLED for (int row = 0; row < Rows; ++row)
-    store(mixed + 2 * row * kLanes, sums[row][0]), store(mixed + (2 * row + 1) * kLanes, sums[row][1]);
+    UNROLLED for (int vector = 0; vector < Vectors; ++vector)
+      store(mixes + row * Mix::size(dims) + Mix::kValues + dim + vector * kLanes, sums[row][vector]);
+  lookahead = ahead;
 }
 
-template <int Rows, class T> void attend(const PagedHead<T>& head, const QueryRow* rows, float scale) {
-  int64_t begin = rows[0].begin, end = rows[Rows - 1].end;
-  int64_t stride = (ceil_div(end, kLanes) + 2) * kLanes;
-  int64_t width = ceil_div(head.head_dim, 2 * kLanes) * 2 * kLanes;
-  thread_local std::vector<float> scratch;
-  scratch.resize(std::max<size_t>(scratch.size(), Rows * (stride + 2 * width)));
-  float *scores = scratch.data(), *queries = scores + Rows * stride, *mixed = queries + Rows * width;
+// Takes a band's segments one by one, in float32. A tall band widens each once for all its tiles, and meanwhile
+// fetches all of the next.
+template <class T> class FloatBand {
+ public:
+  static constexpr int64_t kMostRows = 96;
 
-  float totals[Rows];
-  for (int row = 0; row < Rows; ++row)
-    for (int64_t dim = 0; dim < head.head_dim; ++dim) queries[dim * Rows + row] = rows[row].query[dim] * scale;
-  score_keys<Rows>(head, queries, begin, end, scores, stride);
-  for (int row = 0; row < Rows; ++row) totals[row] = weigh_scores(rows[row], begin, end, scores + row * stride);
+  explicit FloatBand(const BandShape& shape)
+      : rows_(shape.rows), dims_(shape.head_dim), stride_(shape.segment_tokens + shape.slack()) {
+    thread_local Buffer buffers[5];
+    queries_ = buffers[0].hold<float>(rows_ * dims_), scores_ = buffers[1].hold<float>(kTileRows * stride_);
+    mixes_ = buffers[2].hold<float>(kTileRows * Mix::size(dims_));
+    if (rows_ <= 2 * kTileRows) return;
+    const int64_t blocks = shape.segment_tokens / shape.block_size;
+    int64_t* in_order = buffers[3].hold<int64_t>(blocks);
+    std::iota(in_order, in_order + blocks, 0);
+    staged_ = {buffers[4].hold<float>(2 * shape.segment_tokens * dims_ + 4 * kLanes), in_order,
+               2 * shape.block_size * dims_, shape.block_size, dims_};
+  }
 
-  // A decode waits on memory, so it takes its values a short stretch at a time while the next arrives.
-  // A full tile is a prefill's, whose values the tile before it has just read.
-  int64_t blocks = ceil_div(Rows < kTileRows ? 64 : 256, head.block_size), stretch = blocks * head.block_size;
-  int64_t last_block = (end - 1) / head.block_size;
-  std::fill_n(mixed, Rows * width, 0.0f);
-  for (int64_t at = begin / head.block_size * head.block_size; at < end; at += stretch)
-    for (int64_t dim = 0; dim < head.head_dim; dim += 2 * kLanes)
-      mix_values<Rows>(head, dim, std::max(at, begin), std::min(at + stretch, end), blocks, last_block, scores, stride,
-                       mixed + dim * Rows);
-  for (int64_t dim = 0; dim < head.head_dim; dim += 2 * kLanes)
+  bool fetches_whole_blocks() const { return staged_.base; }
+
+  void set_query(int64_t row, const float* query, float scale) {
+    int64_t top = row / kTileRows * kTileRows, height = std::min<int64_t>(kTileRows, rows_ - top);
+    for (int64_t dim = 0; dim < dims_; ++dim) queries_[top * dims_ + dim * height + row - top] = query[dim] * scale;
+  }
+
+  // `deliver(top, height, mixes)` gets a Mix for each row of a tile.
+  template <class Deliver> void attend(const PagedHead<T>& head, const Segment& segment, const Deliver& deliver) {
+    if (staged_.base) stage(head, segment.range);
+    for (int64_t top = 0; top < rows_; top += kTileRows) {
+      int64_t height = std::min<int64_t>(kTileRows, rows_ - top);
+      if (segment.seen_by(top, height).is_empty())
+        for (int64_t row = 0; row < height; ++row) Mix::clear(mixes_ + row * Mix::size(dims_));
+      else
+        with_constant_rows(height, [&](auto rows) {
+          if (staged_.base) attend_tile<rows()>(staged_, segment, top, segment.later);
+          else attend_tile<rows()>(head, segment, top, segment.values);
+        });
+      deliver(top, height, mixes_);
+    }
+  }
+
+ private:
+  template <int Rows, class Element>
+  void attend_tile(const PagedHead<Element>& head, const Segment& segment, int64_t top, Lookahead& while_scoring) const {
+    constexpr int kVectors = vectors_for(Rows);
+    const Range range = segment.seen_by(top, Rows);
+    score_keys<Rows>(head, queries_ + top * dims_, range, while_scoring, scores_, stride_);
     for (int row = 0; row < Rows; ++row)
-      for (int64_t half = 0, at = dim; half < 2; ++half, at += kLanes)
-        store(rows[row].out + at, load(mixed + dim * Rows + (2 * row + half) * kLanes) / totals[row], head.head_dim - at);
-}
+      weigh_scores(segment.seen[top + row], range, scores_ + row * stride_, mixes_ + row * Mix::size(dims_));
+    int64_t dim = 0;
+    for (; dim + kVectors * kLanes <= dims_; dim += kVectors * kLanes)
+      mix_values<Rows, kVectors>(head, dim, range, segment.later, scores_, stride_, mixes_);
+    for (; dim < dims_; dim += 2 * kLanes) mix_values<Rows, 2>(head, dim, range, segment.later, scores_, stride_, mixes_);
+  }
+
+  void stage(const PagedHead<T>& head, Range range) const {
+    for (int64_t block = range.begin / head.block_size; block * head.block_size < range.end; ++block) {
+      const T* from = head.keys(block);
+      float* to = staged_.keys(block);
+      for (int64_t at = 0, size = staged_.block_stride; at < size; at += kLanes) store(to + at, load(from + at));
+    }
+  }
+
+  const int64_t rows_, dims_, stride_;
+  float *queries_, *scores_, *mixes_;
+  PagedHead<float> staged_{};
+};

@@ -1,7 +1,7 @@
 // Runs a model's list of operations in one call, so that Python's lock is free for HTTP throughout.
 // operations.py defines them, reference.py is the same in PyTorch, and library.py mirrors the structs.
 #include "adapters.hpp"
-#include "attention.hpp"
+#include "attending.hpp"
 #include "experts.hpp"
 
 enum Kind : int64_t { kNorm, kLinear, kAttention, kExperts, kAdd, kSumOverRanks };
@@ -71,15 +71,8 @@ template <class T> class Forward {
  public:
   Forward(ThreadPool& pool, Model& model, const Step& step)
       : pool_(pool), model_(model), step_(step), multiplier_(pool), mixer_(pool, multiplier_),
-        adapters_(step.adapters, step.sequence_of, step.tokens), group_(model.num_heads / model.num_kv_heads),
-        qkv_size_((model.num_heads + 2 * model.num_kv_heads) * model.head_dim) {
-    for (int64_t sequence = 0; sequence < step.sequences; ++sequence) {
-      int64_t end = step.query_starts[sequence + 1] * group_;
-      for (int64_t kv_head = 0; kv_head < model.num_kv_heads; ++kv_head)
-        for (int64_t first = step.query_starts[sequence] * group_; first < end; first += kTileRows)
-          tiles_.push_back({sequence, kv_head, first, std::min<int64_t>(kTileRows, end - first)});
-    }
-  }
+        adapters_(step.adapters, step.sequence_of, step.tokens), attender_(pool),
+        qkv_size_((model.num_heads + 2 * model.num_kv_heads) * model.head_dim) {}
 
   void run() {
     float* x = step_.hidden;
@@ -97,9 +90,6 @@ template <class T> class Forward {
   }
 
  private:
-  // Rows count (token, query head within the KV head's group) pairs.
-  struct Tile { int64_t sequence, kv_head, first_row, rows; };
-
   // An operation reads only the result before its own, so two buffers take turns.
   float* result(int64_t width) { return results_[turn_ ^= 1].template hold<float>(step_.tokens * width); }
 
@@ -121,7 +111,12 @@ template <class T> class Forward {
   float* attention(const Operation& operation, float* qkv) {
     float* out = result(model_.num_heads * model_.head_dim);
     for_each_row(pool_, step_.tokens, [&](int64_t token) { rotate_and_cache(operation.attention, token, qkv); });
-    pool_.run(tiles_.size(), [&](int64_t tile) { attend_tile(operation, tiles_[tile], qkv, out); });
+    Queries queries{qkv, out, step_.positions, step_.query_starts, step_.sequences, qkv_size_, model_.num_heads,
+                    model_.num_kv_heads, model_.head_dim, step_.block_size, operation.attention.window,
+                    float(operation.scale)};
+    attender_.run(queries, [&](int64_t sequence, int64_t kv_head) {
+      return paged_head(operation.attention.layer, sequence, kv_head);
+    });
     model_.layers_run = model_.layers_run + 1;
     return out;
   }
@@ -166,23 +161,10 @@ template <class T> class Forward {
       PagedHead<T> paged = paged_head(attention.layer, step_.sequence_of[token], kv_head);
       const float *key = heads + (model_.num_heads + kv_head) * size, *value = key + model_.num_kv_heads * size;
       T *keys = paged.keys(block) + slot, *values = paged.values(block) + slot * size;
-      for (int64_t dim = 0; dim < size; ++dim) narrow(key[dim], keys + dim * paged.block_size);
-      for (int64_t dim = 0; dim < size; ++dim) narrow(value[dim], values + dim);
+      narrow(key, size, values);  // on their way
+      for (int64_t dim = 0; dim < size; ++dim) keys[dim * paged.block_size] = values[dim];
+      narrow(value, size, values);
     }
-  }
-
-  void attend_tile(const Operation& operation, const Tile& tile, const float* qkv, float* out) const {
-    int64_t window = operation.attention.window;
-    QueryRow rows[kTileRows];
-    for (int64_t i = 0; i < tile.rows; ++i) {
-      int64_t token = (tile.first_row + i) / group_, head = tile.kv_head * group_ + (tile.first_row + i) % group_;
-      int64_t end = step_.positions[token] + 1;
-      rows[i] = {qkv + token * qkv_size_ + head * model_.head_dim,
-                 out + (token * model_.num_heads + head) * model_.head_dim,
-                 window ? std::max<int64_t>(0, end - window) : 0, end};
-    }
-    PagedHead<T> paged = paged_head(operation.attention.layer, tile.sequence, tile.kv_head);
-    with_constant_rows(tile.rows, [&](auto constant) { attend<constant()>(paged, rows, operation.scale); });
   }
 
   ThreadPool& pool_;
@@ -191,9 +173,9 @@ template <class T> class Forward {
   Multiplier multiplier_;
   Mixer mixer_;
   Adapters<T> adapters_;
-  int64_t group_, qkv_size_, turn_ = 0;
+  Attender<T> attender_;
+  int64_t qkv_size_, turn_ = 0;
   Buffer results_[2];
-  std::vector<Tile> tiles_;
 };
 
 }  // namespace
@@ -201,10 +183,27 @@ template <class T> class Forward {
 extern "C" {
 
 int64_t setpoint_lanes() { return kLanes; }
-int64_t setpoint_int8_group() { return kGroup; }
 int64_t setpoint_pairs_bfloat16() { return kPairsBFloat16; }
 ThreadPool* setpoint_open_pool(int64_t threads) { return new ThreadPool(threads); }
 void setpoint_close_pool(ThreadPool* pool) { delete pool; }
+
+int64_t setpoint_panel_bytes(const Matrix* weight) { return product_of(*weight).panel_bytes(weight->inputs); }
+
+// Fills the matrix's panels from `rows`, which has 2 * kLanes addresses for each.
+void setpoint_pack(ThreadPool* pool, const Matrix* weight, int64_t panels, const void* const* rows, int64_t format) {
+  ThreadPool::Awake awake(*pool);
+  int64_t tasks = std::min(panels, 4 * pool->size()), bytes = setpoint_panel_bytes(weight);
+  pool->run(tasks, [&](int64_t task) {
+    for (int64_t panel = panels * task / tasks; panel < panels * (task + 1) / tasks; ++panel)
+      product_of(*weight).pack(*weight, {rows + panel * 2 * kLanes, format}, (char*)weight->panels + panel * bytes);
+  });
+}
+
+void setpoint_multiply(ThreadPool* pool, const Matrix* weight, const float* x, int64_t rows, float* out) {
+  ThreadPool::Awake awake(*pool);
+  TileLease lease{weight->onednn};
+  Multiplier(*pool).run(*weight, x, rows, {out, weight->outputs});
+}
 
 // Reads rows of a packed matrix, so that an embedding that is tied to the head needs no second copy.
 void setpoint_embed(const Matrix* embedding, const int64_t* ids, int64_t rows, float* out) {
@@ -213,6 +212,7 @@ void setpoint_embed(const Matrix* embedding, const int64_t* ids, int64_t rows, f
 
 void setpoint_run_operations(ThreadPool* pool, Model* model, const Step* step) {
   ThreadPool::Awake awake(*pool);
+  TileLease lease{model->head.onednn};
   if (model->cache_format == kBFloat16) Forward<BFloat16>(*pool, *model, *step).run();
   else if (model->cache_format == kFloat16) Forward<Float16>(*pool, *model, *step).run();
   else Forward<float>(*pool, *model, *step).run();
@@ -221,6 +221,7 @@ void setpoint_run_operations(ThreadPool* pool, Model* model, const Step* step) {
 // Normalises `hidden` in place on the way.
 void setpoint_logits(ThreadPool* pool, const Model* model, float* hidden, int64_t rows, float* logits) {
   ThreadPool::Awake awake(*pool);
+  TileLease lease{model->head.onednn};
   normalise(*pool, *model, model->final_norm, hidden, rows, hidden);
   Multiplier(*pool).run(model->head, hidden, rows, {logits, model->head.outputs});
 }

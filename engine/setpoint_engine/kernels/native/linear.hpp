@@ -1,22 +1,33 @@
 // Matrix multiplies in any format, shared out among threads.
 #pragma once
-#include <memory>
 #include <vector>
 
-#include "bfloat16.hpp"
-#include "int8.hpp"
+#include "amx.hpp"
+#include "integers.hpp"
 #include "quantized.hpp"
+#include "rounded.hpp"
 #include "threads.hpp"
 
 // What one format of weights does.
 struct Product {
+  using Multiply = void (*)(const Matrix& weight, int64_t begin, int64_t end, const char* x, int64_t rows, Output output);
+
+  int64_t tile_rows;
+  int64_t (*panel_bytes)(int64_t inputs);
+  void (*pack)(const Matrix& weight, const StoredRows& stored, char* panel);
   int64_t (*row_bytes)(int64_t inputs);
   void (*prepare)(const float* x, int64_t inputs, char* row);
-  void (*multiply)(const Matrix& weight, int64_t begin, int64_t end, const char* x, int64_t rows, Output output);
+  Multiply multiply;
   void (*unpack_row)(const Matrix& weight, int64_t row, float* out);
+  Multiply on_amx = nullptr;  // gives the same bits
+  int64_t most_vector_rows = 0;
 
-  template <class P> static constexpr Product of() {
-    return {P::row_bytes, P::prepare, multiply_panels<P>, P::unpack_row};
+  bool takes_amx(const Matrix& weight, int64_t rows) const { return weight.onednn && on_amx && rows > most_vector_rows; }
+
+  template <class P, bool HasAmx = false> static constexpr Product of() {
+    Product product{P::kRows, P::panel_bytes, P::pack, P::row_bytes, P::prepare, multiply_panels<P>, P::unpack_row};
+    if constexpr (HasAmx) product.on_amx = multiply_on_amx<P>, product.most_vector_rows = P::kMostVectorRows;
+    return product;
   }
 };
 
@@ -25,7 +36,11 @@ constexpr Product kByFormat[] = {
     Product::of<FloatProduct<float>>(),
     Product::of<std::conditional_t<kPairsBFloat16, PairedProduct, FloatProduct<BFloat16>>>(),
     Product::of<FloatProduct<Float16>>(),
-    Product::of<Int8Product>(),
+    Product::of<std::conditional_t<kPairsBFloat16, AmxBFloat16Product, FloatProduct<BFloat16>>, kPairsBFloat16>(),
+    Product::of<ByteProduct, kPairsBFloat16>(),
+    Product::of<NibbleProduct, kPairsBFloat16>(),
+    Product::of<BlockProduct<Nibbles>>(),
+    Product::of<BlockProduct<Bytes>>(),
     Product::of<QuantizedProduct<Int4Codec>>(),
     Product::of<QuantizedProduct<Int8Codec>>(),
     Product::of<QuantizedProduct<Float8Codec>>(),
@@ -37,28 +52,11 @@ inline int64_t count_panels(const Matrix& weight, const Output& output) {
   return ceil_div(weight.outputs, output.is_gated() ? kLanes : 2 * kLanes);
 }
 
-// Memory that one operation after another reuses. Growing it loses what it held.
-class Buffer {
- public:
-  template <class T> T* hold(int64_t count) {
-    if (int64_t lines = ceil_div(count * sizeof(T), sizeof(Line)); lines > lines_) {
-      memory_.reset();
-      memory_.reset(new Line[lines]);
-      lines_ = lines;
-    }
-    return reinterpret_cast<T*>(memory_.get());
-  }
-
- private:
-  struct alignas(64) Line { char bytes[64]; };
-  std::unique_ptr<Line[]> memory_;
-  int64_t lines_ = -1;
-};
-
 template <class Body> void for_each_row(ThreadPool& pool, int64_t rows, const Body& body) {
-  constexpr int64_t kRowsPerTask = 4;
-  pool.run(ceil_div(rows, kRowsPerTask), [&](int64_t task) {
-    for (int64_t row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
+  // Where there are enough, as many as share a block of KV and its cache lines.
+  const int64_t each = rows >= 64 * pool.size() ? 16 : 4;
+  pool.run(ceil_div(rows, each), [&](int64_t task) {
+    for (int64_t row = task * each; row < std::min(rows, (task + 1) * each); ++row) body(row);
   });
 }
 
@@ -75,17 +73,16 @@ class Multiplier {
   // The jobs' runs lie end to end. `source(row)` gives a row's activations.
   template <class Source> void run(const Job* jobs, int64_t count, const Source& source, const Output& output) {
     plan(jobs, count, output);
-    char* prepared = prepared_.hold<char>(starts_.back());
+    char* prepared = prepared_.hold<char>(starts_.back() + spare_bytes_);
     for_each_row(pool_, jobs[count - 1].first + jobs[count - 1].rows, [&](int64_t row) {
       const Job* job = std::partition_point(jobs, jobs + count, [&](const Job& each) { return each.first <= row; }) - 1;
       const Product& product = product_of(*job->weight);
       char* to = prepared + starts_[job - jobs] + (row - job->first) * product.row_bytes(job->weight->inputs);
-      product.prepare(source(row), job->weight->inputs, to);
+      product.prepare(in_order(*job->weight, source(row)), job->weight->inputs, to);
     });
     pool_.run(tasks_.size(), [&](int64_t index) {
       const Task& task = tasks_[index];
-      product_of(*task.job.weight)
-          .multiply(*task.job.weight, task.begin, task.end, prepared + task.start, task.job.rows,
+      task.multiply(*task.job.weight, task.begin, task.end, prepared + task.start, task.job.rows,
                     output.from_row(task.job.first));
     });
   }
@@ -99,25 +96,52 @@ class Multiplier {
   // Some panels, for a band of rows whose prepared form begins at `start`.
   struct Task {
     Job job;
+    Product::Multiply multiply;
     int64_t start, begin, end;
   };
 
+  static const float* in_order(const Matrix& weight, const float* x) {
+    if (!weight.order) return x;
+    thread_local Buffer scratch;
+    float* ordered = scratch.hold<float>(weight.inputs);
+    for (int64_t place = 0; place < weight.inputs; ++place) ordered[place] = x[weight.order[place]];
+    return ordered;
+  }
+
+  // A band of activations stays in L2 while the panels pass over it.
+  static int64_t band_rows(const Job& job) {
+    constexpr int64_t kBandBytes = 256 << 10;
+    const Product& product = product_of(*job.weight);
+    int64_t row_bytes = product.row_bytes(job.weight->inputs), tile = product.tile_rows;
+    int64_t most = std::max(4 * tile, kBandBytes / row_bytes);
+    if (product.takes_amx(*job.weight, job.rows))
+      tile = AmxTiles::kMostHeight, most = std::max(kAmxBandRows, kAmxBandBytes / row_bytes);
+    return round_up(ceil_div(job.rows, ceil_div(job.rows, most / tile * tile)), tile);
+  }
+
+  // Each task takes a share of what is left, so the first are long runs through memory, and the threads end together.
   void plan(const Job* jobs, int64_t count, const Output& output) {
-    constexpr int64_t kBandBytes = 256 << 10;  // a band of activations stays in L2 while the panels pass over it
-    starts_.assign(1, 0);
-    tasks_.clear();
+    starts_.assign(1, 0), tasks_.clear(), spare_bytes_ = 0;
+    int64_t left = 0;
+    for (const Job* job = jobs; job < jobs + count; ++job)
+      left += ceil_div(job->rows, band_rows(*job)) * count_panels(*job->weight, output);
     for (const Job* job = jobs; job < jobs + count; ++job) {
-      int64_t row_bytes = product_of(*job->weight).row_bytes(job->weight->inputs);
-      int64_t panels = count_panels(*job->weight, output), start = starts_.back();
-      int64_t bands = ceil_div(job->rows, std::max<int64_t>(4, kBandBytes / (row_bytes * kTileRows)) * kTileRows);
-      int64_t band = ceil_div(job->rows, bands * kTileRows) * kTileRows;
-      int64_t wanted = pool_.size() * (job->rows > kTileRows ? 6 : 3);
-      int64_t groups = std::min(panels, std::max<int64_t>(2, ceil_div(wanted, count)));
-      for (int64_t first = 0; first < job->rows; first += band)
-        for (int64_t group = 0; group < groups; ++group)
-          tasks_.push_back({{job->weight, job->first + first, std::min(band, job->rows - first)},
-                            start + first * row_bytes, panels * group / groups, panels * (group + 1) / groups});
-      starts_.push_back(start + job->rows * row_bytes);
+      const Matrix& weight = *job->weight;
+      const Product& product = product_of(weight);
+      const int64_t row_bytes = product.row_bytes(weight.inputs), panels = count_panels(weight, output);
+      for (int64_t first = 0, band = band_rows(*job); first < job->rows; first += band) {
+        const int64_t rows = std::min(band, job->rows - first);
+        const bool is_amx = product.takes_amx(weight, rows), is_sliced = is_amx && rows * row_bytes > kAmxBandBytes;
+        if (is_amx) spare_bytes_ = std::max(spare_bytes_, AmxTiles::kMostHeight * row_bytes);
+        const int64_t unit = is_sliced ? std::min(kAmxSlicedPanels, ceil_div(panels, pool_.size())) : kMostStreams;
+        for (int64_t begin = 0, size; begin < panels; begin += size, left -= size) {
+          size = ceil_div(left, 2 * pool_.size() - 1);
+          size = std::min(panels - begin, size > unit ? size / unit * unit : is_sliced ? unit : size);
+          tasks_.push_back({{&weight, job->first + first, rows}, is_amx ? product.on_amx : product.multiply,
+                            starts_.back() + first * row_bytes, begin, begin + size});
+        }
+      }
+      starts_.push_back(starts_.back() + job->rows * row_bytes);
     }
   }
 
@@ -125,4 +149,5 @@ class Multiplier {
   Buffer prepared_;
   std::vector<int64_t> starts_;  // of each job's prepared rows, and then their end
   std::vector<Task> tasks_;
+  int64_t spare_bytes_ = 0;
 };

@@ -1,21 +1,8 @@
 // Products with a checkpoint's own quantized weights, which are widened to float32 in registers.
 //
-// Each input names its group, so groups may have any size, and need not be runs, as with GPTQ's act-order.
+// Each input names its group, so groups may have any size. This serves what integers.hpp can't.
 #pragma once
-#include "product.hpp"
-
-INLINE Ints widen_bytes(const uint8_t* from) {
-#if defined(__AVX512F__)
-  return (Ints)_mm512_cvtepu8_epi32(read_as<__m128i>(from));
-#elif defined(__AVX2__)
-  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read_as<int64_t>(from)));
-#else
-  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
-  return __builtin_convertvector(read_as<Bytes>(from), Ints);
-#endif
-}
-
-INLINE Vec to_float(Ints values) { return __builtin_convertvector(values, Vec); }
+#include "floats.hpp"
 
 // A codec reads one input's row of a panel. What it gives, times kUnit, is the code's value.
 struct Int4Codec {
@@ -43,9 +30,9 @@ struct Float8Codec {
   static constexpr float kUnit = 256;
 
   static INLINE void decode(const uint8_t* from, Vec* halves) {
-    using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+    using Signed = int16_t __attribute__((vector_size(2 * kLanes)));
     Halves both = read_as<Halves>(from);
-    Halves left = (Halves)((Shorts)(both << 8) >> 1) & 0xbf80, right = (Halves)((Shorts)both >> 1) & 0xbf80;
+    Halves left = (Halves)((Signed)(both << 8) >> 1) & 0xbf80, right = (Halves)((Signed)both >> 1) & 0xbf80;
     halves[0] = load(reinterpret_cast<const Float16*>(&left));
     halves[1] = load(reinterpret_cast<const Float16*>(&right));
   }
@@ -85,7 +72,11 @@ template <class Codec> class PanelReader {
 };
 
 template <class Codec> struct QuantizedProduct : FloatRows {
-  static constexpr int64_t kStepBytes = Codec::kBytes;
+  static constexpr int kRows = kTileRows;
+  static constexpr auto pack = nullptr;  // packing.py does
+
+  static constexpr int streams(int) { return 1; }
+  static int64_t panel_bytes(int64_t inputs) { return inputs * Codec::kBytes; }
 
   static void unpack_row(const Matrix& weight, int64_t row, float* out) {
     PanelReader<Codec> reader(weight, row / (2 * kLanes));
@@ -96,13 +87,13 @@ template <class Codec> struct QuantizedProduct : FloatRows {
     }
   }
 
-  template <int Rows>
-  NOINLINE static void tile(const Matrix& weight, int64_t panel, const char* x, Prefetch ahead, Vec (*result)[2]) {
+  template <int Rows, int>
+  NOINLINE static void tile(const Matrix& weight, int64_t panel, int64_t, const char* x, Prefetch ahead, Vec (*result)[2]) {
     const int64_t inputs = weight.inputs, stride = row_bytes(inputs);
     PanelReader<Codec> reader(weight, panel);
     Vec sums[Rows][2] = {};
     for (int64_t k = 0; k < inputs; ++k, x += sizeof(float)) {
-      ahead.next();
+      ahead.next<Codec::kBytes, 1>(0);
       Vec halves[2];
       reader.next(halves);
       UNROLLED for (int row = 0; row < Rows; ++row) {

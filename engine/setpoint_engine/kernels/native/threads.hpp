@@ -40,7 +40,16 @@ class ThreadPool {
 
  private:
   enum class Mode { kAsleep, kPolling, kClosed };
-  static constexpr int kSpinsBeforeYield = 4000;
+  static constexpr int kSpinsBeforeYield = 200;
+
+  // Leaves the core's resources to its other hardware thread.
+  static void pause() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
 
   void enter(Mode mode) {
     { std::lock_guard<std::mutex> lock(mutex_); mode_ = mode; }
@@ -56,6 +65,7 @@ class ThreadPool {
       idle = 0;
     } else if (idle < kSpinsBeforeYield) {
       ++idle;
+      pause();
     } else {
       std::this_thread::yield();
     }
