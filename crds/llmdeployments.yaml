@@ -251,11 +251,12 @@ spec:
                     - float16
                     type: string
                   quantization:
-                    type: string
-                    description: On a CPU, stores weights in 8 bits, which about halves their memory. By default,
-                      off.
                     enum:
                     - int8
+                    - int4
+                    type: string
+                    description: On a CPU, stores weights in 8 or 4 bits, for a half or a quarter of the memory.
+                      By default, off.
                   kernels:
                     default: auto
                     description: Which kernels to run. auto is the fastest that the device has.

@@ -101,7 +101,7 @@ def serve(
         ),
     ] = None,
     quantization: Annotated[
-        Literal["none", "int8"], Option(help="Round weights to 8 bits as they load. For CPUs.")
+        Literal["none", "int8", "int4"], Option(help="Round weights to 8 or 4 bits as they load. For CPUs.")
     ] = "none",
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Option(help="auto takes a GPU if there is one.")

@@ -122,10 +122,10 @@ def translate(arguments: Sequence[str], ours: Collection[str] = ()) -> tuple[lis
 def _problem(flag: str, values: list[str], *, has_model: bool) -> str | None:
     if advice := LACKING.get(flag.partition(".")[0]):  # --hf-overrides.rope_theta
         return f"vLLM's {flag} has no match here: {advice}"
-    if flag == "--quantization" and values and values[0] not in ("none", "int8"):
+    if flag == "--quantization" and values and values[0] not in ("none", "int8", "int4"):
         return (
-            "--quantization takes only int8, which rounds an unquantized checkpoint as it loads on a CPU; "
-            "one that is already quantized needs no flag" + _OR_VLLM
+            "--quantization takes only int8 or int4, which round an unquantized checkpoint as it loads on a "
+            "CPU; one that is already quantized needs no flag" + _OR_VLLM
         )
     if flag == "--api-key" and has_model and len(values) > 1:  # or the rest could be listed as model names
         return "--api-key takes one key; for several, set spec.tenants in a manifest"

@@ -86,7 +86,7 @@ WRONG_SPECS = [
         "a rank needs its own GPU",
     ),
     ({"engine": {"quantization": "int8"}, "resources": {"limits": {"nvidia.com/gpu": 1}}}, "is for CPUs"),
-    ({"engine": {"quantization": "fp8"}}, "spec.engine.quantization must be 'int8'"),
+    ({"engine": {"quantization": "fp8"}}, "spec.engine.quantization must be 'int8' or 'int4'"),
     *(
         ({"model": bad}, "pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER")
         for bad in ("https://example.com/m", "pvc://", "pvc://models/../m", "s3://")

@@ -104,8 +104,8 @@ class EngineSpec(StartingKnobs):
     """Most tokens in a prompt and its answer together. By default, the model's own limit."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The precision of weights and KV cache. auto is the checkpoint's, and 16 bits on a GPU."""
-    quantization: Literal["int8"] | None = None
-    """On a CPU, stores weights in 8 bits, which about halves their memory. By default, off."""
+    quantization: Literal["int8", "int4"] | None = None
+    """On a CPU, stores weights in 8 or 4 bits, for a half or a quarter of the memory. By default, off."""
     kernels: Literal["auto", "reference", "cpu", "triton"] = "auto"
     """Which kernels to run. auto is the fastest that the device has."""
     tensor_parallel_size: int = Field(1, ge=1, le=64, strict=True)
