@@ -7,6 +7,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager
 from ctypes.util import find_library
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +71,12 @@ def setpoint(model, workload, threads, *flags):
         return workload.send(engine.url, model, engine.process.pid)
 
 
+def llama_settings(lengths, slots, threads):
+    """A slot for each request, just long enough, and no copying of finished prompts to a host cache."""
+    context = -(-(max(map(sum, lengths)) + 1) // 256) * 256 * slots
+    return f"-t {threads} -tb {threads} -np {slots} -c {context} --cache-ram 0"
+
+
 @dataclass(frozen=True)
 class LlamaCpp:
     binaries: Path
@@ -77,9 +84,7 @@ class LlamaCpp:
     gguf_folder: Path
 
     def __call__(self, model, workload, threads, kind, flags):
-        # A slot for each request, just long enough, and no copying of finished prompts to a host cache.
-        context = -(-(max(map(sum, workload.lengths())) + 1) // 256) * 256 * workload.concurrency
-        settings = f"-t {threads} -tb {threads} -np {workload.concurrency} -c {context} --cache-ram 0 {flags}"
+        settings = f"{llama_settings(workload.lengths(), workload.concurrency, threads)} {flags}"
         command = [self.binaries / "llama-server", "-m", self._gguf(model, kind), *shlex.split(settings)]
         return _serve(command, model, workload)
 
@@ -103,17 +108,22 @@ def vllm(model, workload, threads, where, dtype):
     """`where` is its executable, or the URL of a server that has this model."""
     if where.startswith("http://"):
         return workload.send(where, model)
+    command = [where, "serve", model, "--dtype", dtype, "--max-model-len", 4096]
+    return _serve(command, model, workload, vllm_environment(where, threads, 4))
+
+
+def vllm_environment(where, threads, kv_gibibytes):
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))
-    environment = LOOPBACK_ONLY | {"VLLM_CPU_KVCACHE_SPACE": "4", "VLLM_CPU_OMP_THREADS_BIND": cores}
+    environment = LOOPBACK_ONLY | {
+        "VLLM_CPU_KVCACHE_SPACE": str(kv_gibibytes),
+        "VLLM_CPU_OMP_THREADS_BIND": cores,
+    }
     # It is slower without these, and its docs say to preload them.
     libraries = [
         *Path(where).parents[1].glob("lib/libiomp5.so"),
         *filter(None, [find_library("tcmalloc_minimal")]),
     ]
-    environment["LD_PRELOAD"] = ":".join(map(str, libraries))
-    return _serve(
-        [where, "serve", model, "--dtype", dtype, "--max-model-len", 4096], model, workload, environment
-    )
+    return environment | {"LD_PRELOAD": ":".join(map(str, libraries))}
 
 
 def transformers(model, workload, threads, batching, dtype):
@@ -133,6 +143,12 @@ def transformers(model, workload, threads, batching, dtype):
 
 
 def _serve(command, model, workload, environment=None):
+    with started(command, environment) as peer:
+        return workload.send(peer.url, model, peer.process.pid)
+
+
+@contextmanager
+def started(command, environment=None):
     with running(
         *command[1:], "--host", "127.0.0.1", command=[command[0]], env=environment, ready=False
     ) as peer:
@@ -143,4 +159,4 @@ def _serve(command, model, workload, environment=None):
             return status_of(f"{peer.url}/health") == 200
 
         wait_for(healthy, f"{command[0]} to start", seconds=1800, every=0.2)
-        return workload.send(peer.url, model, peer.process.pid)
+        yield peer

@@ -21,11 +21,14 @@ def losses(model, text, passages, quantization, length=PASSAGE_TOKENS):
     if (spacing := len(tokens) // passages) < length:
         sys.exit(f"the text has {len(tokens)} tokens, but {passages * length} are needed")
     prompts = [tokens[index * spacing :][:length] for index in range(passages)]
+    return list(map(statistics.fmean, token_losses(engine, prompts)))
+
+
+def token_losses(engine, prompts):
+    """Of each prompt's tokens after its first."""
     generations = submit(engine, prompt=prompts, max_tokens=1, echo=True, logprobs=0)
     run_until_idle(engine)
-    return [
-        -statistics.fmean(token.logprob for token in each.sampler.prompt_scores[1:]) for each in generations
-    ]
+    return [[-token.logprob for token in each.sampler.prompt_scores[1:]] for each in generations]
 
 
 def main():
