@@ -105,11 +105,13 @@ class Scheduler:
             if kept := accepted.get(request.id, 0):
                 request.tokens += chunk.tokens[-chunk.drafts :][:kept]
             request.computed = end + kept
-            request.most_computed = max(request.most_computed, request.computed)
+            if request.computed > request.most_computed:
+                request.most_computed = request.computed
             self.kv.publish(request, since=chunk.start)
             if chunk.samples:
                 request.tokens.append(sampled[request.id])
-                self._release_followers(request)
+                if request.followers:
+                    self._release_followers(request)
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
                 elif len(request.tokens) == self._first_long_length:

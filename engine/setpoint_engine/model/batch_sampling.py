@@ -85,23 +85,24 @@ class DeviceSampling:
         self._queued.append((_scored(tokens, logits, sampler.params.logprobs), sampler))
 
     def draw(self, samplers: Mapping[int, Sampler], logits: Tensor) -> None:
-        batch, width = list(samplers.values()), logits.shape[1]
-        alternatives = max((n for each in batch if (n := each.params.logprobs) is not None), default=None)
+        batch = list(samplers.values())
+        alternatives = max([n for each in batch if (n := each.params.logprobs) is not None], default=None)
         adjusted = logits if alternatives is None else logits.clone()
         apply_edits(batch, adjusted, self._device.upload)
         self._forbid(batch, adjusted)
         peaks, tokens = adjusted.max(dim=1)
-        groups: tuple[dict[int, Sampler], ...] = ({}, {})
-        for row, each in enumerate(batch):
-            if not each.params.is_greedy:
-                groups[each.params.ranks(width)][row] = each
-        for group, draw in zip(groups, (_draw, _draw_by_rank), strict=True):
-            if group:
-                rows = self._device.upload(np.array(list(group)))
+        settings = _settings_of(batch, logits.shape[1])
+        temperature, _, top_k, top_p, _ = settings.T
+        is_ranked = (temperature > 0) & ((top_k > 0) | (top_p < 1))
+        for group, draw in (((temperature > 0) & ~is_ranked, _draw), (is_ranked, _draw_by_rank)):
+            if group.all():
+                tokens = draw(self._weighed(settings, adjusted - peaks[:, None]))
+            elif group.any():
+                rows = self._device.upload(np.flatnonzero(group))
                 shifted = adjusted.index_select(0, rows).sub_(peaks.index_select(0, rows)[:, None])
-                tokens.index_copy_(0, rows, draw(self._weighed(list(group.values()), shifted)))
+                tokens.index_copy_(0, rows, draw(self._weighed(settings[group], shifted)))
         table = torch.cat([peaks.double()[:, None], _scored(tokens, logits, alternatives)], dim=1)
-        self._queued.append((table, _Draws(samplers, (logits, adjusted) if groups[True] else None)))
+        self._queued.append((table, _Draws(samplers, (logits, adjusted) if is_ranked.any() else None)))
 
     def wait(self) -> dict[int, int]:
         """Each request's token, which is all that the next step needs."""
@@ -160,24 +161,29 @@ class DeviceSampling:
             forbidden = ((bits[:, :, None] >> places) & 1).flatten(1)[:, : logits.shape[1]] == 0
             logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(forbidden, -math.inf))
 
-    def _weighed(self, batch: Sequence[Sampler], shifted: Tensor) -> "_Rows":
+    def _weighed(self, settings: np.ndarray, shifted: Tensor) -> "_Rows":
         """Each row of `shifted` peaks at 0."""
-        width = shifted.shape[1]
-        settings = np.array([each.params.numbers for each in batch])
-        settings[settings[:, 2] >= width, 2] = 0
-        uniforms = np.array([each.next_uniform for each in batch])
-        columns = self._device.upload(np.column_stack([settings, uniforms])).split(1, 1)
-        temperature, min_p, top_k, top_p, uniform = columns
+        temperature, min_p, top_k, top_p, uniform = self._device.upload(
+            settings.T[:, :, None].copy()
+        ).unbind()
         weights = shifted.div_(temperature.float()).exp_()
         if settings[:, 1].any():
             weights.masked_fill_(weights < min_p.float(), 0)
-        ranks = int(np.where(settings[:, 2] > 0, settings[:, 2], min(SHORTLIST, width)).max())
-        return _Rows(weights, top_k, top_p, uniform, ranks)
+        ranks = int(np.where(settings[:, 2] > 0, settings[:, 2], min(SHORTLIST, shifted.shape[1])).max())
+        return _Rows(weights, top_k if settings[:, 2].any() else None, top_p, uniform, ranks)
+
+
+def _settings_of(batch: Sequence[Sampler], width: int) -> np.ndarray:
+    """For each, its packed parameters and its random number."""
+    packed = np.frombuffer(b"".join([each.params.packed for each in batch])).reshape(len(batch), -1)
+    settings = np.column_stack([packed, [each.next_uniform for each in batch]])
+    settings[settings[:, 2] >= width, 2] = 0
+    return settings
 
 
 class _Rows(NamedTuple):
     weights: Tensor
-    top_k: Tensor  # a column, as are the next two; 0 for all
+    top_k: Tensor | None  # a column, as are the next two; 0 for all
     top_p: Tensor
     uniform: Tensor
     ranks: int  # the most that any row needs in order
@@ -198,17 +204,19 @@ def _draw_by_rank(rows: _Rows) -> Tensor:
     """
     weights, top_k, top_p, uniform, ranks = rows
     top, ids = weights.topk(ranks)
-    top.masked_fill_((torch.arange(ranks, device=top.device) >= top_k) & (top_k > 0), 0)
+    if top_k is not None:
+        top.masked_fill_((torch.arange(ranks, device=top.device) >= top_k) & (top_k > 0), 0)
     cumulative = top.cumsum(1, dtype=torch.float64)
     total = cumulative[:, -1:]
     if ranks < weights.shape[1]:
-        total = torch.where(top_k > 0, total, weights.sum(1, keepdim=True))
+        whole = weights.sum(1, keepdim=True)
+        total = whole if top_k is None else torch.where(top_k > 0, total, whole)
     end = torch.searchsorted(cumulative, least := total * top_p)
     listed = cumulative.gather(1, end.clamp(max=ranks - 1))
     masses = torch.where(end < ranks, listed, torch.cat([least, least + top[:, -1:]], dim=1))
-    index, other = torch.searchsorted(cumulative, masses * uniform, right=True).split(1, 1)
-    tokens = ids.gather(1, index.clamp(max=ranks - 1))
-    return tokens.masked_fill_((index != other) | (index >= ranks), _UNSURE)[:, 0]
+    index, other = torch.searchsorted(cumulative, masses * uniform, right=True).unbind(1)
+    tokens = ids.gather(1, index.clamp(max=ranks - 1)[:, None])[:, 0]
+    return tokens.masked_fill_((index != other) | (index >= ranks), _UNSURE)
 
 
 def _scored(tokens: Tensor, logits: Tensor, alternatives: int | None) -> Tensor:

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from array import array
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -60,8 +61,12 @@ class SamplingParams:
         return 0 < self.top_k < vocab_size or self.top_p < 1
 
     @cached_property
-    def numbers(self) -> tuple[float, ...]:
-        return self.temperature, self.min_p, float(min(max(0, self.top_k), sys.maxsize)), self.top_p
+    def packed(self) -> bytes:
+        """As float64: the temperature, which is 0 if it is greedy, min-p, top-k and top-p."""
+        top_k = min(max(0, self.top_k), sys.maxsize)
+        return array(
+            "d", (0 if self.is_greedy else self.temperature, self.min_p, top_k, self.top_p)
+        ).tobytes()
 
     @cached_property
     def penalises(self) -> bool:
@@ -129,7 +134,7 @@ class Sampler:
         self.prompt_scores = PackedTokens(params.logprobs or 0)
         if params.scores_prompt:
             self.prompt_scores.append(Token(prompt[0]))
-        self._prompt_ids = array("q", set(prompt) if params.repetition_penalty != 1 else ())
+        self._prompt_ids = array("q", sorted(set(prompt)) if params.repetition_penalty != 1 else ())
         self._start(grammar, choice=0)
 
     def sibling(self, choice: int) -> "Sampler":
@@ -148,6 +153,7 @@ class Sampler:
         self._scores_prompt = self.params.scores_prompt and choice == 0
         self._drawn = 0
         self._forget_output()
+        self._repeated += self._prompt_ids
         self._random = random.Random(None if self.params.seed is None else f"{self.params.seed}/{choice}")
         # Each token has its own, drawn ahead, so that neither a retried step nor a draft changes a draw.
         self.next_uniform = self._random.random()
@@ -156,6 +162,7 @@ class Sampler:
     def _forget_output(self) -> None:
         # Each different token of the output, with what its logit loses. A step changes one entry.
         self._output_ids, self._penalties = array("q"), array("f")
+        self._repeated = array("q")  # each different token of the prompt and the output
         self._places: dict[int, int] = {}
         self._counts: list[int] = []
 
@@ -216,6 +223,8 @@ class Sampler:
             self._output_ids.append(token)
             self._penalties.append(0)
             self._counts.append(0)
+            if (ids := self._prompt_ids) and ids[bisect_right(ids, token) - 1] != token:
+                self._repeated.append(token)
         self._counts[place] = count = self._counts[place] + 1
         self._penalties[place] = -(self.params.presence_penalty + self.params.frequency_penalty * count)
 
@@ -244,10 +253,9 @@ def apply_edits(samplers: Sequence[Sampler], logits: Tensor, upload: Callable[[n
         if any(lengths := list(map(len, ids))):
             flat.index_add_(0, located(ids, lengths), upload(joined(values, np.float32)))
 
-    if any(each.params.logit_bias or each.params.min_tokens for each in samplers):
+    if [each for each in samplers if each.params.logit_bias or each.params.min_tokens]:
         add(*zip(*(each.biases for each in samplers), strict=True))
-    # A token that is in both the prompt and the output is written twice, with the same value.
-    repeats = [each._prompt_ids and each._prompt_ids + each._output_ids for each in samplers]
+    repeats = [each._repeated for each in samplers]
     if any(lengths := list(map(len, repeats))):
         ids = located(repeats, lengths)
         factors = upload(np.array([each.params.repetition_penalty for each in samplers], np.float32))
