@@ -29,6 +29,7 @@ from setpoint_engine.server.jobs.grammars import GrammarCache
 from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.live_knobs import LiveKnobs
 from setpoint_engine.server.metrics import Metrics
+from setpoint_engine.server.relay import Relay
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.visits import Visits
@@ -88,8 +89,7 @@ class Engine:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loop = asyncio.get_running_loop()
-        self.steps.start(lambda results: loop.call_soon_threadsafe(self._deliver, results))
+        self.steps.start(Relay(asyncio.get_running_loop(), self._deliver).publish)
         watchdog = asyncio.create_task(self._watch_progress())
         try:
             yield

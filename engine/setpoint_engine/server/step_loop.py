@@ -250,7 +250,7 @@ class StepLoop:
             self._close(last[0], drawn, end)
 
     def _samplers_for(self, plan: StepPlan) -> dict[int, Sampler]:
-        ids = (chunk.request_id for chunk in plan.chunks)
+        ids = [chunk.request_id for chunk in plan.chunks]
         return {key: self._generations[key].sampler for key in ids if key not in self._endings}
 
     def _add(self, request_id: int, outcome: Outcome) -> bool:

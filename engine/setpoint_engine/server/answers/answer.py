@@ -1,7 +1,7 @@
 """Sends a job's answer, streamed or whole. All but small parts of it are written by the workers."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from starlette.requests import ClientDisconnect
@@ -27,7 +27,7 @@ class Writer(Protocol):
     def whole(self, transcripts: dict[int, Transcript]) -> Iterator[bytes]:
         """It may be asked twice, and must come to the same length."""
 
-    def events(self, index: int, delta: Delta, *, in_pieces: bool) -> Iterator[bytes]: ...
+    def events(self, index: int, delta: Delta, *, in_pieces: bool) -> Iterable[bytes]: ...
 
     def last_events(self, error: ApiError | None) -> tuple[bytes, bytes]:
         """Those that follow the deltas, and apart from them the one that ends the stream."""
@@ -93,10 +93,12 @@ class Answer:
             await self._write(part)
 
     async def _write(self, body: bytes, *, more: bool = True) -> None:
+        sending = self._send({"type": "http.response.body", "body": body, "more_body": more})
+        if not self._visit.claimed_bytes:
+            return await sending
         try:
-            # Others may be waiting for the memory that it claimed.
-            async with asyncio.timeout(UNREAD_SECONDS if self._visit.claimed_bytes else None):
-                await self._send({"type": "http.response.body", "body": body, "more_body": more})
+            async with asyncio.timeout(UNREAD_SECONDS):  # others may be waiting for the memory
+                return await sending
         except TimeoutError:
             raise ClientDisconnect from None
 

@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -24,6 +25,7 @@ from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.jobs.transcript import Transcript
 
 Json = dict[str, Any]
+_MARK = "\0"
 
 
 class ChoicesWriter(ABC):
@@ -31,6 +33,11 @@ class ChoicesWriter(ABC):
         self._options = body.stream_options
         self._job = job
         self._output_tokens = 0
+        # Then two events of a choice that have only text differ in nothing else, so the rest is kept.
+        self._is_plain = job.counts_output and not (
+            job.params.logprobs is not None or body.return_token_ids or self._options.continuous_usage_stats
+        )
+        self._frames: dict[int, list[bytes]] = {}  # by choice, what stands before the text and after it
         self._envelope: Json = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": kind,
@@ -44,8 +51,19 @@ class ChoicesWriter(ABC):
         choices = (self._choice(index, each, each.joined()) for index, each in sorted(transcripts.items()))
         return pieces(self._envelope | {"choices": Lazy(choices), "usage": self._usage()})
 
-    def events(self, index: int, delta: Delta, *, in_pieces: bool) -> Iterator[bytes]:
+    def events(self, index: int, delta: Delta, *, in_pieces: bool) -> Iterable[bytes]:
         self._output_tokens += 1
+        if not self._is_plain or delta.ending or delta.reasoning or delta.calls or not delta.text:
+            return self._event_for(index, delta, in_pieces=in_pieces)
+        if index not in self._frames:  # the first has more in it
+            self._frames[index] = []
+            return self._event_for(index, delta, in_pieces=in_pieces)
+        if not (frame := self._frames[index]):
+            event = b"".join(self._event_for(index, replace(delta, text=_MARK), in_pieces=False))
+            frame += event.rsplit(to_json(_MARK), 1)
+        return (to_json(delta.text).join(frame),)
+
+    def _event_for(self, index: int, delta: Delta, *, in_pieces: bool) -> Iterable[bytes]:
         choices = [self._choice(index, [delta], delta)]
         chunk = self._envelope | {"choices": Lazy(iter(choices)) if in_pieces else choices}
         if self._options.include_usage:
