@@ -36,9 +36,13 @@ def _answer_length(rng):
 
 
 def send(url, model, workload, scale):
+    return send_lengths(url, model, lengths(workload, scale), concurrency(workload, scale))
+
+
+def send_lengths(url, model, requests, clients):
     """Output tokens a second, and the p95 of the seconds to a first token."""
     asyncio.run(_send_all(url, model, WARM_UP, 1))
-    return asyncio.run(_send_all(url, model, lengths(workload, scale), concurrency(workload, scale)))
+    return asyncio.run(_send_all(url, model, requests, clients))
 
 
 async def _send_all(url, model, requests, clients):
