@@ -1,4 +1,4 @@
-"""Checks the GPU path against the reference, then times it. Needs only torch, Triton and NumPy."""
+"""Checks the GPU path against the reference, then times it. Only HTTP needs more than torch and Triton."""
 
 import argparse
 import gc

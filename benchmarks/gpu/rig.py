@@ -39,11 +39,16 @@ class Scale:
     slab_bytes: int
     large: DecoderShape
     attention_batch: tuple  # sequences, and the context of each
+    longest_context: int
+    prefill_tokens: int
     repeats: int
     served: DecoderShape
     requests: int
     lengths: tuple
     static_batch: int
+    streamed: tuple  # tokens of each prompt, and of each answer that are timed
+    longest_answer: int
+    budget: int
 
 
 FULL = Scale(
@@ -57,11 +62,16 @@ FULL = Scale(
     slab_bytes=SLAB_BYTES,
     large=LLAMA_3_8B,
     attention_batch=(128, 2048),
+    longest_context=100_000,
+    prefill_tokens=8192,
     repeats=50,
     served=QWEN3_600M,
     requests=256,
     lengths=(100, 1024),
     static_batch=64,
+    streamed=(200, 300),
+    longest_answer=1024,
+    budget=8192,
 )
 TOY = Scale(
     kernel_cases=((torch.float16, 16),),
@@ -74,11 +84,16 @@ TOY = Scale(
     slab_bytes=1,
     large=TINY,
     attention_batch=(2, 20),
+    longest_context=40,
+    prefill_tokens=20,
     repeats=1,
     served=TINY,
     requests=2,
     lengths=(2, 4),
     static_batch=2,
+    streamed=(2, 2),
+    longest_answer=60,
+    budget=8,
 )
 
 

@@ -179,10 +179,17 @@ def test_the_gpu_check_runs_whole_at_toy_size_on_only_what_it_may_need(tmp_path)
     )
     check = subprocess.run([sys.executable, "-c", script, "--toy"], cwd=ROOT, capture_output=True, text=True)
     assert check.returncode == 0, check.stdout + check.stderr
-    assert check.stdout.count("of memory bandwidth") == 2 and "tokens equal" in check.stdout
+    assert check.stdout.count("of memory bandwidth") == 3 and "tokens equal" in check.stdout
+    assert "of torch's speed" in check.stdout and "MISS streams over http: NOT MEASURED" in check.stdout
 
 
 def test_the_gpu_check_times_its_peer():
     from benchmarks.gpu import rig, speeds
 
     assert "times Transformers'" in speeds.throughput(rig.ToyDevice(), rig.TOY)[0]
+
+
+def test_the_gpu_check_times_streams_over_http():
+    from benchmarks.gpu import rig, speeds
+
+    assert "for 2 streams with penalties and top-p" in speeds.streams_over_http(rig.ToyDevice(), rig.TOY)[0]
