@@ -103,6 +103,7 @@ def test_so_do_weights_that_are_rounded_at_load(library, quantization, seed):
     [
         (1, 16, None, torch.bfloat16),
         (3, 5, 150, torch.bfloat16),
+        (3, 6, 151, torch.bfloat16),
         (3, 5, None, torch.float32),
         (2, 200, 150, torch.float32),
         (1, 8, 300, torch.float16),

@@ -30,7 +30,9 @@ template <class T> class Attender {
     pool_.run(task_starts_.size() - 1, [&](int64_t task) {
       for (int64_t index = task_starts_[task], last = task_starts_[task + 1] - 1; index <= last; ++index) {
         const Piece &piece = pieces_[index], &next = pieces_[std::min(index + 1, last)];
-        attend_piece(piece, head_of(piece.sequence, piece.kv_head), next, head_of(next.sequence, next.kv_head));
+        with_band(piece.rows, [&](auto&& band) {
+          attend_piece(band, piece, head_of(piece.sequence, piece.kv_head), next, head_of(next.sequence, next.kv_head));
+        });
       }
     });
     if (!divided_.empty()) pool_.run(divided_.size(), [&](int64_t index) { gather(divided_[index]); });
@@ -49,6 +51,13 @@ template <class T> class Attender {
     int64_t cost() const { return length() * (rows + kTileRows / 2); }  // reading KV costs a few rows' work
   };
 
+  template <class Body> void with_band(int64_t rows, const Body& body) const {
+    const BandShape shape{rows, queries_.head_dim, queries_.block_size, segment_tokens_};
+    if constexpr (kPairsBFloat16 && std::is_same_v<T, BFloat16>)
+      if (Band<PairedMath, T>::suits(shape)) return body(Band<PairedMath, T>(shape));
+    body(Band<FloatMath, T>(shape));
+  }
+
   int64_t group() const { return queries_.heads / queries_.kv_heads; }
 
   Range seen_by(int64_t row) const {
@@ -63,15 +72,14 @@ template <class T> class Attender {
   void plan() {
     segment_blocks_ = ceil_div(kSegmentTokens, queries_.block_size);
     segment_tokens_ = segment_blocks_ * queries_.block_size, mix_size_ = Mix::size(queries_.head_dim);
-    const int64_t band_rows = FloatBand<T>::kMostRows;
 
     std::vector<Piece> bands;
     int64_t total = 0;
     for (int64_t sequence = 0; sequence < queries_.sequences; ++sequence) {
       int64_t begin = queries_.query_starts[sequence] * group(), end = queries_.query_starts[sequence + 1] * group();
       for (int64_t kv_head = 0; kv_head < queries_.kv_heads; ++kv_head)
-        for (int64_t first = begin; first < end; first += band_rows) {
-          Piece band{sequence, kv_head, first, std::min(band_rows, end - first), {}};
+        for (int64_t first = begin; first < end; first += kMostBandRows) {
+          Piece band{sequence, kv_head, first, std::min(kMostBandRows, end - first), {}};
           Range seen = seen_by(band);
           band.segments = {seen.begin / segment_tokens_, ceil_div(seen.end, segment_tokens_)};
           bands.push_back(band), total += band.cost();
@@ -116,8 +124,9 @@ template <class T> class Attender {
   }
 
   // While keys are scored their values arrive, and while those are mixed, the next segment's keys.
-  void attend_piece(const Piece& piece, const PagedHead<T>& head, const Piece& next, const PagedHead<T>& next_head) const {
-    FloatBand<T> band({piece.rows, queries_.head_dim, queries_.block_size, segment_tokens_});
+  template <class Math>
+  void attend_piece(Band<Math, T>& band, const Piece& piece, const PagedHead<T>& head, const Piece& next,
+                    const PagedHead<T>& next_head) const {
     const int64_t rows = piece.rows, half = head.block_size * head.head_dim;
     const int64_t fetched = band.fetches_whole_blocks() ? 2 * half : half;
     const bool is_whole = piece.first_mix == kWhole;

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "attention_math.hpp"
 #include "buffer.hpp"
 
 // One KV head of one layer of one sequence.
@@ -27,7 +28,7 @@ class Lookahead {
   }
 
   template <int64_t Bytes> INLINE void next() {
-    UNROLLED for (int64_t line = 0; line < Bytes; line += 64) __builtin_prefetch(at_ + line);
+    UNROLLED for (int64_t line = 0; line < Bytes; line += 64) __builtin_prefetch(at_ + line, 0, kIntoL2);
     at_ += Bytes;
     if (__builtin_expect(at_ >= stop_, 0)) block_ += block_ < last_, enter();
   }
@@ -96,7 +97,7 @@ template <int Vectors, class T> class KeyVectors {
     if (block_ * head_.block_size + slot_ >= end_) return false;
     UNROLLED for (int vector = 0; vector < Vectors; ++vector) {
       positions[vector] = block_ * head_.block_size + slot_;
-      keys[vector] = vector == 0 || positions[vector] < end_ ? head_.keys(block_) + slot_ : keys[0];
+      keys[vector] = vector == 0 || positions[vector] < end_ ? head_.keys(block_) + slot_ * kColumnWidth<T> : keys[0];
       if ((slot_ += kLanes) >= head_.block_size) slot_ = 0, ++block_;
     }
     return true;
@@ -113,23 +114,24 @@ template <int Vectors, class T> class KeyVectors {
 // A few rows take more vectors at once, to have as many sums in flight.
 constexpr int vectors_for(int rows) { return rows <= kTileRows / 3 ? 4 : 2; }
 
-// `queries` is [dim, row].
-template <int Rows, class T>
-NOINLINE void score_keys(const PagedHead<T>& head, const float* queries, Range range, Lookahead& lookahead,
-                         float* scores, int64_t stride) {
+// `queries` is [step, row, line].
+template <class Math, int Rows, class T>
+NOINLINE void score_keys(const PagedHead<T>& head, const typename Math::Factor* queries, Range range,
+                         Lookahead& lookahead, float* scores, int64_t stride) {
   constexpr int kVectors = vectors_for(Rows);
   const int64_t block_size = head.block_size, dims = head.head_dim;
   Lookahead ahead = lookahead;
   for (KeyVectors<kVectors, T> at(head, range); at.advance();) {
     Vec sums[Rows][kVectors] = {};
-    for (int64_t dim = 0; dim < dims; ++dim) {
-      ahead.next<kVectors * kLanes * sizeof(T)>();
-      Vec loaded[kVectors];
-      UNROLLED for (int vector = 0; vector < kVectors; ++vector) loaded[vector] = load(at.keys[vector] + dim * block_size);
+    for (int64_t dim = 0; dim < dims; dim += Math::kLines) {
+      ahead.next<Math::kLines * kVectors * kLanes * sizeof(T)>();
+      typename Math::Operand loaded[kVectors];
+      UNROLLED for (int vector = 0; vector < kVectors; ++vector)
+        loaded[vector] = Math::read(at.keys[vector] + dim * block_size, block_size);
       UNROLLED for (int row = 0; row < Rows; ++row) {
-        Vec query = splat(queries[dim * Rows + row]);
+        auto query = Math::broadcast(queries + dim * Rows + row * Math::kLines);
         UNROLLED for (int vector = 0; vector < kVectors; ++vector)
-          sums[row][vector] = multiply_add(query, loaded[vector], sums[row][vector]);
+          sums[row][vector] = Math::accumulate(query, loaded[vector], sums[row][vector]);
       }
     }
     UNROLLED for (int row = 0; row < Rows; ++row)
@@ -140,73 +142,96 @@ NOINLINE void score_keys(const PagedHead<T>& head, const float* queries, Range r
 }
 
 // Turns the scores in `range` into weights, which are zero outside what the row has `seen`.
-NOINLINE static void weigh_scores(Range seen, Range range, float* scores, float* mix) {
-  int64_t begin = range.begin / kLanes * kLanes, end = ceil_div(range.end, kLanes) * kLanes;
-  if (seen.is_empty()) return std::fill(scores + begin, scores + end, 0.0f), Mix::clear(mix);
+template <class Math>
+NOINLINE void weigh_scores(Range seen, Range range, float* scores, typename Math::Factor* weights, float* mix) {
+  int64_t begin = range.begin / kLanes * kLanes, end = round_up(range.end, kLanes);
+  if (seen.is_empty()) return std::fill(weights + begin, weights + end, typename Math::Factor{}), Mix::clear(mix);
   std::fill(scores + begin, scores + seen.begin, -INFINITY);
   std::fill(scores + seen.end, scores + end, -INFINITY);
   Vec peaks = splat(-INFINITY), total{};
   for (int64_t at = begin; at < end; at += kLanes) peaks = greater(load(scores + at), peaks);
   float peak = max_lane(peaks);
   for (int64_t at = begin; at < end; at += kLanes) {
-    Vec weights = exponential(load(scores + at) - peak);
-    store(scores + at, weights);
-    total += weights;
+    Vec weighed = Math::weigh(load(scores + at) - peak);
+    store(weights + at, weighed);
+    total += weighed;
   }
   mix[Mix::kPeak] = peak, mix[Mix::kTotal] = sum_lanes(total);
 }
 
-// Sums some vectors of the values, from `dim` on, times their weights. Only slots that were written are read,
+// Sums some vectors of the values, from `dim` on, times their weights. Only slots that were written are used,
 // so stale values in a reused block can't leak in.
-template <int Rows, int Vectors, class T>
+template <class Math, int Rows, int Vectors, class T>
 NOINLINE void mix_values(const PagedHead<T>& head, int64_t dim, Range range, Lookahead& lookahead,
-                         const float* weights, int64_t stride, float* mixes) {
+                         const typename Math::Factor* weights, int64_t stride, float* mixes) {
+  constexpr int kLines = Math::kLines;
   const int64_t block_size = head.block_size, dims = head.head_dim;
   Lookahead ahead = lookahead;
   Vec sums[Rows][Vectors] = {};
-  for (int64_t block = range.begin / block_size, at = range.begin; at < range.end; ++block) {
-    const T* values = head.values(block) + (at - block * block_size) * dims + dim;
-    for (int64_t stop = std::min(range.end, (block + 1) * block_size); at < stop; ++at, values += dims) {
-      ahead.next<Vectors * kLanes * sizeof(T)>();
-      Vec loaded[Vectors];
-      UNROLLED for (int vector = 0; vector < Vectors; ++vector) loaded[vector] = load(values + vector * kLanes);
-      UNROLLED for (int row = 0; row < Rows; ++row) {
-        Vec weight = splat(weights[row * stride + at]);
-        UNROLLED for (int vector = 0; vector < Vectors; ++vector)
-          sums[row][vector] = multiply_add(weight, loaded[vector], sums[row][vector]);
-      }
+  auto step = [&](const T* values, int64_t at, bool is_whole) __attribute__((always_inline)) {
+    ahead.next<kLines * Vectors * kLanes * sizeof(T)>();
+    typename Math::Operand loaded[Vectors];
+    UNROLLED for (int vector = 0; vector < Vectors; ++vector) {
+      loaded[vector] = Math::read(values + vector * kLanes * kColumnWidth<T>, dims);
+      if (!is_whole) loaded[vector] = Math::first_line(loaded[vector]);
     }
+    UNROLLED for (int row = 0; row < Rows; ++row) {
+      auto weight = Math::broadcast(weights + row * stride + at);
+      UNROLLED for (int vector = 0; vector < Vectors; ++vector)
+        sums[row][vector] = Math::accumulate(weight, loaded[vector], sums[row][vector]);
+    }
+  };
+  auto values_at = [&](int64_t block, int64_t at) {
+    return head.values(block) + (at - block * block_size) * dims + dim * kColumnWidth<T>;
+  };
+  const int64_t end = range.end / kLines * kLines;
+  for (int64_t block = range.begin / block_size, at = range.begin / kLines * kLines; at < end; ++block) {
+    const T* values = values_at(block, at);
+    for (int64_t stop = std::min(end, (block + 1) * block_size); at < stop; at += kLines, values += kLines * dims)
+      step(values, at, true);
   }
+  if (end < range.end) step(values_at(end / block_size, end), end, false);
   UNROLLED for (int row = 0; row < Rows; ++row)
     UNROLLED for (int vector = 0; vector < Vectors; ++vector)
       store(mixes + row * Mix::size(dims) + Mix::kValues + dim + vector * kLanes, sums[row][vector]);
   lookahead = ahead;
 }
 
-// Takes a band's segments one by one, in float32. A tall band widens each once for all its tiles, and meanwhile
-// fetches all of the next.
-template <class T> class FloatBand {
- public:
-  static constexpr int64_t kMostRows = 96;
+constexpr int64_t kMostBandRows = 96;
 
-  explicit FloatBand(const BandShape& shape)
+// Takes a band's segments one by one. A tall band copies each, as operands, once for all its tiles, and meanwhile
+// fetches all of the next.
+template <class Math, class T> class Band {
+  using Factor = typename Math::Factor;
+  using Staged = typename Math::Staged;
+
+ public:
+  static bool suits(const BandShape& shape) {
+    return shape.head_dim % Math::kLines == 0 && shape.block_size % Math::kLines == 0;
+  }
+
+  explicit Band(const BandShape& shape)
       : rows_(shape.rows), dims_(shape.head_dim), stride_(shape.segment_tokens + shape.slack()) {
-    thread_local Buffer buffers[5];
-    queries_ = buffers[0].hold<float>(rows_ * dims_), scores_ = buffers[1].hold<float>(kTileRows * stride_);
-    mixes_ = buffers[2].hold<float>(kTileRows * Mix::size(dims_));
+    thread_local Buffer buffers[6];
+    queries_ = buffers[0].hold<Factor>((rows_ + 1) * dims_), scores_ = buffers[1].hold<float>(kTileRows * stride_);
+    weights_ = buffers[2].hold<Factor>(kTileRows * stride_);
+    mixes_ = buffers[3].hold<float>(kTileRows * Mix::size(dims_));
     if (rows_ <= 2 * kTileRows) return;
     const int64_t blocks = shape.segment_tokens / shape.block_size;
-    int64_t* in_order = buffers[3].hold<int64_t>(blocks);
+    int64_t* in_order = buffers[4].hold<int64_t>(blocks);
     std::iota(in_order, in_order + blocks, 0);
-    staged_ = {buffers[4].hold<float>(2 * shape.segment_tokens * dims_ + 4 * kLanes), in_order,
+    staged_ = {buffers[5].hold<Staged>(2 * shape.segment_tokens * dims_ + 4 * kLanes), in_order,
                2 * shape.block_size * dims_, shape.block_size, dims_};
   }
 
   bool fetches_whole_blocks() const { return staged_.base; }
 
   void set_query(int64_t row, const float* query, float scale) {
-    int64_t top = row / kTileRows * kTileRows, height = std::min<int64_t>(kTileRows, rows_ - top);
-    for (int64_t dim = 0; dim < dims_; ++dim) queries_[top * dims_ + dim * height + row - top] = query[dim] * scale;
+    const int64_t top = row / kTileRows * kTileRows, height = std::min<int64_t>(kTileRows, rows_ - top);
+    Factor *scaled = queries_ + rows_ * dims_, *to = queries_ + top * dims_ + (row - top) * Math::kLines;
+    for (int64_t dim = 0; dim < dims_; ++dim) narrow(query[dim] * scale, scaled + dim);
+    for (int64_t dim = 0; dim < dims_; dim += Math::kLines)
+      std::memcpy(to + dim * height, scaled + dim, Math::kLines * sizeof(Factor));
   }
 
   // `deliver(top, height, mixes)` gets a Mix for each row of a tile.
@@ -230,24 +255,35 @@ template <class T> class FloatBand {
   void attend_tile(const PagedHead<Element>& head, const Segment& segment, int64_t top, Lookahead& while_scoring) const {
     constexpr int kVectors = vectors_for(Rows);
     const Range range = segment.seen_by(top, Rows);
-    score_keys<Rows>(head, queries_ + top * dims_, range, while_scoring, scores_, stride_);
+    score_keys<Math, Rows>(head, queries_ + top * dims_, range, while_scoring, scores_, stride_);
     for (int row = 0; row < Rows; ++row)
-      weigh_scores(segment.seen[top + row], range, scores_ + row * stride_, mixes_ + row * Mix::size(dims_));
+      weigh_scores<Math>(segment.seen[top + row], range, scores_ + row * stride_, weights_ + row * stride_,
+                         mixes_ + row * Mix::size(dims_));
     int64_t dim = 0;
     for (; dim + kVectors * kLanes <= dims_; dim += kVectors * kLanes)
-      mix_values<Rows, kVectors>(head, dim, range, segment.later, scores_, stride_, mixes_);
-    for (; dim < dims_; dim += 2 * kLanes) mix_values<Rows, 2>(head, dim, range, segment.later, scores_, stride_, mixes_);
+      mix_values<Math, Rows, kVectors>(head, dim, range, segment.later, weights_, stride_, mixes_);
+    for (; dim < dims_; dim += 2 * kLanes)
+      mix_values<Math, Rows, 2>(head, dim, range, segment.later, weights_, stride_, mixes_);
   }
 
   void stage(const PagedHead<T>& head, Range range) const {
     for (int64_t block = range.begin / head.block_size; block * head.block_size < range.end; ++block) {
-      const T* from = head.keys(block);
-      float* to = staged_.keys(block);
-      for (int64_t at = 0, size = staged_.block_stride; at < size; at += kLanes) store(to + at, load(from + at));
+      stage_lines(head.keys(block), dims_, head.block_size, staged_.keys(block));
+      stage_lines(head.values(block), head.block_size, dims_, staged_.values(block));
     }
   }
 
+  // What runs past the end of a line is replaced by the next.
+  static void stage_lines(const T* from, int64_t lines, int64_t columns, Staged* to) {
+    for (int64_t line = 0; line < lines; line += Math::kLines)
+      for (int64_t column = 0; column < columns; column += kLanes) {
+        auto operand = Math::read(from + line * columns + column, columns);
+        std::memcpy(to + line * columns + column * Math::kLines, &operand, sizeof operand);
+      }
+  }
+
   const int64_t rows_, dims_, stride_;
-  float *queries_, *scores_, *mixes_;
-  PagedHead<float> staged_{};
+  Factor *queries_, *weights_;
+  float *scores_, *mixes_;
+  PagedHead<Staged> staged_{};
 };

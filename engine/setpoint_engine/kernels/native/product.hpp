@@ -68,7 +68,7 @@ struct Prefetch {
   // For a step that reads `Bytes` of each of several panels.
   template <int64_t Bytes, int Panels> INLINE void next(int64_t apart) {
     UNROLLED for (int panel = 0; panel < Panels; ++panel)
-      UNROLLED for (int64_t line = 0; line < Bytes; line += 64) __builtin_prefetch(at + panel * apart + line);
+      UNROLLED for (int64_t line = 0; line < Bytes; line += 64) __builtin_prefetch(at + panel * apart + line, 0, kIntoL2);
     skip(Bytes);
   }
 
@@ -106,7 +106,7 @@ NOINLINE static void finish_tile(const Output& shared, int64_t first, int64_t ro
   const float* ahead = output.at + (output.first_row + next.first) * output.stride + next.panel * vectors * kLanes;
   if (output.deltas) output.deltas->add_to_tile(panel, top, rows, sums);
   for (int64_t row = 0; row < std::max(rows, next.rows); ++row, ahead += output.stride) {
-    if (row < next.rows) __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + vectors * kLanes - 1, 0, 2);
+    if (row < next.rows) __builtin_prefetch(ahead, 0, kIntoL2), __builtin_prefetch(ahead + vectors * kLanes - 1, 0, kIntoL2);
     if (row < rows) finish_row(output, top + row, outputs, panel, sums[row]);
   }
 }

@@ -42,6 +42,15 @@ template <class P, class Integer> struct RoundedRows {
         sums[row][half] = to_float((Ints)sums[row][half]) * load(units + half * kLanes) * read_as<float>(x);
   }
 
+  // VNNI takes one side unsigned, so 128 is added to each weight. This takes that back.
+  NOINLINE static void settle(const Matrix& weight, int64_t panel, const char* x, int64_t rows, Vec (*sums)[2]) {
+    for (int64_t row = 0; kDotsBytes && row < rows; ++row) {
+      int32_t added = 128 * sum_of(x + row * row_bytes(weight.inputs), depth(weight.inputs), 0);
+      for (Vec& sum : sums[row]) sum = (Vec)((Ints)sum - added);
+    }
+    scale(weight, panel, x, rows, sums);
+  }
+
   static void unpack_row(const Matrix& weight, int64_t row, float* out) {
     const int64_t count = depth(weight.inputs), panel = row / (2 * kLanes), place = row % (2 * kLanes);
     float *values = scratch(count), unit = units_of(weight, panel)[place];
@@ -95,7 +104,6 @@ struct ByteProduct : RoundedRows<ByteProduct, Bytes::Input>, StepTiles<ByteProdu
         std::memcpy(panel + byte_at(k, row / kLanes, row % kLanes), rows + row * stride + k, kTogether);
   }
 
-  // VNNI takes one side unsigned, so 128 is added to each weight, and `settle` takes that back.
   static INLINE void read(const char* step, Words& left, Words& right) {
     Words first = read_as<Words>(step);
     if constexpr (kDotsBytes) left = first ^ 0x80808080, right = read_as<Words>(step + sizeof first) ^ 0x80808080;
@@ -104,14 +112,6 @@ struct ByteProduct : RoundedRows<ByteProduct, Bytes::Input>, StepTiles<ByteProdu
   static INLINE Words broadcast(const char* x) { return read_as<uint32_t>(x) - Words{}; }
   static INLINE Vec accumulate(Words x, Words weights, Vec sum) { return (Vec)Bytes::add(weights, x, (Ints)sum); }
 
-  NOINLINE static void settle(const Matrix& weight, int64_t panel, const char* x, int64_t rows, Vec (*sums)[2]) {
-    for (int64_t row = 0; kDotsBytes && row < rows; ++row) {
-      int32_t added = 128 * sum_of(x + row * row_bytes(weight.inputs), depth(weight.inputs), 0);
-      for (Vec& sum : sums[row]) sum = (Vec)((Ints)sum - added);
-    }
-    scale(weight, panel, x, rows, sums);
-  }
-
   using AmxInput = int8_t;
   static constexpr int kMostVectorRows = 4;
   static const int8_t* amx_weights(const char* panel, int64_t first, int64_t) {
@@ -119,14 +119,29 @@ struct ByteProduct : RoundedRows<ByteProduct, Bytes::Input>, StepTiles<ByteProdu
   }
 };
 
+// Turns a block's codes into the bytes that they stand for, plus `added`.
+struct Widener {
+  using Octets = uint8_t __attribute__((vector_size(sizeof(Words))));
+
+  INLINE Widener(Grid grid, uint8_t added)
+      : step((UnsignedShorts)(grid.step | grid.step << 16)), base(added - (Octets)(grid.offset * 0x01010101)) {}
+
+  INLINE Words operator()(Words word, int part) const {
+    return (Words)((Octets)((UnsignedShorts)Nibbles::part(word, part) * step) + base);
+  }
+
+  UnsignedShorts step;
+  Octets base;
+};
+
 // A panel is a run of spans. Each has two blocks' codes, [word, half, lane], and then their Grids, [lane, block, half].
 struct NibbleProduct : RoundedRows<NibbleProduct, int8_t> {
-  static constexpr int kRows = 6;  // each has sums for the block, and totals
+  static constexpr int kRows = kDotsBytes ? kTileRows : 6;  // without VNNI, each has sums for the block too
   static constexpr int kBlock = Nibbles::kBlock, kSpan = 2 * kBlock, kWords = kBlock / Nibbles::kPerWord;
   static constexpr int64_t kGridsAt = 4 * kWords * sizeof(Words), kSpanBytes = kGridsAt + sizeof(Words);
 
-  static constexpr int streams(int rows) { return rows == 1 ? 2 : 1; }
-  static int64_t summed(int64_t) { return kBlock; }
+  static constexpr int streams(int rows) { return rows == 1 ? 4 : rows <= 4 && kDotsBytes ? 2 : 1; }
+  static int64_t summed(int64_t depth) { return kDotsBytes ? depth : kBlock; }
   static int64_t panel_bytes(int64_t inputs) { return depth(inputs) / kSpan * kSpanBytes + kUnitBytes; }
 
   static int value_at(const char* panel, int64_t input, int half, int lane) {
@@ -170,33 +185,32 @@ struct NibbleProduct : RoundedRows<NibbleProduct, int8_t> {
       _Pragma("GCC unroll 1") for (int block = 0; block < 2; ++block) {
         ahead.next<kGridsAt / 2, Panels>(gap);
         UNROLLED for (int each = 0; each < Panels; ++each)
-          add_block<Rows>(span + each * gap, block, x, stride, count, first / kBlock + block, totals + each * Rows);
+          if constexpr (kDotsBytes)
+            add_as_bytes<Rows>(span + each * gap, block, x + first + block * kBlock, stride, totals + each * Rows);
+          else
+            add_block<Rows>(span + each * gap, block, x, stride, count, first / kBlock + block, totals + each * Rows);
       }
       ahead.next<sizeof(Words), Panels>(gap);
     }
     UNROLLED for (int at = 0; at < Panels * Rows; ++at) result[at][0] = (Vec)totals[at][0], result[at][1] = (Vec)totals[at][1];
-    for (int each = 0; each < Panels; ++each) scale(weight, panel + each * apart, x, Rows, result + each * Rows);
+    for (int each = 0; each < Panels; ++each) settle(weight, panel + each * apart, x, Rows, result + each * Rows);
   }
 
   using AmxInput = int8_t;
-  static constexpr int kMostVectorRows = kRows;
+  static constexpr int kMostVectorRows = 6;
 
   // Widens some inputs' weights to ByteProduct's layout.
   static const int8_t* amx_weights(const char* panel, int64_t first, int64_t count) {
-    using Octets = uint8_t __attribute__((vector_size(sizeof(Words))));
     thread_local Buffer buffer;
-    Octets *const widened = buffer.hold<Octets>(count / 2), *to = widened;
+    Words *const widened = buffer.hold<Words>(count / 2), *to = widened;
     for (const char* span = panel + first / kSpan * kSpanBytes; count > 0; count -= kSpan, span += kSpanBytes) {
       Prefetch ahead{span + 4096, 256};
       UNROLLED for (int block = 0; block < 2; ++block, to += 4 * kWords)
         UNROLLED for (int half = 0; half < 2; ++half) {
           ahead.next<kGridsAt / 4, 1>(0);
-          Grid grid = grid_of(span, block, half);
-          UnsignedShorts step = (UnsignedShorts)(grid.step | grid.step << 16);
-          Octets offset = (Octets)(grid.offset * 0x01010101);
+          Widener widener(grid_of(span, block, half), 0);
           UNROLLED for (int quad = 0; quad < 2 * kWords; ++quad) {
-            Words codes = Nibbles::part(word_of(span, block, quad / 2, half), quad % 2);
-            Octets values = (Octets)((UnsignedShorts)codes * step) - offset;
+            Words values = widener(word_of(span, block, quad / 2, half), quad % 2);
             std::memcpy(to + 2 * quad + half, &values, sizeof values);
           }
         }
@@ -227,6 +241,21 @@ struct NibbleProduct : RoundedRows<NibbleProduct, int8_t> {
     return bits;
   }
 
+  // Widening costs the same for any number of rows, and leaves each one sum for the whole panel.
+  template <int Rows>
+  static INLINE void add_as_bytes(const char* span, int block, const char* x, int64_t stride, Ints (*totals)[2]) {
+    const Widener left(grid_of(span, block, 0), 128), right(grid_of(span, block, 1), 128);
+    _Pragma("GCC unroll 1") for (int word = 0; word < kWords; ++word, x += 8)
+      UNROLLED for (int part = 0; part < 2; ++part) {
+        Words bytes[2] = {left(word_of(span, block, word, 0), part), right(word_of(span, block, word, 1), part)};
+        UNROLLED for (int row = 0; row < Rows; ++row) {
+          Words value = read_as<uint32_t>(x + row * stride + 4 * part) - Words{};
+          UNROLLED for (int half = 0; half < 2; ++half)
+            totals[row][half] = in_turn(add_byte_quads(bytes[half], value, totals[row][half]));
+        }
+      }
+  }
+
   // `run` counts blocks from the row's start.
   template <int Rows>
   static INLINE void add_block(const char* span, int block, const char* x, int64_t stride, int64_t depth, int64_t run,
@@ -244,7 +273,7 @@ struct NibbleProduct : RoundedRows<NibbleProduct, int8_t> {
       Grid grid = grid_of(span, block, half);
       UNROLLED for (int row = 0; row < Rows; ++row) {
         Ints sum = sums[row][half];
-        sum = kDotsBytes ? sum * (Ints)grid.step : dot_short_pairs((Words)sum, grid.step | grid.step << 16);
+        sum = dot_short_pairs((Words)sum, grid.step | grid.step << 16);
         totals[row][half] += sum - dot_short_pairs(grid.offset, (Words)(sum_of(x + row * stride, depth, run) - Ints{}));
       }
     }

@@ -28,6 +28,9 @@ constexpr bool kPairsBFloat16 = true;
 constexpr bool kPairsBFloat16 = false;
 #endif
 
+// A prefetch into L1 holds one of its few miss buffers until memory answers.
+constexpr int kIntoL2 = 2;
+
 #define INLINE inline __attribute__((always_inline))
 #define NOINLINE __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
