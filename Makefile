@@ -58,6 +58,9 @@ check-traces: .venv/.dev  ## Send a request's trace to Phoenix, in an environmen
 check-granite: .venv/.dev  ## Hold the real Granite mixture of experts to Transformers' tokens.
 	$(BIN)/python -m scripts.check_granite
 
+check-arm:  ## Run the CPU kernels' tests on the Arm build, under qemu-user. ARGS go to pytest.
+	$(PYTHON) scripts/check_arm.py .tools/arm $(ARGS)
+
 quantized-fixtures: .venv/.dev  ## Have AutoGPTQ, AutoAWQ and compressed-tensors write the tests' checkpoints again.
 	$(BIN)/python -m scripts.write_quantized_fixtures
 
