@@ -1,7 +1,8 @@
 """The real server, on a device that takes 8 ms for any step and computes nothing, so only host time shows.
 
 All that the host does for a GPU is done, except for the calls to CUDA. Sampling's tensor operations run on
-the CPU in their place and count against the host, so the vocabulary is small.
+the CPU in their place, and count against the host. So the vocabulary is tiny, which also makes the lists of
+penalised tokens shorter than real ones.
 """
 
 import argparse
@@ -25,7 +26,7 @@ from setpoint_engine.server.serve import serve
 from setpoint_engine.server.settings import EngineSettings
 
 STEP_SECONDS, STREAMS, POSITIONS = 0.008, 256, 4096
-SHAPE = DecoderShape(128, 16, 16, 1, 1, 1, 16, 1e-5)
+SHAPE = DecoderShape(64, 16, 16, 1, 1, 1, 16, 1e-5)
 _BLOCK_SIZE = _TILE_TOKENS = 16
 
 
