@@ -29,7 +29,6 @@ class Advice:
     forecast: Forecast | None = None
     findings: Findings | None = None
     review: Review | None = None
-    is_searching: bool = False
 
 
 Job = Callable[[], Advice]

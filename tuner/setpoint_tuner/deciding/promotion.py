@@ -112,8 +112,10 @@ def find(question: Question) -> Findings:
         gain = gain_over_spec(problem.worlds, policy, present, question.replicas, question.now)
         findings = replace(findings, gain=gain)
     # In new worlds, since a winner was partly lucky in the old.
-    worlds = question.worlds(_JUDGING_WORLDS, slo)
-    if best != present and (comparison := compare(worlds, present, best)).passes:
+    if (
+        best != present
+        and (comparison := compare(question.worlds(_JUDGING_WORLDS, slo), present, best)).passes
+    ):
         today = likeliest.replayer.replay(best, slo)
         prediction = Prediction(
             gain=comparison.gain,

@@ -86,7 +86,7 @@ class Problem:
         world = self.worlds[len(self.worlds) // 2]
         if not self.serves_its_load or world.capacity(knobs) >= world.workload.tokens_per_second:
             return False
-        now, then = (world.replayer.replay(each, world.slo) for each in (self.present, knobs))
+        now, then = map(world.today, (self.present, knobs))
         if not now.keeps_up:
             return then.tokens_per_second < _LUCK * now.tokens_per_second
         return not then.keeps_up or bool(then.missed(world.slo) - now.missed(world.slo))
@@ -112,18 +112,17 @@ def search(
             {k: trial.suggest_float(k, *problem.region[k], log=k.whole and k.least > 0) for k in best}
         )
         is_allowed = problem.allows(knobs)
-        found = list(_race(problem.worlds, knobs, to_beat)) if is_allowed else []
-        for step in range(len(found)):
-            trial.report(fmean(to_beat) * sum(found[: step + 1]) / sum(to_beat[: step + 1]), step)
-        is_finished = len(found) == len(to_beat)
+        steps, score = _race(problem.worlds, knobs, to_beat) if is_allowed else (0, 0.0)
+        is_finished = steps == len(to_beat)
         is_harmful = not is_allowed or (is_finished and problem.harms_today(knobs))
         trial.set_constraint("harm", float(is_harmful))
         if is_finished:
-            study.tell(trial, fmean(found))
+            study.tell(trial, score)
         else:
+            trial.report(score, steps)
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
-        if is_finished and not is_harmful and sum(found) > sum(to_beat):
-            best, to_beat = knobs, found
+        if is_finished and not is_harmful and score > fmean(to_beat):
+            best, to_beat = knobs, worths(problem.worlds, knobs)
         if knobs not in tried:
             tried.add(knobs)
             on_setting()
@@ -132,35 +131,44 @@ def search(
     return _break_ties(problem, best, to_beat)
 
 
-def _race(worlds: Sequence[World], knobs: Knobs, to_beat: Sequence[float]) -> Iterator[float]:
-    """Its worth in one world after another, until it has fallen behind. Most settings only tie, or lose."""
-    if not any(
-        world.reaches(knobs, PRECISION * bar) for world, bar in zip(worlds[:2], to_beat, strict=False)
-    ):
-        return
+def _race(worlds: Sequence[World], knobs: Knobs, to_beat: Sequence[float]) -> tuple[int, float]:
+    """In how many worlds it stayed in the race, and its score by then. Most settings only tie, or lose."""
+    nearness = 0.0
+    for world, bar in zip(worlds[:2], to_beat, strict=False):
+        if (nearness := max(nearness, world.nearness(knobs, PRECISION * bar))) == 1:
+            break
+    else:
+        return 0, nearness * fmean(to_beat)
     lead = 0.0
     for step, (world, bar) in enumerate(zip(worlds, to_beat, strict=True)):
-        if not world.reaches(knobs, _LUCK * bar - lead):
-            return
-        yield (worth := world.worth(knobs, near=bar * (1 + lead / sum(to_beat[:step])) if step else bar))
-        lead += worth - bar
+        if (nearness := world.nearness(knobs, _LUCK * bar - lead)) < 1:
+            return step, nearness * fmean(to_beat)
+        lead += world.worth(knobs, near=bar * (1 + lead / sum(to_beat[:step])) if step else bar) - bar
+    return len(worlds), fmean(to_beat) + lead / len(worlds)
 
 
 def _guesses(problem: Problem, best: Callable[[], Knobs]) -> Iterator[Knobs]:
     """The budget matters most, and its best value often lies on a ridge too narrow for a sampler to hit."""
     top = {knob: high for knob, (_, high) in problem.region.items()}
-    low, budget = problem.region[Knob.BUDGET]
-    while budget >= low:
-        yield problem.knobs_at(top | {Knob.BUDGET: budget})
-        budget /= 2
+    yield from _budget_ladder(problem)
     # Where any prompt beside a stream breaks the gaps, only fewer sequences help, and at last only one.
     fewest, sequences = problem.region[Knob.SEQUENCES]
     while sequences > fewest:
-        sequences = max(fewest, sequences / _REACH)
+        sequences = max(fewest, sequences / 4)
         yield problem.knobs_at(top | {Knob.SEQUENCES: sequences})
-    for stride in (2 ** (0.5**halvings) for halvings in range(1, _SIGNIFICANT_BITS)):
-        for factor in (stride, 1 / stride):
-            yield problem.knobs_at(top | {Knob.BUDGET: factor * best()[Knob.BUDGET]})
+    for halvings in range(1, _SIGNIFICANT_BITS):
+        budget = best().max_num_batched_tokens
+        for side in (1, -1):  # the roundest numbers first
+            stride = 2 ** math.floor(math.log2(budget + side / 2)) / 2**halvings
+            yield problem.knobs_at(top | {Knob.BUDGET: budget + side * stride})
+
+
+def _budget_ladder(problem: Problem) -> Iterator[Knobs]:
+    """Powers of two, with every other knob at its highest."""
+    top = {knob: high for knob, (_, high) in problem.region.items()}
+    low, high = map(math.log2, problem.region[Knob.BUDGET])
+    for power in range(math.ceil(high), math.ceil(low) - 1, -1):
+        yield problem.knobs_at(top | {Knob.BUDGET: 2**power})
 
 
 def _break_ties(problem: Problem, best: Knobs, to_beat: Sequence[float]) -> Knobs:
@@ -174,7 +182,7 @@ def _break_ties(problem: Problem, best: Knobs, to_beat: Sequence[float]) -> Knob
     for knob in reversed(wanted):
         tied = problem.policy.nearest({each: best[each] for each in best} | {knob: wanted[knob]})
         bars = zip(problem.worlds, to_beat, strict=True)
-        if problem.allows(tied) and all(world.reaches(tied, _TIE * bar) for world, bar in bars):
+        if problem.allows(tied) and all(world.nearness(tied, _TIE * bar) == 1 for world, bar in bars):
             best = best if problem.harms_today(tied) else tied
     return best
 
@@ -185,7 +193,7 @@ def out_of_reach(world: World, policy: Policy, present: Knobs) -> list[Target]:
         Problem([world], policy, present, region_within(present, policy, 1e6)),
         set(world.slo.targets),
     )
-    for knobs in (present, *_guesses(problem, lambda: present)):
+    for knobs in (present, *_budget_ladder(problem)):
         if missed and problem.allows(knobs):
             missed &= world.replayer.replay(knobs, world.slo, clients=1).missed(world.slo)
     return [target for target in world.slo.targets if target in missed]

@@ -46,4 +46,4 @@ class Advisor:
         is_free = not self._job and now >= self._failed_at + _RETRY_SECONDS
         if is_free and (job := next_job(state, observation, policy, now, self._calibration)):
             self._job = (self._pool.submit(job), about)
-        return Advice(is_searching=bool(self._job))
+        return Advice()

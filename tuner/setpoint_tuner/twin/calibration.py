@@ -12,11 +12,11 @@ import numpy as np
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.observation import Replica
 from setpoint_tuner.twin.cost import CostModel
-from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, misfit, with_noise
+from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, misfit, timed, with_noise
 
 SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
 _SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
-_STEPS_FOR_NOISE = 1000
+_SINGLE_STEPS = 1000  # for what means hide: the noise, and the tile
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Measurements:
     timings: Sequence[Timing]  # with each slice's slowness taken out
     cost: CostModel  # fitted to those
     slices: Sequence[Slice]
+    prompt_steps: Sequence[Timing]  # the latest, one by one, and also without slowness
 
     @property
     def error(self) -> float:
@@ -46,6 +47,7 @@ class Calibration:
         self._cost: CostModel | None = None
         self._steps_fitted = 0
         self._slices: deque[Slice] = deque(maxlen=_SLICES_KEPT)
+        self._prompt_steps: deque[Timing] = deque(maxlen=_SINGLE_STEPS)
         self._read_up_to: dict[str, float] = {}
 
     def observe(self, replicas: Sequence[Replica]) -> None:
@@ -59,13 +61,13 @@ class Calibration:
 
     def measurements(self, replicas: Sequence[Replica]) -> Measurements | None:
         """A fleet that has served for less than a slice is measured on what there is."""
-        steps = max((each.steps for each in replicas), key=len)[-_STEPS_FOR_NOISE:]
+        steps = max((each.steps for each in replicas), key=len)[-_SINGLE_STEPS:]
         if not self._slices and steps:
             self._take(replicas[0], steps)
         if not self._slices:
             return None
         self._cost = with_noise(fit(self._timings, expert_share=expert_share_of(replicas[0].config)), steps)
-        return Measurements(list(self._timings), self._cost, list(self._slices))
+        return Measurements(list(self._timings), self._cost, list(self._slices), list(self._prompt_steps))
 
     def _take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:
         if not (new := Timings(steps)).steps:
@@ -84,6 +86,9 @@ class Calibration:
             counts = [min(now.count, then.count) for now, then in pairs]
             slowness = float(np.percentile(ratios, 50, weights=counts, method="inverted_cdf"))
         self._timings.merge(new, slowness)
+        self._prompt_steps += (
+            Timing(shape, seconds / slowness) for _, shape, seconds in timed(steps) if shape.prefill_tokens
+        )
         error = misfit(cost.slowed(before), [now for now, _ in pairs] or new)
         self._slices.append(Slice(replica.name, steps[0].start, slowness, min(1.0, error)))
 

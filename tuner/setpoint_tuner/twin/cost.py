@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Protocol
 
-_NOT_STEP_COSTS = ("bends", "noise", "request", "expert_share")
+_NOT_STEP_COSTS = ("bends", "noise", "request", "expert_share", "tile")
 
 
 class Shape(NamedTuple):
@@ -37,7 +37,7 @@ class Clock(Protocol):
 
 @dataclass(frozen=True)
 class CostModel:
-    """Each field but `noise` and `expert_share` is in seconds."""
+    """Each field but `noise`, `expert_share` and `tile` is in seconds."""
 
     step: float
     token: float = 0.0
@@ -53,18 +53,12 @@ class CostModel:
     request: float = 0.0
     experts: float = 0.0  # to read them all. A step reads only those that its tokens use.
     expert_share: float = 0.0  # of them, for each token
+    tile: int = 1  # a step with a prompt in it pays for its tokens in whole multiples of this
 
     def slowed(self, times: float) -> "CostModel":
         costs = (each.name for each in fields(self) if each.name not in _NOT_STEP_COSTS)
         slower: dict[str, Any] = {name: times * getattr(self, name) for name in costs}
         return replace(self, bends=tuple((start, times * cost) for start, cost in self.bends), **slower)
-
-    def token_cost_at(self, tokens: int) -> float:
-        """Of one more token in a step of this size."""
-        return self.token + sum(cost for start, cost in self.bends if start <= tokens)
-
-    def at_least(self, token_cost: float, *, beyond: int) -> "CostModel":
-        return replace(self, bends=(*self.bends, (beyond, max(0.0, token_cost - self.token_cost_at(beyond)))))
 
     def seconds(
         self,
@@ -75,6 +69,8 @@ class CostModel:
         decode_context: float,
     ) -> float:
         tokens = prefill_tokens + decodes
+        if prefill_tokens and self.tile > 1:
+            tokens += -tokens % self.tile
         total = self.step + self.token * tokens + self.decode * decodes + self.sample * sampled
         for start, cost in self.bends:
             if tokens > start:

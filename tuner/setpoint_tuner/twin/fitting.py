@@ -18,7 +18,11 @@ from setpoint_tuner.twin.cost import CostModel, Shape
 Kind = tuple[int, ...]  # a shape, to the nearest powers of two
 
 _BENDS = tuple(2**power for power in range(2, 14))
-_PAST_BEND, _PAST_BEND_IF_MANY, _MANY_STEPS = 2, 1.3, 15
+TILES = (1, 8, 16, 32, 64, 128, 256)
+# What a bend that no step shows may add to a token's cost, as a share of the mean cost there. Measured GPU
+# profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
+_USUAL_BEND, _FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.3
+_MANY_STEPS = 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
 _LONGEST_PAUSE_SECONDS = 0.05
@@ -36,6 +40,7 @@ class Timing:
     seconds: float
     count: int = 1
     seen: float = 0.0
+    padding: tuple[float, ...] = (0.0,) * len(TILES)  # the tokens that each of the tiles would add
 
 
 class Timings:
@@ -48,7 +53,8 @@ class Timings:
             # Squaring halves the classes' width. Wider ones would blend a trial's steps with those before it.
             size = tokens**2 if step.prefill_tokens else tokens
             sizes = (size - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
-            groups[tuple(map(int.bit_length, sizes))].append((*shape, seconds, step.start))
+            padding = (-tokens % tile if step.prefill_tokens else 0 for tile in TILES)
+            groups[tuple(map(int.bit_length, sizes))].append((seconds, step.start, *shape, *padding))
         self._by_kind = {kind: _mean(rows) for kind, rows in groups.items()}
 
     def __iter__(self) -> Iterator[Timing]:
@@ -70,19 +76,23 @@ class Timings:
             new = replace(new, seconds=new.seconds / slowness)
             if old := self._by_kind.get(kind):
                 share = new.count / (new.count + min(old.count, _STEPS_REMEMBERED))
-                shape = Shape(
-                    *(was + share * (now - was) for was, now in zip(old.shape, new.shape, strict=True))
-                )
+                shape = Shape(*_blend(old.shape, new.shape, share))
+                padding = _blend(old.padding, new.padding, share)
                 seconds = old.seconds + share * (min(new.seconds, _STALL * old.seconds) - old.seconds)
-                new = Timing(shape, seconds, old.count + new.count, new.seen)
+                new = Timing(shape, seconds, old.count + new.count, new.seen, padding)
             self._by_kind[kind] = new
 
 
+def _blend(old: Sequence[float], new: Sequence[float], share: float) -> tuple[float, ...]:
+    return tuple(was + share * (now - was) for was, now in zip(old, new, strict=True))
+
+
 def _mean(rows: Sequence[tuple[float, ...]]) -> Timing:
-    *shape, seconds, starts = zip(*rows, strict=True)
+    seconds, starts, *columns = zip(*rows, strict=True)
     longest = _STALL * median_low(seconds)
     mean = sum(min(each, longest) for each in seconds) / len(rows)
-    return Timing(Shape(*(sum(column) / len(rows) for column in shape)), mean, len(rows), starts[-1])
+    means = [sum(column) / len(rows) for column in columns]
+    return Timing(Shape(*means[: -len(TILES)]), mean, len(rows), starts[-1], tuple(means[-len(TILES) :]))
 
 
 def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, float]]:
@@ -100,53 +110,66 @@ def fit(
     *,
     outlier: float = 0.1,
     expert_share: float = 0,
+    tile: int = 1,
     resample: np.random.Generator | None = None,
 ) -> CostModel:
     """Non-negative least squares on relative error, so that small steps count as much as large ones.
 
     An error beyond `outlier` counts in proportion, not squared, or a few slow steps would invent a cost.
+    A bend that no step shows is none or, in a `resample`, a guess.
     """
     rows = list(timings)
     prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
-    seconds, tokens = np.array([row.seconds for row in rows]), prefill + decodes
-    bends = _bends_shown_by(tokens, np.array([row.count for row in rows]))
+    seconds = np.array([row.seconds for row in rows])
+    tokens = prefill + decodes + [row.padding[TILES.index(tile)] for row in rows]
+    bends = [start for start in _BENDS if tokens.min() < start]
     columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
     columns.append(1 - (1 - expert_share) ** tokens)
     features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
     weights = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
     weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
+    guesses = np.zeros(len(bends))
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
+        guesses = resample.exponential([_USUAL_BEND * (start >= _FIRST_USUAL_BEND) for start in bends])
     shrinkage = np.diag([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
     preferred = len(columns) if _BENDS[0] in bends else 1
     for column in (preferred, len(columns) - 1):  # and the experts, which are most of the weights
         shrinkage[column, column] = _SHRINK_FIRST_BEND
 
-    expected = seconds
+    expected, at_bends = seconds, np.full(len(bends), seconds.max())
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
         scale = np.sqrt(weights / np.maximum(1, np.abs(seconds / expected - 1) / outlier)) / expected
         design = features * scale[:, None]
-        norms = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
-        goal = np.concatenate([seconds * scale, np.zeros(len(norms))])
-        costs = nnls(np.vstack([design / norms, shrinkage]), goal, maxiter=1000)[0] / norms
+        shrunk = shrinkage * np.linalg.norm(design, axis=0)
+        prior = np.eye(features.shape[1])[len(columns) :] * (bends / at_bends)[:, None]
+        goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), _WEIGHT_OF_GUESS * guesses])
+        costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior]), goal)
         expected = np.maximum(features @ costs, seconds / _STALL)
-    step, token, prefill_step, decode, sample, *positions, experts = map(float, costs[: len(columns)])
-    bent = tuple(
-        (start, float(cost)) for start, cost in zip(bends, costs[len(columns) :], strict=True) if cost
-    )
-    cost = CostModel(max(step, 1e-6), token, bent, prefill_step, decode, sample, *positions)
-    return replace(cost, experts=experts, expert_share=expert_share)
+        step, token, prefill_step, decode, sample, *positions, experts = costs[: len(columns)].tolist()
+        bent = tuple(each for each in zip(bends, costs[len(columns) :].tolist(), strict=True) if each[1])
+        cost = CostModel(max(step, 1e-6), token, bent, prefill_step, decode, sample, *positions)
+        cost = replace(cost, experts=experts, expert_share=expert_share, tile=tile)
+        at_bends = np.array([max(seconds.min(), cost.seconds(start, 0, 0, 0, 0)) for start in bends])
+    return cost
 
 
-def _bends_shown_by(tokens: NDArray[np.float64], counts: NDArray[np.int64]) -> list[int]:
-    """A bend needs steps well past it, or the noise in the few largest would set the slope for all beyond."""
+def _solve(design: NDArray[np.float64], goal: NDArray[np.float64]) -> NDArray[np.float64]:
+    norms = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
+    costs: NDArray[np.float64] = nnls(design / norms, goal, maxiter=1000)[0] / norms
+    return costs
 
-    def is_passed(start: int) -> bool:
-        has_many = counts[tokens >= _PAST_BEND_IF_MANY * start].sum() >= _MANY_STEPS
-        return bool(has_many or tokens.max() >= _PAST_BEND * start)
 
-    return [start for start in _BENDS if tokens.min() < start and is_passed(start)]
+def tile_chances(
+    timings: Sequence[Timing], steps: Sequence[Timing], expert_share: float
+) -> NDArray[np.float64]:
+    """Of each of the tiles. Means hide the stairs that a tile makes, so it is judged on single `steps`."""
+    costs = (fit(timings, expert_share=expert_share, tile=tile) for tile in TILES)
+    errors = np.log([[each.seconds / cost.seconds(*each.shape) for each in steps] for cost in costs])
+    squares = 1e-9 + (np.minimum(errors, math.log(_STALL)) ** 2).sum(axis=1)
+    likelihoods: NDArray[np.float64] = (squares.min() / squares) ** (len(steps) / 2)
+    return likelihoods / float(likelihoods.sum())
 
 
 def expert_share_of(config: SchedulerConfig) -> float:

@@ -9,6 +9,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import repeat
 from typing import Self
 
 import numpy as np
@@ -19,16 +20,13 @@ from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.calibration import Measurements, Slice
 from setpoint_tuner.twin.capacity import capacity, closed_loop_worth
 from setpoint_tuner.twin.cost import CostModel
-from setpoint_tuner.twin.fitting import fit, largest_measured
-from setpoint_tuner.twin.replay import Replayer
+from setpoint_tuner.twin.fitting import TILES, fit, tile_chances
+from setpoint_tuner.twin.replay import Replay, Replayer
 from setpoint_tuner.workload import Workload
 
 WORLD_REQUESTS = 600  # 30 of them lie past a p95
 _DEVIATIONS = 1.5  # of drift, from the usual speed to the slowest world's
 _DRIFT_UNTIL_MEASURED, _SLICES_TO_MEASURE = 0.05, 6
-# Past the largest step seen, a token may cost more, as it does in measured GPU profiles. And from some knee
-# on, a step's time grows in proportion to its tokens.
-_STEEPEST_RISE, _FURTHEST_KNEE = 1.6, 8
 _NO_CAPACITY = 0.1  # of what one client alone would get: a replica that must idle so much serves nobody
 PRECISION = 1.011  # two halvings of the first stride that `capacity` takes
 
@@ -64,9 +62,16 @@ class World:
         self.config, self.cost, self.workload, self.slo = config, cost, workload, slo
         self.replayer = Replayer(config, cost, workload)
         self._worth: dict[Knobs, float] = {}
+        self._today: dict[Knobs, Replay] = {}
 
     def slowed(self, times: float) -> "World":
-        return self if times == 1 else World(self.config, self.cost.slowed(times), self.workload, self.slo)
+        return World(self.config, self.cost.slowed(times), self.workload, self.slo)
+
+    def today(self, knobs: Knobs) -> Replay:
+        """At the load that came."""
+        if knobs not in self._today:
+            self._today[knobs] = self.replayer.replay(knobs, self.slo)
+        return self._today[knobs]
 
     def worth(self, knobs: Knobs, near: float = 0) -> float:
         """The objective: capacity at the SLO or, below any that is of use, the least violation."""
@@ -77,15 +82,17 @@ class World:
     def capacity(self, knobs: Knobs, near: float = 0) -> float:
         """As `worth`, but 0 where that only ranks."""
         worth = self.worth(knobs, near)
-        if self.workload.clients:
-            return worth if self.replayer.replay(knobs, self.slo).meets(self.slo) else 0.0
-        return worth if worth > self._least else 0.0
+        return worth * (self.today(knobs).meets(self.slo) if self.workload.clients else worth > self._least)
 
-    def reaches(self, knobs: Knobs, bar: float) -> bool:
-        """Far quicker than `worth`, because one replay tells, and is given up once it must miss."""
+    def nearness(self, knobs: Knobs, bar: float) -> float:
+        """1 if it is worth that much, and less the further it falls short.
+
+        Far quicker than `worth`, because one replay tells, and is given up once it must miss.
+        """
         if self.workload.clients or bar <= self._least * PRECISION or knobs in self._worth:
-            return self.worth(knobs) >= bar
-        return self.replayer.replay(knobs, self.slo, load=bar, give_up=True).meets(self.slo)
+            return min(1.0, self.worth(knobs) / bar) if bar > 0 else 1.0
+        replay = self.replayer.replay(knobs, self.slo, load=bar, give_up=True)
+        return 1.0 if replay.meets(self.slo) else replay.progress / max(PRECISION, replay.strain(self.slo))
 
     @cached_property
     def _least(self) -> float:
@@ -99,7 +106,7 @@ class World:
     def _measure(self, knobs: Knobs, near: float) -> float:
         replayer, slo = self.replayer, self.slo
         if self.workload.clients:
-            return max(closed_loop_worth(replayer.replay(knobs, slo), slo), 1e-9)
+            return max(closed_loop_worth(self.today(knobs), slo), 1e-9)
         if (
             found := capacity(replayer, knobs, slo, near=near, precision=PRECISION, least=self._least)
         ) > self._least:
@@ -108,18 +115,10 @@ class World:
 
 
 def resampled_costs(measured: Measurements, count: int, seed: int) -> list[CostModel]:
-    """No record shows what steps larger than any seen will cost, so each world has its own guess."""
-    rng, largest = np.random.default_rng(seed), largest_measured(measured.timings)
-    knees = rng.permutation(np.geomspace(largest, _FURTHEST_KNEE * largest, count)).astype(int).tolist()
-    costs = []
-    for knee, rise in zip(
-        knees, rng.permutation(np.linspace(1, _STEEPEST_RISE, count)).tolist(), strict=True
-    ):
-        cost = fit(measured.timings, expert_share=measured.cost.expert_share, resample=rng)
-        cost = replace(cost, noise=measured.cost.noise)
-        cost = cost.at_least(rise * cost.token_cost_at(largest), beyond=largest)
-        costs.append(cost.at_least(cost.seconds(knee, 0, 0, 0, 0) / knee, beyond=knee))
-    return costs
+    rng, share = np.random.default_rng(seed), measured.cost.expert_share
+    tiles = rng.choice(TILES, count, p=tile_chances(measured.timings, measured.prompt_steps, share))
+    fits = (fit(measured.timings, expert_share=share, tile=tile, resample=rng) for tile in tiles.tolist())
+    return [replace(each, noise=measured.cost.noise) for each in fits]
 
 
 def draw(
@@ -135,11 +134,9 @@ def draw(
 
 
 def worths(worlds: Sequence[World], knobs: Knobs, near: Sequence[float] = ()) -> list[float]:
-    """`near` is another setting's, to start looking from."""
-    found: list[float] = []
-    for index, world in enumerate(worlds):
-        guess = (
-            near[index] * (found[-1] / near[index - 1] if found else 1) if near else found[-1] if found else 0
-        )
-        found.append(world.worth(knobs, guess))
+    """`near` is another setting's. Each search starts where the ratio in the world before would put it."""
+    found, ratio = [], 1.0 if near else 0.0
+    for world, other in zip(worlds, near or repeat(1.0), strict=False):
+        found.append(world.worth(knobs, ratio * other))
+        ratio = found[-1] / other
     return found
