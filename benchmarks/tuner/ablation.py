@@ -19,7 +19,7 @@ from benchmarks.tuner.runs import survey
 from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
 from setpoint_tuner.deciding import promotion, search
-from setpoint_tuner.twin import worlds
+from setpoint_tuner.twin import fitting, worlds
 
 _AT_RANDOM = (optuna.samplers, "TPESampler", lambda seed, **_: optuna.samplers.RandomSampler(seed))
 _NO_GUESSES = (search, "_guesses", lambda *_: iter(()))
@@ -32,7 +32,8 @@ PARTS = {
 }
 RULES = {
     "drift": [(worlds, "_DEVIATIONS", 0)],
-    "extrapolation": [(worlds.CostModel, "at_least", lambda self, *_, **__: self)],
+    "extrapolation": [(fitting, "_USUAL_BEND", 0)],
+    "tiles": [(worlds, "tile_chances", lambda *_: [tile == 1 for tile in fitting.TILES])],
     "trust-region": [(search, "_REACH", 1e3), (search, "_LONGEST_REACH", 1e3)],
     "lower-bound": [(promotion, "_DOUBT", 0.5)],
 }

@@ -39,7 +39,7 @@ def trust_region(
             reach = min(reach**1.5, _LONGEST_REACH)
     region = region_within(present, policy, reach)
     low, high = region[Knob.BUDGET]  # one that steps seldom fill vouches only for the steps that there were
-    return {**region, Knob.BUDGET: (low, min(high, max(present[Knob.BUDGET], reach * largest_step)))}
+    return {**region, Knob.BUDGET: (low, min(high, max(present[Knob.BUDGET], reach**0.5 * largest_step)))}
 
 
 def region_within(present: Knobs, policy: Policy, reach: float) -> Region:

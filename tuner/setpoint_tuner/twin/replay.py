@@ -25,7 +25,7 @@ _BACKLOG_TOLERATED = 0.03  # of a lap's requests
 _FEW_PREEMPTIONS, _FINE_BLOCKS = 0.03, 32  # each for a request
 _ROOMY = 0.85  # of the pool
 _CHECK_EVERY = 16
-_TURNOVERS = 4  # of the batch before a lap is measured, since one that is still growing looks like a backlog
+TURNOVERS = 4  # of the batch before a lap is measured, since one that is still growing looks like a backlog
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ class Replayer:
             if lap_start and sent == lap_start[0] + size:
                 break
             has_filled = engine.scheduler.steps_done >= self._filling_steps
-            turnover = 2 * clients if clients else _TURNOVERS * len(engine.scheduler.running)
+            turnover = 2 * clients if clients else TURNOVERS * len(engine.scheduler.running)
             if not lap_start and has_filled and sent >= size // 10 + turnover:
                 lap_start, engine.tally = (sent, arrival, len(engine.arrivals)), Tally()
                 misses = _Misses(workload, slo, self.clock.noise)

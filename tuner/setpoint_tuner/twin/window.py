@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from setpoint_tuner.observation import Outcome
+from setpoint_tuner.twin.replay import TURNOVERS
 from setpoint_tuner.workload import Arrival, Workload
 
 FEWEST_REQUESTS, WINDOW_REQUESTS = 20, 1200
@@ -56,7 +57,9 @@ def live_workload(outcomes: Sequence[Outcome], replicas: int, *, since: float, m
         (each for each in recent if each.output_tokens and each.prompt_tokens), key=lambda e: e.end or 0
     )
     served = sorted(ended[-len(times) :], key=lambda each: each.arrival)
-    if min(len(served), len(times)) < FEWEST_REQUESTS:
+    # Short answers end first, so the lengths seen are the traffic's only once the batch has turned over.
+    streams = sum(each.end is None and each.first_token is not None for each in recent)
+    if min(len(served), len(times)) < FEWEST_REQUESTS or len(ended) < min(TURNOVERS * streams, most / 2):
         return None
 
     hits = Counter(each.cached_tokens for each in served)
