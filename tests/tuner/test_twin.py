@@ -16,11 +16,13 @@ from setpoint_tuner.observation import Outcome
 from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.cost import CostModel, Shape
 from setpoint_tuner.twin.fitting import Timing, Timings, fit, misfit, with_noise
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.window import live_workload, since_last_shift
+from setpoint_tuner.twin.window import FEWEST_REQUESTS, live_workload, since_last_shift
+from setpoint_tuner.twin.worlds import resampled_costs
 from setpoint_tuner.workload import Workload
 from simulation.plant import Plant
 
@@ -90,9 +92,44 @@ def test_prefix_hits_raise_capacity(hit):
 @pytest.mark.parametrize("rate", [0.2, 2, 6])
 def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     plant = Plant(Policy(), rate=rate)
-    plant.advance(200 / rate)
+    plant.advance(600 / rate)
     workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
     assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
+
+
+def test_lengths_are_not_taken_from_the_first_answers_to_end():
+    plant = Plant(Policy(), rate=6, outputs=(4, 200))
+    plant.advance(30)
+    assert len(plant.ended) > FEWEST_REQUESTS and np.mean([each.output_tokens for each in plant.ended]) < 70
+    assert live_workload(plant.observe().outcomes, 1, since=0, most=600) is None
+    plant.advance(170)
+    workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
+    assert workload.output_tokens / len(workload.requests) == pytest.approx(102, rel=0.15)
+
+
+def measurements_of(clock, budget):
+    policy = Policy(given={Knob.BUDGET: budget, Knob.SEQUENCES: 16})
+    plant, calibration = Plant(policy, rate=1, prompts=(20, 400), outputs=(4, 8), clock=clock), Calibration()
+    for _ in range(10):
+        plant.advance(20)
+        calibration.observe(replicas := plant.observe().replicas)
+    return calibration.measurements(replicas)
+
+
+@pytest.mark.parametrize("tile", [1, 64])
+def test_the_tile_that_steps_are_padded_to_is_found(tile):
+    costs = resampled_costs(measurements_of(replace(COST, tile=tile, noise=0.01), 512), 8, seed=0)
+    assert {each.tile for each in costs} == {tile}
+
+
+def test_worlds_agree_on_steps_that_were_measured_and_differ_on_larger_ones():
+    costs = resampled_costs(measurements_of(COST, 256), 8, seed=0)
+    seen, unseen = (
+        [each.seconds(size, 0, 1, 0, 0) / COST.seconds(size, 0, 1, 0, 0) for each in costs]
+        for size in (256, 2048)
+    )
+    assert seen == pytest.approx([1] * 8, rel=0.05)
+    assert min(unseen) > 0.95 and max(unseen) > 1.2 * min(unseen)
 
 
 def test_a_trials_larger_steps_are_not_blended_with_those_before_it():

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, cycle, islice, pairwise, repeat
+from itertools import accumulate, chain, cycle, islice, pairwise
 from statistics import fmean
 
 _RUN, _STRETCH = 10, 100  # in requests
@@ -75,11 +75,10 @@ class Workload:
         paced = [(each, end - each.arrival) for each, end in zip(self.requests, ends, strict=True)]
         length = max(1, min(count, size) // _RUNS)
         runs = [paced[first : first + length] for first in range(0, count, length)]
-        if count < size:  # what chance did to so few would otherwise be the same in every resample
-            runs = rng.choices(runs, k=len(runs))
-        drawn = list(
-            islice((pair for _ in repeat(0) for run in rng.sample(runs, len(runs)) for pair in run), size)
-        )
+        if count < size:
+            # Drawn twice: first what else could have been seen, and then how unevenly more of it could come.
+            runs = rng.choices(rng.choices(runs, k=len(runs)), k=size)
+        drawn = list(islice(chain.from_iterable(rng.sample(runs, len(runs))), size))
         seconds = sum(each.output_tokens for each, _ in drawn) / self.tokens_per_second
         stretch = seconds / (sum(pause for _, pause in drawn) or 1)
         times = accumulate((stretch * pause for _, pause in drawn), initial=0.0)

@@ -17,7 +17,7 @@ from setpoint_tuner.twin.window import WINDOW_REQUESTS, latest_workload
 
 _FORECAST_SECONDS = 60
 _MEMORY_SECONDS = 3600  # after which a trial's lesson, and a search's findings, may no longer hold
-_REQUESTS_WHILE_MET = 120  # with nothing wrong there is no hurry, and a search of fewer would be run again
+_FEWEST_TO_SEARCH = 60  # which show a p95. With nothing wrong there is no hurry, and it waits for twice that
 _WINDOW_GROWTH = 4  # halves the spread that the traffic gives the worlds
 _CHANGE = 1.3  # in capacity or load: more than drift, or chance in a window, accounts for
 
@@ -72,7 +72,7 @@ def needs_search(state: TunerState, policy: Policy, now: float, *, is_missed: bo
     if policy.mode is Mode.DISABLED or is_resting or not forecast:
         return False
     if last is None:
-        return is_missed or forecast.requests >= _REQUESTS_WHILE_MET
+        return forecast.requests >= _FEWEST_TO_SEARCH * (1 if is_missed else 2)
     has_grown = (
         forecast.requests >= min(_WINDOW_GROWTH * last.requests, WINDOW_REQUESTS) > _CHANGE * last.requests
     )

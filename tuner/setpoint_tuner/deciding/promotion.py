@@ -34,7 +34,9 @@ class Comparison:
     def __str__(self) -> str:
         if not self.from_none:
             return f"{self.gain:.3g} times the capacity, and at least {self.lower_bound:.3g}"
-        return f"{self.capacity:g} tokens/s within the SLO" if self.capacity else "that it misses the SLO too"
+        if self.capacity:
+            return f"{self.capacity:g} tokens/s within the SLO"
+        return f"{'a smaller' if self.passes else 'no smaller a'} miss of the SLO"
 
     @property
     def passes(self) -> bool:

@@ -10,6 +10,7 @@ from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Target
 from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_tuner.twin.fitting import FIRST_USUAL_BEND
 from setpoint_tuner.twin.worlds import PRECISION, World, worths
 
 Region = Mapping[Knob, tuple[float, float]]
@@ -38,8 +39,10 @@ def trust_region(
         ):
             reach = min(reach**1.5, _LONGEST_REACH)
     region = region_within(present, policy, reach)
-    low, high = region[Knob.BUDGET]  # one that steps seldom fill vouches only for the steps that there were
-    return {**region, Knob.BUDGET: (low, min(high, max(present[Knob.BUDGET], reach**0.5 * largest_step)))}
+    low, high = region[Knob.BUDGET]
+    # What a larger step than any measured costs is only a guess, so that is where it reaches least far.
+    vouched = max(present[Knob.BUDGET], FIRST_USUAL_BEND, reach ** (1 / 3) * largest_step)
+    return {**region, Knob.BUDGET: (low, min(high, vouched))}
 
 
 def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
@@ -88,7 +91,7 @@ class Problem:
             return False
         now, then = map(world.today, (self.present, knobs))
         if not now.keeps_up:
-            return then.tokens_per_second < _LUCK * now.tokens_per_second
+            return PRECISION * then.tokens_per_second < now.tokens_per_second
         return not then.keeps_up or bool(then.missed(world.slo) - now.missed(world.slo))
 
 

@@ -16,6 +16,7 @@ from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, m
 
 SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
 _SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
+_CHANCE = 3  # times their noise, by which two equal steps seldom differ
 _SINGLE_STEPS = 1000  # for what means hide: the noise, and the tile
 
 
@@ -84,7 +85,11 @@ class Calibration:
                 for now, then in pairs
             ]
             counts = [min(now.count, then.count) for now, then in pairs]
-            slowness = float(np.percentile(ratios, 50, weights=counts, method="inverted_cdf"))
+            seen = float(np.percentile(ratios, 50, weights=counts, method="inverted_cdf"))
+            # Noise that passed for drift would be built into these kinds, and would then seem to last.
+            change, chance = math.log(seen / before), _CHANCE * with_noise(cost, steps).noise
+            if (excess := change**2 - chance**2 / sum(counts)) > 0:
+                slowness *= math.exp(excess / change)
         self._timings.merge(new, slowness)
         self._prompt_steps += (
             Timing(shape, seconds / slowness) for _, shape, seconds in timed(steps) if shape.prefill_tokens

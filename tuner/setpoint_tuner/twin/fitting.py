@@ -21,7 +21,7 @@ _BENDS = tuple(2**power for power in range(2, 14))
 TILES = (1, 8, 16, 32, 64, 128, 256)
 # What a bend that no step shows may add to a token's cost, as a share of the mean cost there. Measured GPU
 # profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
-_USUAL_BEND, _FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.3
+_USUAL_BEND, FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.1
 _MANY_STEPS = 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
@@ -132,7 +132,7 @@ def fit(
     guesses = np.zeros(len(bends))
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
-        guesses = resample.exponential([_USUAL_BEND * (start >= _FIRST_USUAL_BEND) for start in bends])
+        guesses = resample.exponential([_USUAL_BEND * (start >= FIRST_USUAL_BEND) for start in bends])
     shrinkage = np.diag([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
     preferred = len(columns) if _BENDS[0] in bends else 1
     for column in (preferred, len(columns) - 1):  # and the experts, which are most of the weights
