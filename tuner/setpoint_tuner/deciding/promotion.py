@@ -82,12 +82,12 @@ class Question:
         cost = self.measurements.cost.slowed(self.speed.usual)
         is_short = len(self.workload.requests) < WORLD_REQUESTS
         workload = self.workload.reshuffled(0, at_least=WORLD_REQUESTS) if is_short else self.workload
-        return World(self.config, cost, workload, self.policy.slo)
+        return World(self.config, cost, workload, self.policy.slo, self.measurements.drafting)
 
     def worlds(self, count: int, slo: Slo) -> list[World]:
         seed = int(self.now) * _JUDGING_WORLDS + count
         costs = resampled_costs(self.measurements, count, seed)
-        return draw(self.config, costs, self.speed, self.workload, slo, seed)
+        return draw(self.config, costs, self.speed, self.workload, slo, seed, self.measurements.drafting)
 
 
 @dataclass(frozen=True)

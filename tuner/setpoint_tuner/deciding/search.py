@@ -22,6 +22,7 @@ _SIGNIFICANT_BITS = 5  # kernels work in tiles, so a count just past a round num
 _TIE = 0.995  # finer than worlds can tell settings apart
 _LUCK = 0.98  # what one world can take from a setting that is better in all the others
 _MEMORY_STEP = 0.05
+_DRAFT_LENGTHS = (0, 1, 2, 4, 8, 16)
 
 
 def trust_region(
@@ -50,7 +51,7 @@ def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
     ends = {
         knob: (
             present[knob] / (reach**5 if knob.whole else 1),
-            max(present[knob] * reach, present[knob] + knob.whole),
+            max(max(present[knob], knob.whole) * reach, present[knob] + knob.whole),
         )
         for knob in present
     }
@@ -105,7 +106,7 @@ def search(
     sampler = optuna.samplers.TPESampler(n_startup_trials=0, constant_liar=False, seed=seed)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     best, to_beat = problem.present, worths(problem.worlds, problem.present)
-    tried, guesses = {best}, _guesses(problem, lambda: best)
+    tried, guesses = {best}, _with_drafts(problem, _guesses(problem, lambda: best), lambda: best)
 
     for _ in range(2 * settings):  # narrow bounds may hold fewer settings than that
         if guess := next((each for each in guesses if each not in tried), None):
@@ -164,6 +165,17 @@ def _guesses(problem: Problem, best: Callable[[], Knobs]) -> Iterator[Knobs]:
         for side in (1, -1):  # the roundest numbers first
             stride = 2 ** math.floor(math.log2(budget + side / 2)) / 2**halvings
             yield problem.knobs_at(top | {Knob.BUDGET: budget + side * stride})
+
+
+def _with_drafts(problem: Problem, guesses: Iterator[Knobs], best: Callable[[], Knobs]) -> Iterator[Knobs]:
+    """More of the other knobs is only more room, but drafts cost. So their length is tried first and last."""
+    if (knob := Knob.SPECULATION) not in problem.present:
+        yield from guesses
+        return
+    lengths = [round(problem.clamp(knob, length)) for length in _DRAFT_LENGTHS]
+    yield from (best().updated({knob: length}) for length in lengths)
+    yield from (guess.updated({knob: best()[knob]}) for guess in guesses)
+    yield from (best().updated({knob: length}) for length in lengths)
 
 
 def _budget_ladder(problem: Problem) -> Iterator[Knobs]:

@@ -12,11 +12,13 @@ import numpy as np
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.observation import Replica
 from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.drafting import UNMEASURED, Drafting, DraftSample
 from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, misfit, timed, with_noise
 
 SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
 _SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
 _CHANCE = 3  # times their noise, by which two equal steps seldom differ
+_DRAFT_SECONDS_KEPT = 3600  # with the knob at 0, nothing else would show that the traffic now suits drafts
 _SINGLE_STEPS = 1000  # for what means hide: the noise, and the tile
 
 
@@ -36,6 +38,7 @@ class Measurements:
     cost: CostModel  # fitted to those
     slices: Sequence[Slice]
     prompt_steps: Sequence[Timing]  # the latest, one by one, and also without slowness
+    drafting: Drafting = UNMEASURED
 
     @property
     def error(self) -> float:
@@ -49,6 +52,7 @@ class Calibration:
         self._steps_fitted = 0
         self._slices: deque[Slice] = deque(maxlen=_SLICES_KEPT)
         self._prompt_steps: deque[Timing] = deque(maxlen=_SINGLE_STEPS)
+        self._drafts: deque[DraftSample] = deque(maxlen=_SLICES_KEPT)
         self._read_up_to: dict[str, float] = {}
 
     def observe(self, replicas: Sequence[Replica]) -> None:
@@ -68,7 +72,11 @@ class Calibration:
         if not self._slices:
             return None
         self._cost = with_noise(fit(self._timings, expert_share=expert_share_of(replicas[0].config)), steps)
-        return Measurements(list(self._timings), self._cost, list(self._slices), list(self._prompt_steps))
+        since = self._slices[-1].start - _DRAFT_SECONDS_KEPT
+        drafting = Drafting([each for each in self._drafts if each.start > since])
+        return Measurements(
+            list(self._timings), self._cost, list(self._slices), list(self._prompt_steps), drafting
+        )
 
     def _take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:
         if not (new := Timings(steps)).steps:
@@ -91,6 +99,8 @@ class Calibration:
             if (excess := change**2 - chance**2 / sum(counts)) > 0:
                 slowness *= math.exp(excess / change)
         self._timings.merge(new, slowness)
+        if drafts := DraftSample.of(steps, cost.slowed(slowness)):
+            self._drafts.append(drafts)
         self._prompt_steps += (
             Timing(shape, seconds / slowness) for _, shape, seconds in timed(steps) if shape.prefill_tokens
         )

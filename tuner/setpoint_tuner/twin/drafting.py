@@ -18,6 +18,7 @@ _HOPED_FOR = 0.7
 class DraftSample(NamedTuple):
     """A few seconds of steps. Counts are by place ahead, as in their records."""
 
+    start: float
     offered: Sequence[int]
     drafted: Sequence[int]
     accepted: Sequence[int]
@@ -31,7 +32,8 @@ class DraftSample(NamedTuple):
         counts = zip(*((each.offered, each.drafted, each.accepted) for _, each in records), strict=True)
         offered, drafted, accepted = map(_sums, counts)
         own = (_price(clock, new, sum(map(bool, each.drafted)), sum(each.drafted)) for new, each in records)
-        return cls(offered, drafted, accepted, sum(each.seconds for _, each in records), sum(own))
+        seconds = sum(each.seconds for _, each in records)
+        return cls(steps[0].start, offered, drafted, accepted, seconds, sum(own))
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Drafting:
     samples: Sequence[DraftSample] = ()
 
     def resampled(self, rng: random.Random) -> "Drafting":
-        return Drafting(rng.choices(self.samples, k=len(self.samples)))
+        return Drafting(rng.choices(self.samples, k=len(self.samples))) if self.samples else self
 
     def step(self, clock: Clock, prefill_tokens: int, decodes: int, lookahead: int) -> tuple[float, ...]:
         """Expected: the tokens drafted and accepted for each decode, and the seconds spent drafting."""
@@ -70,6 +72,9 @@ class Drafting:
             rate = min(1.0, (count + rate) / (offered * chances[-1] + 1))
             chances.append(chances[-1] * rate)
         return chances[1:]
+
+
+UNMEASURED = Drafting()
 
 
 def _price(clock: Clock, prompt_tokens: int, passes: float, drafts: float) -> float:

@@ -49,12 +49,13 @@ class Timings:
     def __init__(self, steps: Sequence[StepRecord] = ()) -> None:
         groups: dict[Kind, list[tuple[float, ...]]] = defaultdict(list)
         for step, shape, seconds in timed(steps):
-            tokens = step.prefill_tokens + step.decodes
+            tokens = step.prefill_tokens + (decodes := int(shape.decodes))
             # Squaring halves the classes' width. Wider ones would blend a trial's steps with those before it.
             size = tokens**2 if step.prefill_tokens else tokens
-            sizes = (size - 1, step.decodes, step.context // tokens // 256, bool(step.prefill_tokens))
+            sizes = (size - 1, decodes, step.context // tokens // 256, bool(step.prefill_tokens))
             padding = (-tokens % tile if step.prefill_tokens else 0 for tile in TILES)
-            groups[tuple(map(int.bit_length, sizes))].append((seconds, step.start, *shape, *padding))
+            lookahead = len(step.drafts.offered) if step.drafts else 0  # or its effect would pass for drift
+            groups[(*map(int.bit_length, sizes), lookahead)].append((seconds, step.start, *shape, *padding))
         self._by_kind = {kind: _mean(rows) for kind, rows in groups.items()}
 
     def __iter__(self) -> Iterator[Timing]:
@@ -101,8 +102,12 @@ def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, floa
         if step.prefill_tokens + step.decodes > 0 and not step.out_of_memory:
             pause = following.start - step.start - step.seconds if following and following.decodes else 0.0
             contexts = (step.context - step.decode_context, step.decode_context)
-            shape = Shape(step.prefill_tokens, step.decodes, step.sampled, *contexts)
-            yield step, shape, step.seconds + (pause if 0 < pause < _LONGEST_PAUSE_SECONDS else 0.0)
+            decodes, sampled, seconds = step.decodes, step.sampled, step.seconds
+            if drafts := step.drafts:  # each is a row like a decode's, and making them is priced apart
+                decodes, seconds = decodes + sum(drafts.drafted), seconds - drafts.seconds
+                sampled += sum(drafts.drafted) - sum(drafts.accepted)
+            shape = Shape(step.prefill_tokens, decodes, sampled, *contexts)
+            yield step, shape, seconds + (pause if 0 < pause < _LONGEST_PAUSE_SECONDS else 0.0)
 
 
 def fit(

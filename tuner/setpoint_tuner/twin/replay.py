@@ -17,6 +17,7 @@ from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.cost import Clock
+from setpoint_tuner.twin.drafting import UNMEASURED, Drafting
 from setpoint_tuner.twin.replica import SimulatedEngine, boundless, coarsened, name_blocks
 from setpoint_tuner.twin.tally import Tally
 from setpoint_tuner.workload import Workload
@@ -55,8 +56,11 @@ class _OutgrownError(Exception):
 
 
 class Replayer:
-    def __init__(self, config: SchedulerConfig, clock: Clock, workload: Workload) -> None:
+    def __init__(
+        self, config: SchedulerConfig, clock: Clock, workload: Workload, drafting: Drafting = UNMEASURED
+    ) -> None:
         self.clock = clock
+        self.drafting = drafting
         self.workload = workload
         self._coarse, self._fine = coarsened(config, workload), coarsened(config, workload, _FINE_BLOCKS)
         uses = Counter(name for each in workload.requests for name in each.prefix)
@@ -82,7 +86,7 @@ class Replayer:
         stretch = self.workload.tokens_per_second / load if load else 1.0
 
         def run(config: SchedulerConfig, most_tokens: float = math.inf) -> Replay:
-            engine = SimulatedEngine(config, knobs, self.clock)
+            engine = SimulatedEngine(config, knobs, self.clock, self.drafting)
             return self._run(engine, slo, stretch, clients, give_up, most_tokens)
 
         # In ever smaller blocks, which are slower to simulate, for as long as memory may decide the result.

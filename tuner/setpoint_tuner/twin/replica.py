@@ -11,7 +11,7 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.request import Request
 from setpoint_tuner.twin.cost import Clock
-from setpoint_tuner.twin.drafting import Drafting
+from setpoint_tuner.twin.drafting import UNMEASURED, Drafting
 from setpoint_tuner.twin.planning_ahead import AheadScheduler
 from setpoint_tuner.twin.tally import Tally
 from setpoint_tuner.twin.vllm_rules import VllmScheduler
@@ -28,7 +28,7 @@ def _scheduler_for(config: SchedulerConfig) -> type[CoastingScheduler]:
 
 class SimulatedEngine:
     def __init__(
-        self, config: SchedulerConfig, knobs: Knobs, clock: Clock, drafting: Drafting | None = None
+        self, config: SchedulerConfig, knobs: Knobs, clock: Clock, drafting: Drafting = UNMEASURED
     ) -> None:
         self.now = 0.0
         self.tally = Tally()
@@ -36,7 +36,7 @@ class SimulatedEngine:
         self.arrivals: dict[int, float] = {}  # of open requests, by id, as their clients count them
         self.unanswered: dict[int, Request] = {}  # those with no token yet
         self._clock = clock
-        self._drafting = drafting or Drafting()
+        self._drafting = drafting
         self._ids = count()
 
     def add(self, what: Arrival, arrival: float, block_names: list[bytes] | None = None) -> None:

@@ -20,6 +20,7 @@ from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.calibration import Measurements, Slice
 from setpoint_tuner.twin.capacity import capacity, closed_loop_worth
 from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.drafting import UNMEASURED, Drafting
 from setpoint_tuner.twin.fitting import TILES, fit, tile_chances
 from setpoint_tuner.twin.replay import Replay, Replayer
 from setpoint_tuner.workload import Workload
@@ -58,14 +59,21 @@ class Speed:
 
 
 class World:
-    def __init__(self, config: SchedulerConfig, cost: CostModel, workload: Workload, slo: Slo) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        cost: CostModel,
+        workload: Workload,
+        slo: Slo,
+        drafting: Drafting = UNMEASURED,
+    ) -> None:
         self.config, self.cost, self.workload, self.slo = config, cost, workload, slo
-        self.replayer = Replayer(config, cost, workload)
+        self.replayer = Replayer(config, cost, workload, drafting)
         self._worth: dict[Knobs, float] = {}
         self._today: dict[Knobs, Replay] = {}
 
     def slowed(self, times: float) -> "World":
-        return World(self.config, self.cost.slowed(times), self.workload, self.slo)
+        return World(self.config, self.cost.slowed(times), self.workload, self.slo, self.replayer.drafting)
 
     def today(self, knobs: Knobs) -> Replay:
         """At the load that came."""
@@ -122,13 +130,19 @@ def resampled_costs(measured: Measurements, count: int, seed: int) -> list[CostM
 
 
 def draw(
-    config: SchedulerConfig, costs: Sequence[CostModel], speed: Speed, workload: Workload, slo: Slo, seed: int
+    config: SchedulerConfig,
+    costs: Sequence[CostModel],
+    speed: Speed,
+    workload: Workload,
+    slo: Slo,
+    seed: int,
+    drafting: Drafting = UNMEASURED,
 ) -> list[World]:
     """One for each of the costs."""
     for_percentile = round(WORLD_REQUESTS * 5 / (100 - slo.percentile))
     rng, size = random.Random(seed), max(WORLD_REQUESTS, min(for_percentile, len(workload.requests)))
     return [
-        World(config, cost.slowed(slowness), workload.resampled(rng, size), slo)
+        World(config, cost.slowed(slowness), workload.resampled(rng, size), slo, drafting.resampled(rng))
         for cost, slowness in zip(costs, speed.spread(len(costs)), strict=True)
     ]
 
