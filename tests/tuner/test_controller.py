@@ -131,7 +131,8 @@ def test_it_starts_again_when_the_traffic_changes():
 def test_steps_that_take_many_seconds_can_still_be_measured():
     policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 1}))
     plant = Plant(policy, clients=32, prompts=(800, 1000), outputs=(8, 16), blocks=40000)
-    assert plant.run(500, until=has_a_result).knobs.max_num_batched_tokens < 250
+    (trial,) = plant.run(700, until=has_a_result).trials
+    assert trial.result is Result.PROMOTED and trial.measured.seconds[Target.INTER_TOKEN] < 1
 
 
 def test_with_the_budget_pinned_another_knob_shortens_the_gaps():
