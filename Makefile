@@ -10,8 +10,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 .PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
 	check-granite check-arm quantized-fixtures speed
 
-demo: install  ## Serve a real model from poor knobs, and watch it tune itself.
-	$(BIN)/python -m benchmarks.tuning raise --demo
+demo: install  ## Serve a real model from its defaults, watch it tune itself, and measure the gain.
+	$(BIN)/python -m benchmarks.capacity --no-grid --rounds 1
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 

@@ -3,6 +3,7 @@
 import json
 from copy import deepcopy
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import yaml
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec
+from setpoint_tuner.mixes import SyntheticMix, between
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
@@ -126,6 +128,16 @@ def test_it_starts_again_when_the_traffic_changes():
     state = plant.run(900, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
     assert state.forecast.clients == 6 and state.forecast.headroom is None
     assert state.knobs.chunk_size < 80 and plant.verdict() is Verdict.MET
+
+
+@pytest.mark.parametrize(("burstiness", "fewest", "most"), [(1, 120, 250), (3, 500, 800)])
+def test_bursty_traffic_is_watched_for_longer_before_the_first_search(burstiness, fewest, most):
+    arrivals = SyntheticMix(between(8, 16), between(4, 8), burstiness).draw(1000, rate=2).requests
+    pauses = (replace(each, arrival=each.arrival - last.arrival) for last, each in pairwise(arrivals))
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 60})), traffic=pauses)
+    state = plant.run(450, until=lambda state: state.message == "Searching the twin.")
+    assert fewest <= state.forecast.requests <= most
+    assert state.forecast.burstiness == pytest.approx(burstiness, rel=0.3)
 
 
 def test_steps_that_take_many_seconds_can_still_be_measured():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, cycle, islice, pairwise
-from statistics import fmean
+from statistics import fmean, pstdev
 
 _RUN, _STRETCH = 10, 100  # in requests
 _RUNS = 20  # in a resample
@@ -46,6 +46,11 @@ class Workload:
     def tokens_per_second(self) -> float:
         """The output that it asks for."""
         return self.output_tokens / self.period
+
+    @property
+    def burstiness(self) -> float:
+        pauses = [later.arrival - earlier.arrival for earlier, later in pairwise(self.requests)]
+        return pstdev(pauses) / fmean(pauses) if any(pauses) else 0.0
 
     def at_rate(self, requests_per_second: float) -> "Workload":
         stretch = len(self.requests) / self.period / requests_per_second

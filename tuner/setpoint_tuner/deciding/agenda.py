@@ -14,8 +14,9 @@ from setpoint_tuner.state import FinishedTrial, Result, TunerState
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.explaining import measured_percentile, renewed
 from setpoint_tuner.twin.window import WINDOW_REQUESTS, latest_workload
+from setpoint_tuner.twin.worlds import WORLD_REQUESTS
 
-_FORECAST_SECONDS = 60
+_FORECAST_SECONDS = 60  # as long as a verdict looks back
 _MEMORY_SECONDS = 3600  # after which a trial's lesson, and a search's findings, may no longer hold
 _FEWEST_TO_SEARCH = 60  # which show a p95. With nothing wrong there is no hurry, and it waits for twice that
 _WINDOW_GROWTH = 4  # halves the spread that the traffic gives the worlds
@@ -72,7 +73,9 @@ def needs_search(state: TunerState, policy: Policy, now: float, *, is_missed: bo
     if policy.mode is Mode.DISABLED or is_resting or not forecast:
         return False
     if last is None:
-        return forecast.requests >= _FEWEST_TO_SEARCH * (1 if is_missed else 2)
+        # A burst is one piece of evidence, however many requests it has.
+        bunch = max(1, forecast.burstiness or 1) ** 2
+        return forecast.requests >= min(_FEWEST_TO_SEARCH * bunch * (1 if is_missed else 2), WORLD_REQUESTS)
     has_grown = (
         forecast.requests >= min(_WINDOW_GROWTH * last.requests, WINDOW_REQUESTS) > _CHANGE * last.requests
     )

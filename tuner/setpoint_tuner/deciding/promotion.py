@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def compare(worlds: Sequence[World], present: Knobs, candidate: Knobs, slower_by
     after = worths(slowed, candidate, near=before)
     weights = np.random.default_rng(0).exponential(size=(2000, len(worlds)))
     lower_bound = np.quantile((weights @ after) / (weights @ before), _DOUBT)
-    capacity = median(world.capacity(candidate) for world in slowed)
+    capacity = fmean(world.capacity(candidate) for world in slowed)
     from_none = not all(world.capacity(present) for world in worlds)
     return Comparison(rounded(sum(after) / sum(before)), rounded(lower_bound), rounded(capacity), from_none)
 

@@ -10,19 +10,19 @@ from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Target
 from setpoint_tuner.state import FinishedTrial, Result
-from setpoint_tuner.twin.fitting import FIRST_USUAL_BEND
+from setpoint_tuner.twin.fitting import FIRST_USUAL_BEND, TILES
 from setpoint_tuner.twin.worlds import PRECISION, World, worths
 
 Region = Mapping[Knob, tuple[float, float]]
 
 SETTINGS = 40  # which one core tries in well under a minute
 HONEST = 1.25  # a prediction holds if the trial's steps confirm it to within this
-_REACH, _LONGEST_REACH = 4.0, 16.0  # in times the present knobs
+_REACH, _LONGEST_REACH = 4.0, 16.0  # in times the present knobs: four trials cross any knob's range
 _SIGNIFICANT_BITS = 5  # kernels work in tiles, so a count just past a round number pays for one more
 _TIE = 0.995  # finer than worlds can tell settings apart
 _LUCK = 0.98  # what one world can take from a setting that is better in all the others
-_MEMORY_STEP = 0.05
-_DRAFT_LENGTHS = (0, 1, 2, 4, 8, 16)
+_MEMORY_STEP = 0.05  # given back in each trial, so that a spike which no window showed still fits
+_DRAFT_LENGTHS = (0, 1, 2, 4, 8, 16)  # each place is less likely to hold, so long drafts differ little
 
 
 def trust_region(
@@ -42,7 +42,8 @@ def trust_region(
     region = region_within(present, policy, reach)
     low, high = region[Knob.BUDGET]
     # What a larger step than any measured costs is only a guess, so that is where it reaches least far.
-    vouched = max(present[Knob.BUDGET], FIRST_USUAL_BEND, reach ** (1 / 3) * largest_step)
+    beyond = min(high, reach ** (1 / 3) * largest_step)
+    vouched = max(present[Knob.BUDGET], FIRST_USUAL_BEND, TILES[-1] * round(beyond / TILES[-1]))
     return {**region, Knob.BUDGET: (low, min(high, vouched))}
 
 

@@ -14,8 +14,8 @@ from setpoint_tuner.twin.window import FEWEST_REQUESTS
 
 LEASE_SECONDS = 30  # many passes of the control loop, so that only its death ends a trial
 _SILENCE_SECONDS = 10  # one slow answer is no crash
-_LONGEST_SECONDS = 3600
-_WINDOW_SECONDS = 2 * SLICE_SECONDS
+_LONGEST_SECONDS = 3600  # by when its baseline is stale
+_WINDOW_SECONDS = 2 * SLICE_SECONDS  # so that one whole slice is its own
 
 
 @dataclass(frozen=True)

@@ -110,6 +110,7 @@ def renewed(
     return Forecast(
         time=now,
         requests=requests,
+        burstiness=None if clients else round(world.workload.burstiness, 1),
         clients=clients,
         trusted=step_error <= _TRUSTED_ERROR,
         step_error=round(step_error, 3),

@@ -18,7 +18,7 @@ from setpoint_tuner.twin.cost import CostModel, Shape
 Kind = tuple[int, ...]  # a shape, to the nearest powers of two
 
 _BENDS = tuple(2**power for power in range(2, 14))
-TILES = (1, 8, 16, 32, 64, 128, 256)
+TILES = (1, 8, 16, 32, 64, 128)
 # What a bend that no step shows may add to a token's cost, as a share of the mean cost there. Measured GPU
 # profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
 _USUAL_BEND, FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.1
