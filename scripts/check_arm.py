@@ -14,7 +14,8 @@ COMPILER, EMULATOR, SYSTEM = "aarch64-linux-gnu-g++", "qemu-aarch64", "/usr/aarc
 NEEDED = {COMPILER: "g++-aarch64-linux-gnu", EMULATOR: "qemu-user", "micromamba": "micromamba"}
 PYTHON_VERSION = "3.11"
 # Later wheels of torch for Arm need CUDA's libraries. It is only the reference here.
-PACKAGES = ("torch==2.10.0", "numpy", "psutil", "pytest", "pytest-asyncio", "pytest-timeout")
+TORCH = "torch==2.10.0"
+PACKAGES = ("numpy", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "sympy", "typing-extensions")
 TESTS = ("tests/engine/kernels/test_products.py", "tests/engine/kernels/test_cpu.py")
 
 
@@ -26,9 +27,9 @@ def install(prefix: Path) -> None:
     wheels = [f"--platform=manylinux{tag}_aarch64" for tag in ("_2_28", "2014")]
     wheels += ["--only-binary=:all:", f"--python-version={PYTHON_VERSION}"]
     target = ["--upgrade", "--target", prefix / f"lib/python{PYTHON_VERSION}/site-packages"]
-    subprocess.check_call(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-compile", *wheels, *target, *PACKAGES]
-    )
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", *wheels, *target]
+    subprocess.check_call([*pip, "--no-deps", TORCH])  # pip would choose its requirements for x86
+    subprocess.check_call([*pip, *PACKAGES])
     (prefix / ".installed").touch()
 
 

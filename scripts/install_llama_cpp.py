@@ -28,6 +28,8 @@ def install(folder: Path) -> None:
             (archive,) = Path(downloads).iterdir()
             with tarfile.open(archive) as files:
                 files.extractall(folder, filter="data")
+    # Its converter imports this, whatever the model's tokenizer.
+    subprocess.check_call([*pip, "install", "--upgrade", "--target", folder / "python", "sentencepiece"])
     options = [
         "-DCMAKE_BUILD_TYPE=Release",
         "-DGGML_NATIVE=ON",

@@ -76,13 +76,14 @@ def gguf(model, kind):
     """The model in BF16, or quantized from that, by llama.cpp's own tools."""
     path = LLAMA_CPP / f"models/{Path(model).name}-{kind}.gguf"
     if not path.exists():
-        quantize, unfinished = llama_program("quantize"), path.with_suffix(".part")
-        path.parent.mkdir(exist_ok=True)
+        unfinished = path.with_suffix(".part")
+        _installed(LLAMA_CPP).joinpath("models").mkdir(exist_ok=True)
         if kind == "BF16":
             (convert,) = LLAMA_CPP.glob("*/vendor/llama.cpp/convert_hf_to_gguf.py")
-            output_of(sys.executable, convert, folder_of(model), "--outtype", "bf16", "--outfile", unfinished)
+            python = ["env", f"PYTHONPATH={LLAMA_CPP / 'python'}", sys.executable]
+            output_of(*python, convert, folder_of(model), "--outtype", "bf16", "--outfile", unfinished)
         else:
-            output_of(quantize, gguf(model, "BF16"), unfinished, kind)
+            output_of(llama_program("quantize"), gguf(model, "BF16"), unfinished, kind)
         unfinished.rename(path)
     return path
 
@@ -92,7 +93,7 @@ def output_of(*command):
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
     if ended.returncode:
-        sys.exit(f"{command[0]} failed:\n{ended.stdout[-2000:]}")
+        sys.exit(f"{shlex.join(map(str, command))} failed:\n{ended.stdout[-2000:]}")
     return ended.stdout
 
 
