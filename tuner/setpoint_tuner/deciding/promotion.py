@@ -19,7 +19,7 @@ from setpoint_tuner.twin.fitting import largest_measured
 from setpoint_tuner.twin.worlds import WORLD_REQUESTS, Speed, World, draw, resampled_costs, worths
 from setpoint_tuner.workload import Workload
 
-LEAST_GAIN = 1.01  # 1 + δ: less isn't worth a change of knobs
+LEAST_GAIN = 1.02  # 1 + δ: less is within the twin's own error, which no spread of worlds shows
 _DOUBT = 0.05  # of the lower bound
 SEARCH_WORLDS, _JUDGING_WORLDS = 4, 8  # a search tries dozens of settings, and the rule only two
 

@@ -22,6 +22,8 @@ TILES = (1, 8, 16, 32, 64, 128)
 # What a bend that no step shows may add to a token's cost, as a share of the mean cost there. Measured GPU
 # profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
 _USUAL_BEND, FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.1
+# A request's own cost is a few percent of a step's, which noise between batches of one and two would hide.
+_WEIGHT_OF_CHEAP_REQUESTS = 5
 _MANY_STEPS = 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
@@ -134,20 +136,22 @@ def fit(
     ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
     weights = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
     weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
+    shrinkage = np.array([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
+    preferred = len(columns) if _BENDS[0] in bends else 1
+    shrinkage[[preferred, len(columns) - 1]] = _SHRINK_FIRST_BEND  # and the experts, which are most weights
     guesses = np.zeros(len(bends))
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
         guesses = resample.exponential([_USUAL_BEND * (start >= FIRST_USUAL_BEND) for start in bends])
-    shrinkage = np.diag([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
-    preferred = len(columns) if _BENDS[0] in bends else 1
-    for column in (preferred, len(columns) - 1):  # and the experts, which are most of the weights
-        shrinkage[column, column] = _SHRINK_FIRST_BEND
+        # Prompt steps of one size can't show whether they pay by the token or by the step.
+        shrinkage[2] = _SHRINK_FIRST_BEND * resample.lognormal()
+    by_request = np.eye(features.shape[1])[3:5] * _WEIGHT_OF_CHEAP_REQUESTS / seconds.min()
 
     expected, at_bends = seconds, np.full(len(bends), seconds.max())
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
         scale = np.sqrt(weights / np.maximum(1, np.abs(seconds / expected - 1) / outlier)) / expected
         design = features * scale[:, None]
-        shrunk = shrinkage * np.linalg.norm(design, axis=0)
+        shrunk = np.vstack([np.diag(shrinkage * np.linalg.norm(design, axis=0)), by_request])
         prior = np.eye(features.shape[1])[len(columns) :] * (bends / at_bends)[:, None]
         goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), _WEIGHT_OF_GUESS * guesses])
         costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior]), goal)
