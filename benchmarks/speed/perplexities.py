@@ -1,4 +1,4 @@
-"""Perplexity on the same tokens in both engines, by llama.cpp's method: the second half of each passage."""
+"""Perplexity on the same text in both engines, by llama.cpp's method: the second half of each passage."""
 
 import math
 import re
