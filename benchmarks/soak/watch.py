@@ -71,7 +71,7 @@ class Watch:
     def _look_at_engine(self, url):
         asked = time.monotonic()
         report = json.loads(fetch(f"{url}/admin/records?{_NO_RECORDS}", self._site.token()))
-        knobs = {to_camel(name): value for name, value in report["knobs"].items()}
+        knobs = {to_camel(name): value for name, value in report["knobs"].items() if value is not None}
         self._history.engines.append(EngineLook(asked, url, knobs, report["lease"]))
 
     def _read_outcomes(self, url):

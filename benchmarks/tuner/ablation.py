@@ -28,7 +28,6 @@ PARTS = {
     "optuna": [_AT_RANDOM],
     "guesses": [_NO_GUESSES],
     "optuna-and-guesses": [_AT_RANDOM, _NO_GUESSES],
-    "round-numbers": [(search, "_round", lambda count: count)],
 }
 RULES = {
     "drift": [(worlds, "_DEVIATIONS", 0)],

@@ -18,6 +18,7 @@ from tests.support.terminal import Terminal
 RUN = "(setpoint|curl|export|kubectl|kustomize|helm install) "
 NOT_RUN = {
     "make (demo|test|install)": "installs packages, and then takes minutes or runs this suite",
+    "make speed": "takes most of an hour on an idle machine, and builds its peers",
     "make soak": "takes half an hour; tests/soak runs a short one",
     "SETPOINT_TEST_KUBECONFIG=": "needs a cluster of the reader's own",
     "python -m benchmarks": "takes minutes on an idle machine, and may need files that we don't ship",

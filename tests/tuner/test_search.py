@@ -22,7 +22,7 @@ from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.explaining import gain_over_spec
 from setpoint_tuner.twin.fitting import fit
 from setpoint_tuner.twin.worlds import Speed, World, draw
-from setpoint_tuner.workload import Workload
+from setpoint_tuner.workload import Arrival, Workload
 from simulation.plant import Plant
 
 H100 = load_profile("llama2-70b-8xh100")
@@ -134,6 +134,10 @@ def test_a_resample_keeps_the_load_and_few_requests_vary_more():
         return max(totals) / min(totals) - 1
 
     assert spread(20) > 3 * spread(1200)
+
+
+def test_bursts_that_come_like_clockwork_are_steady_traffic():
+    assert Workload([Arrival(2 * (index // 6), 8, 8) for index in range(600)]).burstiness < 1
 
 
 def test_drift_is_what_neighbouring_slices_share():

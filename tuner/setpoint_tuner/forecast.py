@@ -90,7 +90,7 @@ class Explanation(Stored):
 class Forecast(Stored):
     time: Timestamp
     requests: int  # in the window replayed
-    burstiness: float | None = None  # the deviation of its pauses over their mean, which is 1 at random
+    burstiness: float | None = None  # how unevenly requests come: 1 at random, and 0 like clockwork
     clients: int | None = None  # for each replica, if the traffic is a closed loop
     trusted: bool
     step_error: float  # the share of the time in recent steps that the cost model got wrong

@@ -49,8 +49,10 @@ class Workload:
 
     @property
     def burstiness(self) -> float:
-        pauses = [later.arrival - earlier.arrival for earlier, later in pairwise(self.requests)]
-        return pstdev(pauses) / fmean(pauses) if any(pauses) else 0.0
+        """Judged over runs of requests, so that bursts which come like clockwork count as steady."""
+        runs = zip(self.requests, self.requests[_RUN:], strict=False)
+        spans = [last.arrival - first.arrival for first, last in runs]
+        return math.sqrt(_RUN) * pstdev(spans) / fmean(spans) if any(spans) else 0.0
 
     def at_rate(self, requests_per_second: float) -> "Workload":
         stretch = len(self.requests) / self.period / requests_per_second

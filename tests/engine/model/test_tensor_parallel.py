@@ -14,6 +14,7 @@ from setpoint_engine.kernels.device import Device
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.library import load_library
 from setpoint_engine.kernels.ranks import Ranks
+from setpoint_engine.kernels.weights import widened
 from setpoint_engine.model.adapters import read_adapter
 from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.description import describe
@@ -205,6 +206,6 @@ def test_each_rank_holds_only_its_share(tiny_model):
             weights.head,
             *(w for each in weights.projections for w in each.weights),
         ]
-        return sum(each.read().untyped_storage().nbytes() for each in matrices)
+        return sum(widened(each.read(), torch.float32).untyped_storage().nbytes() for each in matrices)
 
     assert [matrix_bytes(Ranks(rank, 2)) for rank in (0, 1)] == [matrix_bytes(Ranks()) / 2] * 2

@@ -18,7 +18,7 @@ Region = Mapping[Knob, tuple[float, float]]
 SETTINGS = 40  # which one core tries in well under a minute
 HONEST = 1.25  # a prediction holds if the trial's steps confirm it to within this
 _REACH, _LONGEST_REACH = 4.0, 16.0  # in times the present knobs: four trials cross any knob's range
-_SIGNIFICANT_BITS = 5  # kernels work in tiles, so a count just past a round number pays for one more
+_HALVINGS = 4  # of the gap between two powers of two, to a budget within 3% of any
 _TIE = 0.995  # finer than worlds can tell settings apart
 _LUCK = 0.98  # what one world can take from a setting that is better in all the others
 _MEMORY_STEP = 0.05  # given back in each trial, so that a spike which no window showed still fits
@@ -73,8 +73,7 @@ class Problem:
         return min(max(value, low), high)
 
     def knobs_at(self, values: Mapping[Knob, float]) -> Knobs:
-        wanted = {knob: _round(values[knob]) if knob.whole else values[knob] for knob in self.present}
-        return self.policy.nearest({knob: self.clamp(knob, value) for knob, value in wanted.items()})
+        return self.policy.nearest({knob: self.clamp(knob, values[knob]) for knob in self.present})
 
     def allows(self, knobs: Knobs) -> bool:
         """The engine must take it and every request that it takes now, and it must not have failed."""
@@ -161,9 +160,9 @@ def _guesses(problem: Problem, best: Callable[[], Knobs]) -> Iterator[Knobs]:
     while sequences > fewest:
         sequences = max(fewest, sequences / 4)
         yield problem.knobs_at(top | {Knob.SEQUENCES: sequences})
-    for halvings in range(1, _SIGNIFICANT_BITS):
+    for halvings in range(1, _HALVINGS + 1):
         budget = best().max_num_batched_tokens
-        for side in (1, -1):  # the roundest numbers first
+        for side in (1, -1):  # round numbers first, since kernels work in tiles
             stride = 2 ** math.floor(math.log2(budget + side / 2)) / 2**halvings
             yield problem.knobs_at(top | {Knob.BUDGET: budget + side * stride})
 
@@ -213,11 +212,6 @@ def out_of_reach(world: World, policy: Policy, present: Knobs) -> list[Target]:
         if missed and problem.allows(knobs):
             missed &= world.replayer.replay(knobs, world.slo, clients=1).missed(world.slo)
     return [target for target in world.slo.targets if target in missed]
-
-
-def _round(count: float) -> float:
-    unit = 1 << max(0, int(count).bit_length() - _SIGNIFICANT_BITS)
-    return unit * round(count / unit)
 
 
 def _repeats(knobs: Knobs, trial: FinishedTrial) -> bool:
