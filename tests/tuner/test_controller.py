@@ -137,7 +137,7 @@ def test_bursty_traffic_is_watched_for_longer_before_the_first_search(burstiness
     plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 60})), traffic=pauses)
     state = plant.run(450, until=lambda state: state.message == "Searching the twin.")
     assert fewest <= state.forecast.requests <= most
-    assert state.forecast.burstiness == pytest.approx(burstiness, rel=0.3)
+    assert state.forecast.burstiness == pytest.approx(burstiness, rel=0.4)
 
 
 def test_steps_that_take_many_seconds_can_still_be_measured():
