@@ -4,11 +4,12 @@ CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
 # The makers' wheels: the pinned one, and the oldest and newest that the plugin knows.
 VLLM ?= .tools/vllm-0.32.0/.installed
 OTHER_VLLMS := 0.20.2 0.35.0
+RELEASE := 70c629e
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
-	check-granite check-arm quantized-fixtures speed
+	check-granite check-arm check-images check-upgrade quantized-fixtures speed
 
 demo: install  ## Serve a real model from its defaults, watch it tune itself, and measure the gain.
 	$(BIN)/python -m benchmarks.capacity --no-grid --rounds 1
@@ -35,6 +36,13 @@ crd: install $(CONTROL_PLANE)  ## Write the CRD, the plain manifest and the fiel
 
 check-install: .venv/.dev  ## Install a wheel and the git URL in new environments, and run each.
 	$(BIN)/python -m scripts.check_install
+
+check-images: .venv/.dev $(CONTROL_PLANE)  ## Build the images, and run the chart from them. ARGS may be --pull.
+	$(BIN)/python -m scripts.build_images $(ARGS)
+	$(BIN)/pytest tests/images
+
+check-upgrade: .venv/.dev $(CONTROL_PLANE) .tools/release/.installed  ## Upgrade from the first release, under load.
+	$(BIN)/pytest tests/upgrade
 
 check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(BIN)/python -m scripts.check_guidellm
@@ -88,6 +96,13 @@ gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHO
 
 .tools/vllm-%/.installed: scripts/install_vllm.py constraints.txt
 	$(PYTHON) scripts/install_vllm.py $* $(@D)
+	touch $@
+
+# Beside .venv's packages, and ahead of them on PYTHONPATH.
+.tools/release/.installed: | .venv/.dev
+	rm -rf $(@D) && mkdir -p $(@D)/source
+	git archive $(RELEASE) | tar -x -C $(@D)/source
+	$(INSTALL) --no-deps --target $(@D)/site $(@D)/source
 	touch $@
 
 .tools/llama.cpp/.installed: scripts/install_llama_cpp.py

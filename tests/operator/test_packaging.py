@@ -1,7 +1,10 @@
 """The chart, the plain manifest, the examples and the GitOps files, with the tools that would read them."""
 
 import json
+import os
+import re
 import subprocess
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -62,6 +65,28 @@ def test_a_wrong_value_is_named(values):
 def test_an_install_with_no_image_says_what_to_set():
     with pytest.raises(AssertionError, match="--set image="):
         run("helm", "template", "setpoint", ROOT / "charts/setpoint")
+
+
+def test_a_packaged_chart_installs_the_images_that_the_release_pushes(tmp_path):
+    def package(version):
+        command = [ROOT / "scripts/package_chart.sh", "example.com/owner", version, tmp_path]
+        return subprocess.run(command, env={"PATH": f"{TOOLS}:{os.defpath}"}, capture_output=True, text=True)
+
+    assert "another version than 99.0.0" in package("99.0.0").stderr
+    ours = version("setpoint")
+    assert package(ours).returncode == 0
+    objects = run("helm", "template", "setpoint", tmp_path / f"setpoint-{ours}.tgz")
+    jobs = yaml.safe_load((ROOT / ".github/workflows/release.yaml").read_text())["jobs"]
+    pushed = jobs["images"]["strategy"]["matrix"]["include"]
+    assert set(re.findall(r"example\.com/owner/([^\"]+)", objects)) == {
+        f"{each['name']}:{ours}" for each in pushed
+    }
+    assert all(f" AS {each['target']}\n" in (ROOT / "Dockerfile").read_text() for each in pushed)
+
+
+def test_actionlint_finds_nothing_in_the_workflows():
+    workflows = sorted((ROOT / ".github/workflows").iterdir())
+    assert workflows and run("actionlint", f"-shellcheck={TOOLS / 'shellcheck'}", *workflows) == ""
 
 
 def test_the_memory_limit_counts_the_search_workers():

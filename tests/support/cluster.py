@@ -10,6 +10,7 @@ from tests.support.processes import ROOT, free_port, kill_tree, status_of, wait_
 
 NAMESPACE, OPERATOR_NAMESPACE = "setpoint-test", "setpoint-test-operator"
 RESOURCES = f"/apis/setpoint.dev/v1alpha1/namespaces/{NAMESPACE}/llmdeployments"
+CHART = ROOT / "charts/setpoint"
 CRD, GATEWAY_CRD = "crd/llmdeployments.setpoint.dev", "crd/llmgateways.setpoint.dev"
 
 
@@ -25,8 +26,8 @@ class Cluster:
         together = {"apiVersion": "v1", "kind": "List", "items": documents}
         self.kubectl("apply", f"--namespace={namespace}", "-f", "-", stdin=together)
 
-    def helm(self, command, *flags):
-        chart = [ROOT / "charts/setpoint"] * (command != "uninstall")
+    def helm(self, command, *flags, chart=CHART):
+        chart = [chart] * (command != "uninstall")
         if chart and not self.node:
             chart += ["--values", os.environ["SETPOINT_TEST_VALUES"]]  # it names the images
         elif chart:
@@ -101,7 +102,7 @@ class Cluster:
 
 
 @contextmanager
-def installed(folder):
+def installed(folder, *flags, chart=CHART, images=None):
     """On another's cluster it refuses to run beside a real installation, and removes what it made."""
     with ExitStack() as stack:
         if kubeconfig := os.environ.get("SETPOINT_TEST_KUBECONFIG"):
@@ -110,7 +111,7 @@ def installed(folder):
             assert not is_in_use, "this cluster has Setpoint's CRD; the tests need one without it"
         else:
             plane = stack.enter_context(control_plane(folder))
-            cluster = Cluster(plane, stack.enter_context(running_node(plane)), stack)
+            cluster = Cluster(plane, stack.enter_context(running_node(plane, images)), stack)
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         for name in (NAMESPACE, OPERATOR_NAMESPACE):
             namespace = {
@@ -124,5 +125,5 @@ def installed(folder):
         if not cluster.node:
             stack.callback(cluster.kubectl, "delete", CRD, GATEWAY_CRD, "--ignore-not-found")
             stack.callback(cluster.helm, "uninstall", "--ignore-not-found")
-        cluster.helm("install")
+        cluster.helm("install", *flags, chart=chart)
         yield cluster

@@ -1,7 +1,7 @@
 """Stands in for a kubelet: runs each bound Pod's own command as a process, at its own loopback address.
 
-With no namespaces to give a Pod, 0.0.0.0 in its arguments becomes its address, mount paths become
-folders of its own, and its ServiceAccount's token comes as a kubeconfig. Images are ignored.
+With no network to give a Pod, 0.0.0.0 in its arguments becomes its address. An image that the node
+wasn't given stands for this checkout.
 """
 
 import base64
@@ -9,17 +9,15 @@ import os
 import re
 import signal
 import subprocess
-import sys
-import threading
 import time
 import urllib.error
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from itertools import count
-from pathlib import Path
 
+from tests.support.background import in_background
+from tests.support.images import Installation
 from tests.support.processes import kill_tree, status_of
-from tests.support.vllm import VLLM
 
 NAME = "test-node"
 REFRESH_SECONDS = 2
@@ -44,8 +42,8 @@ def addresses():
 
 
 class Pod:
-    def __init__(self, plane, manifest, address):
-        self.plane, self.manifest, self.address = plane, manifest, address
+    def __init__(self, plane, manifest, address, images):
+        self.plane, self.manifest, self.address, self.images = plane, manifest, address, images
         self.name, namespace = manifest["metadata"]["name"], manifest["metadata"]["namespace"]
         self.api = f"/api/v1/namespaces/{namespace}"
         (self.container,) = manifest["spec"]["containers"]
@@ -59,6 +57,14 @@ class Pod:
     @property
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def image(self):
+        return self.images.get(self.to_run[0]["image"], Installation())
+
+    @property
+    def main_process(self):
+        return self.image.main_process(self.process)
 
     def sync(self):
         if self.process and self.process.poll() == 0 and len(self.to_run) > 1:
@@ -78,8 +84,7 @@ class Pod:
 
     def start(self, container):
         def local(text):
-            for mount in container.get("volumeMounts", []):
-                text = re.sub(f"(^|=){mount['mountPath']}/", rf"\g<1>{self.volume(mount['name'])}/", text)
+            text = self.image.locate(text, self.mounts(container))
             return text.replace("0.0.0.0", self.address).replace("$$", "$")
 
         env = {}
@@ -87,19 +92,19 @@ class Pod:
             env |= self.entries("secret", source["secretRef"]["name"])
         for each in container.get("env", []):
             env[each["name"]] = local(each["value"]) if "value" in each else self.value_of(each["valueFrom"])
-        # The machine's variables stand in for the image's: they say how to reach the model hub.
-        env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}"} | self.credentials()
-        program = [VLLM] if container["command"] == ["vllm"] else container["command"]
         expanded = (
             re.sub(r"\$\$|\$\((\w+)\)", lambda m: env.get(m[1] or "", m[0]), each)
             for each in container["args"]
         )
-        command = [*program, *map(local, expanded)]
+        command, env = self.image.launch(self, container, list(map(local, expanded)), env)
         with (self.folder / "log").open("a") as log:
             # Linux shares CPU out by session, which is the nearest thing here to a container's own share.
             self.process = subprocess.Popen(
                 command, env=env, stdout=log, stderr=log, cwd=self.folder, start_new_session=True
             )
+
+    def mounts(self, container):
+        return {each["mountPath"]: self.volume(each["name"]) for each in container.get("volumeMounts", [])}
 
     def volume(self, name):
         volume = next(each for each in self.manifest["spec"]["volumes"] if each["name"] == name)
@@ -136,12 +141,11 @@ class Pod:
             return self.manifest["metadata"][source["fieldPath"].removeprefix("metadata.")]
         return self.entries(kind.removesuffix("KeyRef").lower(), source["name"])[source["key"]]
 
-    def credentials(self):
+    def token(self):
         if self.manifest["spec"].get("automountServiceAccountToken") is False:
-            return {"KUBECONFIG": os.devnull}
+            return None
         path = f"{self.api}/serviceaccounts/{self.manifest['spec']['serviceAccountName']}/token"
-        token = self.plane.call("POST", path, {"spec": {}})["status"]["token"]
-        return {"KUBECONFIG": str(self.plane.write_kubeconfig(self.folder / "kubeconfig", token))}
+        return self.plane.call("POST", path, {"spec": {}})["status"]["token"]
 
     def report(self):
         running, probe = (
@@ -176,21 +180,21 @@ class Pod:
             self.plane.call("DELETE", f"{self.api}/pods/{self.name}?gracePeriodSeconds=0")
         elif not self.is_stopping:  # a second signal would tell it not to drain
             self.is_stopping = True
-            self.process.send_signal(signal.SIGTERM)
+            self.main_process.send_signal(signal.SIGTERM)
 
 
 class Node:
-    def __init__(self, plane):
-        self.plane, self.pods, self.stopping = plane, {}, threading.Event()
+    def __init__(self, plane, images):
+        self.plane, self.pods, self.images = plane, {}, images
         self.addresses = addresses()
         register_node(plane, **{GPU: "1"})
 
-    def run(self):
-        while not self.stopping.wait(0.5):
+    def run(self, stop):
+        while not stop.wait(0.5):
             with suppress(OSError, HTTPException):  # the API server is away, or a Pod has just gone
                 for manifest in self.plane.get(f"/api/v1/pods?fieldSelector=spec.nodeName={NAME}")["items"]:
                     if (name := manifest["metadata"]["name"]) not in self.pods:
-                        self.pods[name] = Pod(self.plane, manifest, next(self.addresses))
+                        self.pods[name] = Pod(self.plane, manifest, next(self.addresses), self.images)
                     with suppress(urllib.error.HTTPError):
                         pod = self.pods[name]
                         pod.terminate() if "deletionTimestamp" in manifest["metadata"] else pod.sync()
@@ -204,14 +208,11 @@ class Node:
 
 
 @contextmanager
-def running_node(plane):
-    node = Node(plane)
-    thread = threading.Thread(target=node.run)
-    thread.start()
+def running_node(plane, images=None):
+    node = Node(plane, images or {})
     try:
-        yield node
+        with in_background(node.run):
+            yield node
     finally:
-        node.stopping.set()
-        thread.join()
         for pod in node.live(""):
             kill_tree(pod.process)
