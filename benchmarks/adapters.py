@@ -1,4 +1,4 @@
-"""What eight LoRA adapters in use at once cost on load.py's `chat` workload, against the base model.
+"""What eight LoRA adapters in use at once cost on the `chat` workload, against the base model.
 
 PEFT writes them, at rank 16 on every projection, and requests take them in turn. One engine runs both
 sides, in alternating order, and is stepped directly: HTTP would cost both alike, and so flatter the ratio.
@@ -10,9 +10,9 @@ import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
-from benchmarks import hardware, peers
+from benchmarks import hardware
+from benchmarks.speed import workloads
 from setpoint_engine.model.adapters import read_adapter
 from setpoint_engine.model.host import read_host_limits
 from tests.support.checkpoints import write_adapter
@@ -41,7 +41,6 @@ def tokens_per_second(engine, lengths, adapter_ids, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("load", type=Path, help="path of load.py")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the number of requests")
@@ -52,7 +51,7 @@ def main():
 
     engine = make_engine(args.model, device="cpu", dtype="bfloat16", threads=args.threads)
     sides = {"base": [0], "adapters": list(attach_adapters(engine, args.model, args.seed))}
-    lengths, rng = peers.Workload(args.load, "chat", args.scale).lengths(), random.Random(args.seed)
+    lengths, rng = workloads.lengths("chat", args.scale), random.Random(args.seed)
     tokens_per_second(engine, [(prompt, 2) for prompt, _ in lengths], [0], rng)  # touches the KV's pages
     ratios = []
     for turn in range(args.rounds):

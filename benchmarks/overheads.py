@@ -4,12 +4,15 @@ import argparse
 import gc
 import logging
 import random
+import re
 import statistics
 import sys
 import threading
 import time
+from pathlib import Path
 
-from benchmarks import hardware, peers
+from benchmarks import hardware
+from benchmarks.speed.contestants import folder_of
 from tests.support.engines import Http, make_engine, serving, submit
 from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running, wait_for
 
@@ -39,8 +42,12 @@ class KernelClock:
         return timed
 
 
+def peak_bytes(pid):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
 def start_and_memory(model):
-    weights = sum(path.stat().st_size for path in peers.folder_of(model).glob("*.safetensors"))
+    weights = sum(path.stat().st_size for path in folder_of(model).glob("*.safetensors"))
     start = time.monotonic()
     with running("serve", model, "--device", "cpu") as engine:
         ready, http = time.monotonic() - start, Http(engine.url)
@@ -52,7 +59,7 @@ def start_and_memory(model):
         blocks = (
             max(step["blocks"] for step in report["steps"]) * report["config"]["memory"]["bytes_per_block"]
         )
-        beyond = (peers.peak_bytes(engine.process.pid) - weights - blocks) / 1e6
+        beyond = (peak_bytes(engine.process.pid) - weights - blocks) / 1e6
     print(f"Ready in {ready:.1f} s (target 10)")
     print(
         f"Peak memory beyond the weights and the KV blocks in use: {beyond:.0f} MB (target under 600)",

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from benchmarks.throughput import MODELS
 from tests.support.engines import make_engine, run_until_idle, submit
+from tests.support.processes import REAL_MODEL
 
+MODELS = [REAL_MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct"]
 PASSAGE_TOKENS = 512
 TARGET = 0.01
 

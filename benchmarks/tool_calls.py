@@ -16,7 +16,8 @@ from pathlib import Path
 
 import aiohttp
 
-from benchmarks import hardware, peers
+from benchmarks import hardware
+from benchmarks.speed.contestants import folder_of
 from tests.support.agents import FAMILIES
 from tests.support.engines import Http
 from tests.support.processes import REAL_MODEL, running
@@ -52,7 +53,7 @@ def make_tools(rng):
 
 def small_model_with_tools(folder):
     """The harder case: its steps are short, and its template prints only the tools' names."""
-    for file in peers.folder_of(REAL_MODEL).iterdir():
+    for file in folder_of(REAL_MODEL).iterdir():
         (folder / file.name).symlink_to(file)
     names = "tools | map(attribute='function.name') | join(' ')"
     (folder / "chat_template.jinja").unlink(missing_ok=True)

@@ -19,9 +19,11 @@ def p95(values):
 class Traffic:
     """Prompts are random ids, so the prefix cache can't help, and every answer runs to its length."""
 
-    def __init__(self, url, prompts, outputs):
+    def __init__(self, url, prompts, outputs, key=None):
+        """`url` may be a function, which is asked before each request."""
         self.samples = []
-        self._url, self._prompts, self._outputs = url, prompts, outputs
+        self._url = url if callable(url) else lambda: url
+        self._prompts, self._outputs, self._key = prompts, outputs, key
         self._lengths = random.Random(0)
 
     def tokens_per_second(self, start, end):
@@ -52,7 +54,7 @@ class Traffic:
                 await asyncio.sleep(due - time.monotonic())
 
         async with (
-            open_session(None, patience=300) as session,
+            open_session(self._key, patience=300) as session,
             asyncio.TaskGroup() as tasks,
         ):
             for source in [arrivals] if rate else [client] * clients:
@@ -63,7 +65,7 @@ class Traffic:
     async def _send(self, session):
         what = Arrival(0, self._lengths.randint(*self._prompts), self._lengths.randint(*self._outputs))
         self.samples.append(sample := Sample(time.monotonic()))
-        await Client(session, self._url).send(what, sample)
+        await Client(session, self._url()).send(what, sample)
         if not sample.error and sample.output_tokens != what.output_tokens:
             sample.error = f"{sample.output_tokens} of {what.output_tokens} tokens"
         return sample

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import json
 import select
 import signal
 import statistics
@@ -18,6 +17,7 @@ import psutil
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, mix, new_session
 from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.speed import workloads
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import Http
 from tests.support.gateways import tenant
@@ -114,14 +114,14 @@ def chat_rates(args, alone, behind):
     with simulated.gateway([behind.url]) as gateway, ExitStack() as stack:
         sides = []
         for servers in ([alone], [gateway, behind]):
-            load = [args.load, servers[0].url, args.model, "chat", "--scale", str(args.scale)]
+            load = ["-m", "benchmarks.speed.workloads", servers[0].url, args.model, "chat", str(args.scale)]
             client = stack.enter_context(subprocess.Popen([sys.executable, *load], stdout=subprocess.PIPE))
             sides.append([client, *(each.process for each in servers)])
         seconds = seconds_in_turns(sides)
-        results = [json.load(client.stdout) for client, *_ in sides]
-    if errors := [error for each in results for error in each["errors"]]:
-        sys.exit(f"requests failed: {errors}")
-    return [each["output_tokens"] / took for each, took in zip(results, seconds, strict=True)]
+    if any(client.returncode for client, *_ in sides):
+        sys.exit("requests failed")
+    tokens = sum(answer for _, answer in workloads.lengths("chat", args.scale))
+    return [tokens / took for took in seconds]
 
 
 def check_throughput(card, args):
@@ -142,7 +142,6 @@ def check_throughput(card, args):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("load", help="path of load.py, which defines the `chat` workload")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--rounds", type=int, default=4, help="of `chat`, each on both sides")
     parser.add_argument("--minutes", type=float, default=5, help="for rounds past the first two")

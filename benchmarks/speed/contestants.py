@@ -8,15 +8,17 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 
-from benchmarks import peers
-from benchmarks.speed import workloads
+from benchmarks.speed import peers, workloads
 from benchmarks.speed.table import Server, Side
 from tests.support.processes import ROOT, running
 from tests.support.vllm import VLLM
 
 LLAMA_CPP = ROOT / ".tools/llama.cpp"
+# Without one KV buffer for all slots, it splits a batch wherever a slot is idle.
+LLAMA_FLAGS = ["-fa on -kvu", "-fa on", "-fa off"]
 BLOCK_SIZE, MAX_MODEL_LEN = 16, 4096
 
 
@@ -66,6 +68,20 @@ def llama_cpp(setup, workload, kind, flags):
             return workloads.send(server.url, setup.model, workload, setup.scale)
 
     return Side(f"llama.cpp {kind} `{flags}` on {workload}", read)
+
+
+def transformers(setup, workload, batching):
+    # Without BF16 instructions, torch's bfloat16 is far slower than its float32.
+    dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    job = {"model": setup.model, "lengths": workloads.lengths(workload, setup.scale)}
+    job |= {"threads": setup.threads, "batching": batching, "dtype": dtype}
+
+    def read():
+        command = [sys.executable, "-m", "benchmarks.speed.transformers_peer"]
+        output = subprocess.check_output(command, input=json.dumps(job), text=True, cwd=ROOT)
+        return {"tokens/s": float(output.splitlines()[-1])}
+
+    return Side(f"Transformers, {batching} batches in {dtype}", read)
 
 
 def llama_program(name):

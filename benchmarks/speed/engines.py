@@ -6,9 +6,8 @@ from pathlib import Path
 
 from benchmarks import hardware
 from benchmarks.speed import perplexities
-from benchmarks.speed.contestants import folder_of, llama_cpp, ours, vllm
+from benchmarks.speed.contestants import LLAMA_FLAGS, folder_of, llama_cpp, ours, vllm
 from benchmarks.speed.table import Row, Side, constant
-from benchmarks.throughput import LLAMA_FLAGS
 from tests.support.processes import running
 
 LOSS = "times the perplexity at 16 bits"

@@ -75,3 +75,8 @@ async def _complete(session, url, model, prompt, answer):
     if tokens != answer:
         sys.exit(f"{url} gave {tokens} of {answer} tokens")
     return first - sent
+
+
+if __name__ == "__main__":  # for a benchmark that must stop and start its client
+    url, model, workload, scale = sys.argv[1:]
+    print(send(url, model, workload, float(scale)))
