@@ -20,7 +20,6 @@ from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import Summary, open_session
 from setpoint_tuner.offline.profiles.measuring import Profiler
-from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.fitting import Timings, slowness
 from setpoint_tuner.workload import Workload
 from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running
@@ -42,20 +41,6 @@ class Run:
     knobs: Knobs
     workload: Workload
     summary: Summary
-
-
-@dataclass(frozen=True)
-class AtPace:
-    """A cost model on a machine that is so many times slower."""
-
-    cost: CostModel
-    slowness: float
-
-    def __getattr__(self, name):
-        return getattr(self.cost, name)
-
-    def seconds(self, *shape):
-        return self.slowness * self.cost.seconds(*shape)
 
 
 def profile_for(profiler, url, seconds):
@@ -95,7 +80,7 @@ def measure(rounds):
 def compare(profile, runs, slices):
     predicted, measured = defaultdict(list), defaultdict(list)
     for run, (before, after) in zip(runs, pairwise(slices), strict=True):
-        pace = AtPace(profile.cost, slowness(profile.cost, Timings([*before, *after])))
+        pace = profile.cost.slowed(slowness(profile.cost, Timings([*before, *after])))
         speed, waits = run_twin(profile.model_copy(update={"cost": pace}), run.workload, run.knobs)
         if run.workload.clients:
             twin, real = {"throughput": speed}, {"throughput": run.summary.tokens_per_second}

@@ -5,7 +5,7 @@ import math
 
 from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
-from setpoint_tuner.offline.records import read_report
+from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
 from setpoint_tuner.slo import Target
 from setpoint_tuner.twin.replica import SimulatedEngine
 from tests.support.processes import ADMIN_TOKEN
@@ -19,7 +19,7 @@ def run_real(url, workload, knobs=None):
             if knobs:
                 (await session.patch(f"{url}/admin/knobs", json=knobs.by_name())).raise_for_status()
             client = await Client(session, url).adapted()
-            cursor = (await read_report(session, url, 1 << 40)).step_cursor
+            cursor = (await read_report(session, url, PAST_ALL_STEPS)).step_cursor
             return summarise(await send_all(client, workload)), await read_report(session, url, cursor)
 
     summary, report = asyncio.run(run())

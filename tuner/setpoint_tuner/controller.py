@@ -14,7 +14,7 @@ from setpoint_tuner.deciding.trial import Conclusion, baseline_of, conclude
 from setpoint_tuner.forecast import Forecast, Prediction
 from setpoint_tuner.observation import Observation, Replica
 from setpoint_tuner.policy import Mode, Policy
-from setpoint_tuner.slo import Verdict, is_surely_missed, judge, recent
+from setpoint_tuner.slo import Verdict, judge, recent
 from setpoint_tuner.state import (
     MOST_TRIALS_KEPT,
     ActiveTrial,
@@ -185,7 +185,7 @@ def _wait(state: TunerState, observation: Observation, policy: Policy, now: floa
     is_met = judge(recent(outcomes, slo, now), slo, now).verdict is Verdict.MET
     if state.recommendation:
         return _update(state, phase=Phase.RECOMMENDING)
-    if needs_search(state, policy, now, is_missed=is_surely_missed(outcomes, slo, now)):
+    if needs_search(state, outcomes, policy, now):
         return _update(state, phase=Phase.OBSERVING, message="Searching the twin.")
     if state.rest and now < state.rest.until:
         message = state.rest.reason + ("" if is_met else " The SLO may need more replicas.")

@@ -42,19 +42,13 @@ def next_job(
     outcomes, trial = observation.outcomes, state.trial
     if not (outcomes and observation.replicas and policy.defaults):
         return None
-    is_missed = is_surely_missed(outcomes, policy.slo, now)
     needs_forecast = not trial and _needs_forecast(state, outcomes, policy, now)
     needs_review = trial and trial.showing and trial.showing.in_review
-    if not (
-        needs_forecast
-        or needs_review
-        or (not trial and needs_search(state, policy, now, is_missed=is_missed))
-    ):
+    if not (needs_forecast or needs_review or (not trial and needs_search(state, outcomes, policy, now))):
         return None
     replicas = len(observation.replicas)
-    workload = latest_workload(
-        outcomes, replicas, is_urgent=is_missed or bool(trial and not trial.baseline.met)
-    )
+    is_urgent = bool(trial and not trial.baseline.met) or is_surely_missed(outcomes, policy.slo, now)
+    workload = latest_workload(outcomes, replicas, is_urgent=is_urgent)
     if not (workload and (measurements := calibration.measurements(observation.replicas))):
         return None
     config = observation.replicas[0].config
@@ -67,8 +61,9 @@ def next_job(
     return partial(_review if trial else _find, question)
 
 
-def needs_search(state: TunerState, policy: Policy, now: float, *, is_missed: bool) -> bool:
+def needs_search(state: TunerState, outcomes: Sequence[Outcome], policy: Policy, now: float) -> bool:
     forecast, last, rest = state.forecast, state.last_search, state.rest
+    is_missed = bool(rest or not last) and is_surely_missed(outcomes, policy.slo, now)
     is_resting = rest and now < rest.until and not (rest.was_met and is_missed)
     if policy.mode is Mode.DISABLED or is_resting or not forecast:
         return False

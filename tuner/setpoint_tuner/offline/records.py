@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport
 
+PAST_ALL_STEPS = 1 << 40  # as a cursor, it asks only where the records end
 _REPORT = TypeAdapter(EngineReport)
 
 

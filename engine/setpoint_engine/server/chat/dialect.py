@@ -85,16 +85,16 @@ def _fitting(formats: Sequence[CallFormat], with_call: str | None, source: str) 
     if with_call is None:
         yield from (each for each in formats if each.markers[0] in source)
         return
-    written, heads = squeezed(with_call), {each: each.opening + each.head(_CALLED) for each in formats}
-    yield from (each for each in formats if squeezed(each.markers[0] + heads[each]) in written)
+    written, heads = without_spaces(with_call), {each: each.opening + each.head(_CALLED) for each in formats}
+    yield from (each for each in formats if without_spaces(each.markers[0] + heads[each]) in written)
     # One of Mistral's templates puts the call's id between the name and the arguments. Its model doesn't.
     yield from (
         each for each in formats if each.call.startswith("NAME") and each.markers[0] + _CALLED in written
     )
-    yield from (each for each in formats if each.may_omit_marker and squeezed(heads[each]) in written)
+    yield from (each for each in formats if each.may_omit_marker and without_spaces(heads[each]) in written)
 
 
-def squeezed(text: str) -> str:
+def without_spaces(text: str) -> str:
     return "".join(text.split())
 
 

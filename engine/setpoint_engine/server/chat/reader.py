@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
-from setpoint_engine.server.chat.dialect import Dialect, squeezed
+from setpoint_engine.server.chat.dialect import Dialect, without_spaces
 
 
 class CallPiece(NamedTuple):
@@ -71,7 +71,7 @@ class Expected:
         """By their letters without spaces. With no marker, only a known name shows that JSON is a call."""
         if not (calls := self.dialect.calls) or not calls.may_omit_marker:
             return {}
-        return {squeezed(head := calls.opening + calls.head(name)): head for name in self.functions}
+        return {without_spaces(head := calls.opening + calls.head(name)): head for name in self.functions}
 
     @cached_property
     def spelled(self) -> dict[int, str]:
@@ -133,7 +133,7 @@ class Reader:
         lead, expected = self._held.lstrip(), self.expected
         if self._has_thought and not expected.is_structured:
             self._held = lead
-        bare, heads = squeezed(lead), expected.bare_heads
+        bare, heads = without_spaces(lead), expected.bare_heads
         for short, head in heads.items():
             if bare.startswith(short) and self._begin_calls(head + _after(len(short), lead)):
                 return True

@@ -11,13 +11,12 @@ from setpoint_engine.core.records import EngineReport, StepRecord
 from setpoint_tuner.offline.bench.client import BenchError, Client
 from setpoint_tuner.offline.bench.run import send_all
 from setpoint_tuner.offline.profiles import Profile
-from setpoint_tuner.offline.records import read_report
+from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
 from setpoint_tuner.twin.fitting import Timings, expert_share_of, fit, misfit, with_noise
 from setpoint_tuner.workload import Arrival, Workload
 
 _FIRST_SCALE, _LARGEST_SCALE = 16, 512
 _SHARE_TO_GROW = 1 / 30  # of the time allowed: a batch that took less is doubled
-_PAST_ALL_STEPS = 1 << 40  # as a cursor, it asks only where the records end
 
 
 @dataclass(frozen=True)
@@ -119,7 +118,7 @@ class Profiler:
         return profile, misfit(cost, timings)
 
     async def _run(self, client: Client, batch: _Batch) -> bool:
-        before = await read_report(client.session, client.url, _PAST_ALL_STEPS)
+        before = await read_report(client.session, client.url, PAST_ALL_STEPS)
         knobs, workload = _within_limits(batch, before, self._rng)
         async with client.session.patch(f"{client.url}/admin/knobs", json=knobs.by_name()) as reply:
             if reply.status != 200:  # the device has no room for so large a step
