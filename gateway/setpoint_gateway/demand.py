@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
 
+from setpoint_gateway.errors import RefusalError
+
 # A prefix is matched in blocks of about this many tokens.
 BLOCK_TOKENS = 32
 BYTES_PER_TOKEN = 4
@@ -93,7 +95,10 @@ def asking_for_usage(body: bytes, demand: Demand) -> bytes:
 
 def _with_field(body: bytes, name: bytes, value: bytes) -> bytes:
     """Of two fields with one name, the last counts."""
-    return b'%b,"%b":%b}' % (body.rstrip().removesuffix(b"}"), name, value)
+    if not (whole := body.rstrip()).endswith(b"}"):  # closing it would let a body that was cut short pass
+        raise RefusalError(400, "the body must be a whole JSON object, in UTF-8")
+    fields = whole.removesuffix(b"}").rstrip()
+    return b'%b%b"%b":%b}' % (fields, b"" if fields.endswith(b"{") else b",", name, value)
 
 
 def _with_guessed_model(demand: Demand, body: bytes) -> Demand:

@@ -59,6 +59,17 @@ async def ask(session, gateway, who=None, headers=None, **body):
         return reply
 
 
+async def test_naming_the_model_mends_no_body_that_was_cut_short_and_breaks_no_empty_one(
+    engines, tmp_path, session
+):
+    chat, code = engines
+    async with gateway_for(tmp_path, [], ready=2, pools=[pool("chat", chat), pool("code", code)]) as gateway:
+        for body, status in {'{"prompt": "Hi", "max_tokens": 10': 400, "": 400, "{ }": 200}.items():
+            async with session.post(f"{gateway.url}/v1/completions?model=chat", data=body) as reply:
+                assert reply.status == status
+    assert [body for body, _ in chat.seen] == [{"model": "chat"}]
+
+
 async def test_a_tenant_sees_and_reaches_only_its_models_under_one_quota(engines, tmp_path, session):
     chat, code = engines
     chat.adapters = {"legal": "Ready"}
