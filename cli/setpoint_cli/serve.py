@@ -31,6 +31,7 @@ from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob
 from setpoint_engine.core.speculation import Speculation
 from setpoint_engine.core.wire import COMMIT_VARIABLE, GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
+from setpoint_engine.model import transformers_reader
 from setpoint_engine.server.chat.formats import CALL_FORMATS, THINKING_FORMATS
 from setpoint_engine.server.settings import EngineSettings
 
@@ -210,6 +211,7 @@ def serve(
         settings.starting_knobs()
         listener = bind(host, port)
         start_logging()
+        transformers_reader.warm_up()
         from setpoint_engine.server.serve import serve as run
 
         run(settings, listener)

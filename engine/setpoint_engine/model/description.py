@@ -2,7 +2,6 @@
 
 import json
 import logging
-import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +34,9 @@ def describe(checkpoint: Checkpoint) -> Description:
     with TemporaryDirectory(prefix="setpoint-model-") as folder:
         _copy_as_utf8(checkpoint, Path(folder))
         # Importing Transformers keeps about 100 MiB for good, which the KV cache would lose.
-        read = transformers_reader.read if "transformers" in sys.modules else _read_in_a_child
+        read = (
+            transformers_reader.read if "transformers" in sys.modules else transformers_reader.read_in_a_child
+        )
         fields = read(folder, checkpoint.model)
     if "problem" in fields:
         raise SettingError(f"model {checkpoint.model!r}: {fields['problem']}")
@@ -53,14 +54,3 @@ def _copy_as_utf8(checkpoint: Checkpoint, folder: Path) -> None:
         (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8", "backslashreplace")
     if checkpoint.has_file(CHAT_TEMPLATE):
         (folder / CHAT_TEMPLATE).write_text(checkpoint.text(CHAT_TEMPLATE), "utf-8")
-
-
-def _read_in_a_child(folder: str, model: str) -> dict[str, Any]:
-    result = Path(folder, "description")
-    command = [sys.executable, "-P", transformers_reader.__file__, folder, model, str(result)]
-    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2]
-        return {"problem": f"Transformers exited with code {child.returncode} while reading it: {cause}"}
-    fields: dict[str, Any] = json.loads(result.read_text())
-    return fields

@@ -4,9 +4,36 @@ It is also a script, so it imports nothing of ours.
 """
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
+
+_waiting: list[subprocess.Popen[str]] = []
+
+
+def warm_up() -> None:
+    """Starts the child for the next read, so that it imports Transformers while we import torch."""
+    _waiting.append(_start_child())
+
+
+def read_in_a_child(folder: str, model: str) -> dict[str, Any]:
+    result, child = Path(folder, "description"), _waiting.pop() if _waiting else _start_child()
+    _, errors = child.communicate(json.dumps([folder, model, str(result)]))
+    if child.returncode:
+        cause = errors.strip().rpartition("\n")[2]
+        return {"problem": f"Transformers exited with code {child.returncode} while reading it: {cause}"}
+    fields: dict[str, Any] = json.loads(result.read_text())
+    return fields
+
+
+def _start_child() -> subprocess.Popen[str]:
+    pipes: dict[str, Any] = {
+        "stdin": subprocess.PIPE,
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.PIPE,
+    }
+    return subprocess.Popen([sys.executable, "-P", __file__], errors="replace", **pipes)
 
 
 def read(folder: str, model: str) -> dict[str, Any]:
@@ -43,5 +70,8 @@ def read(folder: str, model: str) -> dict[str, Any]:
 if __name__ == "__main__":
     # Transformers would import torch if it could, which doubles the time that this takes.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    folder, model, result = sys.argv[1:]
-    Path(result).write_text(json.dumps(read(folder, model)))
+    from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
+    if request := sys.stdin.read():  # there is none if the parent has given up
+        folder, model, result = json.loads(request)
+        Path(result).write_text(json.dumps(read(folder, model)))
