@@ -19,6 +19,8 @@ from tests.support.vllm import VLLM
 LLAMA_CPP = ROOT / ".tools/llama.cpp"
 # Without one KV buffer for all slots, it splits a batch wherever a slot is idle.
 LLAMA_FLAGS = ["-fa on -kvu", "-fa on", "-fa off"]
+# For peers that run on torch. Without BF16 instructions, its bfloat16 is far slower than its float32.
+TORCH_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 BLOCK_SIZE, MAX_MODEL_LEN = 16, 4096
 
 
@@ -43,9 +45,10 @@ def vllm(setup, model, workload):
     def start():
         config = json.loads((folder_of(model) / "config.json").read_text())
         head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
+        values = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * head_dim
+        token_bytes = values * getattr(torch, TORCH_DTYPE).itemsize
         gibibytes = math.ceil(1.1 * token_bytes * _kv_tokens(setup) / 2**30)  # its blocks are larger
-        command = [_installed(VLLM), "serve", model, "--dtype", "bfloat16", "--max-model-len", MAX_MODEL_LEN]
+        command = [_installed(VLLM), "serve", model, "--dtype", TORCH_DTYPE, "--max-model-len", MAX_MODEL_LEN]
         environment = peers.vllm_environment(VLLM, setup.threads, gibibytes)
         return peers.started([*command, *shlex.split(setup.vllm_flags)], environment)
 
@@ -71,17 +74,15 @@ def llama_cpp(setup, workload, kind, flags):
 
 
 def transformers(setup, workload, batching):
-    # Without BF16 instructions, torch's bfloat16 is far slower than its float32.
-    dtype = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     job = {"model": setup.model, "lengths": workloads.lengths(workload, setup.scale)}
-    job |= {"threads": setup.threads, "batching": batching, "dtype": dtype}
+    job |= {"threads": setup.threads, "batching": batching, "dtype": TORCH_DTYPE}
 
     def read():
         command = [sys.executable, "-m", "benchmarks.speed.transformers_peer"]
         output = subprocess.check_output(command, input=json.dumps(job), text=True, cwd=ROOT)
         return {"tokens/s": float(output.splitlines()[-1])}
 
-    return Side(f"Transformers, {batching} batches in {dtype}", read)
+    return Side(f"Transformers, {batching} batches in {TORCH_DTYPE}", read)
 
 
 def llama_program(name):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import hardware
 from benchmarks.speed import perplexities
-from benchmarks.speed.contestants import LLAMA_FLAGS, folder_of, llama_cpp, ours, vllm
+from benchmarks.speed.contestants import LLAMA_FLAGS, TORCH_DTYPE, folder_of, llama_cpp, ours, vllm
 from benchmarks.speed.table import Row, Side, constant
 from tests.support.processes import running
 
@@ -43,7 +43,7 @@ def rows(setup):
 
 
 def _against_vllm(setup, prefix, group, model, targets):
-    against = f"vLLM {setup.vllm_flags or 'compiled'}"
+    against = f"vLLM {setup.vllm_flags or f'compiled, in {TORCH_DTYPE}'}"
     for name, target in targets.items():
         work = f"`{name}`, {Path(model).name}"
         row = partial(Row, group=group, work=work, against=against, ours=ours(setup, model, name))

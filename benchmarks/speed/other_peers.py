@@ -1,4 +1,4 @@
-"""The rows that set the small model against llama.cpp and Transformers, and Granite's experts against vLLM."""
+"""The rows for the small model against llama.cpp and Transformers, and for Granite against vLLM."""
 
 from dataclasses import replace
 
