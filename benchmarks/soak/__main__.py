@@ -21,7 +21,8 @@ from benchmarks.soak.history import Fault, History
 from benchmarks.soak.load import Load
 from benchmarks.soak.rig import INTERRUPTED, Rig
 from benchmarks.soak.watch import Watch
-from tests.support.checkpoints import write_checkpoint
+from tests.support.agents import write_agent
+from tests.support.checkpoints import write_adapter
 from tests.support.processes import wait_for
 
 _MOST_SHOWN = 20
@@ -32,7 +33,7 @@ def soak(opening, model, plan, flags, history):
         watch = Watch(site, history)
         rig = Rig(site, sites.first_spec(model), load, watch, history)
         try:
-            site.apply(rig.spec)
+            site.apply(rig.spec, rig.weight)
             with watch.running():
                 strike(rig, plan, flags)
             site.stop()
@@ -91,6 +92,7 @@ def report(name, history):
     say(f"\n{name}: {len(history.faults)} faults: {tally(each.kind for each in history.faults)}")
     say(f"  {len(history.requests)} requests: {tally(each.ending for each in history.requests)}")
     say(f"  trials: {tally(each['result'] for each in judge.trials(history))}")
+    say(f"  canaries: {tally(history.canaries)}")
     say(f"  leases that ran out while the operator was frozen: {len(judge.expired_leases(history))}")
     most = defaultdict(Counter)
     for levels in history.levels:
@@ -117,6 +119,9 @@ def main():
         "--faults", type=int, default=52, help=f"the first {len(faults.KINDS)} are one of each kind"
     )
     parser.add_argument("--no-mount", action="store_true", help="mount no tmpfs, even if we may")
+    parser.add_argument(
+        "--quick-twin", action="store_true", help="searches and reviews answer at once, whatever was measured"
+    )
     flags = parser.parse_args()
 
     folder = Path(tempfile.mkdtemp(prefix="setpoint-soak-"))
@@ -125,7 +130,11 @@ def main():
     path = [str(Path(__file__).with_name("probe")), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ |= {"PYTHONPATH": os.pathsep.join(path), "SOAK_TASKS": str(folder / "tasks")}
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    model = write_checkpoint(folder / "model", hidden_size=256, intermediate_size=1024, num_hidden_layers=4)
+    os.environ["SOAK_QUICK_TWIN"] = "1" * flags.quick_twin
+    model = write_agent(
+        folder / "model", "hermes", hidden_size=256, intermediate_size=1024, num_hidden_layers=4
+    )
+    write_adapter(f"{model}-adapter", model)
     say(f"Seed {flags.seed}. Logs are in {folder}, and are kept if it fails.")
 
     openings = {

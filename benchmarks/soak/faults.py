@@ -90,8 +90,8 @@ def edit_knobs(rig, fault, chance):
 
 def edit_replicas(rig, fault, chance):
     """And a tenant's weight. None of it may cost a request, or a promoted knob."""
-    first, *others = rig.spec["tenants"]
-    rig.edit(replicas=3, tenants=[first | {"weight": chance.randint(1, 9)}, *others])
+    rig.weight = chance.randint(1, 9)
+    rig.edit(replicas=3)
     rig.recover()
     rig.load.open_long_streams()
     rig.edit(replicas=2)
@@ -101,6 +101,32 @@ def roll_engines(rig, fault, chance):
     old = rig.members("engine")
     rig.edit(engine={"maxModelLen": rig.spec["engine"]["maxModelLen"] + 1})
     rig.until(lambda: not any(is_alive(each.process) for each in old), "the old engines to stop")
+
+
+def fail_canary(rig, fault, chance):
+    """It refuses every request as too long, and the stable engines must take each over."""
+    length = rig.spec["engine"]["maxModelLen"]
+    assert rig.canary(maxModelLen=16) == "RolledBack", "a canary that serves nothing was promoted"
+    rig.edit(engine={"maxModelLen": length}, rollout={"canary": None})
+
+
+def try_canary(rig, fault, chance):
+    """It is as good as the stable engines, but a busy machine may slow it, so either verdict will do."""
+    old = rig.members("engine")
+    rig.canary(maxModelLen=rig.spec["engine"]["maxModelLen"] + 1)
+    rig.edit(rollout={"canary": None})
+    rig.until(lambda: not any(is_alive(each.process) for each in old), "the old engines to stop")
+
+
+def swap_adapters(rig, fault, chance):
+    """Each is removed under streams that use it."""
+    for _ in range(3):
+        name = f"adapter-{chance.randrange(10**6)}"
+        rig.edit(adapters=[{"name": name, "model": f"{rig.spec['model']}-adapter"}])
+        rig.until(lambda name=name: name in rig.models(), "the adapter to be listed")
+        rig.load.open_long_streams(name, count=2)
+        rig.edit(adapters=[])
+        rig.until(lambda name=name: name not in rig.models(), "the adapter to go")
 
 
 def send_bad_requests(rig, fault, chance):
@@ -114,19 +140,38 @@ def hang_up(rig, fault, chance):
 
 # Each list is about as long to run as the other, and together they hold each kind once.
 _FIRST = {
-    "local": [fill_disk, freeze_engine, kill_operator, freeze_gateway, roll_engines, hang_up, edit_knobs],
+    "local": [
+        fill_disk,
+        freeze_engine,
+        kill_operator,
+        freeze_gateway,
+        try_canary,
+        swap_adapters,
+        hang_up,
+        edit_knobs,
+    ],
     "cluster": [
         freeze_operator,
         restart_api_server,
         kill_engine,
         kill_gateway,
+        roll_engines,
+        fail_canary,
         edit_replicas,
         send_bad_requests,
     ],
 }
 _ONLY_ON = {fill_disk: "local", restart_api_server: "cluster"}
 KINDS = [kind for kinds in _FIRST.values() for kind in kinds]
-ENDS_PROCESSES = {fill_disk, kill_engine, kill_gateway, kill_operator, freeze_operator, roll_engines}
+ENDS_PROCESSES = {
+    fill_disk,
+    kill_engine,
+    kill_gateway,
+    kill_operator,
+    freeze_operator,
+    roll_engines,
+    try_canary,
+}
 
 
 def plan(seed, count, seconds):

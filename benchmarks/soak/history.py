@@ -58,6 +58,7 @@ class Level:
     threads: int
     tasks: int
     kv_usage: float = 0.0
+    accepted_drafts: float = 0.0
 
 
 @dataclass
@@ -65,6 +66,7 @@ class History:
     requests: list[Request] = field(default_factory=list)
     engine_of: dict[str, str | None] = field(default_factory=dict)  # by id, for requests that went wrong
     faults: list[Fault] = field(default_factory=list)
+    canaries: list[str] = field(default_factory=list)  # their verdicts
     engines: list[EngineLook] = field(default_factory=list)
     statuses: list[StatusLook] = field(default_factory=list)
     levels: list[list[Level]] = field(default_factory=list)  # the first is from before any fault

@@ -20,11 +20,14 @@ def violations(history):
 
 
 def ending_of(status, body, *, is_stream, tokens):
-    """Of a response that HTTP delivered in full, to a request for so many tokens."""
+    """Of a response that HTTP delivered in full, to a request for so many tokens, or None for a call."""
     try:
         if status != 200:
             is_explicit = json.loads(body)["error"]["message"]
             return (Ending.REFUSED if status < 500 else Ending.ERROR) if is_explicit else Ending.CUT_SHORT
+        if tokens is None:
+            (call,) = json.loads(body)["choices"][0]["message"]["tool_calls"]
+            return Ending.WHOLE if json.loads(call["function"]["arguments"]) else Ending.CUT_SHORT
         if not is_stream:
             answer = json.loads(body)
             is_whole = answer["choices"][0]["finish_reason"] == "length"
@@ -153,5 +156,7 @@ def untested(history):
         yield "no trial was promoted"
     if any(fault.unrenewed for fault in history.faults) and not expired_leases(history):
         yield "no lease was seen to run out"
+    if not any(level.accepted_drafts for levels in history.levels for level in levels):
+        yield "no draft was accepted"
     if len(history.levels) < 2:
         yield "levels weren't read after the faults"

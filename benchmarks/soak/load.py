@@ -10,10 +10,12 @@ import aiohttp
 
 from benchmarks.soak.history import Ending, Request
 from benchmarks.soak.judge import ending_of
+from tests.support.agents import function
 from tests.support.background import in_background
 
+MODEL = "chat"
 TENANTS = {
-    "search": {"weight": 2, "priorityClass": "interactive"},
+    "search": {"priorityClass": "interactive"},
     "support": {},
     "evals": {"priorityClass": "batch"},
     "guest": {"maxConcurrentRequests": 1},
@@ -21,6 +23,13 @@ TENANTS = {
 _HANG_SECONDS = 90
 _BURST, _BURST_SECONDS = 6, 2  # in bursts, even a light load queues, so that tuning has something to gain
 _PROMPTS = 64  # few, so that the prefix cache stops growing early and can't hide a leak
+_TOOL_SHARE = 0.1
+_TOOL_CALL = {
+    "tools": [function("lamp", state={"enum": ["on", "off"]})],
+    "tool_choice": {"type": "function", "function": {"name": "lamp"}},
+    "chat_template_kwargs": {"enable_thinking": False},  # a random model would think for ever
+    "max_tokens": 200,
+}
 _BAD = [
     b"",
     b'{"prompt": "Hi"',
@@ -43,6 +52,11 @@ def key_of(tenant):
     return f"key-of-{tenant}"
 
 
+def _expected(tenant):
+    has_quota = "maxConcurrentRequests" in TENANTS[tenant]
+    return (Ending.WHOLE, *[Ending.REFUSED] * has_quota)
+
+
 class Load:
     def __init__(self, requests, seed):
         self.url = None
@@ -56,12 +70,12 @@ class Load:
         with closing(self._loop), in_background(lambda stop: self._loop.run_until_complete(self._flow(stop))):
             yield self
 
-    def open_long_streams(self):
-        """Returns when they are under way, so that a fault finds requests in mid-answer on every engine."""
+    def open_long_streams(self, model=MODEL, count=4):
+        """Returns when two are under way, so that a fault finds requests in mid-answer on every engine."""
 
         async def begin():
-            begun = [asyncio.Event() for _ in range(4)]
-            tasks = [self._ask("search", 300, is_stream=True, begun=each) for each in begun]
+            begun = [asyncio.Event() for _ in range(count)]
+            tasks = [self._ask("search", 300, is_stream=True, model=model, begun=each) for each in begun]
             for task, event in zip(tasks, begun, strict=True):
                 task.add_done_callback(lambda _, event=event: event.set())
             await begun[0].wait()
@@ -109,19 +123,26 @@ class Load:
                 next_burst = time.monotonic() + self._random.uniform(0.5, 1.5) * _BURST_SECONDS
                 for _ in range(_BURST):
                     (tenant,) = self._random.choices(list(TENANTS), weights=(4, 4, 1, 1))
+                    if self._random.random() < _TOOL_SHARE:
+                        self._call_a_tool(tenant)
+                        continue
                     tokens = self._random.randint(8, 24)
                     self._ask(tenant, tokens, is_stream=self._random.random() < 0.5)
             await asyncio.gather(*self.open, return_exceptions=True)
 
-    def _ask(self, tenant, tokens, *, is_stream, begun=None):
-        prompt = f"{self._random.randrange(_PROMPTS)}: a question from a tenant"
-        body = {"prompt": prompt, "max_tokens": tokens, "stream": is_stream}
+    def _ask(self, tenant, tokens, *, is_stream, model=MODEL, begun=None):
+        body = {"model": model, "prompt": self._question(), "max_tokens": tokens, "stream": is_stream}
         body |= {"ignore_eos": True, "temperature": 0}
-        has_quota = "maxConcurrentRequests" in TENANTS[tenant]
-        sending = self._post(
-            tenant, json.dumps(body).encode(), {"is_stream": is_stream, "tokens": tokens}, begun
-        )
-        return self._start(sending, (Ending.WHOLE, *[Ending.REFUSED] * has_quota))
+        asked = {"is_stream": is_stream, "tokens": tokens}
+        return self._start(self._post(tenant, json.dumps(body).encode(), asked, begun), _expected(tenant))
+
+    def _call_a_tool(self, tenant):
+        body = _TOOL_CALL | {"model": MODEL, "messages": [{"role": "user", "content": self._question()}]}
+        sending = self._post(tenant, json.dumps(body).encode(), {"tokens": None}, route="chat/completions")
+        return self._start(sending, _expected(tenant))
+
+    def _question(self):
+        return f"{self._random.randrange(_PROMPTS)}: a question from a tenant"
 
     def _start(self, sending, expected):
         async def follow():
@@ -145,10 +166,11 @@ class Load:
         task.add_done_callback(close)
         return task
 
-    def _post(self, tenant, body, asked, begun=None):
+    def _post(self, tenant, body, asked, begun=None, route="completions"):
         async def send(request):
             headers = {"Authorization": f"Bearer {key_of(tenant)}", "Content-Type": "application/json"}
-            async with self._session.post(f"{self.url}/v1/completions", data=body, headers=headers) as reply:
+            url = f"{self.url}/v1/{route}?model={MODEL}"  # for bodies that name none
+            async with self._session.post(url, data=body, headers=headers) as reply:
                 request.id = reply.headers.get("X-Request-Id")
                 if begun:
                     begun.set()

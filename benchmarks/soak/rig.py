@@ -1,5 +1,6 @@
 """A deployment under load and under watch, and the states that a soak waits for it to reach."""
 
+import json
 import threading
 import time
 from contextlib import suppress
@@ -7,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.soak import judge
+from benchmarks.soak.load import key_of
 from benchmarks.soak.watch import UNREACHABLE, fetch, metric
 from tests.support.processes import wait_for
 
@@ -19,6 +21,7 @@ _LEVEL_SECONDS = 30
 class Rig:
     def __init__(self, site, spec, load, watch, history):
         self.site, self.spec, self.load, self.watch, self.history = site, spec, load, watch, history
+        self.weight = 2  # the first tenant's
 
     def members(self, role):
         return [member for member in self.site.members() if member.role == role]
@@ -37,8 +40,10 @@ class Rig:
 
     def edit(self, **sections):
         for name, value in sections.items():
-            self.spec = self.spec | {name: self.spec[name] | value if isinstance(value, dict) else value}
-        self.site.apply(self.spec)
+            if isinstance(value, dict):  # as in a merge patch, None removes a field
+                value = {k: v for k, v in (self.spec.get(name, {}) | value).items() if v is not None}
+            self.spec = self.spec | {name: value}
+        self.site.apply(self.spec, self.weight)
         self.until(lambda: self.site.has_seen_spec(self.site.resource()), "the edit to be seen")
 
     def undo_tuning(self):
@@ -48,6 +53,22 @@ class Rig:
     def await_operator(self):
         """The status outlives an operator, so only its answer to an edit shows that one is at work."""
         self.edit(pricePerHour=self.spec.get("pricePerHour", 0) + 1)
+
+    def canary(self, **engine):
+        """Changes these fields by way of a canary, and gives its verdict."""
+
+        def verdicts():
+            return self.site.resource()["status"].get("rollout", {}).get("history") or []
+
+        before = verdicts()
+        self.edit(engine=engine, rollout={"canary": {"percent": 50, "minDuration": "5s"}})
+        self.until(lambda: verdicts() != before, "a canary's verdict")
+        self.history.canaries.append(verdict := verdicts()[-1]["result"])
+        return verdict
+
+    def models(self):
+        listing = json.loads(fetch(f"{self.site.url}/v1/models", key_of("search"), seconds=10))
+        return [each["id"] for each in listing["data"]]
 
     def is_serving(self):
         engines = self.members("engine")

@@ -10,26 +10,36 @@ import psutil
 import yaml
 
 from benchmarks.soak.disk import fillable
-from benchmarks.soak.load import TENANTS, key_of
+from benchmarks.soak.load import MODEL, TENANTS, key_of
 from tests.support.cluster import installed
-from tests.support.manifests import resource, secret, tenant
+from tests.support.manifests import gateway, resource, secret, tenant
 from tests.support.processes import SETPOINT, free_port, kill_tree, wait_for
 
-NAME = "soak"
+NAME, FRONT = "soak", "front"
+_ROLES = {"serve": "engine", "gateway": "gateway", "check": "check"}  # by command
 _SECRETS = [secret(f"{name}-key", token=key_of(name)) for name in TENANTS]
+
+
+def documents(spec, weight):
+    """`weight` is the first tenant's."""
+    first, *others = (tenant(name) | settings for name, settings in TENANTS.items())
+    return [resource(NAME, **spec), gateway(FRONT, tenants=[first | {"weight": weight}, *others]), *_SECRETS]
 
 
 def first_spec(model):
     """The target is one that these knobs miss on any machine, so that there is always something to tune."""
-    pinned = {"min": 64, "max": 64}  # a small search costs little CPU
+    # A small search costs little CPU, and drafts stay on.
+    pinned = {"maxNumBatchedTokens": 64, "chunkSize": 64, "numSpeculativeTokens": 2}
+    bounds = {knob: {"min": value, "max": value} for knob, value in pinned.items()}
     return {
         "model": str(model),
+        "servedModelName": MODEL,
         "replicas": 2,
         "slo": {"timeToFirstToken": "10ms"},
-        "engine": {"maxNumSeqs": 1, "maxNumBatchedTokens": 64, "maxModelLen": 1024},
-        "tuning": {"bounds": {"maxNumSeqs": {"max": 8}, "maxNumBatchedTokens": pinned, "chunkSize": pinned}},
-        "gateway": {"shedding": "Never"},  # or a busy machine would fail requests that no fault touched
-        "tenants": [tenant(name) | settings for name, settings in TENANTS.items()],
+        "engine": pinned | {"maxNumSeqs": 1, "maxModelLen": 1024, "speculative": {"method": "ngram"}},
+        "tuning": {"bounds": bounds | {"maxNumSeqs": {"max": 8}}},
+        # With shedding, a busy machine would fail requests that no fault touched.
+        "gateway": {"ref": FRONT, "shedding": "Never"},
         "resources": {"limits": {"cpu": 1, "memory": "1Gi"}},
     }
 
@@ -58,9 +68,9 @@ class Local:
         self.url = f"http://127.0.0.1:{self._port}"
         self._manifest, self._log, self.up = folder / "soak.yaml", folder / "up.log", None
 
-    def apply(self, spec):
+    def apply(self, spec, weight):
         draft = self._manifest.with_suffix(".draft")
-        draft.write_text(yaml.safe_dump_all([resource(NAME, **spec), *_SECRETS]))
+        draft.write_text(yaml.safe_dump_all(documents(spec, weight)))
         draft.replace(self._manifest)
         self._spec = spec
         if not self.up:
@@ -90,7 +100,7 @@ class Local:
                     if ports := [
                         each.removeprefix("--port=") for each in words if each.startswith("--port=")
                     ]:
-                        role = "engine" if "serve" in words else "gateway"
+                        role = next(_ROLES[word] for word in words if word in _ROLES)
                         members.append(Member(role, child, f"http://127.0.0.1:{ports[0]}"))
         return members
 
@@ -108,12 +118,12 @@ class Kube:
     @property
     def url(self):
         pods = [
-            pod for name, pod in list(self.cluster.node.pods.items()) if name.startswith(f"{NAME}-gateway")
+            pod for name, pod in list(self.cluster.node.pods.items()) if name.startswith(f"{FRONT}-gateway")
         ]
         return f"http://{pods[-1].address}:8000" if pods else None
 
-    def apply(self, spec):
-        self.cluster.apply(resource(NAME, **spec), *_SECRETS)
+    def apply(self, spec, weight):
+        self.cluster.apply(*documents(spec, weight))
 
     def resource(self):
         return self.cluster.resource(NAME)
@@ -134,7 +144,7 @@ class Kube:
         return [member for member in members if is_alive(member.process)]
 
     def stop(self):
-        self.cluster.kubectl("delete", "llm", NAME)
+        self.cluster.kubectl("delete", f"llm/{NAME}", f"llmgw/{FRONT}")
         self.cluster.helm("uninstall")
         wait_for(lambda: not self.members(), "the pods to stop", seconds=120, every=0.5)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
@@ -19,6 +20,7 @@ from tests.support.background import in_background
 from tests.support.processes import wait_for
 
 UNREACHABLE = (OSError, HTTPException)
+_ENGINE_METRICS = ("vllm:kv_cache_usage_perc", "vllm:spec_decode_num_accepted_tokens_total")
 _NO_RECORDS = "steps=1e15&requests=1e15"
 
 
@@ -30,7 +32,7 @@ def fetch(url, token="", seconds=1):
 
 def metric(url, name):
     families = text_string_to_metric_families(fetch(f"{url}/metrics", seconds=10))
-    return next(sample.value for family in families for sample in family.samples if sample.name == name)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 class Watch:
@@ -43,8 +45,11 @@ class Watch:
     @contextmanager
     def running(self):
         def keep_looking(stop):
-            while not stop.wait(1):
-                self.look()
+            try:
+                while not stop.wait(1):
+                    self.look()
+            except Exception:  # or the soak would pass for want of looking
+                self._history.stuck = traceback.format_exc()
 
         with in_background(keep_looking):
             yield self
@@ -87,7 +92,7 @@ class Watch:
         answer.write_text("")
         process.send_signal(signal.SIGUSR2)
         tasks = int(wait_for(answer.read_text, f"the {member.role} to count its tasks", seconds=10))
-        kv_usage = metric(member.url, "vllm:kv_cache_usage_perc") if member.role == "engine" else 0
+        engines_own = [metric(member.url, name) for name in _ENGINE_METRICS if member.role == "engine"]
         memory = process.memory_info()  # less what files back, which the kernel may drop and read again
         mebibytes = (memory.rss - memory.shared) / 2**20
-        return Level(member.role, mebibytes, process.num_fds(), process.num_threads(), tasks, kv_usage)
+        return Level(member.role, mebibytes, process.num_fds(), process.num_threads(), tasks, *engines_own)

@@ -11,7 +11,7 @@ from benchmarks.soak.judge import ending_of, violations
 
 POOR, TRIED = {"maxNumSeqs": 1, "chunkSize": 8}, {"maxNumSeqs": 4, "chunkSize": 16}
 PROMOTION = {"number": 1, "result": "Promoted", "knobs": TRIED}
-LEVEL = Level("engine", 200, 20, 5, 4)
+LEVEL = Level("engine", 200, 20, 5, 4, accepted_drafts=9)
 
 
 def tuning(knobs, **fields):

@@ -10,7 +10,14 @@ from tests.support.processes import ROOT
 @pytest.mark.cluster
 @pytest.mark.timeout(1500)
 def test_each_kind_of_fault_once_breaks_no_invariant():
-    command = [sys.executable, "-m", "benchmarks.soak", "--minutes=0", f"--faults={len(KINDS)}"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.soak",
+        "--minutes=0",
+        "--quick-twin",
+        f"--faults={len(KINDS)}",
+    ]
     with subprocess.Popen(
         command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as soak:

@@ -98,7 +98,7 @@ def flat(tool):
     return {"type": "function"} | tool["function"]
 
 
-def write_agent(folder, family, *, tags_are_tokens=True, pieces=()):
+def write_agent(folder, family, *, tags_are_tokens=True, pieces=(), **shape):
     """It has a token for each byte, and one for each of `pieces`, which are bytes too."""
     specials, alphabet = ["<s>", "</s>", "<end>"], sorted(pre_tokenizers.ByteLevel.alphabet())
     letter_of = bytes_to_unicode()
@@ -111,7 +111,7 @@ def write_agent(folder, family, *, tags_are_tokens=True, pieces=()):
         (tokenizer.add_tokens if family == "hermes" else tokenizer.add_special_tokens)(
             list(FAMILIES[family].tags)
         )
-    write_checkpoint(folder, vocab_size=tokenizer.get_vocab_size() + 5)
+    write_checkpoint(folder, vocab_size=tokenizer.get_vocab_size() + 5, **shape)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=FAMILIES[family].template
     ).save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,3 +18,7 @@ def _count_tasks(*_):
 signal.signal(signal.SIGUSR2, _count_tasks)
 # In a pod, a search yields only to its operator. Here it would yield to all that a busy machine runs.
 os.nice = lambda _: 0
+if os.environ.get("SOAK_QUICK_TWIN") and "--multiprocessing-fork" in sys.orig_argv:  # a search worker
+    import quick_twin
+
+    quick_twin.install()
