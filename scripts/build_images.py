@@ -7,11 +7,10 @@ import shutil
 import ssl
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-STORE = ROOT / ".tools/images"
+STORE, _DEBIAN = ROOT / ".tools/images", ROOT / ".tools/debian"
 IMAGES = {"control": "localhost/setpoint:check", "engine": "localhost/setpoint-engine:check"}
 _STAND_IN = "localhost/stand-in:latest"
 _PACKAGES = "python3,python3-pip,python3-dev,python-is-python3,g++,ca-certificates"
@@ -31,29 +30,28 @@ def buildah(*arguments: object, capture: bool = True) -> str:
     return (done.stdout or "").strip()
 
 
-def make_stand_in() -> None:
+def bootstrap(root: Path) -> None:
     """Debian's Python in place of the official images, trusting whom this machine trusts."""
-    with tempfile.TemporaryDirectory() as folder:
-        debootstrap = ["debootstrap", "--variant=minbase", f"--include={_PACKAGES}", "bookworm", folder]
-        subprocess.run(debootstrap, check=True, stdout=subprocess.DEVNULL)
-        root = Path(folder)
-        root.chmod(0o755)
-        for unwanted in (
-            *root.glob("usr/lib/python3*/EXTERNALLY-MANAGED"),
-            *root.glob("var/cache/apt/**/*.deb"),
-        ):
-            unwanted.unlink()
-        shutil.copy(ssl.get_default_verify_paths().cafile or _CERTIFICATES, folder + _CERTIFICATES)
-        container = buildah("from", "scratch")
-        buildah("add", "--quiet", container, root, "/")
-    variables = [f"PATH=/usr/local/bin:/usr/sbin:{os.defpath}", f"SSL_CERT_FILE={_CERTIFICATES}"]
-    buildah("config", *(f"--env={each}" for each in variables), container)
-    buildah("commit", "--quiet", "--rm", container, _STAND_IN)
+    shutil.rmtree(draft := root.with_suffix(".part"), ignore_errors=True)
+    debootstrap = ["debootstrap", "--variant=minbase", f"--include={_PACKAGES}", "bookworm", str(draft)]
+    subprocess.run(debootstrap, check=True, stdout=subprocess.DEVNULL)
+    for unwanted in (
+        *draft.glob("usr/lib/python3*/EXTERNALLY-MANAGED"),
+        *draft.glob("var/cache/apt/**/*.deb"),
+    ):
+        unwanted.unlink()
+    shutil.copy(ssl.get_default_verify_paths().cafile or _CERTIFICATES, f"{draft}{_CERTIFICATES}")
+    draft.rename(root)
 
 
 def stand_in_flags() -> list[str]:
-    if _STAND_IN not in buildah("images", "--format={{.Name}}:{{.Tag}}").split():
-        make_stand_in()
+    if not _DEBIAN.exists():
+        bootstrap(_DEBIAN)
+    container = buildah("from", "scratch")
+    buildah("add", "--quiet", container, _DEBIAN, "/")
+    variables = [f"PATH=/usr/local/bin:/usr/sbin:{os.defpath}", f"SSL_CERT_FILE={_CERTIFICATES}"]
+    buildah("config", *(f"--env={each}" for each in variables), container)
+    buildah("commit", "--quiet", "--rm", container, _STAND_IN)
     bases = re.findall(r"(?m)^FROM (python:\S+)", (ROOT / "Dockerfile").read_text())
     return ["--pull-never", *(f"--build-context={base}=container-image://{_STAND_IN}" for base in bases)]
 
@@ -73,6 +71,9 @@ def main() -> None:
         sys.exit(f"{', '.join(missing)} not found; Debian has buildah, bubblewrap and debootstrap")
     if os.geteuid():
         sys.exit("this needs root, to build in a chroot and to run as the images' user")
+    # buildah 1.28 would reuse the layer that installs the wheel, though the wheel has changed.
+    shutil.rmtree(STORE, ignore_errors=True)
+    STORE.mkdir(parents=True)
     flags = [*([] if args.pull else stand_in_flags()), *wheel_folder_flags()]
     for target, name in IMAGES.items():
         buildah("build", "--layers", *flags, f"--target={target}", f"--tag={name}", ROOT, capture=False)

@@ -43,6 +43,15 @@ def cluster(images, tmp_path_factory):
         yield cluster
 
 
+def test_they_hold_this_checkout_and_no_stale_layer(images):
+    sources = {Path(*path.relative_to(ROOT).parts[1:]): path for path in ROOT.glob("*/setpoint_*/**/*.py")}
+    for image in images.values():
+        (site,) = (each.parent for each in image.root.glob("usr/local/lib/python*/*-packages/setpoint_cli"))
+        assert [
+            name for name, path in sources.items() if (site / name).read_bytes() != path.read_bytes()
+        ] == []
+
+
 def test_each_pod_is_pid_1_of_a_read_only_root_and_not_root(cluster):
     pods = cluster.node.live("")
     assert sorted(pod.container["name"] for pod in pods) == ["engine", "gateway", "operator"]

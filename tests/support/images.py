@@ -35,7 +35,7 @@ class Installation:
         return [*program, *arguments], os.environ | env | own | self.variables
 
     def main_process(self, process):
-        return process
+        return psutil.Process(process.pid)
 
 
 @dataclass(frozen=True)
@@ -76,4 +76,5 @@ class BuiltImage:
         return [shutil.which("bwrap"), *sandbox, "setpriv", *user, *container["command"], *arguments], env
 
     def main_process(self, process):
-        return next(iter(psutil.Process(process.pid).children()), process)
+        sandbox = psutil.Process(process.pid)
+        return next(iter(sandbox.children()), sandbox)

@@ -11,8 +11,8 @@ POOR_START = {"slo": {"timeToFirstToken": "10ms"}, "engine": {"maxNumSeqs": 1, "
 
 
 @contextmanager
-def crowd(url, clients=24, rate=None):
-    traffic = Traffic(url, (8, 16), (20, 40))
+def crowd(url, clients=24, rate=None, key=None):
+    traffic = Traffic(url, (8, 16), (20, 40), key)
 
     async def flow(done):
         async with traffic.flowing(clients=clients, rate=rate):

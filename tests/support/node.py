@@ -7,13 +7,14 @@ wasn't given stands for this checkout.
 import base64
 import os
 import re
-import signal
 import subprocess
 import time
 import urllib.error
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from itertools import count
+
+import psutil
 
 from tests.support.background import in_background
 from tests.support.images import Installation
@@ -57,6 +58,10 @@ class Pod:
     @property
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def is_ready(self):
+        return bool(self.reported) and self.reported["conditions"][0]["status"] == "True"
 
     @property
     def image(self):
@@ -180,7 +185,8 @@ class Pod:
             self.plane.call("DELETE", f"{self.api}/pods/{self.name}?gracePeriodSeconds=0")
         elif not self.is_stopping:  # a second signal would tell it not to drain
             self.is_stopping = True
-            self.main_process.send_signal(signal.SIGTERM)
+            with suppress(psutil.NoSuchProcess):
+                self.main_process.terminate()
 
 
 class Node:

@@ -1,0 +1,32 @@
+"""`make check-upgrade`: the first release, really running, gives way to this checkout."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.checkpoints import write_checkpoint
+from tests.support.load import POOR_START
+from tests.support.manifests import secret, tenant
+from tests.support.processes import ROOT
+
+RELEASE = ROOT / ".tools/release"
+AS_RELEASED = {
+    "PYTHONPATH": str(RELEASE / "site"),
+    "PATH": f"{RELEASE / 'site/bin'}:{Path(sys.executable).parent}:{os.defpath}",
+}
+KEY = "key-of-search"
+SECRETS = [secret("search-key", token=KEY), secret("evals-key", token="key-of-evals")]
+
+
+@pytest.fixture(scope="session")
+def spec(tmp_path_factory):
+    assert (RELEASE / ".installed").exists(), "the release isn't installed; run `make check-upgrade`"
+    model = write_checkpoint(tmp_path_factory.mktemp("model"), hidden_size=256, intermediate_size=1024)
+    tenants = [tenant("search") | {"weight": 2}, tenant("evals")]
+    return POOR_START | {"model": str(model), "tenants": tenants, "gateway": {"shedding": "Never"}}
+
+
+def results(tuning):
+    return [each["result"] for each in tuning["trials"]]
