@@ -14,13 +14,12 @@ from huggingface_hub import snapshot_download
 from benchmarks.speed import peers, workloads
 from benchmarks.speed.table import Server, Side
 from tests.support.processes import ROOT, running
-from tests.support.vllm import VLLM
+from tests.support.vllm import VLLM, fast_dtype
 
 LLAMA_CPP = ROOT / ".tools/llama.cpp"
 # Without one KV buffer for all slots, it splits a batch wherever a slot is idle.
 LLAMA_FLAGS = ["-fa on -kvu", "-fa on", "-fa off"]
-# For peers that run on torch. Without BF16 instructions, its bfloat16 is far slower than its float32.
-TORCH_DTYPE = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+TORCH_DTYPE = fast_dtype()
 BLOCK_SIZE, MAX_MODEL_LEN = 16, 4096
 
 

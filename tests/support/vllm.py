@@ -1,6 +1,7 @@
 """The vLLMs that scripts/install_vllm.py has put in .tools."""
 
 import os
+from pathlib import Path
 
 from setpoint_operator.runtimes.vllm import VERSION
 from tests.support.processes import ROOT
@@ -17,6 +18,11 @@ LOOPBACK_ONLY = {
 }
 
 
+def fast_dtype():
+    """For what runs on torch. Without BF16 instructions, its bfloat16 is far slower than its float32."""
+    return "bfloat16" if "bf16" in Path("/proc/cpuinfo").read_text() else "float32"
+
+
 def serving_variables(spare_cores=0):
     """For the community build on a small machine. By default it would leave the model one core of two."""
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[spare_cores:]))
@@ -26,5 +32,5 @@ def serving_variables(spare_cores=0):
 
 def vllm_spec(model, *flags, spare_cores=0, **engine):
     variables = [{"name": name, "value": value} for name, value in serving_variables(spare_cores).items()]
-    engine = {"extraArgs": ["--enforce-eager", *flags]} | engine
+    engine = {"extraArgs": ["--enforce-eager", *flags], "dtype": fast_dtype()} | engine
     return {"model": model, "runtime": "vllm", "engine": engine, "pod": {"env": variables}}
