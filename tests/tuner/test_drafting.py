@@ -1,5 +1,6 @@
 """The twin and the whole tuner, on a simulated engine that speculates."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -10,6 +11,7 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import Result
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.drafting import Drafting, DraftSample
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.window import live_workload
 from simulation.plant import Drafter, Plant
@@ -92,3 +94,12 @@ def test_acceptance_is_forgotten_after_an_hour_with_no_drafts():
         steps = [replace(step, start=step.start + later, drafts=None) for step in replica.steps]
         calibration.observe(replicas := [replace(replica, steps=steps)])
         assert calibration.measurements(replicas).drafting.samples[: len(samples)] == kept
+
+
+def test_worlds_agree_on_what_drafting_costs_though_a_prompt_is_read_a_sample_later():
+    prompt = DraftSample(0, [10], [10], [2], seconds=0, own_seconds=30)
+    reading = DraftSample(5, [10], [10], [9], seconds=2, own_seconds=1)
+    rng = random.Random(0)
+    worlds = [Drafting([prompt, reading]).resampled(rng) for _ in range(20)]
+    _, accepted, seconds = map(set, zip(*(each.step(COST, 0, 4, 1) for each in worlds), strict=True))
+    assert len(accepted) == 3 and max(seconds) == pytest.approx(min(seconds))

@@ -41,7 +41,14 @@ class Drafting:
     samples: Sequence[DraftSample] = ()
 
     def resampled(self, rng: random.Random) -> "Drafting":
-        return Drafting(rng.choices(self.samples, k=len(self.samples))) if self.samples else self
+        """Only what holds. A draft model reads a prompt steps later, so one sample can't show its cost."""
+        drawn = rng.choices(self.samples, k=len(self.samples))
+        return Drafting(
+            [
+                other._replace(seconds=each.seconds, own_seconds=each.own_seconds)
+                for each, other in zip(self.samples, drawn, strict=True)
+            ]
+        )
 
     def step(self, clock: Clock, prefill_tokens: int, decodes: int, lookahead: int) -> tuple[float, ...]:
         """Expected: the tokens drafted and accepted for each decode, and the seconds spent drafting."""
