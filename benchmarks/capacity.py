@@ -58,7 +58,8 @@ class Rig:
     async def calibrate(self):
         """Sets the targets, and gives the rate of requests to tune under."""
         async with open_session(None, patience=900) as session:
-            client = Client(session, self.where.url)
+            # Past the gateway, or the tuner would take this burst for part of the traffic.
+            client = Client(session, *self.where.engine_urls())
             lone = await send_all(client, Workload([Arrival(0, LONGEST_PROMPT, 32)] * 6, clients=1))
             burst = summarise(await send_all(client, replace(MIX.draw(64), clients=64)))
         first_token = statistics.median(each.stamps[0] - each.sent for each in lone)
