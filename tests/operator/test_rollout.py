@@ -178,3 +178,21 @@ def test_equal_revisions_are_seldom_rolled_back(slo):
         return stage
 
     assert [result(seed) for seed in range(40)].count("RolledBack") < 2
+
+
+@pytest.mark.parametrize(("latency", "stage"), [(0.5, "Replacing"), (0.2, "Replacing"), (1.5, "RolledBack")])
+def test_where_every_request_misses_the_target_a_canary_is_held_to_the_stable_engines(latency, stage):
+    slo = {"slo": {"latency": "100ms"}}
+    rig = Rig(OLD | slo)
+    rig.start_canary(NEW | slo)
+    assert rig.serve(NEW | slo, latency=latency) == stage
+
+
+def test_a_canary_with_enough_requests_says_why_it_still_waits():
+    rig = Rig()
+    rig.start_canary()
+    stable = [Outcome(rig.now + at, rig.now + at + 0.5, "ok") for at in range(100)]
+    canary = [replace(each, end=each.end + 2) for each in stable[:18]] + stable[18:]
+    assert rig.step(NEW, canaries=[CANARY], arms=Arms(canary, stable), seconds=109) == "Canary"
+    message = rig.status.rollout.candidate.message
+    assert "not yet beyond chance" in message and "p95 latency 2.5s" in message

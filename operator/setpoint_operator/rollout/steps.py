@@ -182,9 +182,14 @@ def _watch_canary(state: RolloutState, candidate: Candidate, spec: Spec, found: 
     first_request = min((each.arrival for each in found.arms.canary), default=now)
     if is_ready and verdict.is_cleared and now - first_request >= seconds(settings.min_duration):
         return _promote(state, candidate, spec, f"it did no worse. {verdict.evidence}", now)
+    progress = (
+        f"It does worse than the stable engines, but not yet beyond chance. {verdict.evidence}"
+        if verdict.is_doubtful
+        else f"It has served {verdict.requests} requests, "
+        f"and needs at least {slo.requests_needed} over {settings.min_duration}."
+    )
     message = (
-        f"Revision {candidate.id} has {settings.percent}% of conversations. It has served {verdict.requests} "
-        f"requests, and needs at least {slo.requests_needed} over {settings.min_duration}."
+        f"Revision {candidate.id} has {settings.percent}% of conversations. {progress}"
         if is_ready
         else f"Waiting for a canary of revision {candidate.id} to be ready."
     )

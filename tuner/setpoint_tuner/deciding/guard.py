@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincc, betaincinv, betaln, xlog1py, xlogy
 
+from setpoint_tuner.forecast import Figures
 from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target, Verdict, read, samples
+from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, samples
 
 LOST, BACKLOG = "lost", "backlog"  # checks, beside one for each target
 FALSE_ALARMS = 0.01  # the chance that a check ever fires on an arm that is within its tolerance
@@ -73,6 +74,16 @@ def tolerances(control: Mapping[str, Count], slo: Slo) -> dict[str, float]:
     return tolerated
 
 
+def raise_missed(
+    control: Sequence[Outcome], slo: Slo, now: float
+) -> tuple[dict[Target, float], dict[str, float]]:
+    """Each target that the control misses, raised to what it gives, and the share that may miss that."""
+    judgement = judge(control, slo, now)
+    raised = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
+    counts = count(control, Slo(slo.percentile, raised), now)
+    return raised, {name: round(counts[name].upper_share, 6) for name in raised}
+
+
 def harm(arm: Mapping[str, Count], tolerated: Mapping[str, float]) -> str | None:
     """Why the arm must be stopped, if it must."""
     for check, seen in arm.items():
@@ -101,4 +112,13 @@ def beside(
         slo = Slo(
             slo.percentile, {name: _CLEARLY_SLOWER * seconds for name, seconds in known.items() if seconds}
         )
-    return count(arm, slo, now), tolerances(count(control, slo, now), slo)
+    seen, controls = count(arm, slo, now), count(control, slo, now)
+    tolerated = tolerances(controls, slo)
+    raised, shares = raise_missed(control, slo, now)
+    at_raised = count(arm, Slo(slo.percentile, raised), now)
+    for name, seconds in raised.items():
+        check = f"{name} at the {format_seconds(seconds)} that the others give"
+        seen[check], tolerated[check] = at_raised[name], shares[name]
+        if controls[name].bad == controls[name].total:  # then no share of misses is worse
+            tolerated[name] = 1
+    return seen, tolerated

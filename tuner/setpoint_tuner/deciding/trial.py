@@ -32,12 +32,8 @@ def baseline_of(replica: Replica, outcomes: list[Outcome], slo: Slo, now: float)
     since = max(replica.knobs_since, min((each.end for each in own if each.end), default=now))
     judgement, backlog = judge(own, slo, now), guard.count_backlog(outcomes, since, now)
     counts = guard.count(own, slo, now)
-    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo)
-
-    # A target that is missed is raised to what these knobs give, so that a smaller miss is no harm.
-    raised = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
-    at_raised = guard.count(own, Slo(slo.percentile, raised), now)
-    tolerated |= {name: round(at_raised[name].upper_share, 6) for name in raised}
+    raised, at_raised = guard.raise_missed(own, slo, now)
+    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo) | at_raised
 
     waits = set(slo.targets) - {Target.INTER_TOKEN}
     is_growing = backlog.bad > (1 - slo.percentile / 100) * backlog.total
