@@ -21,8 +21,6 @@ from benchmarks.soak.history import Fault, History
 from benchmarks.soak.load import Load
 from benchmarks.soak.rig import INTERRUPTED, Rig
 from benchmarks.soak.watch import Watch
-from tests.support.agents import write_agent
-from tests.support.checkpoints import write_adapter
 from tests.support.processes import wait_for
 
 _MOST_SHOWN = 20
@@ -131,10 +129,7 @@ def main():
     os.environ |= {"PYTHONPATH": os.pathsep.join(path), "SOAK_TASKS": str(folder / "tasks")}
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["SOAK_QUICK_TWIN"] = "1" * flags.quick_twin
-    model = write_agent(
-        folder / "model", "hermes", hidden_size=256, intermediate_size=1024, num_hidden_layers=4
-    )
-    write_adapter(f"{model}-adapter", model)
+    model = sites.write_model(folder)
     say(f"Seed {flags.seed}. Logs are in {folder}, and are kept if it fails.")
 
     openings = {

@@ -53,12 +53,13 @@ class Level:
     """One process, with no request open."""
 
     role: str
-    mebibytes: float
+    mebibytes: float  # apart from the KV cache
     descriptors: int
     threads: int
     tasks: int
     kv_usage: float = 0.0
     accepted_drafts: float = 0.0
+    cache_mebibytes: float = 0.0
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The invariants, as pure functions of what happened. Each yields its violations."""
 
 import json
+import math
 from itertools import pairwise
 
 from benchmarks.soak.history import Ending
@@ -9,7 +10,8 @@ from setpoint_tuner.deciding.trial import LEASE_SECONDS
 LEASE_OVER_SECONDS = LEASE_SECONDS + 3  # a renewal may be on its way when the operator stops
 _CATCH_UP_SECONDS = 20  # for engines to take up new knobs, once nothing hinders the operator
 # Bounded rings and thread pools fill, and searches import their libraries, after the first reading.
-ALLOWANCES = {"mebibytes": 64, "descriptors": 16, "threads": 8, "tasks": 8, "kv_usage": 0}
+ALLOWANCES = {"mebibytes": 40, "descriptors": 16, "threads": 8, "tasks": 8, "kv_usage": 0}
+ALLOWANCES["cache_mebibytes"] = math.inf  # the prefix cache may fill its mapping, which can't grow
 
 
 def violations(history):

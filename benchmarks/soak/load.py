@@ -24,7 +24,7 @@ _HANG_SECONDS = 90
 _BURST, _BURST_SECONDS = 6, 2  # in bursts, even a light load queues, so that tuning has something to gain
 _PROMPTS = 64  # few, so that the prefix cache stops growing early and can't hide a leak
 _TOOL_SHARE = 0.1
-_TOOL_CALL = {
+TOOL_CALL = {
     "tools": [function("lamp", state={"enum": ["on", "off"]})],
     "tool_choice": {"type": "function", "function": {"name": "lamp"}},
     "chat_template_kwargs": {"enable_thinking": False},  # a random model would think for ever
@@ -137,7 +137,7 @@ class Load:
         return self._start(self._post(tenant, json.dumps(body).encode(), asked, begun), _expected(tenant))
 
     def _call_a_tool(self, tenant):
-        body = _TOOL_CALL | {"model": MODEL, "messages": [{"role": "user", "content": self._question()}]}
+        body = TOOL_CALL | {"model": MODEL, "messages": [{"role": "user", "content": self._question()}]}
         sending = self._post(tenant, json.dumps(body).encode(), {"tokens": None}, route="chat/completions")
         return self._start(sending, _expected(tenant))
 

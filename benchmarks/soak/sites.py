@@ -11,6 +11,8 @@ import yaml
 
 from benchmarks.soak.disk import fillable
 from benchmarks.soak.load import MODEL, TENANTS, key_of
+from tests.support.agents import write_agent
+from tests.support.checkpoints import write_adapter
 from tests.support.cluster import installed
 from tests.support.manifests import gateway, resource, secret, tenant
 from tests.support.processes import SETPOINT, free_port, kill_tree, wait_for
@@ -18,6 +20,15 @@ from tests.support.processes import SETPOINT, free_port, kill_tree, wait_for
 NAME, FRONT = "soak", "front"
 _ROLES = {"serve": "engine", "gateway": "gateway", "check": "check"}  # by command
 _SECRETS = [secret(f"{name}-key", token=key_of(name)) for name in TENANTS]
+
+
+def write_model(folder):
+    """A tiny random model that can call tools, with an adapter beside it."""
+    model = write_agent(
+        folder / "model", "hermes", hidden_size=256, intermediate_size=1024, num_hidden_layers=4
+    )
+    write_adapter(f"{model}-adapter", model)
+    return model
 
 
 def documents(spec, weight):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 import time
@@ -33,6 +34,22 @@ def fetch(url, token="", seconds=1):
 def metric(url, name):
     families = text_string_to_metric_families(fetch(f"{url}/metrics", seconds=10))
     return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def private_mebibytes(process):
+    memory = process.memory_info()  # less what files back, which the kernel may drop and read again
+    return (memory.rss - memory.shared) / 2**20
+
+
+def cache_mebibytes(engine):
+    """The KV pages that its prefix cache holds: those of its largest mapping that refuses huge pages."""
+    smaps = Path(f"/proc/{engine.pid}/smaps").read_text()
+    mappings = re.findall(
+        r"^Size: +(\d+).*?^Rss: +(\d+).*?^VmFlags:([^\n]*)", smaps, re.DOTALL | re.MULTILINE
+    )
+    refusing = [(int(size), int(rss)) for size, rss, flags in mappings if "nh" in flags.split()]
+    _, resident = max(refusing, default=(0, 0))
+    return resident / 2**10
 
 
 class Watch:
@@ -93,6 +110,6 @@ class Watch:
         process.send_signal(signal.SIGUSR2)
         tasks = int(wait_for(answer.read_text, f"the {member.role} to count its tasks", seconds=10))
         engines_own = [metric(member.url, name) for name in _ENGINE_METRICS if member.role == "engine"]
-        memory = process.memory_info()  # less what files back, which the kernel may drop and read again
-        mebibytes = (memory.rss - memory.shared) / 2**20
-        return Level(member.role, mebibytes, process.num_fds(), process.num_threads(), tasks, *engines_own)
+        cache = cache_mebibytes(process) if engines_own else 0
+        held = (private_mebibytes(process) - cache, process.num_fds(), process.num_threads(), tasks)
+        return Level(member.role, *held, *engines_own, cache_mebibytes=cache)
