@@ -1,7 +1,7 @@
 """Whether an engine leaks: its memory at rest, after each of many rounds of the soak's kinds of request.
 
-Its rings of records, its prefix cache and the tokenizer's caches of words fill first, the last of them after
-about 40,000 requests. What it gains in the second half is a leak.
+Its rings of records, its prefix cache and the tokenizer's caches of words fill first. What it gains in the
+second half is taken for a leak.
 """
 
 import argparse

@@ -22,7 +22,7 @@ from tests.support.engines import Http
 from tests.support.processes import ADMIN_TOKEN
 
 _QUOTING_TOKENS, _CHAT_TOKENS = 128, 64  # the most in an answer
-_NGRAM_DRAFTS = 7
+_NGRAM_DRAFTS = 11
 _SATURATED_TOKENS = 64  # in every answer, or one long one would leave the batch nearly empty
 
 
