@@ -108,11 +108,11 @@ class Local:
             for child in members[0].process.children():
                 with suppress(psutil.NoSuchProcess):
                     words = child.cmdline()
-                    if ports := [
-                        each.removeprefix("--port=") for each in words if each.startswith("--port=")
-                    ]:
-                        role = next(_ROLES[word] for word in words if word in _ROLES)
-                        members.append(Member(role, child, f"http://127.0.0.1:{ports[0]}"))
+                    ports = [each.removeprefix("--port=") for each in words if each.startswith("--port=")]
+                    # Between its fork and its exec, a child still has `up`'s words, and so no role.
+                    roles = [_ROLES[word] for word in words if word in _ROLES]
+                    if ports and roles:
+                        members.append(Member(roles[0], child, f"http://127.0.0.1:{ports[0]}"))
         return members
 
     def stop(self):
