@@ -24,6 +24,7 @@ from benchmarks.soak.watch import Watch
 from tests.support.processes import wait_for
 
 _MOST_SHOWN = 20
+_MEASURES_SHOWN = (*judge.ALLOWANCES, "cache_mebibytes")  # which has no allowance: its mapping can't grow
 
 
 def soak(opening, model, plan, flags, history):
@@ -94,7 +95,7 @@ def report(name, history):
     say(f"  leases that ran out while the operator was frozen: {len(judge.expired_leases(history))}")
     most = defaultdict(Counter)
     for levels in history.levels:
-        for role, measure, amount in judge.growth(history.levels[0], levels):
+        for role, measure, amount in judge.growth(history.levels[0], levels, _MEASURES_SHOWN):
             most[role][measure] = max(most[role][measure], amount)
     for role, amounts in most.items():
         shown = ", ".join(f"{amount:+.3g} {measure}" for measure, amount in amounts.items())

@@ -1,7 +1,6 @@
 """The invariants, as pure functions of what happened. Each yields its violations."""
 
 import json
-import math
 from itertools import pairwise
 
 from benchmarks.soak.history import Ending
@@ -11,7 +10,6 @@ LEASE_OVER_SECONDS = LEASE_SECONDS + 3  # a renewal may be on its way when the o
 _CATCH_UP_SECONDS = 20  # for engines to take up new knobs, once nothing hinders the operator
 # Bounded rings and thread pools fill, and searches import their libraries, after the first reading.
 ALLOWANCES = {"mebibytes": 40, "descriptors": 16, "threads": 8, "tasks": 8, "kv_usage": 0}
-ALLOWANCES["cache_mebibytes"] = math.inf  # the prefix cache may fill its mapping, which can't grow
 
 
 def violations(history):
@@ -114,17 +112,17 @@ def stray_knobs(history):
             yield f"{look.url} ran {look.knobs} at {look.time:.1f}, which weren't the promoted knobs"
 
 
-def growth(first, levels):
+def growth(first, levels, measures):
     """(role, measure, how far above the first reading for its role) for each process and measure."""
     for level in levels:
         peers = [each for each in first if each.role == level.role]
-        for measure in ALLOWANCES:
+        for measure in measures:
             floor = 0 if measure == "kv_usage" else max(getattr(each, measure) for each in peers)
             yield level.role, measure, getattr(level, measure) - floor
 
 
 def excess(first, levels):
-    return [each for each in growth(first, levels) if each[2] > ALLOWANCES[each[1]]]
+    return [each for each in growth(first, levels, ALLOWANCES) if each[2] > ALLOWANCES[each[1]]]
 
 
 def leaks(history):

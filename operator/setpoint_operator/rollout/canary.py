@@ -41,17 +41,20 @@ class Verdict:
     is_cleared: bool
     requests: int
     evidence: str
-    is_doubtful: bool  # it has served enough, and some check leans towards harm
+    has_enough: bool  # requests, on both revisions
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.has_enough and not self.is_cleared
 
 
 def judge(arms: Arms, slo: Slo, now: float) -> Verdict:
     seen = guard.beside(arms.canary, arms.stable, slo, now)
     requests, controls = (_ended(each) for each in (arms.canary, arms.stable))
-    is_enough, is_cleared = min(requests, controls) >= slo.requests_needed, guard.is_cleared(*seen)
+    has_enough = min(requests, controls) >= slo.requests_needed
+    is_cleared = has_enough and guard.is_cleared(*seen)
     evidence = f"Canary: {_figures(arms.canary, slo, now)}. Stable: {_figures(arms.stable, slo, now)}."
-    return Verdict(
-        guard.harm(*seen), is_enough and is_cleared, requests, evidence, is_enough and not is_cleared
-    )
+    return Verdict(guard.harm(*seen), is_cleared, requests, evidence, has_enough)
 
 
 def _ended(outcomes: Sequence[Outcome]) -> int:

@@ -13,7 +13,7 @@ from scipy.special import betaincc, betaincinv, betaln, xlog1py, xlogy
 
 from setpoint_tuner.forecast import Figures
 from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, samples
+from setpoint_tuner.slo import Judgement, Slo, Target, Verdict, format_seconds, judge, read, samples
 
 LOST, BACKLOG = "lost", "backlog"  # checks, beside one for each target
 FALSE_ALARMS = 0.01  # the chance that a check ever fires on an arm that is within its tolerance
@@ -75,10 +75,9 @@ def tolerances(control: Mapping[str, Count], slo: Slo) -> dict[str, float]:
 
 
 def raise_missed(
-    control: Sequence[Outcome], slo: Slo, now: float
+    control: Sequence[Outcome], judgement: Judgement, slo: Slo, now: float
 ) -> tuple[dict[Target, float], dict[str, float]]:
     """Each target that the control misses, raised to what it gives, and the share that may miss that."""
-    judgement = judge(control, slo, now)
     raised = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
     counts = count(control, Slo(slo.percentile, raised), now)
     return raised, {name: round(counts[name].upper_share, 6) for name in raised}
@@ -114,7 +113,7 @@ def beside(
         )
     seen, controls = count(arm, slo, now), count(control, slo, now)
     tolerated = tolerances(controls, slo)
-    raised, shares = raise_missed(control, slo, now)
+    raised, shares = raise_missed(control, judge(control, slo, now), slo, now)
     at_raised = count(arm, Slo(slo.percentile, raised), now)
     for name, seconds in raised.items():
         check = f"{name} at the {format_seconds(seconds)} that the others give"

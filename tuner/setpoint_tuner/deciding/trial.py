@@ -32,8 +32,8 @@ def baseline_of(replica: Replica, outcomes: list[Outcome], slo: Slo, now: float)
     since = max(replica.knobs_since, min((each.end for each in own if each.end), default=now))
     judgement, backlog = judge(own, slo, now), guard.count_backlog(outcomes, since, now)
     counts = guard.count(own, slo, now)
-    raised, at_raised = guard.raise_missed(own, slo, now)
-    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo) | at_raised
+    raised, shares = guard.raise_missed(own, judgement, slo, now)
+    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo) | shares
 
     waits = set(slo.targets) - {Target.INTER_TOKEN}
     is_growing = backlog.bad > (1 - slo.percentile / 100) * backlog.total
