@@ -89,9 +89,10 @@ class ControlPlane(Tools):
         request = urllib.request.Request(
             self.url + path, body and json.dumps(body).encode(), headers, method=method
         )
-        with urllib.request.urlopen(
-            request, context=ssl.create_default_context(cafile=self.certificate), timeout=20
-        ) as reply:
+        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
+        # Looking for proxies walks the environment, which pytest changes while the node's thread calls.
+        opener = urllib.request.build_opener(https, urllib.request.ProxyHandler({}))
+        with opener.open(request, timeout=20) as reply:
             return (
                 json.load(reply) if reply.headers.get_content_type() == "application/json" else reply.read()
             )

@@ -20,6 +20,8 @@ class Installation:
     """With no namespaces, mount paths become the pod's folders, and its token comes as a kubeconfig."""
 
     variables: dict = field(default_factory=dict)
+    # A copy, since pytest changes the variables while the node's thread reads them.
+    inherited: dict = field(default_factory=os.environ.copy, repr=False)
 
     def locate(self, text, mounts):
         for path, folder in mounts.items():
@@ -32,7 +34,7 @@ class Installation:
         own = {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "KUBECONFIG": str(kubeconfig)}
         program = [VLLM] if container["command"] == ["vllm"] else container["command"]
         # The machine's variables stand in for the image's: they say how to reach the model hub.
-        return [*program, *arguments], os.environ | env | own | self.variables
+        return [*program, *arguments], self.inherited | env | own | self.variables
 
     def main_process(self, process):
         return psutil.Process(process.pid)

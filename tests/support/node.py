@@ -10,6 +10,7 @@ import re
 import subprocess
 import time
 import urllib.error
+from collections import defaultdict
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 from itertools import count
@@ -65,7 +66,7 @@ class Pod:
 
     @property
     def image(self):
-        return self.images.get(self.to_run[0]["image"], Installation())
+        return self.images[self.to_run[0]["image"]]
 
     @property
     def main_process(self):
@@ -191,7 +192,8 @@ class Pod:
 
 class Node:
     def __init__(self, plane, images):
-        self.plane, self.pods, self.images = plane, {}, images
+        checkout = Installation()
+        self.plane, self.pods, self.images = plane, {}, defaultdict(lambda: checkout, images)
         self.addresses = addresses()
         register_node(plane, **{GPU: "1"})
 
