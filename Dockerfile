@@ -7,7 +7,9 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheels /source
 
 FROM python:3.12-slim AS base
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+# Copied, since buildah 1.28 can't mount a stage that came from its cache.
+COPY --from=wheel /wheels /wheels
+RUN pip install --no-cache-dir /wheels/*.whl
 # Pods have a read-only root, and an emptyDir at /scratch.
 RUN useradd --uid 65532 --create-home --home-dir /scratch setpoint
 ENV HOME=/scratch TMPDIR=/scratch
@@ -15,7 +17,7 @@ ENTRYPOINT ["setpoint"]
 
 FROM base AS engine
 COPY constraints.txt scripts/install_torch.py /build/
-RUN --mount=from=wheel,source=/wheels,target=/wheels export PIP_NO_CACHE_DIR=1 \
+RUN export PIP_NO_CACHE_DIR=1 \
     && python /build/install_torch.py /build/constraints.txt \
     && pip install "$(echo /wheels/*.whl)[engine]"
 USER 65532
@@ -25,8 +27,7 @@ FROM base AS cuda
 # Triton compiles its launcher with a C compiler at run time.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /build/
-RUN --mount=from=wheel,source=/wheels,target=/wheels \
-    pip install --no-cache-dir --constraint /build/constraints.txt "$(echo /wheels/*.whl)[engine]" triton
+RUN pip install --no-cache-dir --constraint /build/constraints.txt "$(echo /wheels/*.whl)[engine]" triton
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 65532
 

@@ -71,8 +71,7 @@ def main() -> None:
         sys.exit(f"{', '.join(missing)} not found; Debian has buildah, bubblewrap and debootstrap")
     if os.geteuid():
         sys.exit("this needs root, to build in a chroot and to run as the images' user")
-    # buildah 1.28 would reuse the layer that installs the wheel, though the wheel has changed.
-    shutil.rmtree(STORE, ignore_errors=True)
+    shutil.rmtree(STORE, ignore_errors=True)  # each vfs layer is a whole copy, so old builds fill the disk
     STORE.mkdir(parents=True)
     flags = [*([] if args.pull else stand_in_flags()), *wheel_folder_flags()]
     for target, name in IMAGES.items():
