@@ -886,7 +886,7 @@ spec:
                                 items:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -999,7 +999,8 @@ spec:
                                     podAffinityTerm:
                                       properties:
                                         topologyKey:
-                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          description: The node label whose value counts as one domain, such as
+                                            kubernetes.io/hostname.
                                           maxLength: 317
                                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                           type: string
@@ -1114,7 +1115,7 @@ spec:
                                 items:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -1227,7 +1228,8 @@ spec:
                                     podAffinityTerm:
                                       properties:
                                         topologyKey:
-                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          description: The node label whose value counts as one domain, such as
+                                            kubernetes.io/hostname.
                                           maxLength: 317
                                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                           type: string
@@ -1342,12 +1344,12 @@ spec:
                         items:
                           properties:
                             maxSkew:
-                              description: The most that the counts of pods in two places may differ by.
+                              description: The most that the counts of pods in two domains may differ by.
                               maximum: 1024
                               minimum: 1
                               type: integer
                             topologyKey:
-                              description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                              description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                               maxLength: 317
                               pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                               type: string
@@ -1404,7 +1406,7 @@ spec:
                               maximum: 1024
                               minimum: 1
                               type: integer
-                              description: For DoNotSchedule, the fewest places to spread over.
+                              description: For DoNotSchedule, the fewest domains to spread over.
                             nodeAffinityPolicy:
                               enum:
                               - Honor
@@ -1912,7 +1914,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -2025,7 +2027,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -2140,7 +2142,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -2253,7 +2255,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -2368,12 +2370,12 @@ spec:
                     items:
                       properties:
                         maxSkew:
-                          description: The most that the counts of pods in two places may differ by.
+                          description: The most that the counts of pods in two domains may differ by.
                           maximum: 1024
                           minimum: 1
                           type: integer
                         topologyKey:
-                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                           maxLength: 317
                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                           type: string
@@ -2430,7 +2432,7 @@ spec:
                           maximum: 1024
                           minimum: 1
                           type: integer
-                          description: For DoNotSchedule, the fewest places to spread over.
+                          description: For DoNotSchedule, the fewest domains to spread over.
                         nodeAffinityPolicy:
                           enum:
                           - Honor
@@ -3241,7 +3243,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -3354,7 +3356,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -3469,7 +3471,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -3582,7 +3584,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -3697,12 +3699,12 @@ spec:
                     items:
                       properties:
                         maxSkew:
-                          description: The most that the counts of pods in two places may differ by.
+                          description: The most that the counts of pods in two domains may differ by.
                           maximum: 1024
                           minimum: 1
                           type: integer
                         topologyKey:
-                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                           maxLength: 317
                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                           type: string
@@ -3759,7 +3761,7 @@ spec:
                           maximum: 1024
                           minimum: 1
                           type: integer
-                          description: For DoNotSchedule, the fewest places to spread over.
+                          description: For DoNotSchedule, the fewest domains to spread over.
                         nodeAffinityPolicy:
                           enum:
                           - Honor

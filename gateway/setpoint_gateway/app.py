@@ -111,7 +111,7 @@ class Gateway:
                 self._settle(ticket, pool, exchange.usage)
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
-        """It takes no place in a batch, and is no part of the SLO."""
+        """It takes no batch slot, and is no part of the SLO."""
         ticket = self._new_ticket(request)
         exchange, visit, pool = Exchange(request, ticket), ExitStack(), self.pools.only
         ticket.demand = LOOK_UP

@@ -64,7 +64,7 @@ class Baseline(Stored):
     recomputed_share: float | None = None
 
 
-class Showing(Stored):
+class TrialWindow(Stored):
     """A trial's own window has ended with no harm, and this is how it did."""
 
     measured: Figures
@@ -72,6 +72,9 @@ class Showing(Stored):
     in_control: bool  # the last good knobs are back, for a window to compare it with
     in_review: bool = False  # the twin is being asked again
     measure: Estimate | None = None  # only in what 0.1.0 stored
+
+
+Showing = TrialWindow  # its released name, which the stored field keeps too
 
 
 class ActiveTrial(Stored):
@@ -85,7 +88,7 @@ class ActiveTrial(Stored):
     baseline: Baseline
     silent_since: Timestamp | None = None  # when its engine last began not to answer
     prediction: Prediction | None = None
-    showing: Showing | None = None
+    showing: TrialWindow | None = None
 
     @property
     def knobs_in_force(self) -> Knobs:

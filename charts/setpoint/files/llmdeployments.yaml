@@ -869,7 +869,7 @@ spec:
                                 items:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -982,7 +982,8 @@ spec:
                                     podAffinityTerm:
                                       properties:
                                         topologyKey:
-                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          description: The node label whose value counts as one domain, such as
+                                            kubernetes.io/hostname.
                                           maxLength: 317
                                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                           type: string
@@ -1097,7 +1098,7 @@ spec:
                                 items:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -1210,7 +1211,8 @@ spec:
                                     podAffinityTerm:
                                       properties:
                                         topologyKey:
-                                          description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                          description: The node label whose value counts as one domain, such as
+                                            kubernetes.io/hostname.
                                           maxLength: 317
                                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                           type: string
@@ -1325,12 +1327,12 @@ spec:
                         items:
                           properties:
                             maxSkew:
-                              description: The most that the counts of pods in two places may differ by.
+                              description: The most that the counts of pods in two domains may differ by.
                               maximum: 1024
                               minimum: 1
                               type: integer
                             topologyKey:
-                              description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                              description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                               maxLength: 317
                               pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                               type: string
@@ -1387,7 +1389,7 @@ spec:
                               maximum: 1024
                               minimum: 1
                               type: integer
-                              description: For DoNotSchedule, the fewest places to spread over.
+                              description: For DoNotSchedule, the fewest domains to spread over.
                             nodeAffinityPolicy:
                               enum:
                               - Honor
@@ -1895,7 +1897,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -2008,7 +2010,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -2123,7 +2125,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -2236,7 +2238,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -2351,12 +2353,12 @@ spec:
                     items:
                       properties:
                         maxSkew:
-                          description: The most that the counts of pods in two places may differ by.
+                          description: The most that the counts of pods in two domains may differ by.
                           maximum: 1024
                           minimum: 1
                           type: integer
                         topologyKey:
-                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                           maxLength: 317
                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                           type: string
@@ -2413,7 +2415,7 @@ spec:
                           maximum: 1024
                           minimum: 1
                           type: integer
-                          description: For DoNotSchedule, the fewest places to spread over.
+                          description: For DoNotSchedule, the fewest domains to spread over.
                         nodeAffinityPolicy:
                           enum:
                           - Honor

@@ -344,7 +344,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -457,7 +457,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -572,7 +572,7 @@ spec:
                             items:
                               properties:
                                 topologyKey:
-                                  description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                  description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                   maxLength: 317
                                   pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                   type: string
@@ -685,7 +685,7 @@ spec:
                                 podAffinityTerm:
                                   properties:
                                     topologyKey:
-                                      description: The node label whose value counts as one place, such as kubernetes.io/hostname.
+                                      description: The node label whose value counts as one domain, such as kubernetes.io/hostname.
                                       maxLength: 317
                                       pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                                       type: string
@@ -800,12 +800,12 @@ spec:
                     items:
                       properties:
                         maxSkew:
-                          description: The most that the counts of pods in two places may differ by.
+                          description: The most that the counts of pods in two domains may differ by.
                           maximum: 1024
                           minimum: 1
                           type: integer
                         topologyKey:
-                          description: The node label whose value counts as one place, such as topology.kubernetes.io/zone.
+                          description: The node label whose value counts as one domain, such as topology.kubernetes.io/zone.
                           maxLength: 317
                           pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
                           type: string
@@ -862,7 +862,7 @@ spec:
                           maximum: 1024
                           minimum: 1
                           type: integer
-                          description: For DoNotSchedule, the fewest places to spread over.
+                          description: For DoNotSchedule, the fewest domains to spread over.
                         nodeAffinityPolicy:
                           enum:
                           - Honor

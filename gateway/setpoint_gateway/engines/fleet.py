@@ -76,9 +76,9 @@ class Fleet:
 
     @property
     def occupancy(self) -> float:
-        """Requests in the engines for each place in a batch."""
-        places = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
-        return sum(backend.work().sequences for backend in self.ready) / places if places else 0
+        """Requests in the engines for each batch slot."""
+        slots = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
+        return sum(backend.work().sequences for backend in self.ready) / slots if slots else 0
 
     @property
     def most_body_bytes(self) -> int:

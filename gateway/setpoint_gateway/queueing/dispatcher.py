@@ -13,7 +13,7 @@ from setpoint_gateway.queueing.shedding import Shedder
 from setpoint_gateway.ticket import Lane, Ticket
 
 _SWEEP_SECONDS = 0.05
-_BURST_REQUESTS = 8  # how far ahead of its turn a tenant that holds few places may get
+_BURST_REQUESTS = 8  # how far ahead of its turn a tenant that holds few batch slots may get
 
 
 class Dispatcher:
@@ -90,7 +90,7 @@ class Dispatcher:
             return False
         self.queue.serve(lane, ticket, now)
         ticket.priority = priority
-        # Better a free place than one that another request must give up.
+        # Better a free batch slot than one that another request must give up.
         backend = choose([each for each in backends if each.has_room(None)] or backends, ticket.demand)
         self._start(ticket, backend, now)
         ticket.turn.set_result(None)

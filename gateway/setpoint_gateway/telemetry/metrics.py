@@ -67,9 +67,7 @@ class _Series:
         )
         self._open = self._gauge("open_requests", "Requests in flight.")
         self._ready = self._gauge("ready_engines", "Engines that take requests.")
-        self._occupancy = self._gauge(
-            "engine_occupancy_ratio", "Requests in engines for each place in a batch."
-        )
+        self._occupancy = self._gauge("engine_occupancy_ratio", "Requests in engines for each batch slot.")
 
         self.queued = self._gauge("queued_requests", "Requests that wait for an engine.", "tenant")
         self.tenants_open = self._gauge("tenant_open_requests", "Requests in flight.", "tenant")

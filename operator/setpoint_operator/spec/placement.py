@@ -76,7 +76,7 @@ class LabelSelector(Section):
 
 class PodTerm(Section):
     topology_key: LabelKey
-    """The node label whose value counts as one place, such as kubernetes.io/hostname."""
+    """The node label whose value counts as one domain, such as kubernetes.io/hostname."""
     label_selector: LabelSelector | None = None
     """The other pods."""
     namespaces: list[ObjectName] | None = None
@@ -114,9 +114,9 @@ class Affinity(Section):
 
 class TopologySpread(Section):
     max_skew: Annotated[int, Field(ge=1, le=1024, strict=True)]
-    """The most that the counts of pods in two places may differ by."""
+    """The most that the counts of pods in two domains may differ by."""
     topology_key: LabelKey
-    """The node label whose value counts as one place, such as topology.kubernetes.io/zone."""
+    """The node label whose value counts as one domain, such as topology.kubernetes.io/zone."""
     when_unsatisfiable: Literal["DoNotSchedule", "ScheduleAnyway"]
     """What happens to a pod that would break it."""
     label_selector: LabelSelector | None = None
@@ -124,7 +124,7 @@ class TopologySpread(Section):
     match_label_keys: list[LabelKey] | None = None
     """Labels in which those pods must equal this one."""
     min_domains: Annotated[int, Field(ge=1, le=1024, strict=True)] | None = None
-    """For DoNotSchedule, the fewest places to spread over."""
+    """For DoNotSchedule, the fewest domains to spread over."""
     node_affinity_policy: Literal["Honor", "Ignore"] | None = None
     """Whether only nodes that the pod may run on count. By default Honor."""
     node_taints_policy: Literal["Honor", "Ignore"] | None = None

@@ -22,7 +22,7 @@ _HALVINGS = 4  # of the gap between two powers of two, to a budget within 3% of 
 _TIE = 0.995  # finer than worlds can tell settings apart
 _LUCK = 0.98  # what one world can take from a setting that is better in all the others
 _MEMORY_STEP = 0.05  # given back in each trial, so that a spike which no window showed still fits
-_DRAFT_LENGTHS = (0, 1, 2, 4, 8, 16)  # each place is less likely to hold, so long drafts differ little
+_DRAFT_LENGTHS = (0, 1, 2, 4, 8, 16)  # later tokens hold less often, so long drafts differ little
 
 
 def trust_region(

@@ -8,7 +8,7 @@ from setpoint_tuner.deciding.promotion import Review
 from setpoint_tuner.forecast import Figures
 from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.slo import Slo, Target, Verdict, judge, recent
-from setpoint_tuner.state import ActiveTrial, Baseline, Result, Showing
+from setpoint_tuner.state import ActiveTrial, Baseline, Result, TrialWindow
 from setpoint_tuner.twin.calibration import SLICE_SECONDS
 from setpoint_tuner.twin.window import FEWEST_REQUESTS
 
@@ -45,9 +45,9 @@ def baseline_of(replica: Replica, outcomes: list[Outcome], slo: Slo, now: float)
 
 def conclude(
     trial: ActiveTrial, observation: Observation, slo: Slo, now: float, review: Review | None
-) -> Conclusion | Showing | None:
-    """A `Showing` moves the trial to its next stage. None while it should go on as it is."""
-    replica, showing = observation.replica(trial.replica), trial.showing
+) -> Conclusion | TrialWindow | None:
+    """A `TrialWindow` moves the trial to its next stage. None while it should go on as it is."""
+    replica, window = observation.replica(trial.replica), trial.showing
     if disturbance := _disturbance(trial, replica, observation, now):
         return disturbance
     if replica is None or observation.outcomes is None:
@@ -55,17 +55,15 @@ def conclude(
     if now - trial.started > _LONGEST_SECONDS:
         return Conclusion(Result.VOIDED, "too little traffic came to decide it")
 
-    if showing and showing.in_control:
-        if not showing.in_review and now - showing.ended >= _WINDOW_SECONDS:
-            return showing.model_copy(update={"in_review": True})
+    if window and window.in_control:
+        if not window.in_review and now - window.ended >= _WINDOW_SECONDS:
+            return window.model_copy(update={"in_review": True})
     elif (news := _own_window(trial, replica, list(observation.outcomes), slo, now)) and (
-        isinstance(news, Conclusion) or not (showing and showing.in_review)
+        isinstance(news, Conclusion) or not (window and window.in_review)
     ):
         return news
     return (
-        _verdict(showing, review, now, has_peers=len(observation.replicas) > 1)
-        if showing and review
-        else None
+        _verdict(window, review, now, has_peers=len(observation.replicas) > 1) if window and review else None
     )
 
 
@@ -88,8 +86,8 @@ def _disturbance(
 
 def _own_window(
     trial: ActiveTrial, replica: Replica, outcomes: list[Outcome], slo: Slo, now: float
-) -> Conclusion | Showing | None:
-    """Harm, or a showing once there is enough to review."""
+) -> Conclusion | TrialWindow | None:
+    """Harm, or the ended window once there is enough to review."""
     steps, tolerated = replica.steps_since(trial.started), _tolerated(trial.baseline, slo)
     # What the gateway shed reached no replica, but may be this one's doing.
     here = [each for each in outcomes if each.engine == replica.url or (not each.engine and each.was_lost)]
@@ -120,17 +118,17 @@ def _own_window(
         and guard.is_cleared(counts, tolerated)
         and (not trial.baseline.met or judgement.verdict is Verdict.MET)
     ):
-        return Showing(measured=measured, ended=now, in_control=False, in_review=True)
+        return TrialWindow(measured=measured, ended=now, in_control=False, in_review=True)
     return None
 
 
-def _verdict(showing: Showing, review: Review, now: float, *, has_peers: bool) -> Conclusion | Showing:
+def _verdict(window: TrialWindow, review: Review, now: float, *, has_peers: bool) -> Conclusion | TrialWindow:
     gain, reason = review.comparison.gain, f"its steps show {review.comparison}"
     if review.comparison.passes:
-        return Conclusion(Result.PROMOTED, reason, gain, showing.measured)
-    if review.slower_by > 1 and not (has_peers or showing.in_control):  # the machine may have slowed instead
-        return showing.model_copy(update={"ended": now, "in_control": True, "in_review": False})
-    return Conclusion(Result.NO_GAIN, reason, gain, showing.measured)
+        return Conclusion(Result.PROMOTED, reason, gain, window.measured)
+    if review.slower_by > 1 and not (has_peers or window.in_control):  # the machine may have slowed instead
+        return window.model_copy(update={"ended": now, "in_control": True, "in_review": False})
+    return Conclusion(Result.NO_GAIN, reason, gain, window.measured)
 
 
 def _tolerated(baseline: Baseline, slo: Slo) -> Mapping[str, float]:

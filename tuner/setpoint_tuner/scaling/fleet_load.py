@@ -57,10 +57,10 @@ def growth(outcomes: Sequence[Outcome], now: float) -> float:
     return min(latest / max(1, earlier), _MOST_GROWTH)
 
 
-def _fullness(step: StepRecord, places: int, blocks: int) -> float:
+def _fullness(step: StepRecord, max_num_seqs: int, blocks: int) -> float:
     if step.waiting and step.held_by:
         return 1.0
-    return min(1.0, max(step.running / places, step.blocks / blocks))
+    return min(1.0, max(step.running / max_num_seqs, step.blocks / blocks))
 
 
 def _counted_share(outcomes: Sequence[Outcome], since: float, now: float) -> float:

@@ -19,7 +19,7 @@ from setpoint_tuner.twin.fitting import Timings, fit
 _STEPS_FITTED, _REPLICAS_FITTED = 300, 4
 _MOST_WORK, _MOST_WORK_TO_SHRINK = 0.95, 0.8  # of a replica's time
 _DOWN_MARGIN = 0.9  # of the target occupancy, and of each latency target
-# While the SLO holds on a steady load, occupancy may pass its target by so much. Places must still be free
+# While the SLO holds on a steady load, occupancy may pass its target by so much. Batch slots must stay free
 # for bursts, which grow as the square root of the requests running.
 _MOST_OVER_TARGET = 1.15
 _FREE_TO_STAY, _FREE_TO_SHRINK = 0.3, 0.45

@@ -16,7 +16,7 @@ _HOPED_FOR = 0.7
 
 
 class DraftSample(NamedTuple):
-    """A few seconds of steps. Counts are by place ahead, as in their records."""
+    """A few seconds of steps. Counts are by position ahead, as in their records."""
 
     start: float
     offered: Sequence[int]
@@ -71,11 +71,11 @@ class Drafting:
         return own and sum(each.seconds for each in self.samples) / own
 
     def _chances(self, counts: Iterable[Sequence[int]], rate: float) -> list[float]:
-        """That a decode reaches each place. One that was seldom reached is passed as the one before it is."""
-        places = [0] * int(Capacity().ceiling(Knob.SPECULATION))
+        """That a decode reaches each position. One seldom reached is passed as the one before it is."""
+        positions = [0] * int(Capacity().ceiling(Knob.SPECULATION))
         chances = [1.0]
-        offers = _sums([places, *(each.offered for each in self.samples)])
-        for offered, count in zip(offers, _sums([places, *counts]), strict=True):
+        offers = _sums([positions, *(each.offered for each in self.samples)])
+        for offered, count in zip(offers, _sums([positions, *counts]), strict=True):
             rate = min(1.0, (count + rate) / (offered * chances[-1] + 1))
             chances.append(chances[-1] * rate)
         return chances[1:]
@@ -85,7 +85,7 @@ UNMEASURED = Drafting()
 
 
 def _price(clock: Clock, prompt_tokens: int, passes: float, drafts: float) -> float:
-    """A draft model reads the prompts too, and then runs once for each place ahead."""
+    """A draft model reads the prompts too, and then runs once for each position ahead."""
     rows = drafts / passes if passes else 0
     reading = clock.seconds(prompt_tokens, 0, 0, 0, 0) if prompt_tokens else 0.0
     return reading + passes * clock.seconds(0, rows, rows, 0, 0)
