@@ -3,7 +3,7 @@
 import json
 from copy import deepcopy
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result, TunerState
+from setpoint_tuner.workload import Arrival
 from simulation.plant import NAME, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
@@ -130,14 +131,34 @@ def test_it_starts_again_when_the_traffic_changes():
     assert state.knobs.chunk_size < 80 and plant.verdict() is Verdict.MET
 
 
+def bursts(burstiness, outputs):
+    arrivals = SyntheticMix(between(8, 16), outputs, burstiness).draw(1000, rate=2).requests
+    return (replace(each, arrival=each.arrival - last.arrival) for last, each in pairwise(arrivals))
+
+
+def one_pause():
+    return (Arrival(15 if index == 50 else 0.43, 12, 48) for index in count())
+
+
+def forecast_at_first_search(policy, traffic):
+    state = Plant(policy, traffic=traffic).run(
+        450, until=lambda state: state.message == "Searching the twin."
+    )
+    return state.forecast
+
+
 @pytest.mark.parametrize(("burstiness", "fewest", "most"), [(1, 120, 250), (3, 500, 800)])
 def test_bursty_traffic_is_watched_for_longer_before_the_first_search(burstiness, fewest, most):
-    arrivals = SyntheticMix(between(8, 16), between(4, 8), burstiness).draw(1000, rate=2).requests
-    pauses = (replace(each, arrival=each.arrival - last.arrival) for last, each in pairwise(arrivals))
-    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 60})), traffic=pauses)
-    state = plant.run(450, until=lambda state: state.message == "Searching the twin.")
-    assert fewest <= state.forecast.requests <= most
-    assert state.forecast.burstiness == pytest.approx(burstiness, rel=0.4)
+    policy = Policy(slo=Slo(95, {Target.LATENCY: 60}))
+    forecast = forecast_at_first_search(policy, bursts(burstiness, between(4, 8)))
+    assert fewest <= forecast.requests <= most
+    assert forecast.burstiness == pytest.approx(burstiness, rel=0.4)
+
+
+@pytest.mark.parametrize("traffic", [one_pause, lambda: bursts(3, between(32, 64))], ids=["pause", "bursts"])
+def test_an_overload_is_searched_early_however_unevenly_it_comes(traffic):
+    forecast = forecast_at_first_search(POOR, traffic())
+    assert 60 <= forecast.requests < min(60 * forecast.burstiness**2, 600)
 
 
 def test_steps_that_take_many_seconds_can_still_be_measured():

@@ -68,15 +68,22 @@ def needs_search(state: TunerState, outcomes: Sequence[Outcome], policy: Policy,
     if policy.mode is Mode.DISABLED or is_resting or not forecast:
         return False
     if last is None:
-        # A burst is one piece of evidence, however many requests it has.
-        bunch = max(1, forecast.burstiness or 1) ** 2
-        return forecast.requests >= min(_FEWEST_TO_SEARCH * bunch * (1 if is_missed else 2), WORLD_REQUESTS)
+        return forecast.requests >= min(_requests_to_search(forecast, is_missed=is_missed), WORLD_REQUESTS)
     has_grown = (
         forecast.requests >= min(_WINDOW_GROWTH * last.requests, WINDOW_REQUESTS) > _CHANGE * last.requests
     )
     pairs = zip(situation(forecast), last.situation, strict=False)
     has_changed = any(max(pair) > _CHANGE * min(pair) for pair in pairs)
     return has_grown or has_changed or forecast.time > last.time + _MEMORY_SECONDS
+
+
+def _requests_to_search(forecast: Forecast, *, is_missed: bool) -> float:
+    """A burst is one piece of evidence, however many requests it has. An overload shows through that noise,
+    and the sooner the greater it is."""
+    noise = forecast.burstiness or 1
+    if is_missed:
+        noise *= min(1, (forecast.capacity or 0) / forecast.offered)
+    return _FEWEST_TO_SEARCH * max(1, noise) ** 2 * (1 if is_missed else 2)
 
 
 def situation(forecast: Forecast) -> list[float]:
