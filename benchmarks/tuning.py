@@ -21,7 +21,7 @@ from benchmarks import hardware
 from benchmarks.traffic import Traffic, p95
 from benchmarks.tuning_picture import Moment, Period, draw
 from setpoint_tuner.state import Phase
-from tests.support.processes import REAL_MODEL
+from tests.support.processes import REAL_MODEL, eventually
 from tests.support.sites import site
 from tests.support.vllm import vllm_spec
 
@@ -35,7 +35,9 @@ class Raise:
 
     def plan(self, alone):
         """2.3 times the requests that the starting knobs can serve, each within 10 times its time alone."""
-        seconds = statistics.mean(sample.latency for sample in alone)
+        # By the token, since so few requests seldom have the mean length.
+        pace = statistics.median(sample.latency / sample.output_tokens for sample in alone)
+        seconds = pace * statistics.mean(self.outputs)
         return {"rate": 2.3 / seconds}, 10 * seconds
 
     def waits(self, samples):
@@ -86,8 +88,9 @@ class Run:
         traffic = Traffic(url, self.case.prompts, self.case.outputs)
         say("Measuring one request at a time, to size the load and the target to this machine.")
         async with traffic.flowing(clients=1):
+            await eventually(lambda: len(traffic.samples) > 1, "a first answer, which warms the engine up")
             await asyncio.sleep(CALIBRATION_SECONDS)
-        load, target = self.case.plan(traffic.samples)
+        load, target = self.case.plan(traffic.samples[1:])
 
         shape = f"{load['rate']:.1f} requests a second" if "rate" in load else f"{load['clients']} clients"
         say(
