@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import urllib.request
 from contextlib import contextmanager
+from functools import cached_property
 
 from tests.support.processes import ROOT, free_port, kill_tree, wait_for
 
@@ -89,13 +90,16 @@ class ControlPlane(Tools):
         request = urllib.request.Request(
             self.url + path, body and json.dumps(body).encode(), headers, method=method
         )
-        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
-        # Looking for proxies walks the environment, which pytest changes while the node's thread calls.
-        opener = urllib.request.build_opener(https, urllib.request.ProxyHandler({}))
-        with opener.open(request, timeout=20) as reply:
+        with self._opener.open(request, timeout=20) as reply:
             return (
                 json.load(reply) if reply.headers.get_content_type() == "application/json" else reply.read()
             )
+
+    @cached_property
+    def _opener(self):
+        """It fails, and is tried again, until the API server has written its certificate."""
+        https = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=self.certificate))
+        return urllib.request.build_opener(https, urllib.request.ProxyHandler({}))
 
     def is_up(self):
         try:
