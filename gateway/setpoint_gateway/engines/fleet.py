@@ -77,8 +77,8 @@ class Fleet:
     @property
     def occupancy(self) -> float:
         """Requests in the engines for each batch slot."""
-        slots = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
-        return sum(backend.work().sequences for backend in self.ready) / slots if slots else 0
+        batch_slots = sum(backend.load.max_num_seqs for backend in self.ready if backend.load)
+        return sum(backend.work().sequences for backend in self.ready) / batch_slots if batch_slots else 0
 
     @property
     def most_body_bytes(self) -> int:

@@ -73,7 +73,7 @@ class Shedder:
         return now - ticket.queued_at > (self.budget.limit if by_slo else LONGEST_WAIT_SECONDS)
 
     def _is_wait_to_blame(self, now: float) -> bool:
-        """With slots free, one burst that fits them is served, as is anything if the SLO is out of reach."""
+        """A burst that fits the free batch slots is served, as is anything if the SLO is out of reach."""
         if not (roomy := [each for each in self._fleet.ready if not each.is_full]):
             return True
         free = sum(each.load.max_num_seqs - each.work().sequences for each in roomy if each.load)

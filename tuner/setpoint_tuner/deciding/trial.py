@@ -47,7 +47,7 @@ def conclude(
     trial: ActiveTrial, observation: Observation, slo: Slo, now: float, review: Review | None
 ) -> Conclusion | TrialWindow | None:
     """A `TrialWindow` moves the trial to its next stage. None while it should go on as it is."""
-    replica, window = observation.replica(trial.replica), trial.showing
+    replica, trial_window = observation.replica(trial.replica), trial.showing
     if disturbance := _disturbance(trial, replica, observation, now):
         return disturbance
     if replica is None or observation.outcomes is None:
@@ -55,16 +55,16 @@ def conclude(
     if now - trial.started > _LONGEST_SECONDS:
         return Conclusion(Result.VOIDED, "too little traffic came to decide it")
 
-    if window and window.in_control:
-        if not window.in_review and now - window.ended >= _WINDOW_SECONDS:
-            return window.model_copy(update={"in_review": True})
+    if trial_window and trial_window.in_control:
+        if not trial_window.in_review and now - trial_window.ended >= _WINDOW_SECONDS:
+            return trial_window.model_copy(update={"in_review": True})
     elif (news := _own_window(trial, replica, list(observation.outcomes), slo, now)) and (
-        isinstance(news, Conclusion) or not (window and window.in_review)
+        isinstance(news, Conclusion) or not (trial_window and trial_window.in_review)
     ):
         return news
-    return (
-        _verdict(window, review, now, has_peers=len(observation.replicas) > 1) if window and review else None
-    )
+    if trial_window and review:
+        return _verdict(trial_window, review, now, has_peers=len(observation.replicas) > 1)
+    return None
 
 
 def _disturbance(
@@ -122,13 +122,16 @@ def _own_window(
     return None
 
 
-def _verdict(window: TrialWindow, review: Review, now: float, *, has_peers: bool) -> Conclusion | TrialWindow:
+def _verdict(
+    trial_window: TrialWindow, review: Review, now: float, *, has_peers: bool
+) -> Conclusion | TrialWindow:
     gain, reason = review.comparison.gain, f"its steps show {review.comparison}"
     if review.comparison.passes:
-        return Conclusion(Result.PROMOTED, reason, gain, window.measured)
-    if review.slower_by > 1 and not (has_peers or window.in_control):  # the machine may have slowed instead
-        return window.model_copy(update={"ended": now, "in_control": True, "in_review": False})
-    return Conclusion(Result.NO_GAIN, reason, gain, window.measured)
+        return Conclusion(Result.PROMOTED, reason, gain, trial_window.measured)
+    # The machine may have slowed instead.
+    if review.slower_by > 1 and not (has_peers or trial_window.in_control):
+        return trial_window.model_copy(update={"ended": now, "in_control": True, "in_review": False})
+    return Conclusion(Result.NO_GAIN, reason, gain, trial_window.measured)
 
 
 def _tolerated(baseline: Baseline, slo: Slo) -> Mapping[str, float]:

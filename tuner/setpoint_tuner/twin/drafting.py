@@ -72,10 +72,10 @@ class Drafting:
 
     def _chances(self, counts: Iterable[Sequence[int]], rate: float) -> list[float]:
         """That a decode reaches each position. One seldom reached is passed as the one before it is."""
-        positions = [0] * int(Capacity().ceiling(Knob.SPECULATION))
+        zeros = [0] * int(Capacity().ceiling(Knob.SPECULATION))
         chances = [1.0]
-        offers = _sums([positions, *(each.offered for each in self.samples)])
-        for offered, count in zip(offers, _sums([positions, *counts]), strict=True):
+        offers = _sums([zeros, *(each.offered for each in self.samples)])
+        for offered, count in zip(offers, _sums([zeros, *counts]), strict=True):
             rate = min(1.0, (count + rate) / (offered * chances[-1] + 1))
             chances.append(chances[-1] * rate)
         return chances[1:]

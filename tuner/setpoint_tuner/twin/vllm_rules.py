@@ -40,8 +40,8 @@ class VllmScheduler(AheadScheduler):
             return 1
         steps = self._steps_until_due()
         for request, size in self._grants.items():
-            slots = len(request.blocks) * self.config.memory.block_size - request.computed
-            steps = min(steps, (request.gap - 1) // size, slots // size)
+            kv_slots = len(request.blocks) * self.config.memory.block_size - request.computed
+            steps = min(steps, (request.gap - 1) // size, kv_slots // size)
         return max(1, steps)
 
     def finish(self, request: Request) -> None:
