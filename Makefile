@@ -16,8 +16,9 @@ demo: install  ## Serve a real model from its defaults, watch it tune itself, an
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
+# Two workers share the cores, and an OpenMP thread that spins while it waits holds up the other's.
 test: .venv/.dev $(CONTROL_PLANE) $(VLLM)  ## ARGS go to pytest.
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
