@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
+from benchmarks.tuner import tables
 from setpoint_operator.spec import Spec
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.offline.profiles import bundled_names, load_profile
@@ -73,10 +74,10 @@ class StandIn:
         return self.slowness * (seconds + interference + 2e-5 * math.sqrt(decode_context / 16))
 
 
-class Scenario(Section):
+class Stage(Section):
+    """The hardware and the traffic, which control scenarios have too."""
+
     profile: str
-    slo: dict[str, Any]
-    engine: dict[str, Any] = {}
     traffic: Traffic
     reality: Reality = Reality()
 
@@ -89,7 +90,7 @@ class Scenario(Section):
 
         scenario = cls.model_validate(yaml.safe_load(path.read_bytes()))
         profile, traffic = scenario.profile, scenario.traffic
-        profile = profile if profile in bundled_names() else str(located(profile))
+        profile = profile if profile in (*bundled_names(), *tables.NAMES) else str(located(profile))
         traffic = traffic.model_copy(update={"trace": traffic.trace and located(traffic.trace)})
         scenario = scenario.model_copy(update={"profile": profile, "traffic": traffic})
         scenario.config.check(scenario.policy.start)
@@ -97,17 +98,18 @@ class Scenario(Section):
         return scenario
 
     @cached_property
-    def policy(self):
-        spec = {"model": "simulated", "slo": self.slo, "engine": self.engine, "tuning": {"mode": "Apply"}}
-        return Spec.model_validate(spec).policy()
+    def _hardware(self):
+        if self.profile in tables.NAMES:
+            return (steps := tables.MeasuredSteps(self.profile)), steps.config
+        return (profile := load_profile(self.profile)).cost, profile.config
 
     @cached_property
     def config(self):
-        return replace(load_profile(self.profile).config, max_model_len=MAX_MODEL_LEN)
+        return replace(self._hardware[1], max_model_len=MAX_MODEL_LEN)
 
     @cached_property
     def stand_in(self):
-        return StandIn(load_profile(self.profile).cost, self.reality.tile, self.reality.noise)
+        return StandIn(self._hardware[0], self.reality.tile, self.reality.noise)
 
     @cached_property
     def _trace(self):
@@ -138,11 +140,25 @@ class Scenario(Section):
         return Workload(requests, traffic.clients)
 
     def stream(self, tokens_per_second, seed):
-        """Endless arrivals, each with the pause before it. None of its samples is one that scores."""
+        """Endless arrivals, each with the pause before it. None of its samples is one that scores.
+
+        With no `tokens_per_second`, they come one a second.
+        """
         for lap in count():
             workload = self.sample(1000 * (seed + 1) + lap)
-            stretch = workload.tokens_per_second / tokens_per_second
+            by_request = len(workload.requests) / workload.period
+            stretch = workload.tokens_per_second / tokens_per_second if tokens_per_second else by_request
             for last, each in pairwise(workload.requests):
                 # Only the first span, a system prompt, is the same text on the next lap.
                 prefix = tuple(name + lap * 10**9 * bool(index) for index, name in enumerate(each.prefix))
                 yield replace(each, arrival=stretch * (each.arrival - last.arrival), prefix=prefix)
+
+
+class Scenario(Stage):
+    slo: dict[str, Any]
+    engine: dict[str, Any] = {}
+
+    @cached_property
+    def policy(self):
+        spec = {"model": "simulated", "slo": self.slo, "engine": self.engine, "tuning": {"mode": "Apply"}}
+        return Spec.model_validate(spec).policy()
