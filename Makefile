@@ -5,14 +5,14 @@ CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
 VLLM ?= .tools/vllm-0.32.0/.installed
 OTHER_VLLMS := 0.20.2 0.35.0
 RELEASE := 70c629e
-NATIVE := $(wildcard engine/setpoint_engine/kernels/native/*)
+NATIVE := $(wildcard engine/setpoint_engine/kernels/native/* tuner/setpoint_tuner/twin/native/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
-	check-granite check-arm check-images check-upgrade quantized-fixtures speed
+	check-control check-granite check-arm check-images check-upgrade quantized-fixtures speed
 
-demo: install  ## Serve a real model from its defaults, watch it tune itself, and measure the gain.
-	$(BIN)/python -m benchmarks.capacity --no-grid --rounds 1
+demo: install  ## Watch a real model miss its SLO at the default knobs, and tune itself until it meets it.
+	$(BIN)/python -m benchmarks.demo $(ARGS)
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
@@ -60,6 +60,9 @@ check-agents: .venv/.dev  ## Run the openai client, openai-agents and LangChain 
 
 check-fleet: .venv/.dev $(CONTROL_PLANE)  ## A shared gateway, canaries and adapters on real engines, here and on a cluster.
 	$(BIN)/pytest tests/fleet
+
+check-control: .venv/.dev  ## The control loop's longer scenarios, on a virtual clock.
+	$(BIN)/pytest --numprocesses 2 tests/control
 
 check-traces: .venv/.dev  ## Send a request's trace to Phoenix, in an environment of its own.
 	$(BIN)/python -m scripts.check_traces

@@ -18,9 +18,9 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks import hardware
-from benchmarks.tuning import say
+from benchmarks.traffic import say, sending
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.offline.bench.client import Client, Sample
+from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from setpoint_tuner.state import Phase
 from setpoint_tuner.workload import Arrival, Workload
@@ -70,13 +70,10 @@ class Rig:
 
     async def tune(self, rate, seed):
         self.apply({}, "Apply")
-        start, samples = time.monotonic(), []
-        async with open_session(None, patience=900) as session, asyncio.TaskGroup() as tasks:
-            client = Client(session, self.where.url)
-            for what in MIX.draw(int(rate * LONGEST_TUNING_SECONDS), rate=rate, seed=seed).requests:
-                await asyncio.sleep(start + what.arrival - time.monotonic())
-                samples.append(Sample(start + what.arrival))
-                tasks.create_task(client.send(what, samples[-1]))
+        start = time.monotonic()
+        async with sending(self.where.url, MIX, rate, seed) as samples:
+            while time.monotonic() < start + LONGEST_TUNING_SECONDS:
+                await asyncio.sleep(1)
                 tuning = self.where.status().tuning
                 if tuning.phase is Phase.SETTLED and len(samples) >= FEWEST_REQUESTS:
                     break

@@ -1,4 +1,4 @@
-"""Endless traffic, for the tuning benchmark and the end-to-end tests."""
+"""Endless traffic, for the benchmarks on real engines and the end-to-end tests."""
 
 import asyncio
 import math
@@ -7,13 +7,55 @@ import time
 from contextlib import asynccontextmanager
 
 from setpoint_tuner.offline.bench.client import Client, Sample
-from setpoint_tuner.offline.bench.run import open_session
+from setpoint_tuner.offline.bench.run import open_session, summarise
+from setpoint_tuner.offline.bench.waits import waits
+from setpoint_tuner.slo import format_seconds
 from setpoint_tuner.workload import Arrival
+
+_LONGEST_SECONDS = 7200
 
 
 def p95(values):
     ordered = sorted(values)
     return ordered[math.ceil(0.95 * len(ordered)) - 1]
+
+
+def say(line):
+    print(time.strftime("%H:%M:%S"), "»", line, flush=True)
+
+
+def is_within(samples, slo):
+    """A request that failed misses every target."""
+    return bool(samples) and summarise(samples, slo).slo.met
+
+
+def describe(samples, slo):
+    if not samples:
+        return "no request ended"
+    found = waits(samples)
+    figures = (
+        f"{name} {format_seconds(p95(found[name]))} of {format_seconds(limit)}"
+        for name, limit in slo.targets.items()
+    )
+    return f"p95 {', '.join(figures)}; {len(samples)} requests, {summarise(samples).failed} failed or shed"
+
+
+@asynccontextmanager
+async def sending(url, mix, rate, seed):
+    """Random arrivals, whatever the server does. On the way out it waits for the requests that are open."""
+    samples = []
+
+    async def arrive():
+        start = time.monotonic()
+        for what in mix.draw(round(rate * _LONGEST_SECONDS), rate=rate, seed=seed).requests:
+            await asyncio.sleep(start + what.arrival - time.monotonic())
+            samples.append(Sample(start + what.arrival))
+            tasks.create_task(Client(session, url).send(what, samples[-1]))
+
+    async with open_session(None, patience=900) as session, asyncio.TaskGroup() as tasks:
+        arrivals = tasks.create_task(arrive())
+        yield samples
+        arrivals.cancel()
 
 
 class Traffic:

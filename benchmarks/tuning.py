@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import hardware
-from benchmarks.traffic import Traffic, p95
+from benchmarks.traffic import Traffic, p95, say
 from benchmarks.tuning_picture import Moment, Period, draw
 from setpoint_tuner.state import Phase
 from tests.support.processes import REAL_MODEL, eventually
@@ -145,10 +145,6 @@ class Run:
     def summarise(self, traffic, start, end):
         sent = [sample for sample in traffic.samples if start <= sample.sent < end]
         return Measured(p95(self.case.waits(sent)), traffic.tokens_per_second(start, end), len(sent))
-
-
-def say(line):
-    print(time.strftime("%H:%M:%S"), "»", line, flush=True)
 
 
 def picture(run, target, before, after, trials):

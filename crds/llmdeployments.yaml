@@ -459,15 +459,16 @@ spec:
                     type: integer
                   targetOccupancy:
                     default: 0.85
-                    description: How full batches may be on average. While the SLO holds on a steady load, up to
-                      15% more.
+                    description: How much of what a replica can give may be used. Of its capacity at the SLO, up
+                      to 15% more.
                     exclusiveMinimum: true
                     maximum: 1
                     type: number
                     minimum: 0
                   scaleDownAfter:
                     default: 2m
-                    description: How long fewer engines must have been enough before any is removed.
+                    description: How long fewer engines must have been enough before any is removed, or two start-ups
+                      if longer.
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -2835,17 +2836,17 @@ spec:
                 description: Where clients send requests.
               tokensPerSecond:
                 type: number
-                description: Output tokens a second, over the last 30 s.
+                description: Observed output tokens a second, over the last 30 s.
               headroom:
                 type: number
-                description: 'How much more load fits within the SLO: 0.4 is 40%.'
+                description: 'Predicted: how much more load fits within the SLO. 0.4 is 40%.'
               costPerMillionTokens:
                 type: number
                 description: Of output, at today's load, in the currency of spec.pricePerHour.
               slo:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
-                description: Measured percentiles, beside their targets.
+                description: Observed percentiles, beside their targets.
               tuning:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true

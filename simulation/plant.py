@@ -5,27 +5,23 @@ It shares neither the twin's shortcuts nor its cost model.
 
 import math
 import random
-from array import array
 from collections import deque
-from concurrent.futures import Future
-from dataclasses import dataclass
-from itertools import count, pairwise
+from dataclasses import replace
 
 from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.lease import Lease
 from setpoint_engine.core.memory import MemoryPlan
-from setpoint_engine.core.records import DraftRecord, StepRecord
-from setpoint_engine.core.request import Request, Stage
-from setpoint_engine.core.scheduler import Scheduler
-from setpoint_tuner.controller import decide
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.controller import SetKnobs, decide, follow_spec
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
-from setpoint_tuner.slo import judge, recent
 from setpoint_tuner.state import TunerState
-from setpoint_tuner.twin.replica import name_blocks
 from setpoint_tuner.workload import Arrival
+from simulation.engine import Engine
+from simulation.pool import InstantPool
 
 NAME, URL = "engine-0", "http://engine-0"
-START, SEARCH_SECONDS = 1e9, 10
+START, _OUTCOMES_KEPT = 1e9, 4096
 
 
 class SmallCpu:
@@ -37,117 +33,77 @@ class SmallCpu:
         return max(0.02, 0.004 + 0.004 * (prefill_tokens + decodes) + 0.001 * decodes)
 
 
-@dataclass
-class Drafter:
-    acceptance: float  # of each drafted token, for the average request
-    seconds: float = 0.0  # for each place ahead
+class Member:
+    """One of the plant's engines, with the faults that the plant is set to have."""
 
-    def draft(self, plan, rng):
-        """Returns how many of each request's drafts hold, and the seconds that it took."""
-        accepted = {}
-        for chunk in plan.chunks:
-            chance = self.acceptance ** (0.5, 1, 1.5)[chunk.request_id % 3]  # some texts are easier
-            holds = [rng.random() < chance for _ in range(chunk.lookahead)]
-            accepted[chunk.request_id] = [*holds, False].index(False)
-            for _ in holds:
-                plan.add_draft(chunk, 0)
-        return accepted, self.seconds * plan.lookahead
-
-
-class Engine:
     def __init__(self, plant, index):
         self.plant, self.name, self.now, self.boots = plant, f"engine-{index}", plant.now, 0
-        self.url, self.open = f"http://{self.name}", {}
+        self.url = f"http://{self.name}"
         self.boot(plant.policy.start)
 
+    @property
+    def open(self):
+        return self.engine.jobs
+
+    @property
+    def knobs(self):
+        return self.engine.in_force.current
+
     def boot(self, knobs):
-        self.scheduler, self.steps = Scheduler(self.plant.config, knobs), deque()
-        self.revision, self.since, self.lease, self.boots = 0, self.now, None, self.boots + 1
+        plant = self.plant
+        self.engine = Engine(plant.config, knobs, plant.clock, plant.rng, self.now, plant.drafter)
+        self.steps, self.boots = deque(), self.boots + 1
 
     def set_knobs(self, action):
-        self.lease = action.lease
-        if action.knobs != self.scheduler.knobs:
-            self.scheduler.set_knobs(action.knobs)
-            self.revision, self.since = self.revision + 1, self.plant.now
-            self.plant.applied.append(action.knobs)
+        self.plant.applied += [action.knobs] * (action.knobs != self.knobs)
+        self.engine.set_knobs(action.knobs, action.lease and Lease(action.lease, math.inf), self.plant.now)
 
     def as_replica(self):
         forget_old_steps(self.steps, self.now)
-        state = (self.scheduler.knobs, self.revision, self.since, self.lease, list(self.steps))
+        in_force = self.engine.in_force
+        state = (
+            in_force.current,
+            in_force.revision,
+            in_force.revision_start,
+            in_force.lease,
+            list(self.steps),
+        )
         return Replica(self.name, self.url, f"{self.name}/{self.boots}", self.plant.config, *state)
 
     def add(self, what, arrival):
-        request = Request(next(self.plant.ids), [0] * what.prompt_tokens, what.output_tokens)
-        if self.plant.config.prefix_caching:
-            request.block_hashes = name_blocks(what, request.id, self.plant.config.memory.block_size)
         self.now = max(self.now, arrival)
-        self.open[request.id] = (request, [arrival])
-        self.scheduler.add(request)
+        self.engine.add(what, arrival)
 
     def step(self):
-        plant, scheduler = self.plant, self.scheduler
-        if plant.crashes_at(scheduler.knobs):
-            for request, _ in list(self.open.values()):
-                self.end(request, "failed")
-            return self.boot(plant.state.knobs)
-        plan = scheduler.schedule()
-        sampled = {chunk.request_id: 0 for chunk in plan.chunks if chunk.samples}
-        accepted, drafting = plant.drafter.draft(plan, plant.rng) if plan.lookahead else ({}, 0)
-        rows = (plan.decodes + plan.drafts, len(sampled) + plan.drafts)
-        shape = (plan.prefill_tokens, *rows, plan.prefill_context, plan.decode_context)
-        jitter = plant.rng.lognormvariate(-(plant.clock.noise**2) / 2, plant.clock.noise)
-        seconds = plant.clock.seconds(*shape) * jitter * plant.slowness(self.now, scheduler.knobs) + drafting
-        output = len(sampled) + sum(accepted.values())
-        self.steps.append(
-            StepRecord(
-                *(
-                    self.now,
-                    seconds,
-                    self.revision,
-                    plan.prefill_tokens,
-                    plan.recomputed_tokens,
-                    plan.decodes,
-                ),
-                *(output, plan.prefill_context + plan.decode_context, scheduler.kv.pool.used),
-                *(len(scheduler.running), scheduler.num_waiting, plan.preemptions, tuple(plan.held_by)),
-                decode_context=plan.decode_context,
-                out_of_memory=plant.runs_out_at(scheduler.knobs),
-                drafts=DraftRecord.of(plan, accepted, drafting)
-                if scheduler.knobs.num_speculative_tokens
-                else None,
-            )
-        )
-        self.now += seconds
-        scheduler.complete(plan, sampled, accepted)
-        for request_id in sampled:
-            request, times = self.open[request_id]
-            times += [self.now] * (1 + accepted.get(request_id, 0))
-            if request.stage is Stage.FINISHED:
-                self.end(request, "ok")
-            elif plant.drops and plant.drops(scheduler.knobs, request):
-                scheduler.finish(request)
-                self.end(request, "failed")
-        return None
+        plant, engine, knobs = self.plant, self.engine, self.knobs
+        if plant.crashes_at(knobs):
+            plant.ended += [self.outcome(job, "failed") for job in self.open.values()]
+            self.boot(plant.state.knobs)
+            return
+        record = engine.begin(self.now, plant.slowness(self.now, knobs))
+        self.steps.append(replace(record, out_of_memory=True) if plant.runs_out_at(knobs) else record)
+        self.now += record.seconds
+        for job in engine.complete():
+            if job.is_done:
+                plant.ended.append(self.outcome(job, "ok"))
+            elif plant.drops(knobs, job.request):
+                engine.drop(job)
+                plant.ended.append(self.outcome(job, "failed"))
 
-    def end(self, request, ending):
-        self.plant.ended.append(self.outcome(request, ending))
-        del self.open[request.id]
-
-    def outcome(self, request, ending=None):
-        times = self.open[request.id][1]
-        first, last = (times[1], times[-1]) if len(times) > 1 else (None, None)
+    def outcome(self, job, ending=None):
+        request, (first, last) = job.request, (job.stamps[0], job.stamps[-1]) if job.stamps else (None, None)
         if not ending:
-            return Outcome(times[0], None, None, self.url, first, last)
-        gaps = array("f", (round(1000 * (later - earlier)) for earlier, later in pairwise(times[1:])))
+            return Outcome(job.arrival, None, None, self.url, first, last, dispatch=job.arrival)
         lengths = (request.prompt_length, request.output_length, request.cached_tokens or 0)
-        return Outcome(times[0], self.now, ending, self.url, first, last, gaps, times[0], True, *lengths)
+        return Outcome(
+            job.arrival, self.now, ending, self.url, first, last, job.gaps_ms, job.arrival, True, *lengths
+        )
 
 
 class Plant:
     """Poisson arrivals at `rate`, `clients` in a closed loop, or the `traffic` given.
 
-    `traffic` yields each Arrival with the pause before it. Without `twin`, the tuner has no advisor, and
-    waits for the twin's answers.
+    `traffic` yields each Arrival with the pause before it.
     """
 
     def __init__(
@@ -161,7 +117,6 @@ class Plant:
         blocks=4000,
         seed=0,
         replicas=1,
-        twin=True,
         traffic=None,
         config=None,
         clock=None,
@@ -173,19 +128,16 @@ class Plant:
         self.config = config or SchedulerConfig(
             MemoryPlan(blocks, 0, 0, 0, 1, 16), 1024, prefix_caching=False
         )
-        self.clock, self.rng, self.ids = clock or SmallCpu(), random.Random(seed), count()
+        self.clock, self.rng = clock or SmallCpu(), random.Random(seed)
         self.ended, self.applied, self.drafter = [], [], drafter
         self.crashes_at = self.runs_out_at = lambda knobs: False
         self.slowness = lambda now, knobs: 1
-        self.drops = self.propose = None
-        self.engines = [Engine(self, index) for index in range(replicas)]
-        self.advisor, self._searches = Advisor(self) if twin else None, []
+        self.drops = lambda knobs, request: False
+        self.engines = [Member(self, index) for index in range(replicas)]
+        self.pool = InstantPool(lambda: self.now)
+        self.advisor, self._verdicts = Advisor(self.pool), {}
         self._traffic = traffic or self._poisson()
         self._next, self._due = next(self._traffic), start
-
-    @property
-    def scheduler(self):
-        return self.engines[0].scheduler
 
     def run(self, seconds, *, until=lambda state: False):
         """A pass of the control loop every two seconds."""
@@ -196,35 +148,36 @@ class Plant:
                 break
         return self.state
 
-    def submit(self, function, *arguments):
-        """The advisor's pool. An answer takes a while of virtual time."""
-        self._searches.append((self.now + SEARCH_SECONDS, future := Future(), function(*arguments)))
-        return future
-
-    def decide(self, observation):
-        while self._searches and self._searches[0][0] <= self.now:
-            _, future, answer = self._searches.pop(0)
-            future.set_result(answer)
+    def decide(self, observation, advice=None):
+        """Returns the knobs that were set. `advice` takes the place of the twin's."""
         # Through JSON each time, as if the operator restarted between any two passes.
         saved = self.state and TunerState.model_validate_json(self.state.model_dump_json())
-        advice = saved and self.advisor and self.advisor.advise(saved, observation, self.policy, self.now)
-        self.state, actions = decide(saved, observation, self.now, self.policy, self.propose, advice=advice)
+        saved, seen = follow_spec(saved, self.policy, self.now), self.assess(observation)
+        advice = advice or self.advisor.answer(saved, seen)
+        self.state, actions = decide(
+            saved, observation, self.now, self.policy, advice=advice, assessment=seen
+        )
+        self._verdicts = {name: each.verdict for name, each in seen.judgement.readings.items()}
         for action in actions:
-            next(engine for engine in self.engines if engine.url == action.url).set_knobs(action)
-        return actions
+            if isinstance(action, SetKnobs):
+                next(each for each in self.engines if each.url == action.url).set_knobs(action)
+            else:
+                self.advisor.ask(action, self.state, seen, self.policy)
+        return [each for each in actions if isinstance(each, SetKnobs)]
 
     def observe(self):
-        still_open = [
-            engine.outcome(request) for engine in self.engines for request, _ in engine.open.values()
-        ]
-        names = frozenset(engine.name for engine in self.engines)
-        return Observation(
-            names, [each.as_replica() for each in self.engines], self.ended[-1500:] + still_open
+        still_open = [each.outcome(job) for each in self.engines for job in each.open.values()]
+        names, replicas = (
+            frozenset(each.name for each in self.engines),
+            [e.as_replica() for e in self.engines],
         )
+        return Observation(names, replicas, self.ended[-_OUTCOMES_KEPT:] + still_open)
+
+    def assess(self, observation=None):
+        return Assessment(observation or self.observe(), self.policy.slo, self.now, self._verdicts)
 
     def verdict(self):
-        slo = self.policy.slo
-        return judge(recent(self.observe().outcomes, slo, self.now), slo, self.now).verdict
+        return self.assess().judgement.verdict
 
     def advance(self, seconds):
         deadline = self.now + seconds

@@ -4,7 +4,7 @@ import pytest
 
 NAMES = {
     "setpoint_tuner.controller": "SetKnobs decide follow_spec pause describe",
-    "setpoint_tuner.state": "Goal Estimate Baseline Showing ActiveTrial FinishedTrial Rest TunerState",
+    "setpoint_tuner.state": "Baseline ActiveTrial FinishedTrial Rest TunerState",
     "setpoint_tuner.planning": "Plan Planner Setting",
     "setpoint_tuner.profiles": "Profile ProfileError bundled_names load_profile",
     "setpoint_tuner.traces": "Trace TraceError read_trace",

@@ -31,7 +31,7 @@ def as_json(result: Run) -> dict[str, object]:
 def describe(result: Run) -> str:
     status, first_token = result.status, result.last_first_token
     lines = [
-        f"{len(result.served)} requests, of which {result.missed():.1%} missed and {result.lost:.1%} were lost",
+        f"{len(result.served)} requests: {result.missed():.1%} missed, and {result.lost:.1%} were lost",
         f"p95 first token at the end: {'none came' if first_token is None else f'{first_token:.3g} s'}",
         f"{result.replica_hours:.2f} replica-hours: "
         + ", ".join(f"{n} at {at} s" for at, n in result.replicas),

@@ -57,8 +57,7 @@ class Hardware:
         return int(blocks * memory.block_size / self.scale)
 
 
-def _serve(checkpoint, hardware, listener, load_seconds):
-    loaded_at = time.monotonic() + load_seconds
+def _serve(checkpoint, hardware, listener):
     cost, scale = load_profile(hardware.profile).cost, hardware.scale
     engine = make_engine(
         checkpoint,
@@ -85,33 +84,21 @@ def _serve(checkpoint, hardware, listener, load_seconds):
         return tokens
 
     engine.steps.runner.execute = execute
-    server = Server(engine)
-    time.sleep(max(0, loaded_at - time.monotonic()))
-    server.run([listener])
+    Server(engine).run([listener])
 
 
 class Engines:
     def __init__(self, hardware, checkpoint):
         self.serving = {}  # processes by URL
-        self.draining = []
         self._hardware, self._checkpoint = hardware, checkpoint
 
-    def add(self, load_seconds=0):
+    def add(self):
         # Bound but not yet listening, so that a probe is refused while it loads.
         with socket.socket() as listener:
             listener.bind(("127.0.0.1", 0))
-            arguments = (self._checkpoint, self._hardware, listener, load_seconds)
-            process = _processes.Process(target=_serve, args=arguments)
+            process = _processes.Process(target=_serve, args=(self._checkpoint, self._hardware, listener))
             process.start()
             self.serving[f"http://127.0.0.1:{listener.getsockname()[1]}"] = process
-
-    def drain_newest(self):
-        self.draining.append(self.serving.popitem()[1])
-        self.draining[-1].terminate()
-
-    @property
-    def alive(self):
-        return len(self.serving) + sum(process.is_alive() for process in self.draining)
 
 
 @contextmanager
@@ -119,29 +106,21 @@ def engines(hardware, count):
     with tempfile.TemporaryDirectory() as folder:
         fleet = Engines(hardware, write_checkpoint(folder, max_position_embeddings=_LONGEST_REQUEST))
         try:
-            for _ in range(max(1, count)):
+            for _ in range(count):
                 fleet.add()
             wait_for(lambda: all(status_of(f"{url}/ready") == 200 for url in fleet.serving), "the engines")
-            if not count:  # that one only paid for the imports
-                fleet.drain_newest()
             yield fleet
         finally:
-            for process in [*fleet.serving.values(), *fleet.draining]:
+            for process in fleet.serving.values():
                 process.kill()
                 process.join()
 
 
 @contextmanager
 def gateway(urls, *, env=None, **settings):
-    """The real `setpoint gateway`. Its `list_engines` changes the config as it runs."""
+    """The real `setpoint gateway`."""
     with tempfile.TemporaryDirectory() as folder:
-        path, draft = Path(folder, "gateway.json"), Path(folder, "draft")
-
-        def list_engines(urls):
-            draft.write_text(GatewayConfig(engines=list(urls), **settings).model_dump_json())
-            draft.replace(path)
-
-        list_engines(urls)
+        path = Path(folder, "gateway.json")
+        path.write_text(GatewayConfig(engines=list(urls), **settings).model_dump_json())
         with running("gateway", "--config", path, env=env) as process:
-            process.list_engines = list_engines
             yield process

@@ -91,9 +91,8 @@ def lost_promotions(history):
         edits = dict(after["specKnobs"].items() - before["specKnobs"].items())
         if after["knobs"] != expected | edits:
             yield f"the knobs became {after['knobs']} at {time:.1f}, not {expected | edits}"
-        if after["trialsRun"] < before["trialsRun"] or any(
-            t not in after["trials"] for t in before["trials"][-1:]
-        ):
+        numbers = {trial["number"] for trial in after["trials"]}
+        if after["trialsRun"] < before["trialsRun"] or not numbers.issuperset(known[-1:]):
             yield f"trials were forgotten at {time:.1f}"
 
 

@@ -16,7 +16,9 @@ from setpoint_tuner.deciding.promotion import Question, find
 from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.offline.bench.run import open_session
 from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration
+from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.workload import Arrival, Workload
 from tests.support.engines import Http
 from tests.support.processes import ADMIN_TOKEN
@@ -88,7 +90,8 @@ def _tuned(server, read, requests):
         policy = Policy(mode=Mode.APPLY, lowest=pinned, highest=pinned, defaults=replica.knobs)
         traffic = Workload([Arrival(at, *each) for at, each in enumerate(requests)], clients=len(requests))
         measured = calibration.measurements(replicas)
-        found = find(Question(replica.config, policy, replica.knobs, traffic, 1, measured, time.time()))
+        state = TunerState(knobs=replica.knobs)
+        found = find(Question(replica.config, policy, state, Traffic.of(traffic), measured, time.time()))
         drafts = (found.candidate or replica.knobs)[Knob.SPECULATION]
         assert Http(engine.url).set_knobs(**{Knob.SPECULATION: drafts}).status == 200
         print(f"  drafts of {replica.knobs[Knob.SPECULATION]} gave {before:.4g} tokens/s; tuned to {drafts}")

@@ -8,6 +8,7 @@ import hashlib
 import json
 import statistics
 import sys
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -50,6 +51,11 @@ def summarise(results):
     held = [each for each in runs if each["heldAtStart"]]
     trials = [trial for each in runs for trial in each["history"]]
     close = sum(bool(each["true"]) and abs(each["announced"] / each["true"] - 1) <= 0.25 for each in trials)
+    ranges = [each for run in runs for each in run["ranges"]]
+    held_by_kind = Counter(each["of"] for each in ranges if each["low"] <= each["true"] <= each["high"])
+    kinds = (
+        f"{kind} {held_by_kind[kind]} of {n}" for kind, n in Counter(each["of"] for each in ranges).items()
+    )
     start, grid = (statistics.fmean(result[name] for result in results) for name in ("start", "grid"))
     return (
         f"Simulated. Of the dense search's capacity, on average: start {start:.1%}, grid {grid:.1%}, "
@@ -58,6 +64,7 @@ def summarise(results):
         f"{sum(each['share'] < 0.98 * each['start'] for each in runs)} ended over 2% below their start.\n"
         f"Of {len(held)} that began within the SLO, {sum(each['met'] for each in held)} kept to it.\n"
         f"The announced gain was within 25% of the true one in {close} of {len(trials)} trials.\n"
+        f"{held_by_kind.total()} of {len(ranges)} stated 95% ranges held the truth: {', '.join(kinds)}.\n"
         f"The slowest search took {max(each['slowestSearchSeconds'] for each in runs)} s of processor time."
     )
 

@@ -18,23 +18,26 @@ import optuna
 from benchmarks.tuner.runs import survey
 from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
-from setpoint_tuner.deciding import promotion, search
+from setpoint_tuner.deciding import search
 from setpoint_tuner.twin import fitting, worlds
+from setpoint_tuner.twin.traffic import Traffic
 
-_AT_RANDOM = (optuna.samplers, "TPESampler", lambda seed, **_: optuna.samplers.RandomSampler(seed))
-_NO_GUESSES = (search, "_guesses", lambda *_: iter(()))
+_AT_RANDOM = (optuna.samplers, "TPESampler", optuna.samplers.RandomSampler)
+_NO_PRUNING = (optuna.pruners, "SuccessiveHalvingPruner", lambda **_: optuna.pruners.NopPruner())
+_ANY_WORK = (search, "_WORK_FOR_A_SETTING", math.inf)  # or fewer settings would be tried
+_NO_SEEDS = (search, "_seeds", lambda _: ())
 PARTS = {
     "nothing": [],
-    "optuna": [_AT_RANDOM],
-    "guesses": [_NO_GUESSES],
-    "optuna-and-guesses": [_AT_RANDOM, _NO_GUESSES],
+    "optuna": [_AT_RANDOM, _NO_PRUNING, _ANY_WORK],
+    "seeds": [_NO_SEEDS],
+    "optuna-and-seeds": [_AT_RANDOM, _NO_PRUNING, _ANY_WORK, _NO_SEEDS],
 }
 RULES = {
-    "drift": [(worlds, "_DEVIATIONS", 0)],
+    "drift": [(worlds, "_MOST_DRIFT", 0)],
     "extrapolation": [(fitting, "_USUAL_BEND", 0)],
     "tiles": [(worlds, "tile_chances", lambda *_: [tile == 1 for tile in fitting.TILES])],
-    "trust-region": [(search, "_REACH", 1e3), (search, "_LONGEST_REACH", 1e3)],
-    "lower-bound": [(promotion, "_DOUBT", 0.5)],
+    "trust-region": [(search, "_REACH", 1e3)],
+    "low-quantile": [(search, "_QUANTILE", 0.5)],
 }
 
 
@@ -47,22 +50,19 @@ def without(name):
 
 
 def share_found(truth, best, seed):
-    scenario, count = truth.scenario, promotion.SEARCH_WORLDS
-    policy, speed = scenario.policy, worlds.Speed(drift=scenario.reality.drift / math.sqrt(2))
-    clocks = [replace(scenario.stand_in, slowness=slowness) for slowness in speed.spread(count)]
+    scenario, policy = truth.scenario, truth.scenario.policy
+    speed = worlds.Speed(drift=scenario.reality.drift / math.sqrt(2))
     drawn = [
         worlds.World(
             scenario.config,
-            clock,
-            scenario.sample(100 * seed + index).excerpt(worlds.WORLD_REQUESTS),
+            replace(scenario.stand_in, slowness=slowness),
+            Traffic.of(scenario.sample(100 * seed + index)),
             policy.slo,
         )
-        for index, clock in enumerate(clocks)
+        for index, slowness in enumerate(speed.spread(search.WORLDS))
     ]
     region = search.region_within(policy.start, policy, 1e3)
-    found = search.search(
-        search.Problem(drawn, policy, policy.start, region, serves_its_load=False), seed=seed
-    )
+    found = search.search(search.Problem(drawn, policy, policy.start, region), seed=seed)
     return truth.score(found, best).capacity / best.capacity
 
 
@@ -80,6 +80,11 @@ def main():
             with without(name):
                 found.append(share_found(truth, best, args.seed))
         print(path.stem, *(f"{found[-1]:.1%}" for found in shares.values()), flush=True)
+    leads = [ours - theirs for ours, theirs in zip(shares["nothing"], shares["optuna"], strict=True)]
+    wins, losses = sum(each > 0.005 for each in leads), sum(each < -0.005 for each in leads)
+    print(
+        f"Optuna led as many random settings by over half a point {wins} times, and trailed {losses} times."
+    )
     for name, found in shares.items():
         print(f"Simulated, without {name}: mean {statistics.fmean(found):.1%}, worst {min(found):.1%}")
 

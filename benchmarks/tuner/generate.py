@@ -26,7 +26,10 @@ _TARGETS = (
 
 def generate(seed):
     rng = random.Random(f"scenario {seed}")
+    return generate_for(rng, rng.choice(["llama2-70b-8xh100", "llama2-70b-8xa100"] * 2 + [CPU]), seed=seed)
 
+
+def generate_for(rng, profile, *, seed=0, is_open=False):
     def around(low, high):
         return math.exp(rng.uniform(math.log(low), math.log(high)))
 
@@ -36,10 +39,9 @@ def generate(seed):
         long = [round(typical * 2), round(typical * rng.uniform(3, 5))]
         return [[1.0, *usual]] if rng.random() < 0.4 else [[round(1 - tail, 2), *usual], [tail, *long]]
 
-    profile = rng.choice(["llama2-70b-8xh100", "llama2-70b-8xa100"] * 2 + [CPU])
     scale = 0.25 if profile == CPU else 1
     traffic = {"prompt": lengths(150 * scale, 3000 * scale), "output": lengths(20, 250)}
-    if rng.random() < 1 / 8:
+    if rng.random() < 1 / 8 and not is_open:
         traffic["clients"] = round(scale * around(32, 192))
     else:
         traffic["burstiness"] = rng.choice([1, 1, 1.5, 2, 3])

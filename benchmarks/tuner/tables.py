@@ -100,7 +100,8 @@ def main() -> None:
     runs = parser.parse_args().runs
     for name, (gpu, _) in _GPUS.items():
         tables = {
-            "source": "LLMServingSim, copyright 2024 CASYS Lab at KAIST, MIT licence. Summed over the layers.",
+            "source": "LLMServingSim, copyright 2024 CASYS Lab at KAIST, MIT licence. "
+            "Summed over the layers.",
             "tokens": _summed(runs / gpu / "dense.csv", _LAYERS),
             "sequences": _summed(runs / gpu / "per_sequence.csv", 1),
             "attention": _attention(runs / gpu / "attention.csv"),

@@ -58,14 +58,14 @@ class Truth:
         return Knobs(sequences, budget, max(1, min(round(chunk), budget)), _MOST_MEMORY)
 
     def _capacity(self, sample, knobs, near):
-        if sample.workload.clients:
+        if sample.traffic.clients:
             replay = sample.replay(knobs, self._slo)
             return replay.tokens_per_second * replay.meets(self._slo)
         return capacity(sample, knobs, self._slo, near=near, precision=_PRECISION)
 
     def _beats(self, index, knobs, best):
         sample, bar = self._samples[index], _PRECISION * best.by_sample[index]
-        if sample.workload.clients or not bar:
+        if sample.traffic.clients or not bar:
             return self._capacity(sample, knobs, 0) > bar
         return sample.replay(knobs, self._slo, load=bar, give_up=True).meets(self._slo)
 

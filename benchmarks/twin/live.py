@@ -1,13 +1,12 @@
 """What the benchmarks that hold the twin against the real engine share."""
 
 import asyncio
-import math
 
 from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
-from setpoint_tuner.slo import Target
-from setpoint_tuner.twin.replica import SimulatedEngine
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.twin.replay import Replayer
 from tests.support.processes import ADMIN_TOKEN
 
 
@@ -29,16 +28,8 @@ def run_real(url, workload, knobs=None):
 
 def run_twin(profile, workload, knobs):
     """The same requests at the same times, once, from an empty engine. Gives tokens/s and each p95."""
-    engine = SimulatedEngine(profile.config, knobs, profile.cost)
-    for what in workload.requests:
-        while len(engine.arrivals) >= (workload.clients or math.inf):
-            engine.advance()
-        if not workload.clients:
-            engine.run_until(what.arrival)
-        engine.add(what, engine.now if workload.clients else what.arrival)
-    while engine.arrivals:
-        engine.advance()
-    return workload.output_tokens / engine.now, engine.tally.percentiles(95, profile.cost.noise)
+    replay = Replayer(profile.config, profile.cost, workload).once(knobs, Slo())
+    return replay.tokens_per_second, replay.seconds
 
 
 def p95s(summary):

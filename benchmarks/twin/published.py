@@ -22,6 +22,7 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.fitting import Timings, fit, with_noise
 from setpoint_tuner.twin.replay import Replayer
+from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.twin.worlds import World
 from setpoint_tuner.workload import Workload
 from tests.support.processes import REAL_MODEL, running
@@ -114,7 +115,7 @@ def refuses_the_trade(config, cost, workload, tuned, most):
     slo = Slo(95, {target: 1.02 * before.seconds[target]})
     pinned = {knob: start[knob] for knob in start if knob is not Knob.SEQUENCES}
     policy = Policy(slo=slo, lowest=pinned, highest=pinned | {Knob.SEQUENCES: most})
-    worlds = [World(config, cost, workload, slo)]
+    worlds = [World(config, cost, Traffic.of(workload), slo)]
     chosen = search(Problem(worlds, policy, start, trust_region(start, policy, [])), seed=0)
     gain = after.tokens_per_second / before.tokens_per_second - 1
     print(

@@ -32,7 +32,7 @@ def plan(
         float | None,
         Option(min=0, help="Of one replica for an hour, in place of the manifest's pricePerHour."),
     ] = None,
-    settings: Annotated[int, Option(min=10, max=5000, help="How many settings to search.")] = 100,
+    settings: Annotated[int, Option(min=10, max=5000, help="How many settings to search.")] = 120,
     time_unit: TimeUnit = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:

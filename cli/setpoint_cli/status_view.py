@@ -66,11 +66,13 @@ def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     if status.autoscaling:
         rows.append(("Scaling", f"{status.autoscaling.replicas} wanted. {status.autoscaling.reason}"))
     if status.tokens_per_second is not None:
-        rows.append(("Tokens/s", f"{status.tokens_per_second:g}"))
+        rows.append(("Tokens/s", f"{status.tokens_per_second:g}, observed"))
     if status.tuning:
         rows.append(("Knobs", str(status.tuning.knobs)))
     if gain := status.tuning and status.tuning.gain:
-        rows.append(("Gained", f"{gain}. By the twin, {format_age(time.time() - gain.time)} ago."))
+        rows.append(("Gained", f"{gain}. Predicted {format_age(time.time() - gain.time)} ago."))
+    if fallback := status.tuning and status.tuning.fallback:
+        rows.append(("Fallback", f"{fallback} That was {format_age(time.time() - fallback.time)} ago."))
     if status.tuning and status.tuning.forecast:
         rows += _forecast(status.tuning.forecast, status)
     return rows
@@ -94,15 +96,25 @@ def _condition(condition: Condition, status: Status) -> Text:
 
 
 def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
-    errors = f"Off by {forecast.step_error:.0%} on steps"
-    if forecast.latency_error is not None:
-        errors += f", and {forecast.latency_error:.0%} on latency"
-    rows = [("Twin", f"{errors}.{'' if forecast.trusted else ' Not trusted.'}")]
+    if forecast.latency_error is None:
+        rows = [("Twin", "Not yet checked against requests, and so not trusted.")]
+    else:
+        errors = f"Off by {forecast.latency_error:.0%} on latency, and {forecast.step_error:.0%} on steps."
+        rows = [("Twin", errors + " Not trusted." * (not forecast.trusted))]
+    if forecast.trusted and forecast.capacity is not None:
+        gives = f"A replica gives {forecast.capacity_range or forecast.capacity} tokens/s within the SLO."
+        rows.append(("Capacity", f"{gives} Predicted {format_age(time.time() - forecast.time)} ago."))
     if (headroom := status.headroom) is not None:
         room = f"{headroom:.0%} more load fits" if headroom >= 0 else f"The load must fall by {-headroom:.0%}"
-        rows.append(("Headroom", f"{room}. A replica gives {forecast.capacity:g} tokens/s within the SLO."))
+        rows.append(
+            ("Headroom", f"{room}, as predicted. A replica is asked for {forecast.offered:g} tokens/s.")
+        )
     if (cost := status.cost_per_million_tokens) is not None:
-        at_capacity = f", and {forecast.cost_at_capacity:g} at capacity" if forecast.cost_at_capacity else ""
+        at_capacity = (
+            f", and {forecast.cost_at_capacity:g} at the predicted capacity"
+            if forecast.cost_at_capacity
+            else ""
+        )
         rows.append(("Cost", f"{cost:g} for a million output tokens{at_capacity}."))
     return rows
 
@@ -112,8 +124,8 @@ def _trials(trials: list[FinishedTrial]) -> Table:
     table = Table(
         "Trial",
         *(knob.label for knob in columns),
-        "Twin",
-        "Live",
+        "Predicted",
+        "Revised",
         "Result",
         "Why",
         box=None,
@@ -129,6 +141,11 @@ def _trials(trials: list[FinishedTrial]) -> Table:
             *knobs,
             *shown,
             Text(trial.result, _RESULT_STYLES.get(trial.result, "")),
-            trial.reason,
+            trial.reason + _observed_costs(trial),
         )
     return table
+
+
+def _observed_costs(trial: FinishedTrial) -> str:
+    costs = trial.measured.slower_than(trial.before) if trial.measured and trial.before else []
+    return f". Observed to take {' and '.join(map(str, costs))}" if costs else ""

@@ -19,7 +19,9 @@ from setpoint_operator.spec import Spec
 from setpoint_operator.status import AdapterState, AdapterStatus, EngineDefaults, Status
 from setpoint_operator.summary import Stamp, counted, summarise, suspended, without_measurements
 from setpoint_operator.workloads import CanaryEngines, Member, Rollout, Workloads
-from setpoint_tuner.controller import SetKnobs, decide, follow_spec, pause
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.controller import SetKnobs, decide, follow_spec, pause, with_figures
+from setpoint_tuner.deciding.agenda import Ask
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.observation import Observation
@@ -193,19 +195,25 @@ class Reconciler:
         stamp, workloads = Stamp(self.status, generation, self._clock()), seen.found.workloads
         revisions, events = steps.advance(plan.revisions, plan.asked, seen.found, stamp.now)
         policy = policy_of(plan.stable, seen.defaults)
-        tuner, actions = self._tune(plan, seen, policy, stamp.now)
+        verdicts = (
+            {name: each.verdict for name, each in self.status.slo.targets.items()}
+            if self.status.slo
+            else None
+        )
+        assessment = Assessment(seen.stable, policy.slo, stamp.now, verdicts)
+        tuner, actions = self._tune(plan, seen, policy, assessment)
         scaling = None
         if plan.scaling and plan.stable.autoscaling:
-            capacity = tuner.forecast.trusted_capacity if tuner.forecast else None
-            rules = plan.stable.autoscaling.policy(policy.slo)
+            rules = plan.stable.autoscaling.policy()
             if plan.rollout.canary:  # it needs an engine to be compared with
                 rules = replace(rules, min_replicas=max(1, rules.min_replicas))
-            scaling = autoscaler.scale(plan.scaling, seen.stable, stamp.now, rules, capacity)
+            scaling = autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast)
         status = summarise(
             stamp,
             _scaled(plan.stable, scaling),
             workloads,
             seen.everything,
+            assessment.judgement,
             tuner,
             self._refusal,
             scaling,
@@ -215,11 +223,18 @@ class Reconciler:
         more = {"engine_defaults": seen.defaults, "model_commit": _served_commit(seen.found, plan.revisions)}
         return Decision(status.model_copy(update=more), actions, plan.events + events)
 
-    def _tune(self, plan: Plan, seen: Seen, policy: Policy, now: float) -> tuple[TunerState, list[SetKnobs]]:
+    def _tune(
+        self, plan: Plan, seen: Seen, policy: Policy, assessment: Assessment
+    ) -> tuple[TunerState, list[SetKnobs]]:
+        now = assessment.now
         tuner = follow_spec(plan.tuner, policy, now)
         if not (canary := plan.rollout.canary):
-            advice = self._advisor.advise(tuner, seen.stable, policy, now) if self._advisor else None
-            return decide(tuner, seen.stable, now, policy, advice=advice)
+            advice = self._advisor.answer(tuner, assessment) if self._advisor else None
+            tuner, wanted = decide(tuner, seen.stable, now, policy, advice=advice, assessment=assessment)
+            for each in wanted:
+                if self._advisor and isinstance(each, Ask):
+                    self._advisor.ask(each, tuner, assessment, policy)
+            return tuner, [each for each in wanted if isinstance(each, SetKnobs)]
         # One trial at a time, and each revision at its own knobs.
         actions = [
             SetKnobs(replica.url, knobs)
@@ -227,7 +242,7 @@ class Reconciler:
             if (knobs := plan.knobs if replica.name in seen.stable.members else canary.knobs)
             and (replica.knobs != knobs or replica.lease)
         ]
-        return pause(tuner, "Waiting for the canary to end.", now), actions
+        return pause(with_figures(tuner, assessment, policy), "Waiting for the canary to end.", now), actions
 
     async def _announce(self, before: Status, plan: Plan, decision: Decision) -> None:
         for event in decision.events:
@@ -241,6 +256,9 @@ class Reconciler:
         ):
             message = f"Leaving Apply dropped promoted knobs that the spec doesn't have: {tuned.knobs}"
             await self._backend.warn("KnobsDropped", message)
+        fallback = self.status.tuning and self.status.tuning.fallback
+        if fallback and not (tuned and tuned.fallback == fallback):
+            await self._backend.warn("KnobsFellBack", str(fallback))
         failed_before = {each.name for each in before.adapters or () if each.state is AdapterState.FAILED}
         for adapter in self.status.adapters or ():
             if adapter.state is AdapterState.FAILED and adapter.name not in failed_before:
@@ -292,6 +310,7 @@ def plan_pass(asked: Spec, status: Status, now: float) -> Plan:
     scaling = None
     if asked.autoscaling:
         scaling = status.autoscaling or autoscaler.start(asked.first_replicas, now)
+        scaling = autoscaler.within_bounds(scaling, asked.autoscaling.policy(), now)
     gateway = stable.gateway.resolved(policy, tuner, has_tenants=stable.is_shared)
     stable = _scaled(stable.model_copy(update={"gateway": gateway}), scaling)
 
@@ -310,6 +329,7 @@ def _only(observation: Observation, engines: Sequence[Member]) -> Observation:
     return replace(
         observation,
         members=names,
+        starting=frozenset(engine.name for engine in engines if not engine.ready),
         replicas=[each for each in observation.replicas if each.name in names],
         fixed={name: each for name, each in observation.fixed.items() if name in names},
     )

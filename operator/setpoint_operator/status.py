@@ -6,9 +6,11 @@ from typing import Literal
 from pydantic import Field
 
 from setpoint_operator.rollout.state import RolloutState
+from setpoint_tuner.forecast import Kind, Range
 from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.slo import Target, Verdict
-from setpoint_tuner.state import Stored, StoredKnobs, Timestamp, TunerState
+from setpoint_tuner.state import TunerState
+from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 
 Truth = Literal["True", "False", "Unknown"]
 
@@ -26,9 +28,12 @@ class TargetStatus(Stored):
     target: str
     measured: str | None = None
     verdict: Verdict
+    missed_share: Range | None = None  # of the requests, or the gaps, that came `since`
+    since: Timestamp | None = None
 
 
 class SloStatus(Stored):
+    kind: Kind | None = None
     verdict: Verdict
     percentile: float
     measured: str | None = None  # of the target that is nearest its limit, as is `target`
@@ -88,12 +93,16 @@ class Status(ResourceStatus):
     ready_replicas: int = Field(0, description="Engines that take requests.")
     selector: str | None = Field(None, description="Selects the engine pods, for the scale subresource.")
     url: str | None = Field(None, description="Where clients send requests.")
-    tokens_per_second: float | None = Field(None, description="Output tokens a second, over the last 30 s.")
-    headroom: float | None = Field(None, description="How much more load fits within the SLO: 0.4 is 40%.")
+    tokens_per_second: float | None = Field(
+        None, description="Observed output tokens a second, over the last 30 s."
+    )
+    headroom: float | None = Field(
+        None, description="Predicted: how much more load fits within the SLO. 0.4 is 40%."
+    )
     cost_per_million_tokens: float | None = Field(
         None, description="Of output, at today's load, in the currency of spec.pricePerHour."
     )
-    slo: SloStatus | None = Field(None, description="Measured percentiles, beside their targets.")
+    slo: SloStatus | None = Field(None, description="Observed percentiles, beside their targets.")
     tuning: TunerState | None = Field(None, description="The promoted knobs, and recent trials.")
     engine_defaults: EngineDefaults | None = Field(
         None, description="On vLLM: the capacity and the memory share that it chose for its device."

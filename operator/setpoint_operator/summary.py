@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from setpoint_operator.rollout.state import RolloutState, Stage
 from setpoint_operator.spec import Spec
@@ -17,10 +18,11 @@ from setpoint_operator.status import (
 )
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.controller import describe, pause
-from setpoint_tuner.forecast import Figures
+from setpoint_tuner.evidence import Tally
+from setpoint_tuner.forecast import Figures, Kind, Range
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.scaling.autoscaler import ScalingState
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read, recent
+from setpoint_tuner.slo import Judgement, Slo, Target, Verdict, format_seconds, read
 from setpoint_tuner.state import FinishedTrial, Phase, TunerState
 
 _LONGEST_MESSAGE = 1000
@@ -80,6 +82,7 @@ def summarise(
     spec: Spec,
     workloads: Workloads,
     observation: Observation,
+    judgement: Judgement,
     tuner: TunerState,
     refusal: str | None,
     scaling: ScalingState | None = None,
@@ -88,7 +91,7 @@ def summarise(
     adapters: Sequence[AdapterStatus] = (),
 ) -> Status:
     """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
-    slo = _slo_status(observation, spec.slo.as_slo(), stamp.now)
+    slo = _slo_status(observation, judgement, spec.slo.as_slo(), stamp.now)
     rate = observation.tokens_per_second(stamp.now)
     forecast = tuner.forecast
     is_tuning = tuner.phase in (Phase.OBSERVING, Phase.TRIAL)
@@ -96,7 +99,7 @@ def summarise(
         observed_generation=stamp.generation,
         conditions=[
             *stamp.health(*_during(rollout, _health(spec, workloads, observation, refusal))),
-            stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation)),
+            stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation, judgement)),
             stamp.condition("Tuning", is_tuning, tuner.phase, tuner.message),
             *_optional_conditions(stamp, spec, workloads, adapters),
         ],
@@ -130,12 +133,14 @@ def counted(status: Status, workloads: Workloads) -> Status:
 
 
 def account_of(trial: FinishedTrial) -> str:
-    """For an Event: the verdict, the knobs, and the twin's prediction beside the measurement."""
+    """For an Event: the verdict, the knobs, and the twin's prediction beside what was observed."""
     sentences = [describe(trial), f"Its knobs: {trial.knobs}."]
     if prediction := trial.prediction:
         sentences.append(f"Predicted: {prediction}, {_figures(prediction.at_this_load)}.")
     if trial.measured:
-        sentences.append(f"Measured: {_figures(trial.measured)}.")
+        sentences.append(f"Observed: {_figures(trial.measured)}.")
+    if trial.measured and trial.before:
+        sentences.append(f"Observed before it: {_figures(trial.before)}.")
     return " ".join(sentences)
 
 
@@ -147,9 +152,10 @@ def _figures(figures: Figures) -> str:
 def without_measurements(status: Status) -> object:
     """What must be saved at once. Figures that move on every pass can wait."""
     conditions = [(c.type, c.status, c.reason, c.type != "SLOMet" and c.message) for c in status.conditions]
-    can_wait = {"conditions", "slo", "tokens_per_second"}
+    can_wait: dict[str, Any] = dict.fromkeys(("conditions", "slo", "tokens_per_second"), True)
+    can_wait["autoscaling"] = {"wanted", "proven"}
     if (reconciling := status.condition("Reconciling")) and reconciling.status == "True":
-        can_wait.add("replicas")  # a pod that merely exists is no news
+        can_wait["replicas"] = True  # a pod that merely exists is no news
     return conditions, status.model_dump(exclude=can_wait)
 
 
@@ -248,17 +254,19 @@ def first_locked_out(locked_out: Mapping[str, str]) -> dict[str, str] | None:
     return dict(list(locked_out.items())[:_MOST_TENANTS_NAMED]) or None
 
 
-def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:
-    outcomes = recent(observation.outcomes or [], slo, now)
+def _slo_status(observation: Observation, judgement: Judgement, slo: Slo, now: float) -> SloStatus:
     if not slo.targets:
-        latency = read(outcomes, Target.LATENCY, slo, now).seconds
-        return SloStatus(verdict=Verdict.UNKNOWN, percentile=slo.percentile, measured=_shown(latency))
-    judgement = judge(outcomes, slo, now)
+        latency = read(observation.requests, Target.LATENCY, slo, now).seconds
+        return SloStatus(
+            kind=Kind.OBSERVED, verdict=Verdict.UNKNOWN, percentile=slo.percentile, measured=_shown(latency)
+        )
     targets = {
         target: TargetStatus(
             target=format_seconds(slo.targets[target]),
             measured=_shown(reading.seconds),
             verdict=reading.verdict,
+            missed_share=_missed_share(reading.tally),
+            since=reading.since if reading.tally.total else None,
         )
         for target, reading in judgement.readings.items()
     }
@@ -266,6 +274,7 @@ def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:
         targets, key=lambda target: (judgement.readings[target].seconds or 0) / slo.targets[target]
     )
     return SloStatus(
+        kind=Kind.OBSERVED,
         verdict=judgement.verdict,
         percentile=slo.percentile,
         measured=targets[tightest].measured,
@@ -274,15 +283,31 @@ def _slo_status(observation: Observation, slo: Slo, now: float) -> SloStatus:
     )
 
 
-def _slo_reason(slo: SloStatus, observation: Observation) -> tuple[str, str]:
+def _missed_share(tally: Tally) -> Range | None:
+    if not tally.total:
+        return None
+    return Range(mean=round(tally.share, 3), low=round(tally.low, 3), high=round(tally.high, 3))
+
+
+def _slo_reason(slo: SloStatus, observation: Observation, judgement: Judgement) -> tuple[str, str]:
     if not slo.targets:
         return "NoTargets", "spec.slo sets no target."
     if observation.outcomes is None:
         return "NoData", "The gateway's records can't be read."
-    if slo.verdict is Verdict.UNKNOWN:
-        return "TooFewRequests", "Too few requests have ended to judge."
     figures = (f"{name} {each.measured or 'unknown'} of {each.target}" for name, each in slo.targets.items())
-    return slo.verdict.title(), f"p{slo.percentile:g}: {', '.join(figures)}."
+    observed = f"p{slo.percentile:g}: {', '.join(figures)}."
+    if judgement.is_falling_behind:
+        return "FallingBehind", f"Requests queue up faster than they are served. {observed}"
+    if slo.verdict is not Verdict.UNKNOWN:
+        return slo.verdict.title(), observed
+    is_few = any(
+        not each.missed_share or not each.missed_share.mean
+        for each in slo.targets.values()
+        if each.verdict is Verdict.UNKNOWN
+    )
+    if is_few:
+        return "TooFewRequests", "Too few requests have ended to judge."
+    return "Undecided", f"Chance could still put the share that misses on either side. {observed}"
 
 
 def _shown(seconds: float | None) -> str | None:

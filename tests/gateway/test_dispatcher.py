@@ -196,3 +196,28 @@ async def test_a_full_queue_drops_from_whoever_filled_it(rig, monkeypatch, limit
     await rig.send(someone("modest"), 5)
     assert rig.dispatcher.queue.length == 10
     assert {each.tenant.name for each in rig.refusals} == {"flood"}
+
+
+async def test_a_full_canary_makes_up_for_a_burst_and_only_what_it_never_could_counts_against_it(rig):
+    canary, anyone = backend_with(max_num_seqs=1), Tenant("")
+    canary.is_canary, rig.fleet.canaries, rig.fleet.canary_percent = True, [canary], 10
+
+    async def send(*, is_for_canary):
+        ticket = Ticket(replace(new_outcome(), arrival=rig.now), anyone, is_for_canary=is_for_canary)
+        await rig.dispatcher.place(ticket)
+        if ticket in rig.engine.tickets.values():
+            rig.dispatcher.release(ticket)
+        return ticket
+
+    burst = [await send(is_for_canary=True) for _ in range(30)]
+    taken = list(canary.tickets.values())
+    assert sum(each.outcome.diverted for each in burst) == 30 - len(taken) - 16
+    for ticket in taken:
+        rig.dispatcher.release(ticket)
+    made_up = 0
+    for _ in range(30):
+        ticket = await send(is_for_canary=False)
+        if ticket in canary.tickets.values():
+            made_up += 1
+            rig.dispatcher.release(ticket)
+    assert made_up == 16

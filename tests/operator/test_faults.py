@@ -23,7 +23,9 @@ from setpoint_operator.manifest import parse_spec
 from setpoint_operator.status import Status
 from setpoint_operator.summary import Stamp, summarise
 from setpoint_tuner.observation import Observation
-from setpoint_tuner.state import TunerState, format_timestamp
+from setpoint_tuner.slo import Judgement
+from setpoint_tuner.state import TunerState
+from setpoint_tuner.stored import format_timestamp
 from tests.support.manifests import TENANT, resource
 from tests.support.processes import eventually
 
@@ -178,7 +180,7 @@ async def test_a_pod_with_no_node_waits_for_one_and_the_budget_goes_on_guarding_
         workloads, stamp = await backend.workloads(), Stamp(Status(), 1, clock.now)
         workloads = replace(workloads, engines=[replace(each, is_current=True) for each in workloads.engines])
         nothing = Observation(frozenset(), [], None)
-        status = summarise(stamp, spec, workloads, nothing, TunerState(knobs=Knobs()), None)
+        status = summarise(stamp, spec, workloads, nothing, Judgement({}), TunerState(knobs=Knobs()), None)
         budget = backend.mirror.family(OWNER)["PodDisruptionBudget", "chat-engine"]["spec"]["maxUnavailable"]
         (condition,) = (each for each in status.conditions if each.status == "True")
         assert "Insufficient cpu" in condition.message
@@ -246,7 +248,7 @@ async def test_a_recent_eviction_is_named_while_an_engine_is_missing(api, clock,
     async def message():
         spec, nothing = parse_spec({"model": "m"}), Observation(frozenset(), [], None, False)
         stamp, tuner = Stamp(Status(), 1, clock.now), TunerState(knobs=Knobs())
-        status = summarise(stamp, spec, await backend.workloads(), nothing, tuner, None)
+        status = summarise(stamp, spec, await backend.workloads(), nothing, Judgement({}), tuner, None)
         return status.condition("Ready").message
 
     for name, age, why in (("older", 60, "Low on disk."), ("newer", 30, "Low on memory.")):

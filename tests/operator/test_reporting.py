@@ -1,4 +1,4 @@
-"""What the twin predicted and what was measured, wherever a person looks for it."""
+"""What the twin predicted and what was observed, wherever a person looks for it."""
 
 import json
 
@@ -25,6 +25,7 @@ def resource():
         "requests": 200,
         "trusted": True,
         "stepError": 0.04,
+        "latencyError": 0.09,
         "offered": 100,
         "capacity": 140,
     }
@@ -42,13 +43,20 @@ def test_in_the_terminal(resource, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     show(resource)
     text = capsys.readouterr().out
-    parts = ["Off by 4%", "40% more load fits", "5.5 for a million", "1.30x", "1.25x", "    maxNumSeqs: 48"]
+    parts = [
+        "Off by 9% on latency, and 4% on steps",
+        "40% more load fits",
+        "5.5 for a million",
+        "1.30x",
+        "1.25x",
+        "    maxNumSeqs: 48",
+    ]
     assert [part for part in parts if part not in text] == []
 
 
 def test_in_an_event(resource):
     message = account_of(Status.model_validate(resource["status"]).tuning.trials[-1])
-    assert "Predicted: 1.3 times the capacity, 120 tokens/s, latency 1.5s. Measured: 118 tokens/s" in message
+    assert "Predicted: 1.3 times the capacity, 120 tokens/s, latency 1.5s. Observed: 118 tokens/s" in message
 
 
 def test_in_metrics_where_the_unknown_is_absent(resource):
@@ -61,7 +69,7 @@ def test_in_metrics_where_the_unknown_is_absent(resource):
         for family in text_string_to_metric_families(metrics.renderer()().decode())
         for sample in family.samples
     }
-    names = ["trial_predicted_gain", "trial_measured_gain", "headroom_ratio", "price_per_hour"]
+    names = ["trial_predicted_gain", "trial_revised_gain", "headroom_ratio", "price_per_hour"]
     assert [values[name, "chat", "team"] for name in names] == [1.3, 1.25, 0.4, 2]
     assert values["twin_error_ratio", "chat", "steps", "team"] == 0.04
-    assert ("twin_error_ratio", "chat", "latency", "team") not in values
+    assert ("cost_per_million_tokens", "capacity", "chat", "team") not in values

@@ -1,10 +1,10 @@
 """A rollout's decisions, a pass at a time, with the status saved and read back between passes."""
 
-import random
 from dataclasses import replace
 
 import pytest
 
+from benchmarks.control import canaries
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.reconcile import plan_pass
@@ -13,6 +13,7 @@ from setpoint_operator.rollout.canary import Arms
 from setpoint_operator.status import Status
 from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.observation import Outcome
+from setpoint_tuner.slo import Slo
 
 OLD = {
     "model": "org/old",
@@ -104,7 +105,7 @@ def test_a_good_canary_is_promoted_with_its_own_knobs_and_under_the_name_that_cl
     ("harm", "evidence"),
     [
         (lambda rig: rig.serve(latency=3), "p95 latency 3s"),
-        (lambda rig: rig.serve(ending="failed"), "80 of 80 requests were lost"),
+        (lambda rig: rig.serve(ending="failed"), "100% of its requests were lost"),
         (
             lambda rig: rig.step(NEW, canaries=[Member("canary", None, False, problem="OOMKilled")]),
             "OOMKilled",
@@ -161,23 +162,31 @@ def test_a_small_share_is_remembered_past_the_monitors_window():
     assert [each.arrival for each in arms.canary] == list(range(200, 7001, 100))
 
 
-@pytest.mark.parametrize("slo", [{}, {"latency": "2.7s"}], ids=["no SLO", "an SLO that is only just met"])
-def test_equal_revisions_are_seldom_rolled_back(slo):
-    """Simulated: lognormal latencies, with a p95 of 2.7 s, that drift together from second to second."""
+@pytest.mark.parametrize(
+    ("shares", "slo", "promoted"),
+    [
+        ((0.15, 0.001), canaries.SLO, range(3)),
+        ((0.02, 0.02), canaries.SLO, range(45, 51)),
+        ((0.02, 0.02), Slo(), range(45, 51)),
+    ],
+    ids=["three times its allowance", "equal", "equal, with no SLO"],
+)
+def test_of_fifty_canaries_the_good_are_promoted_and_the_bad_are_not(shares, slo, promoted):
+    assert [canaries.outcome(shares, seed, slo) for seed in range(50)].count("promoted") in promoted
 
-    def result(seed):
-        rig, draw, fields = Rig(OLD | {"slo": slo}), random.Random(seed), NEW | {"slo": slo}
-        rig.start_canary(fields)
-        arms, stage = Arms([], []), "Canary"
-        while stage == "Canary":
-            drift = draw.gauss(0, 0.3)
-            for at in (rig.now + draw.uniform(0, 10) for _ in range(100)):
-                arm = arms.canary if draw.random() < 0.1 else arms.stable
-                arm.append(Outcome(at, at + draw.lognormvariate(drift, 0.52), "ok"))
-            stage = rig.step(fields, canaries=[CANARY], arms=arms, seconds=10)
-        return stage
 
-    assert [result(seed) for seed in range(40)].count("RolledBack") < 2
+def test_a_request_that_a_canary_had_no_room_for_counts_against_it():
+    rig = Rig()
+    rig.start_canary()
+    served = [
+        Outcome(
+            rig.now + at, rig.now + at + 0.5, "ok", "stable" if at % 10 else "canary", diverted=at % 20 == 1
+        )
+        for at in range(1000)
+    ]
+    arms = Arms().updated(served, {"canary"}, {"stable"}, since=rig.now)
+    assert rig.step(NEW, canaries=[CANARY], arms=arms, seconds=1001) == "RolledBack"
+    assert "50 turned away" in rig.status.rollout.candidate.message
 
 
 @pytest.mark.parametrize(("latency", "stage"), [(0.5, "Replacing"), (0.2, "Replacing"), (1.5, "RolledBack")])

@@ -27,7 +27,14 @@ def test_state_from_a_released_version_opens_whole(path, tmp_path, sample):
     store = Store(tmp_path)
     shutil.copy(sample, path)
     store.save(store.load("chat"))
-    assert json.loads(path.read_text()) == json.loads(sample.read_text())
+    opened, stored = (json.loads(each.read_text()) for each in (path, sample))
+    new, old = (each["resource"]["status"]["tuning"] for each in (opened, stored))
+    if trial := old.pop("trial", None):
+        voided = new["trials"].pop()
+        assert (voided["result"], voided["against"]) == ("Voided", trial["baseline"]["knobs"])
+        assert all(voided.get(name) == trial.get(name) for name in ("number", "knobs", "prediction"))
+        old |= {"phase": "Observing", "message": "Setpoint was upgraded."}
+    assert opened == stored
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from setpoint_tuner.twin.replica import SimulatedEngine
+from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.twin.replay import Replayer
 from tests.plugins.cases import (
     COST,
     SEEDS,
@@ -92,18 +93,15 @@ def results(cases, tmp_path_factory):
 @pytest.mark.parametrize("name", TWIN_CASES)
 def test_the_twin_predicts_first_tokens_and_preemptions(results, name, ahead):
     real, report = results[f"{name} {ahead}"], report_of(results[f"{name} {ahead}"])
-    twin = SimulatedEngine(report.config, report.knobs, COST)
-    for request in twin_workload(name, TWIN_SEED).requests:
-        twin.run_until(request.arrival)
-        twin.add(request, request.arrival)
-    twin.run_until(1e6)
+    replayer = Replayer(report.config, COST, twin_workload(name, TWIN_SEED))
+    twins = [replayer.once(report.knobs, Slo(percentile)) for percentile in (50, 95)]
 
     waits = [times[0] - real["arrivals"][key] for key, times in real["token_times"].items()]
     preemptions = sum(step["preemptions"] for step in real["steps"])
-    predicted, measured = (np.percentile(each, [50, 95]) for each in (twin.tally.first_tokens, waits))
-    print(f"p50 and p95: {predicted} for {measured}; preemptions: {twin.tally.preemptions} for {preemptions}")
+    predicted, measured = [each.seconds[Target.FIRST_TOKEN] for each in twins], np.percentile(waits, [50, 95])
+    print(f"p50 and p95: {predicted} for {measured}; preemptions: {twins[0].preemptions} for {preemptions}")
     assert predicted == pytest.approx(measured, rel=0.1)
-    assert twin.tally.preemptions == pytest.approx(preemptions, rel=0.1)
+    assert twins[0].preemptions == pytest.approx(preemptions, rel=0.1)
     assert (preemptions > 20) == (name == "tight KV")
 
 

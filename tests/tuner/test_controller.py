@@ -1,23 +1,26 @@
 """The tuner as it is shipped, on a simulated deployment."""
 
-import json
 from copy import deepcopy
 from dataclasses import replace
 from itertools import count, pairwise
-from pathlib import Path
+from math import prod
+from unittest.mock import patch
 
 import pytest
 import yaml
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.controller import SetKnobs, decide, follow_spec
+from setpoint_tuner.deciding.agenda import ANSWERS, Ask, Topic
+from setpoint_tuner.deciding.promotion import Findings
+from setpoint_tuner.forecast import Kind, Range
 from setpoint_tuner.mixes import SyntheticMix, between
-from setpoint_tuner.observation import Observation
+from setpoint_tuner.observation import Observation, Outcome
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
-from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result, TunerState
+from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result
 from setpoint_tuner.workload import Arrival
-from simulation.plant import NAME, URL, Plant
+from simulation.plant import NAME, START, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
 CRAMPED = Policy(
@@ -38,13 +41,22 @@ def has_a_result(state):
     return state.trials
 
 
+def finding(knobs):
+    """Every search gives these knobs, at once."""
+    return patch.dict(ANSWERS, {Topic.SEARCH: lambda _: Findings([], knobs)})
+
+
 def trying(knobs=BETTER, policy=POOR, **load):
-    """In a trial of these knobs, with no wait for a search."""
     plant = Plant(policy, **(load or {"clients": 16}))
-    plant.advance(120)
-    plant.propose = lambda *_: knobs
-    assert plant.run(2).trial.knobs == knobs
-    plant.propose = None
+    with finding(knobs):
+        assert plant.run(600, until=lambda state: state.trial).trial.knobs == knobs
+    return plant
+
+
+def about_to_search(**load):
+    plant = Plant(POOR, **load)
+    with finding(None):
+        plant.run(600, until=lambda state: state.message == "Searching the twin.")
     return plant
 
 
@@ -64,8 +76,8 @@ def _tuned():
 @pytest.fixture
 def tuned(_tuned):
     """A deployment of its own, in the state that the shared one settled in."""
-    plant = Plant(CRAMPED, rate=1.2)
-    plant.now, plant.state, plant.ended = _tuned.now, _tuned.state, list(_tuned.ended)
+    plant = Plant(CRAMPED, rate=1.2, start=_tuned.now)
+    plant.state, plant.ended = _tuned.state, list(_tuned.ended)
     plant.engines[0].boot(_tuned.state.knobs)
     plant.engines[0].steps = deepcopy(_tuned.engines[0].steps)
     return plant
@@ -93,6 +105,14 @@ class TestOnceSettled:
         assert gain.saved_per_month.mean == pytest.approx(gain.replicas_saved.mean * 3.6 * 730, rel=0.001)
         assert "times the capacity of the spec's knobs" in str(gain) and "a month" in str(gain)
 
+    def test_each_figure_says_of_which_kind_it_is(self, _tuned):
+        first = _tuned.state.trials[0]
+        assert first.prediction.at_this_load.kind is _tuned.state.gain.kind is Kind.PREDICTED
+        assert first.measured.kind is first.before.kind is Kind.OBSERVED
+
+    def test_it_has_given_up_no_memory(self, _tuned):
+        assert min(each.gpu_memory_utilization for each in _tuned.applied) >= 0.9
+
     def test_its_state_stays_small(self, _tuned):
         full = _tuned.state.model_copy(update={"trials": _tuned.state.trials[:1] * MOST_TRIALS_KEPT})
         assert len(full.model_dump_json()) < 28_000
@@ -103,8 +123,10 @@ class TestOnceSettled:
         assert saved == before.knobs.by_name() != CRAMPED.start.by_name()
         tuned.policy = replace(CRAMPED, given={Knob(name): value for name, value in saved.items()})
         assert tuned.decide(tuned.observe()) == []
-        unsaved = {"patch": None, "gain": None, "spec_knobs": tuned.policy.given}
-        assert tuned.state.model_dump_json() == before.model_copy(update=unsaved).model_dump_json()
+        after = tuned.state
+        assert (after.patch, after.gain, after.spec_knobs) == (None, None, tuned.policy.given)
+        kept = {"knobs", "phase", "trials", "last_search", "settled_at"}
+        assert after.model_dump_json(include=kept) == before.model_dump_json(include=kept)
 
     def test_an_edited_knob_wins_and_the_others_stay_as_promoted(self, tuned):
         promoted, policy = tuned.state.knobs, replace(CRAMPED, given=CRAMPED.given | {Knob.MEMORY: 0.5})
@@ -115,18 +137,91 @@ class TestOnceSettled:
         assert follow_spec(state, replace(CRAMPED, subject="another"), tuned.now).knobs == CRAMPED.start
 
 
-@pytest.mark.parametrize("has_advisor", [True, False], ids=["advised", "asking-for-itself"])
-def test_from_poor_knobs_it_meets_the_slo(has_advisor):
-    plant = Plant(POOR, twin=has_advisor, **({"rate": 2.3} if has_advisor else {"clients": 16}))
+@pytest.mark.parametrize("load", [{"rate": 2.3}, {"clients": 16}], ids=["open", "closed"])
+def test_from_poor_knobs_it_meets_the_slo(load):
+    plant = Plant(POOR, **load)
     state = plant.run(600, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
     assert plant.verdict() is Verdict.MET and state.knobs.max_num_seqs >= 4 and state.trials_run <= 4
+
+
+def test_an_engine_that_is_starved_by_waves_of_requests_is_mended_within_minutes():
+    def waves():
+        """Thirteen at once, and the next thirteen as the last of those would end at one sequence."""
+        return (Arrival(14 * (index % 13 == 0), 12, 32 + 16 * (index % 3)) for index in count())
+
+    plant = Plant(replace(POOR, slo=Slo(95, {Target.LATENCY: 8})), traffic=waves())
+    assert Result.PROMOTED in results(plant.run(240, until=lambda state: Result.PROMOTED in results(state)))
+    plant.run(240, until=lambda _: plant.verdict() is Verdict.MET)
+    assert plant.verdict() is Verdict.MET
+
+
+def test_the_gains_of_successive_promotions_multiply_to_the_whole():
+    plant = Plant(replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 20})), rate=1.2)
+    for number, knobs in enumerate((Knobs(3, 64, 64), Knobs(4, 64, 64), Knobs(8, 64, 64)), 1):
+        with finding(knobs):
+            plant.run(600, until=lambda state, number=number: len(state.trials) == number)
+    with finding(None):
+        state = plant.run(100, until=lambda state: state.gain)
+    assert results(state) == [Result.PROMOTED] * 3
+    assert prod(each.gain for each in state.trials) == pytest.approx(state.gain.capacity.mean, rel=0.01)
+
+
+def test_what_a_setting_costs_is_said_beside_what_it_gains():
+    policy = Policy(
+        slo=Slo(95, {Target.FIRST_TOKEN: 12, Target.INTER_TOKEN: 0.15}), lowest={Knob.SEQUENCES: 64}
+    )
+    plant = Plant(policy, rate=0.6, prompts=(100, 300), outputs=(10, 20))
+    state = plant.run(1500, until=lambda state: state.gain)
+    assert "at the cost of" in str(state.trials[0].prediction)
+    assert Target.FIRST_TOKEN in [each.target for each in state.gain.costs]
+
+
+def test_a_forecast_is_scored_on_later_requests_and_drives_nothing_while_they_contradict_it():
+    plant = Plant(replace(CRAMPED, mode=Mode.RECOMMEND, slo=Slo(95, {Target.LATENCY: 60})), rate=0.4)
+    first = plant.run(200, until=lambda state: state.forecast).forecast
+    assert (first.trusted, first.checks, first.capacity) == (False, [], None)
+    assert plant.run(200, until=lambda state: state.forecast.trusted).forecast.capacity
+
+    plant.slowness = lambda now, knobs: 2
+    with patch.dict(ANSWERS, {Topic.SEARCH: lambda _: pytest.fail("an untrusted twin searched")}):
+        forecast = plant.run(150, until=lambda state: not state.forecast.trusted).forecast
+    assert forecast.latency_error > 0.3 and forecast.checks[-1].slowness > 1.3
+    assert forecast.capacity is forecast.headroom is forecast.capacity_range is None
+
+
+@pytest.mark.xdist_group("tuned")
+def test_a_capacity_is_never_below_a_load_that_is_being_served(tuned):
+    tuned.advance(60)
+    forecast = tuned.state.forecast
+    for times, is_trusted in ((0.95, True), (0.5, False)):
+        low = Range(mean=times * forecast.offered, low=0, high=1.3 * times * forecast.offered)
+        tuned.state = tuned.state.updated(forecast=forecast.model_copy(update={"capacity_range": low}))
+        tuned.decide(tuned.observe())
+        held = tuned.state.forecast
+        assert (held.trusted, held.capacity) == (is_trusted, held.offered if is_trusted else None)
+
+
+def test_demand_counts_what_was_shed_and_is_recent():
+    plant = Plant(POOR, rate=1)
+    plant.advance(600)
+    shed = [Outcome(at, at, "shed") for index in range(80) for at in [plant.now - index / 2]]
+    seen = plant.observe()
+    assert plant.assess(replace(seen, outcomes=[*seen.outcomes, *shed])).offered(40) == pytest.approx(
+        120, rel=0.15
+    )
+
+
+def test_questions_for_the_twin_are_actions():
+    plant = Plant(POOR, rate=2.3)
+    plant.advance(60)
+    assert decide(None, plant.observe(), plant.now, POOR)[1] == [Ask(Topic.FORECAST, is_urgent=True)]
 
 
 def test_it_starts_again_when_the_traffic_changes():
     plant = Plant(Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.3})), clients=6)
     assert is_settled(plant.run(400, until=is_settled)) and plant.state.trials == []
     plant.prompts, plant.outputs = (300, 600), (12, 36)
-    state = plant.run(900, until=lambda state: state.trials and plant.verdict() is Verdict.MET)
+    state = plant.run(900, until=lambda state: Result.PROMOTED in results(state))
     assert state.forecast.clients == 6 and state.forecast.headroom is None
     assert state.knobs.chunk_size < 80 and plant.verdict() is Verdict.MET
 
@@ -140,25 +235,10 @@ def one_pause():
     return (Arrival(15 if index == 50 else 0.43, 12, 48) for index in count())
 
 
-def forecast_at_first_search(policy, traffic):
-    state = Plant(policy, traffic=traffic).run(
-        450, until=lambda state: state.message == "Searching the twin."
-    )
-    return state.forecast
-
-
-@pytest.mark.parametrize(("burstiness", "fewest", "most"), [(1, 120, 250), (3, 500, 800)])
-def test_bursty_traffic_is_watched_for_longer_before_the_first_search(burstiness, fewest, most):
-    policy = Policy(slo=Slo(95, {Target.LATENCY: 60}))
-    forecast = forecast_at_first_search(policy, bursts(burstiness, between(4, 8)))
-    assert fewest <= forecast.requests <= most
-    assert forecast.burstiness == pytest.approx(burstiness, rel=0.4)
-
-
 @pytest.mark.parametrize("traffic", [one_pause, lambda: bursts(3, between(32, 64))], ids=["pause", "bursts"])
 def test_an_overload_is_searched_early_however_unevenly_it_comes(traffic):
-    forecast = forecast_at_first_search(POOR, traffic())
-    assert 60 <= forecast.requests < min(60 * forecast.burstiness**2, 600)
+    plant = about_to_search(traffic=traffic())
+    assert plant.now < START + 150
 
 
 def test_steps_that_take_many_seconds_can_still_be_measured():
@@ -219,7 +299,7 @@ def test_a_setting_that_drops_its_slowest_requests_loses():
     plant.drops = lambda knobs, request: request.max_tokens > 54
     state = plant.run(200, until=has_a_result)
     assert results(state) == [Result.ROLLED_BACK] and "were lost" in state.trials[0].reason
-    assert plant.scheduler.knobs == POOR.start
+    assert plant.engines[0].knobs == POOR.start
 
 
 def test_more_throughput_is_not_bought_with_a_target_that_holds():
@@ -244,8 +324,9 @@ def test_a_cost_that_the_twin_cannot_see_is_caught_in_the_trials_own_steps():
 def test_a_machine_that_slows_as_a_trial_starts_is_told_apart_by_a_control():
     plant = trying(Knobs(3, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 60})), rate=0.5)
     plant.slowness = lambda now, knobs: 2
-    assert results(plant.run(900, until=has_a_result)) == [Result.PROMOTED]
-    assert plant.applied == [Knobs(3, 64, 64), CRAMPED.start, Knobs(3, 64, 64)]
+    with finding(Knobs(3, 64, 64)):
+        state = plant.run(1200, until=lambda state: len(state.trials) == 2)
+    assert results(state) == [Result.VOIDED, Result.PROMOTED] and "machine slowed" in state.trials[0].reason
 
 
 def test_a_machine_that_speeds_up_as_a_trial_starts_earns_it_no_promotion():
@@ -260,9 +341,29 @@ def test_the_end_of_a_burst_earns_a_trial_no_promotion():
     assert results(plant.run(700, until=has_a_result)) == [Result.NO_GAIN]
 
 
+def test_no_trial_is_promoted_while_an_slo_that_was_met_is_missed():
+    plant = trying(Knobs(8, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 20})), rate=1.2)
+    assert plant.state.trial.baseline.met
+    seen = plant.observe()
+    elsewhere = [Outcome(plant.now - age, plant.now - age, "failed", "http://gone") for age in range(1, 90)]
+    plant.decide(replace(seen, outcomes=[*seen.outcomes, *elsewhere]))
+    assert results(plant.state) == [Result.ROLLED_BACK] and "had been met" in plant.state.message
+
+
+def test_a_trial_is_judged_on_whole_requests():
+    plant = trying(Knobs(8, 64, 64), replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 600})), rate=1.2)
+    waiting = [Outcome(plant.now + 1, engine=URL, dispatch=plant.now + 1)]
+    for _ in range(100):
+        plant.advance(2)
+        seen = plant.observe()
+        plant.decide(replace(seen, outcomes=[*seen.outcomes, *waiting]))
+    assert results(plant.state) == []
+    assert results(plant.run(30, until=has_a_result)) == [Result.PROMOTED]
+
+
 def test_with_several_replicas_one_is_tried_and_the_others_are_its_control():
     plant = trying(Knobs(8, 64, 64), CRAMPED, rate=3.6, replicas=3)
-    assert sorted(engine.lease or "" for engine in plant.engines) == ["", "", "trial-1"]
+    assert sorted(each.lease or "" for each in plant.observe().replicas) == ["", "", "trial-1"]
     state = plant.run(900, until=has_a_result)
     assert results(state) == [Result.PROMOTED] and plant.applied == [state.knobs] * 3
 
@@ -284,18 +385,16 @@ def test_an_engine_that_refuses_every_trial_is_not_asked_for_ever():
 
 def test_a_search_that_dies_is_asked_for_again(monkeypatch):
     plant = Plant(POOR, clients=16)
-    with monkeypatch.context() as patch:
-        patch.setattr("concurrent.futures.Future.exception", lambda _: MemoryError())
+    with monkeypatch.context() as dying:
+        dying.setattr("concurrent.futures.Future.exception", lambda _: MemoryError())
         assert plant.run(80).forecast is None
     assert plant.run(120, until=lambda state: state.trial).trial
 
 
 @pytest.mark.parametrize("missing", [{"outcomes": None}, {"replicas": []}])
 def test_missing_data_starts_nothing(missing):
-    plant = Plant(POOR, rate=2.3)
-    plant.advance(60)
-    plant.propose = lambda *_: BETTER
-    assert plant.decide(replace(plant.observe(), **missing)) == []
+    plant = about_to_search(rate=2.3)
+    assert plant.decide(replace(plant.observe(), **missing), Findings([], BETTER)) == []
     assert plant.state.phase is Phase.WAITING
 
 
@@ -308,7 +407,7 @@ def test_idleness_starts_nothing():
     ("disturb", "reason"),
     [
         (lambda seen: replace(seen, outcomes=None), "the gateway stopped answering"),
-        (lambda seen: replace(seen, members=frozenset([NAME, "another"])), "the replicas changed"),
+        (lambda seen: replace(seen, members=frozenset(["another"])), "its replica was removed"),
         (lambda seen: replace(seen, replicas=[replace(seen.replicas[0], lease=None)]), "its lease ended"),
     ],
 )
@@ -331,12 +430,11 @@ def test_one_slow_answer_is_no_crash_but_a_long_silence_is():
 
 
 def test_a_trial_runs_on_one_replica_and_a_newcomer_gets_the_promoted_knobs():
-    plant = Plant(POOR, rate=2.3)
-    plant.advance(60)
+    plant = about_to_search(rate=2.3)
     seen = plant.observe()
     newcomer = replace(seen.replicas[0], name="new", url="http://new", knobs=Knobs(), steps=[])
     both = Observation(frozenset([NAME, "new"]), [*seen.replicas, newcomer], seen.outcomes)
-    _, actions = decide(None, both, plant.now, POOR, lambda *_: BETTER)
+    _, actions = decide(plant.state, both, plant.now, POOR, advice=Findings([], BETTER))
     assert actions == [SetKnobs(URL, BETTER, "trial-1"), SetKnobs("http://new", POOR.start)]
 
 
@@ -345,7 +443,7 @@ def test_an_edit_voids_the_trial():
     plant.policy = replace(POOR, mode=Mode.DISABLED)
     state = plant.run(2)
     assert (results(state), state.phase) == ([Result.VOIDED], Phase.DISABLED)
-    assert plant.scheduler.knobs == POOR.start
+    assert plant.engines[0].knobs == POOR.start
 
 
 def test_the_history_is_bounded():
@@ -355,30 +453,3 @@ def test_the_history_is_bounded():
         plant.state = plant.state.model_copy(update={"trial": running})
         plant.decide(replace(plant.observe(), outcomes=None))
     assert len(plant.state.trials) == MOST_TRIALS_KEPT
-
-
-@pytest.mark.parametrize("stage", ["own window", "control", "review"])
-def test_a_trial_that_the_release_began_carries_on(stage):
-    fixture = json.loads((Path(__file__).parents[1] / "fixtures/state-v1-mid-trial.json").read_text())
-    stored = fixture["resource"]["status"]["tuning"]
-    if stage != "own window":
-        stored["trial"]["showing"] = {
-            "measure": {"value": 0.4, "error": 0.03},
-            "measured": {"tokensPerSecond": 8.4, "seconds": {}},
-            "ended": "2026-12-25T06:45:30Z",
-            "inControl": stage == "control",
-            "inReview": stage == "review",
-        }
-    state = TunerState.model_validate(stored)
-    assert state.model_dump(mode="json", exclude_none=True) == stored
-
-    policy = Policy(slo=Slo(95.0, {Target.INTER_TOKEN: 0.454}), given=state.spec_knobs)
-    plant = Plant(policy, clients=6, prompts=(300, 600), outputs=(8, 24), start=state.trial.started - 120)
-    plant.advance(120)
-    plant.engines[0].set_knobs(SetKnobs(URL, state.trial.knobs, "trial-1"))
-    plant.advance(30)
-    plant.engines[0].set_knobs(SetKnobs(URL, state.trial.knobs_in_force, "trial-1"))
-    trial = state.trial.model_copy(update={"replica": NAME, "instance": f"{NAME}/1"})
-    plant.state = state.model_copy(update={"trial": trial, "subject": follow_spec(None, policy, 0).subject})
-    assert results(plant.run(300, until=has_a_result)) == [Result.PROMOTED]
-    assert plant.state.knobs == trial.knobs

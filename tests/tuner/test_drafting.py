@@ -1,8 +1,8 @@
 """The twin and the whole tuner, on a simulated engine that speculates."""
 
-import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -13,8 +13,9 @@ from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.drafting import Drafting, DraftSample
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.window import live_workload
-from simulation.plant import Drafter, Plant
+from setpoint_tuner.twin.window import latest_traffic
+from simulation.engine import Drafter
+from simulation.plant import Plant
 
 # Rows are nearly free up to 8, as on a CPU whose step reads all the weights.
 COST = CostModel(0.1, 0.001, ((8, 0.01),), noise=0.03)
@@ -51,7 +52,7 @@ def test_from_one_length_of_draft_the_twin_predicts_the_others(clients):
     for _ in range(3):
         plant.advance(80)
         drafting = measured(plant, calibration).drafting
-    workload = live_workload(plant.observe().outcomes, 1, since=0, most=200)
+    workload = latest_traffic(plant.observe().requests, 1)
     replayer = Replayer(plant.config, COST, workload, drafting)
     for drafts in (0, 1, 4, 6):
         predicted = replayer.replay(Knobs(num_speculative_tokens=drafts), Slo()).tokens_per_second
@@ -99,7 +100,7 @@ def test_acceptance_is_forgotten_after_an_hour_with_no_drafts():
 def test_worlds_agree_on_what_drafting_costs_though_a_prompt_is_read_a_sample_later():
     prompt = DraftSample(0, [10], [10], [2], seconds=0, own_seconds=30)
     reading = DraftSample(5, [10], [10], [9], seconds=2, own_seconds=1)
-    rng = random.Random(0)
+    rng = np.random.default_rng(0)
     worlds = [Drafting([prompt, reading]).resampled(rng) for _ in range(20)]
-    _, accepted, seconds = map(set, zip(*(each.step(COST, 0, 4, 1) for each in worlds), strict=True))
-    assert len(accepted) == 3 and max(seconds) == pytest.approx(min(seconds))
+    assert len({each.accepted[0] for each in worlds}) == 3
+    assert {each.cost_share for each in worlds} == {2 / 31}

@@ -3,14 +3,14 @@ from statistics import median
 
 import pytest
 
-from setpoint_tuner.deciding.guard import BACKLOG, beside, count, count_backlog, harm, is_cleared, tolerances
-from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.deciding.guard import BACKLOG, Guard, count, limits_for
+from setpoint_tuner.outcomes import Outcome, Requests
+from setpoint_tuner.slo import Slo, Target, backlog
 
-SLO = Slo(95, {Target.LATENCY: 1})
+SLO, LATER = Slo(95, {Target.LATENCY: 1}), 1e9
 
 
-def requests(size, late=0.0, lost=0.0, seed=0):
+def outcomes(size, late=0.0, lost=0.0, seed=0):
     rng = random.Random(seed)
     return [
         Outcome(at, at + (2 if rng.random() < late else 0.5), "failed" if rng.random() < lost else "ok")
@@ -18,9 +18,22 @@ def requests(size, late=0.0, lost=0.0, seed=0):
     ]
 
 
+def requests(*arguments, **fields):
+    return Requests.of(outcomes(*arguments, **fields))
+
+
+def beside(control):
+    limits = limits_for(control, SLO, LATER)
+    return Guard(limits, count(control, limits, LATER))
+
+
+def first_time(is_so, guard, arm):
+    """After how many requests, when it is read every five."""
+    return next((n for n in range(5, len(arm), 5) if is_so(guard, count(arm[:n], guard.limits, LATER))), None)
+
+
 def fires_after(arm, control):
-    tolerated = tolerances(count(control, SLO, 1e9), SLO)
-    return next((n for n in range(5, len(arm), 5) if harm(count(arm[:n], SLO, 1e9), tolerated)), None)
+    return first_time(Guard.harm, beside(control), arm)
 
 
 @pytest.mark.parametrize("late", [0.05, 0.3])
@@ -40,20 +53,22 @@ def test_where_the_control_misses_too_only_doing_worse_is_harm():
     assert fires_after(requests(300, late=0.9), control)
 
 
+def test_beside_a_perfect_control_an_arm_that_misses_three_times_its_allowance_is_not_cleared():
+    guard = beside(requests(600))
+    assert [first_time(Guard.is_cleared, guard, requests(300, 0.15, seed=s)) for s in range(40)] == [
+        None
+    ] * 40
+    assert first_time(Guard.is_cleared, guard, requests(300)) == 65
+
+
 def test_an_arm_that_leans_towards_harm_is_not_cleared():
-    tolerated = tolerances(count(requests(60), SLO, 1e9), SLO)
-    doubtful = count(requests(12) + requests(8, late=1), SLO, 1e9)
-    assert not harm(doubtful, tolerated) and not is_cleared(doubtful, tolerated)
-    assert is_cleared(count(requests(20), SLO, 1e9), tolerated)
+    guard, doubtful = beside(requests(60)), count(requests(30, 0.15), SLO, LATER)
+    assert guard.leans_to_harm(doubtful) and not guard.harm(doubtful) and not guard.is_cleared(doubtful)
 
 
 def test_a_growing_queue_is_harm_and_a_passing_burst_is_not():
     swamped = [Outcome(at, 2 * at, "ok", first_token=2 * at - 0.5) for at in range(1, 200)]
-    burst = requests(200) + [Outcome(90, 120, "ok", first_token=119)] * 80
-    assert "keep up" in harm({BACKLOG: count_backlog(swamped, 0, 200)}, {BACKLOG: 0.05})
-    assert harm({BACKLOG: count_backlog(burst, 0, 200)}, {BACKLOG: 0.05}) is None
-
-
-def test_with_no_slo_a_clearly_slower_arm_is_harm():
-    assert "latency" in harm(*beside(requests(20, late=1), requests(100), Slo(), 1e9))
-    assert harm(*beside(requests(20), requests(100), Slo(), 1e9)) is None
+    burst = outcomes(200) + [Outcome(90, 120, "ok", first_token=119)] * 80
+    guard = Guard(SLO, {})
+    assert "keep up" in guard.harm({BACKLOG: backlog(Requests.of(swamped), 0, 200)})
+    assert guard.harm({BACKLOG: backlog(Requests.of(burst), 0, 200)}) is None

@@ -4,24 +4,26 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_tuner.deciding.promotion import compare
-from setpoint_tuner.deciding.search import SETTINGS, Problem, out_of_reach, search, trust_region
-from setpoint_tuner.forecast import Figures, Prediction
+from setpoint_tuner.deciding.search import Problem, out_of_reach, search, trust_region
+from setpoint_tuner.forecast import Check, Range
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Slo, Target
-from setpoint_tuner.state import FinishedTrial, Goal, Result
+from setpoint_tuner.state import FinishedTrial, Result
 from setpoint_tuner.twin.calibration import Calibration, Slice
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.explaining import gain_over_spec
 from setpoint_tuner.twin.fitting import fit
-from setpoint_tuner.twin.worlds import Speed, World, draw
+from setpoint_tuner.twin.traffic import Traffic
+from setpoint_tuner.twin.worlds import Speed, Twin, World
 from setpoint_tuner.workload import Arrival, Workload
 from simulation.plant import Plant
 
@@ -34,14 +36,21 @@ def config_of(blocks):
     return SchedulerConfig(MemoryPlan(blocks, 0, 0, 0, 1, 16), 4096, prefix_caching=False)
 
 
-def best_from(start, worlds, policy, settings=SETTINGS):
-    return search(Problem(worlds, policy, start, trust_region(start, policy, [])), seed=0, settings=settings)
+def world_of(config, cost, workload, slo):
+    return World(config, cost, Traffic.of(workload), slo)
+
+
+def best_from(start, worlds, policy, load=0):
+    return search(Problem(worlds, policy, start, trust_region(start, policy, []), load=load), seed=0)
 
 
 def test_a_search_keeps_to_its_bounds_and_to_every_target():
     slo = Slo(95, {Target.FIRST_TOKEN: 2, Target.INTER_TOKEN: 0.1})
     policy = Policy(slo=slo, lowest={Knob.CHUNK: 300}, highest={Knob.CHUNK: 300, Knob.SEQUENCES: 30})
-    world, start = World(H100.config, H100.cost, MIXES["rag"].draw(400, rate=0.5), slo), Knobs(8, 8192, 300)
+    world, start = (
+        world_of(H100.config, H100.cost, MIXES["rag"].draw(400, rate=0.5), slo),
+        Knobs(8, 8192, 300),
+    )
     found = best_from(start, [world], policy)
     assert found.chunk_size == 300 and found.max_num_seqs <= 30
     assert world.capacity(found) > 2 * world.capacity(start) > 0
@@ -50,54 +59,76 @@ def test_a_search_keeps_to_its_bounds_and_to_every_target():
 
 def test_the_more_a_machine_drifts_the_further_it_stays_from_the_cliff():
     policy = Policy(slo=Slo(95, {Target.INTER_TOKEN: 0.12}))
-    closed = Workload(TRAFFIC.requests, clients=48)
-    steady, drifting = (
-        best_from(
-            Knobs(), draw(config_of(40_000), [COST] * 2, Speed(1, drift), closed, policy.slo, 0), policy
-        )
-        for drift in (0, 0.15)
-    )
-    assert 500 <= steady.max_num_batched_tokens <= 620 and drifting.max_num_batched_tokens < 400
+    closed = Traffic.of(Workload(TRAFFIC.requests, clients=48))
+    twins = (Twin(config_of(40_000), [COST], Speed(1, drift), closed) for drift in (0, 0.15))
+    steady, drifting = (best_from(Knobs(), each.worlds(5, policy.slo, 0), policy) for each in twins)
+    assert 500 <= steady.max_num_batched_tokens <= 620 and drifting.max_num_batched_tokens < 448
 
 
-def test_when_memory_is_the_bottleneck_it_is_raised_and_otherwise_it_is_given_back():
+def test_when_memory_is_the_bottleneck_it_is_raised_and_otherwise_it_is_left_alone():
     closed, start = Workload(TRAFFIC.requests[:100], clients=32), Knobs(8, 2048, 2048, 0.3)
     tight, roomy = (
-        best_from(start, [World(config_of(n), COST, closed, Slo())], Policy()) for n in (600, 60_000)
+        best_from(start, [world_of(config_of(n), COST, closed, Slo())], Policy()) for n in (600, 60_000)
     )
-    assert tight.gpu_memory_utilization > 0.8 and roomy == Knobs(32, 2048, 2048, 0.25)
+    assert tight.gpu_memory_utilization > 0.8 and (roomy.max_num_seqs, roomy.gpu_memory_utilization) == (
+        32,
+        0.3,
+    )
 
 
 def test_capacity_is_not_bought_by_serving_todays_load_worse():
     slo, start = Slo(95, {Target.INTER_TOKEN: 0.065}), Knobs(256, 2048, 2048)
-    light, heavy = (World(config_of(40_000), COST, TRAFFIC.at_rate(rate), slo) for rate in (1, 10))
-    assert best_from(start, [light], Policy(slo=slo), 8).max_num_batched_tokens < 150
-    assert heavy.replayer.replay(best_from(start, [heavy], Policy(slo=slo), 8), slo).keeps_up
+    world = world_of(config_of(40_000), COST, TRAFFIC, slo)
+    light, heavy = (best_from(start, [world], Policy(slo=slo), load) for load in (40, 400))
+    assert world.capacity(light) > 40 and not world.at(light, 400).keeps_up
+    assert world.at(heavy, 400).keeps_up
+
+
+def test_the_search_is_optunas_own_with_a_score_that_does_not_depend_on_the_others(monkeypatch):
+    import optuna
+
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(optuna, "create_study", lambda **how: studies.append(create(**how)) or studies[-1])
+    policy = Policy(slo=Slo(95, {Target.FIRST_TOKEN: 2, Target.INTER_TOKEN: 0.12}))
+    worlds = Twin(config_of(40_000), [COST], Speed(), Traffic.of(TRAFFIC)).worlds(3, policy.slo, 0)
+    problem = Problem(worlds, policy, Knobs(4), trust_region(Knobs(4), policy, []))
+    found, (study,) = search(problem, seed=0, settings=40), studies
+    assert study.best_value == problem.score(problem.knobs_at(study.best_params))
+    assert problem.score(found) > study.best_value - 0.01
+    assert study.best_value > study.trials[0].value + math.log(1.2)
+    assert optuna.trial.TrialState.PRUNED in [each.state for each in study.trials]
 
 
 def test_only_a_target_that_a_lone_request_misses_is_out_of_reach():
     slo = Slo(95, {Target.FIRST_TOKEN: 0.5, Target.INTER_TOKEN: 0.02})
-    world = World(H100.config, H100.cost, MIXES["rag"].draw(50), slo)
+    world = world_of(H100.config, H100.cost, MIXES["rag"].draw(50), slo)
     assert out_of_reach(world, Policy(), Knobs(1, 8, 8)) == [Target.INTER_TOKEN]
 
 
-def test_the_region_grows_while_predictions_hold_and_shrinks_when_trials_fail():
-    def most_sequences(*history):
-        prediction = Prediction(gain=2, capacity=1, at_this_load=Figures.of(1, {}))
-        common = {"knobs": Knobs(), "against": Knobs(), "goal": Goal.CAPACITY, "prediction": prediction}
-        lessons = [
-            FinishedTrial(number=1, started=0, ended=0, result=result, reason="", gain=gain, **common)
-            for result, gain in history
-        ]
-        return trust_region(Knobs(max_num_seqs=8), Policy(), lessons)[Knob.SEQUENCES][1]
+def test_the_region_shrinks_when_trials_fail():
+    def most_sequences(*results):
+        common = {"number": 1, "knobs": Knobs(), "against": Knobs(), "started": 0, "ended": 0, "reason": ""}
+        lessons = [FinishedTrial(result=each, **common) for each in results]
+        return round(trust_region(Knobs(max_num_seqs=8), Policy(), lessons)[Knob.SEQUENCES][1])
 
-    held, off, failed = (Result.PROMOTED, 2.1), (Result.PROMOTED, 1.2), (Result.ROLLED_BACK, None)
-    assert [most_sequences(*each) for each in ([], [held], [off], [failed])] == [32, 64, 32, 16]
+    assert [most_sequences(*each) for each in ([], [Result.PROMOTED], [Result.ROLLED_BACK])] == [64, 64, 23]
+
+
+def test_a_range_holds_one_more_world_as_often_as_it_says():
+    draws = np.random.default_rng(0).normal(100, 10, (2000, 13))
+    ranges = ((Range.of(worlds), other) for *worlds, other in draws.tolist())
+    assert 0.93 < np.mean([each.low <= other <= each.high for each, other in ranges]) < 0.97
+
+
+def test_worlds_are_as_wide_as_the_twins_scored_errors():
+    slices = [Slice("", at, 1, 0) for at in range(60)]
+    checks = [Check(time=0, target=Target.LATENCY, predicted=1, measured=1, slowness=s) for s in (1.15, 0.87)]
+    assert Speed.of(slices).drift < 0.02 and Speed.of(slices, checks).drift == pytest.approx(0.2, rel=0.1)
 
 
 def test_a_gain_in_one_world_alone_does_not_pass_if_the_others_lose():
     closed, slo = Workload(TRAFFIC.requests[:100], clients=48), Slo(95, {Target.INTER_TOKEN: 0.12})
-    fast, slow = (World(config_of(40_000), COST.slowed(times), closed, slo) for times in (0.9, 1.1))
+    fast, slow = (world_of(config_of(40_000), COST.slowed(times), closed, slo) for times in (0.9, 1.1))
     cautious, bold = Knobs(64, 448, 448), Knobs(64, 640, 640)
     assert compare([fast] * 4, cautious, bold).passes
     assert not compare([fast] * 3 + [slow], cautious, bold).passes
@@ -106,30 +137,27 @@ def test_a_gain_in_one_world_alone_does_not_pass_if_the_others_lose():
 
 def test_a_capacity_near_zero_is_none_and_gives_no_ratio():
     policy = Policy(slo=Slo(95, {Target.FIRST_TOKEN: 0.2}), given={Knob.SEQUENCES: 1})
-    world = World(config_of(40_000), COST, TRAFFIC, policy.slo)
-    comparison, gain = compare([world], policy.start, Knobs()), gain_over_spec([world], policy, Knobs(), 1, 0)
+    world = world_of(config_of(40_000), COST, TRAFFIC, policy.slo)
+    comparison = compare([world], policy.start, Knobs())
+    gain = gain_over_spec([world], policy, Knobs(), load=10, replicas=1, now=0)
     assert world.capacity(policy.start) == 0 < world.worth(policy.start)
-    assert comparison.passes and "times" not in str(comparison)
+    assert comparison.passes and comparison.from_none
     assert gain.capacity is gain.replicas_saved is None and "the spec's knobs give none" in str(gain)
 
 
 def test_gains_are_counted_in_whole_replicas_and_money():
     policy = Policy(given={Knob.SEQUENCES: 4}, hourly_price=2)
-    world = World(config_of(40_000), COST, TRAFFIC.at_rate(5), Slo())
-    before, after = (
-        math.ceil(3 * world.workload.tokens_per_second / world.capacity(each))
-        for each in (policy.start, Knobs())
-    )
-    gain = gain_over_spec([world], policy, Knobs(), 3, 0)
+    world = world_of(config_of(40_000), COST, TRAFFIC.at_rate(5), Slo())
+    before, after = (math.ceil(3 * 200 / world.capacity(each)) for each in (policy.start, Knobs()))
+    gain = gain_over_spec([world], policy, Knobs(), load=200, replicas=3, now=0)
     assert (gain.replicas_saved.mean, gain.saved_per_month.mean) == (before - after, (before - after) * 1460)
     assert before > after
 
 
-def test_a_resample_keeps_the_load_and_few_requests_vary_more():
+def test_few_requests_give_resamples_that_vary_more():
     def spread(requests):
-        workload = MIXES["chat"].draw(requests, rate=3)
-        resamples = [workload.resampled(random.Random(seed), 600) for seed in range(12)]
-        assert resamples[0].tokens_per_second == pytest.approx(workload.tokens_per_second, rel=0.02)
+        traffic = Traffic.of(MIXES["chat"].draw(requests, rate=3))
+        resamples = [traffic.resampled(np.random.default_rng(seed), 2400) for seed in range(12)]
         totals = [each.output_tokens for each in resamples]
         return max(totals) / min(totals) - 1
 
@@ -137,14 +165,14 @@ def test_a_resample_keeps_the_load_and_few_requests_vary_more():
 
 
 def test_bursts_that_come_like_clockwork_are_steady_traffic():
-    assert Workload([Arrival(2 * (index // 6), 8, 8) for index in range(600)]).burstiness < 1
+    assert Traffic.of(Workload([Arrival(2 * (index // 6), 8, 8) for index in range(600)])).burstiness < 1
 
 
 def test_drift_is_what_neighbouring_slices_share():
     rng = random.Random(0)
     jittery = [Slice("", at, rng.lognormvariate(0, 0.1), 0) for at in range(120)]
     drifting = [replace(each, slowness=1 + 0.14 * math.sin(each.start / 8)) for each in jittery]
-    assert Speed.of(jittery).drift < 0.04 and Speed.of(drifting).drift == pytest.approx(0.1, rel=0.15)
+    assert Speed.of(jittery).drift < 0.04 and 0.06 < Speed.of(drifting).drift < 0.12
 
 
 def test_a_change_of_speed_does_not_pass_for_a_cost():
@@ -164,5 +192,7 @@ def test_a_change_of_speed_does_not_pass_for_a_cost():
 def test_where_any_prompt_beside_a_stream_breaks_the_gaps_it_serves_one_request_at_a_time():
     cost, slo = CostModel(0.035, 5e-4, prefill_step=0.03), Slo(95, {Target.INTER_TOKEN: 0.057})
     closed = Workload(SyntheticMix(between(300, 600), between(8, 24)).draw(100).requests, clients=6)
-    found = best_from(Knobs(128, 2048, 2048), [World(config_of(40_000), cost, closed, slo)], Policy(slo=slo))
+    found = best_from(
+        Knobs(128, 2048, 2048), [world_of(config_of(40_000), cost, closed, slo)], Policy(slo=slo)
+    )
     assert found.max_num_seqs == 1

@@ -1,16 +1,28 @@
 import math
+import random
+from itertools import pairwise
 
 import pytest
 
-from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, is_surely_missed, judge, recent
+from setpoint_tuner.outcomes import Outcome, Requests
+from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read
 
 NOW = 10_000.0
 LATENCY, FIRST_TOKEN, GAPS = (Slo(95, {target: 1.0}) for target in Target)
 
 
-def ended(count, seconds=0.5, ending="ok", *, ago=0, **fields):
-    return [Outcome(NOW - ago - seconds, NOW - ago, ending, **fields)] * count
+def ended(count, seconds=0.5, ending="ok", **fields):
+    return [Outcome(NOW - seconds, NOW, ending, **fields)] * count
+
+
+def mixed(*kinds):
+    """Each kind is spread evenly over the last minute."""
+    return [
+        Outcome(NOW - ago - (each.end - each.arrival), NOW - ago, each.ending, gaps_ms=each.gaps_ms)
+        for kind in kinds
+        for index, each in enumerate(kind)
+        for ago in [55 * (index + 0.5) / len(kind)]
+    ]
 
 
 def still_open(count, seconds, **fields):
@@ -21,27 +33,30 @@ def still_open(count, seconds, **fields):
     ("slo", "outcomes", "verdict"),
     [
         (LATENCY, [], Verdict.UNKNOWN),
-        (LATENCY, ended(58), Verdict.UNKNOWN),
-        (LATENCY, ended(59), Verdict.MET),
-        (LATENCY, ended(95) + ended(5, 2), Verdict.MET),
-        (LATENCY, ended(94) + ended(6, 2), Verdict.MISSED),
-        (LATENCY, ended(9) + ended(1, 2), Verdict.UNKNOWN),
-        (LATENCY, ended(6) + ended(4, 2), Verdict.MISSED),
-        (LATENCY, ended(70) + ended(30, 0.1, "failed"), Verdict.MISSED),
-        (LATENCY, ended(70) + ended(30, 0.1, "shed"), Verdict.MISSED),
-        (LATENCY, ended(70) + ended(30, 0.1, "rejected"), Verdict.MET),
-        (LATENCY, ended(70) + ended(30, 2, "abandoned"), Verdict.MISSED),
-        (LATENCY, ended(30) + ended(70, 0.1, "abandoned"), Verdict.UNKNOWN),
-        (LATENCY, ended(70) + still_open(30, 2), Verdict.MISSED),
-        (LATENCY, ended(30) + still_open(70, 0.1), Verdict.UNKNOWN),
-        (FIRST_TOKEN, still_open(59, 5, first_token=NOW - 4.5), Verdict.MET),
-        (FIRST_TOKEN, still_open(59, 5), Verdict.MISSED),
-        (FIRST_TOKEN, ended(60, first_token=NOW) + ended(30, 5, "abandoned"), Verdict.MISSED),
+        (LATENCY, mixed(ended(63)), Verdict.UNKNOWN),
+        (LATENCY, mixed(ended(64)), Verdict.MET),
+        (LATENCY, mixed(ended(490), ended(10, 2)), Verdict.MET),
+        (LATENCY, mixed(ended(96), ended(4, 2)), Verdict.UNKNOWN),
+        (LATENCY, mixed(ended(94), ended(6, 2)), Verdict.UNKNOWN),
+        (LATENCY, mixed(ended(9), ended(1, 2)), Verdict.UNKNOWN),
+        (LATENCY, mixed(ended(5), ended(5, 2)), Verdict.MISSED),
+        (LATENCY, mixed(ended(70), ended(30, 0.1, "failed")), Verdict.MISSED),
+        (LATENCY, mixed(ended(70), ended(30, 0.1, "shed")), Verdict.MISSED),
+        (LATENCY, mixed(ended(70), ended(30, 0.1, "rejected")), Verdict.MET),
+        (LATENCY, mixed(ended(70), ended(30, 2, "abandoned")), Verdict.MISSED),
+        (LATENCY, mixed(ended(30), ended(70, 0.1, "abandoned")), Verdict.UNKNOWN),
+        (LATENCY, mixed(ended(70)) + [Outcome(NOW - 2 * age) for age in range(1, 30)], Verdict.MISSED),
+        (LATENCY, mixed(ended(30)) + still_open(70, 0.1), Verdict.UNKNOWN),
+        # The quick ones overtook others, which may yet be late.
+        (LATENCY, ended(70, 0.1) + still_open(70, 0.9), Verdict.UNKNOWN),
+        (FIRST_TOKEN, still_open(64, 5, first_token=NOW - 4.5), Verdict.MET),
+        (FIRST_TOKEN, still_open(64, 5), Verdict.MISSED),
+        (FIRST_TOKEN, ended(10, first_token=NOW) + ended(30, 5, "abandoned"), Verdict.MISSED),
         # Each request's mean is fine. Its single gaps are not.
-        (GAPS, ended(40, gaps_ms=[10] * 9 + [1500]), Verdict.MISSED),
-        (GAPS, ended(40, gaps_ms=[10] * 10), Verdict.MET),
-        (GAPS, ended(4, gaps_ms=[10] * 1000), Verdict.UNKNOWN),
-        (GAPS, ended(40, gaps_ms=[10] * 10) + ended(10, 0.1, "failed"), Verdict.MISSED),
+        (GAPS, mixed(ended(60, gaps_ms=[10] * 8 + [1500] * 2)), Verdict.MISSED),
+        (GAPS, mixed(ended(70, gaps_ms=[10] * 10)), Verdict.MET),
+        (GAPS, mixed(ended(4, gaps_ms=[10] * 1000)), Verdict.UNKNOWN),
+        (GAPS, mixed(ended(40, gaps_ms=[10] * 10), ended(20, 0.1, "failed")), Verdict.MISSED),
         (GAPS, still_open(20, 9, first_token=NOW - 8, last_token=NOW - 5), Verdict.MISSED),
     ],
 )
@@ -54,10 +69,48 @@ def test_one_missed_target_misses_the_slo_though_another_is_unknown():
     assert judge(ended(10, 2), slo, NOW).missed == [Target.LATENCY]
 
 
-def test_the_window_reaches_back_only_for_as_many_requests_as_a_verdict_needs():
-    assert len(recent(ended(100, ago=100) + ended(100), LATENCY, NOW)) == 100
-    assert len(recent(ended(100, ago=300) + ended(30, ago=200) + ended(30), LATENCY, NOW)) == 60
-    assert recent(ended(100, ago=5000), LATENCY, NOW) == []
+def verdicts(misses, seed, *, rate=2, seconds=1200):
+    """Read every ten seconds. `misses(time, rng)` says whether the request that came then is late."""
+    rng, outcomes, now = random.Random(seed), [], 0
+    while (now := now + rng.expovariate(rate)) < seconds:
+        outcomes.append(Outcome(now, now + (2 if misses(now, rng) else 0.5), "ok"))
+    requests, found = Requests.of(outcomes), [None]
+    for now in range(10, seconds, 10):
+        found.append(read(requests[requests.end <= now], Target.LATENCY, LATENCY, now, found[-1]).verdict)
+    return found[1:]
+
+
+@pytest.mark.parametrize(("share", "wrong"), [(0.04, Verdict.MISSED), (0.08, Verdict.MET)])
+def test_a_service_near_its_target_is_not_misread_however_often_it_is_read(share, wrong):
+    runs = [verdicts(lambda _, rng: rng.random() < share, seed) for seed in range(20)]
+    assert sum(wrong in each for each in runs) <= 1
+    assert sum(one is not other for each in runs for one, other in pairwise(each)) <= 2 * len(runs)
+
+
+def test_misses_that_come_in_bunches_are_not_each_taken_for_evidence():
+    def in_bunches(now, _):
+        return random.Random(int(now / 4)).random() < 0.03
+
+    found = [each for seed in range(4) for each in verdicts(in_bunches, seed, rate=5)]
+    assert Verdict.MISSED not in found
+
+
+@pytest.mark.parametrize(("rate", "share"), [(2, 0.7), (50, 0.25)])
+def test_a_bad_spell_shows_within_a_minute_and_is_forgotten_once_it_has_passed(rate, share):
+    found = verdicts(lambda now, rng: 200 < now < 290 and rng.random() < share, 0, rate=rate, seconds=500)
+    assert [found[each // 10] for each in (190, 260, 480)] == [Verdict.MET, Verdict.MISSED, Verdict.MET]
+
+
+def test_a_queue_that_grows_misses_an_slo_whose_only_target_holds():
+    def served(at, pace):
+        first = pace * at
+        if first + 0.1 > 200:
+            return Outcome(at)
+        return Outcome(at, first + 0.1, "ok", first_token=first, gaps_ms=[10] * 10)
+
+    keeping_up, swamped = (judge([served(n / 4, pace) for n in range(790)], GAPS, 200) for pace in (1, 2))
+    assert (keeping_up.verdict, swamped.verdict) == (Verdict.MET, Verdict.MISSED)
+    assert swamped.is_falling_behind and not swamped.missed
 
 
 def test_durations_read_well():
@@ -68,13 +121,3 @@ def test_durations_read_well():
         "1234s",
         "lost",
     ]
-
-
-@pytest.mark.parametrize(
-    ("requests", "late_every", "is_sure"), [(60, 14, False), (60, 4, True), (300, 8, True), (300, 30, False)]
-)
-def test_only_a_miss_beyond_chance_is_sure(requests, late_every, is_sure):
-    slo = Slo(95, {Target.LATENCY: 1})
-    took = [0.5 if index % late_every else 2 for index in range(requests)]
-    outcomes = [Outcome(3 * index + 1, 3 * index + 1 + each, "ok") for index, each in enumerate(took)]
-    assert is_surely_missed(outcomes, slo, 3 * requests) is is_sure

@@ -1,6 +1,4 @@
-import os
 import random
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +8,9 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
-from setpoint_tuner.live.pool import SearchPool
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
-from setpoint_tuner.observation import Outcome
 from setpoint_tuner.offline.profiles import load_profile
+from setpoint_tuner.outcomes import Outcome, Requests
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.calibration import Calibration
@@ -21,7 +18,7 @@ from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.cost import CostModel, Shape
 from setpoint_tuner.twin.fitting import Timing, Timings, fit, misfit, with_noise
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.window import FEWEST_REQUESTS, live_workload, since_last_shift
+from setpoint_tuner.twin.window import FEWEST_REQUESTS, latest_traffic, since_last_shift
 from setpoint_tuner.twin.worlds import resampled_costs
 from setpoint_tuner.workload import Workload
 from simulation.plant import Plant
@@ -53,7 +50,7 @@ def test_a_replay_agrees_with_the_scheduler_run_step_by_step(blocks):
     policy = Policy(given={Knob.SEQUENCES: 16, Knob.BUDGET: 96, Knob.MEMORY: 1.0})
     plant = Plant(policy, clients=20, prompts=(20, 400), outputs=(20, 200), blocks=blocks, clock=COST)
     plant.advance(400)
-    workload = live_workload(plant.observe().outcomes, 1, since=0, most=1000)
+    workload = latest_traffic(plant.observe().requests, 1)
     replay = Replayer(plant.config, COST, workload).replay(policy.start, NO_SLO)
     ended = plant.ended[40:]
     assert (workload.clients, replay.preemptions > 0) == (20, blocks == 150)
@@ -70,7 +67,7 @@ def test_a_replay_agrees_with_the_scheduler_run_step_by_step(blocks):
 def test_more_sequences_than_memory_holds_gain_nothing_and_preempt():
     replayer = Replayer(config_of(200), COST, SyntheticMix(between(50, 100), between(200, 400)).draw(150))
     fitting, beyond = (replayer.replay(Knobs(seqs, 256, 256, 1), NO_SLO, clients=64) for seqs in (7, 64))
-    roomy = Replayer(config_of(9999), COST, replayer.workload).replay(
+    roomy = Replayer(config_of(9999), COST, replayer.traffic).replay(
         Knobs(64, 256, 256, 1), NO_SLO, clients=64
     )
     assert (fitting.preemptions, roomy.preemptions) == (0, 0) and beyond.preemptions > 50
@@ -93,18 +90,18 @@ def test_prefix_hits_raise_capacity(hit):
 def test_open_loop_traffic_is_not_taken_for_closed_even_in_overload(rate):
     plant = Plant(Policy(), rate=rate)
     plant.advance(600 / rate)
-    workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
-    assert workload.clients is None and workload.tokens_per_second == pytest.approx(48 * rate, rel=0.2)
+    workload = latest_traffic(plant.observe().requests, 1)
+    assert workload.clients is None and plant.assess().offered(48) == pytest.approx(48 * rate, rel=0.2)
 
 
 def test_lengths_are_not_taken_from_the_first_answers_to_end():
     plant = Plant(Policy(), rate=6, outputs=(4, 200))
     plant.advance(30)
     assert len(plant.ended) > FEWEST_REQUESTS and np.mean([each.output_tokens for each in plant.ended]) < 70
-    assert live_workload(plant.observe().outcomes, 1, since=0, most=600) is None
+    assert latest_traffic(plant.observe().requests, 1) is None
     plant.advance(170)
-    workload = live_workload(plant.observe().outcomes, 1, since=0, most=600)
-    assert workload.output_tokens / len(workload.requests) == pytest.approx(102, rel=0.15)
+    workload = latest_traffic(plant.observe().requests, 1)
+    assert workload.output_tokens / len(workload) == pytest.approx(102, rel=0.15)
 
 
 def measurements_of(clock, budget):
@@ -166,23 +163,14 @@ def test_a_shift_in_lengths_is_found_and_chance_is_not():
         ]
 
     steady = outcomes(range(500), 200)
-    assert since_last_shift(steady, 600) < 0
-    assert since_last_shift(steady + outcomes(range(500, 540), 2000), 600) == pytest.approx(500, abs=5)
+    assert since_last_shift(Requests.of(steady), 600) < 0
+    just_shifted = Requests.of(steady + outcomes(range(500, 540), 2000))
+    assert since_last_shift(just_shifted, 600) == pytest.approx(500, abs=5)
 
-    doubled, tenfold = (steady + outcomes(range(500, 700), prompt) for prompt in (400, 2000))
+    doubled, tenfold = (Requests.of(steady + outcomes(range(500, 700), prompt)) for prompt in (400, 2000))
     assert since_last_shift(doubled, 700) == pytest.approx(500, abs=20)
     assert since_last_shift(doubled, 700, is_urgent=False) < 0
     assert since_last_shift(tenfold, 700, is_urgent=False) == pytest.approx(500, abs=5)
-
-
-def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():
-    pool = SearchPool(1)
-    assert pool.submit(os.getpid).result() != os.getpid()
-    assert pool.submit(os._exit, 1).exception()
-    assert pool.submit(abs, -2).result() == 2
-    endless = pool.submit(time.sleep, 10**6)
-    pool.close()
-    assert endless.done()
 
 
 @pytest.mark.parametrize(
@@ -191,14 +179,18 @@ def test_the_pool_runs_elsewhere_outlives_a_dead_worker_and_closes_at_once():
 def test_a_lull_does_not_lower_capacity(lull):
     (first, last, pause), steady, slo = lull, MIXES["chat"].draw(600), Slo(95, {Target.FIRST_TOKEN: 1})
     delays = (pause * (min(max(index, first), last) - first) for index in range(600))
-    broken = Workload(
-        [replace(each, arrival=each.arrival + d) for each, d in zip(steady.requests, delays, strict=True)]
-    )
-    one, other = (
-        capacity(Replayer(H100.config, H100.cost, each.without_lulls()), Knobs(), slo)
-        for each in (steady, broken)
-    )
-    assert steady.without_lulls() is steady and other == pytest.approx(one, rel=0.15)
+    times = [each.arrival + delay for each, delay in zip(steady.requests, delays, strict=True)]
+
+    def capacity_at(times):
+        outcomes = [
+            Outcome(at, at + 1, "ok", prompt_tokens=each.prompt_tokens, output_tokens=each.output_tokens)
+            for at, each in zip(times, steady.requests, strict=True)
+        ]
+        return capacity(
+            Replayer(H100.config, H100.cost, latest_traffic(Requests.of(outcomes), 1)), Knobs(), slo
+        )
+
+    assert capacity_at(times) == pytest.approx(capacity_at([e.arrival for e in steady.requests]), rel=0.15)
 
 
 def test_a_pool_that_just_holds_the_longest_request_serves_it():
@@ -208,7 +200,7 @@ def test_a_pool_that_just_holds_the_longest_request_serves_it():
 
 def test_each_choice_of_a_request_is_load():
     outcomes = [Outcome(t, t + 0.1, "ok", prompt_tokens=9, output_tokens=10, choices=4) for t in range(50)]
-    assert live_workload(outcomes, 1, since=0, most=600).tokens_per_second == pytest.approx(40, rel=0.05)
+    assert latest_traffic(Requests.of(outcomes), 1).tokens_per_second == pytest.approx(40, rel=0.05)
 
 
 def test_the_cost_of_reading_experts_levels_off_once_all_are_in_use():

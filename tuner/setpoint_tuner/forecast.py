@@ -1,50 +1,80 @@
-"""What the twin says, as it is stored in status. Field names are a released format."""
+"""What was observed and what the twin predicts, as stored in status. Field names are a released format."""
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from enum import StrEnum
+from statistics import fmean, median, stdev
 from typing import Self
 
 from setpoint_engine.core.knobs import Knob
-from setpoint_tuner.slo import Target
+from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
+
+TRUSTED_ERROR = 0.3
+CHECKS_TRUSTED = 3  # the latest so many decide, so that a slow spell is soon forgotten
+_DEVIATIONS = 2.3  # that hold one more world 95 times in 100, as a dozen of them show it
+_LEAST_DEVIATION = 0.01  # of the mean, for what all the worlds get wrong together
+
+
+class Kind(StrEnum):
+    OBSERVED = "Observed"  # what clients got, at the load that came
+    PREDICTED = "Predicted"  # by the twin
 
 
 class Figures(Stored):
     """Of one replica."""
 
+    kind: Kind | None = None
     tokens_per_second: float
     seconds: dict[Target, float] = {}  # at the SLO's percentile
 
     @classmethod
-    def of(cls, tokens_per_second: float, seconds: Mapping[Target, float | None]) -> Self:
+    def of(
+        cls, tokens_per_second: float, seconds: Mapping[Target, float | None], kind: Kind | None = None
+    ) -> Self:
         known = {name: rounded(value) for name, value in seconds.items() if value and math.isfinite(value)}
-        return cls(tokens_per_second=rounded(tokens_per_second), seconds=known)
+        return cls(kind=kind, tokens_per_second=rounded(tokens_per_second), seconds=known)
+
+    def slower_than(self, other: "Figures") -> list["Cost"]:
+        pairs = ((name, before, self.seconds.get(name, 0)) for name, before in other.seconds.items())
+        return [
+            Cost(target=name, before=before, after=after)
+            for name, before, after in pairs
+            if after > 1.1 * before
+        ]
 
 
-class Prediction(Stored):
-    gain: float  # in capacity, over the knobs that it would replace
-    capacity: float
-    at_this_load: Figures
-    leaves_out: list[Target] | None = None  # targets that no setting can meet
-    from_none: bool | None = None  # those knobs have no capacity, so `gain` only ranks, and isn't announced
+class Cost(Stored):
+    """A percentile that other knobs make longer, at today's load."""
+
+    target: Target
+    before: float
+    after: float
 
     def __str__(self) -> str:
-        if not self.from_none:
-            return f"{self.gain:.3g} times the capacity"
-        return f"{self.capacity:g} tokens/s within the SLO" if self.capacity else "a smaller miss of the SLO"
+        return f"{self.target} from {format_seconds(self.before)} to {format_seconds(self.after)}"
 
 
 class Range(Stored):
-    """Over the worlds."""
+    """It holds the true value 95 times in 100."""
 
     mean: float
     low: float
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> Self:
-        return cls(mean=rounded(fmean(values)), low=rounded(min(values)), high=rounded(max(values)))
+    def of(cls, values: Sequence[float], least: float = 0) -> Self:
+        mean = fmean(values)
+        reach = _DEVIATIONS * math.hypot(_deviation(values), _LEAST_DEVIATION * mean)
+        return cls(mean=rounded(mean), low=rounded(max(least, mean - reach)), high=rounded(mean + reach))
+
+    @classmethod
+    def of_ratios(cls, after: Sequence[float], before: Sequence[float]) -> Self:
+        """By their logarithms, so that the means of successive gains multiply to that of the whole."""
+        logs = [math.log(new / old) for new, old in zip(after, before, strict=True)]
+        mean, reach = fmean(logs), _DEVIATIONS * math.hypot(_deviation(logs), _LEAST_DEVIATION)
+        middle, low, high = (rounded(math.exp(each)) for each in (mean, mean - reach, mean + reach))
+        return cls(mean=middle, low=low, high=high)
 
     def __str__(self) -> str:
         mean, low, high = (
@@ -53,31 +83,63 @@ class Range(Stored):
         return mean if low == high else f"{mean} ({low} to {high})"
 
 
-class Gain(Stored):
-    """What the promoted knobs give over the spec's, by the twin. Only `tokensPerSecond` is always known."""
+class Prediction(Stored):
+    """Of a candidate, before it is tried."""
 
+    gain: float  # in capacity, over the knobs that it would replace
+    gain_range: Range | None = None
+    capacity: float
+    capacity_range: Range | None = None
+    at_this_load: Figures
+    costs: list[Cost] | None = None
+    leaves_out: list[Target] | None = None  # targets that no setting can meet while it keeps up
+    from_none: bool | None = None  # those knobs have no capacity, so `gain` only ranks, and isn't announced
+
+    def __str__(self) -> str:
+        if not self.from_none:
+            gain = f"{self.gain_range or f'{self.gain:.3g}'} times the capacity"
+        elif self.capacity:
+            gain = f"{self.capacity_range or f'{self.capacity:g}'} tokens/s within the SLO"
+        else:
+            gain = "a smaller miss of the SLO"
+        return gain + _at_a_cost(self.costs)
+
+
+class Gain(Stored):
+    """What the promoted knobs give over the spec's. Only `tokensPerSecond` is always known."""
+
+    kind: Kind | None = None
     time: Timestamp
     tokens_per_second: Range  # on one replica, within the SLO
     capacity: Range | None = None  # in times, unless the spec's knobs have none
     replicas_saved: Range | None = None  # at today's load, in whole replicas
     saved_per_month: Range | None = None
+    costs: list[Cost] | None = None
 
     def __str__(self) -> str:
         if not self.capacity:
-            return f"{self.tokens_per_second} tokens/s within the SLO, where the spec's knobs give none"
-        parts = [f"{self.capacity} times the capacity of the spec's knobs"]
+            parts = [f"{self.tokens_per_second} tokens/s within the SLO, where the spec's knobs give none"]
+        else:
+            parts = [f"{self.capacity} times the capacity of the spec's knobs"]
         parts += [f"{self.replicas_saved} replicas saved at this load"] * bool(self.replicas_saved)
         parts += [f"{self.saved_per_month} a month"] * bool(self.saved_per_month)
-        return ", ".join(parts)
+        return ", ".join(parts) + _at_a_cost(self.costs)
 
 
 class Check(Stored):
-    """The twin against a live window that it had not been fitted on."""
+    """The twin against requests that came after its fit, at the target that it got most wrong."""
 
     time: Timestamp
     target: Target
+    percentile: float | None = None  # the SLO's, or one beside it
     predicted: float
-    measured: float
+    measured: float  # observed
+    slowness: float | None = None  # its steps would have had to take so many times as long to be right
+    during_miss: bool | None = None  # the SLO was missed at the time
+
+    @property
+    def error(self) -> float:
+        return abs(self.predicted / self.measured - 1)
 
 
 class Explanation(Stored):
@@ -88,15 +150,24 @@ class Explanation(Stored):
 
 
 class Forecast(Stored):
+    """Capacities are predicted, in output tokens a second for each replica, and only while it is trusted."""
+
     time: Timestamp
     requests: int  # in the window replayed
     burstiness: float | None = None  # how unevenly requests come: 1 at random, and 0 like clockwork
     clients: int | None = None  # for each replica, if the traffic is a closed loop
+    replicas: int | None = None
+    tokens_per_request: float | None = None
     trusted: bool
     step_error: float  # the share of the time in recent steps that the cost model got wrong
-    latency_error: float | None = None  # the median over `checks`
-    offered: float  # output tokens a second for each replica, as is `capacity`
+    latency_error: float | None = None  # in the latest checks
+    offered: float  # observed, with what was shed
     capacity: float | None = None  # with the SLO met. A closed loop has none, nor any headroom.
+    capacity_range: Range | None = None  # at the targets that are in reach
+    by_replicas: dict[int, float] | None = None  # the same in fleets of other sizes, which share their bursts
+    out_of_reach: list[Target] | None = None  # targets that a lone request misses, at these knobs
+    fall_back_at: float | None = None  # a load that these knobs can't keep up with, and the spec's do better
+    is_beyond_knobs: bool | None = None  # before the tuner has settled: no knobs would keep up with the load
     headroom: float | None = None  # 0.4 means that 40% more load fits; below 0, the load is too much
     cost_per_million_tokens: float | None = None  # of output, at today's load
     cost_at_capacity: float | None = None
@@ -104,8 +175,18 @@ class Forecast(Stored):
     explanation: Explanation | None = None
 
     @property
-    def trusted_capacity(self) -> float | None:
-        return self.capacity if self.trusted else None
+    def is_scored_well(self) -> bool:
+        return self.latency_error is not None and self.latency_error <= TRUSTED_ERROR
+
+    def distrusted(self) -> "Forecast":
+        figures = ("capacity", "capacity_range", "by_replicas", "headroom", "cost_at_capacity")
+        return self.model_copy(update=dict.fromkeys(figures) | {"trusted": False})
+
+
+def latency_error(checks: Sequence[Check]) -> float | None:
+    """The last check's or, if that was luckier than those before, their median."""
+    errors = [each.error for each in checks[-CHECKS_TRUSTED:]]
+    return round(max(errors[-1], median(errors)), 3) if errors else None
 
 
 def rounded(value: float) -> float:
@@ -116,3 +197,11 @@ def cost_of_a_million(hourly_price: float | None, tokens_per_second: float | Non
     if hourly_price is None or not tokens_per_second:
         return None
     return rounded(hourly_price * 1e6 / (3600 * tokens_per_second))
+
+
+def _deviation(values: Sequence[float]) -> float:
+    return stdev(values) if len(values) > 1 else 0
+
+
+def _at_a_cost(costs: Sequence[Cost] | None) -> str:
+    return f", at the cost of {' and '.join(map(str, costs))}" if costs else ""

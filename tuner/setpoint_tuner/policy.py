@@ -30,6 +30,7 @@ class Policy:
     hourly_price: float | None = None  # of one replica
     defaults: Knobs | None = field(default_factory=Knobs)  # None until an engine has said what they are
     set_at_start: frozenset[Knob] = frozenset()  # knobs that can't move while this engine runs
+    is_autoscaled: bool = False
 
     @property
     def knobs(self) -> list[Knob]:

@@ -1,23 +1,18 @@
 """Judges an SLO as a client would: waiting counts, and so do failures and requests that are overdue."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import product
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy.special import bdtrc
 
-from setpoint_tuner.observation import Outcome
+from setpoint_tuner.evidence import Floats, Samples, Tally
+from setpoint_tuner.outcomes import Outcome, Requests
 
-_DOUBT = 0.05
-_SURE, _LONG_VIEW = 0.002, 5  # strict, because it is asked again on every pass
-# One slow step delays every running request, so gaps come in bunches and each is worth less as evidence.
-GAPS_PER_SAMPLE = 5
-_FEWEST_REQUESTS_FOR_GAPS = 24
-_RECENT_SECONDS, _OLDEST_SECONDS = 60, 900
+LATEST_SECONDS, OLDEST_SECONDS = 60, 900  # a verdict looks back at least and at most so far
+_BACKLOG_SECONDS = 120
+_QUEUED_TOGETHER = 5  # one burst leaves several requests waiting, so these are one piece of evidence
 
 
 class Target(StrEnum):
@@ -38,11 +33,21 @@ class Slo:
     targets: Mapping[Target, float] = field(default_factory=dict)  # in seconds
 
     @property
-    def requests_needed(self) -> int:
-        """So many with no miss show that the percentile holds, at 95% confidence: 59 for p95."""
-        return math.ceil(math.log(_DOUBT) / math.log(self.percentile / 100))
+    def allowance(self) -> float:
+        """The share that may miss a target."""
+        return (100 - self.percentile) / 100
 
-    def without(self, targets: Sequence[Target]) -> "Slo":
+    @property
+    def requests_needed(self) -> int:
+        """About so many with no miss show that the percentile holds: 64 for p95."""
+        return math.ceil(-3.28 / math.log1p(-self.allowance))
+
+    @property
+    def waits(self) -> dict[Target, float]:
+        """The targets that time in a queue can break."""
+        return {name: limit for name, limit in self.targets.items() if name is not Target.INTER_TOKEN}
+
+    def without(self, targets: Collection[Target]) -> "Slo":
         return Slo(
             self.percentile, {name: limit for name, limit in self.targets.items() if name not in targets}
         )
@@ -52,11 +57,14 @@ class Slo:
 class Reading:
     seconds: float | None  # infinite when the percentile falls on requests that were lost
     verdict: Verdict
+    since: float = math.inf  # the verdict is of requests that came from then on
+    tally: Tally = field(default_factory=Tally)
 
 
 @dataclass(frozen=True)
 class Judgement:
     readings: Mapping[Target, Reading]
+    is_falling_behind: bool = False  # a queue grows, and no target would show it
 
     @property
     def missed(self) -> list[Target]:
@@ -64,96 +72,110 @@ class Judgement:
 
     @property
     def verdict(self) -> Verdict:
-        if self.missed:
+        if self.missed or self.is_falling_behind:
             return Verdict.MISSED
         all_met = all(reading.verdict is Verdict.MET for reading in self.readings.values())
         return Verdict.MET if all_met else Verdict.UNKNOWN
 
 
-def recent(outcomes: Sequence[Outcome], slo: Slo, now: float) -> list[Outcome]:
-    """Those that are open or ended in the last minute, and earlier ones if a verdict needs more."""
-    counted = [outcome for outcome in outcomes if outcome.is_judged]
-    ends = sorted(outcome.end for outcome in counted if outcome.end and outcome.ending != "abandoned")
-    enough_since = ends[-slo.requests_needed] if len(ends) >= slo.requests_needed else -math.inf
-    since = max(now - _OLDEST_SECONDS, min(now - _RECENT_SECONDS, enough_since))
-    return [outcome for outcome in counted if outcome.end is None or outcome.end >= since]
+def judge(
+    outcomes: Sequence[Outcome] | Requests, slo: Slo, now: float, last: Mapping[Target, Verdict] | None = None
+) -> Judgement:
+    """A verdict in `last` stands for as long as the requests still lean its way."""
+    requests = Requests.of(outcomes)
+    readings = {name: read(requests, name, slo, now, (last or {}).get(name)) for name in slo.targets}
+    if slo.waits or not slo.targets:
+        return Judgement(readings)
+    return Judgement(readings, backlog(requests, now - _BACKLOG_SECONDS, now).is_above(slo.allowance))
 
 
-def judge(outcomes: Sequence[Outcome], slo: Slo, now: float) -> Judgement:
-    return Judgement({target: read(outcomes, target, slo, now) for target in slo.targets})
-
-
-def is_surely_missed(outcomes: Sequence[Outcome], slo: Slo, now: float) -> bool:
-    """A percentile of a few dozen requests often strays past a target that holds. This is more than that."""
-    latest = recent(outcomes, slo, now)
-    if not (missed := judge(latest, slo, now).missed):
-        return False
-    longer = sorted(outcomes, key=lambda each: each.arrival)[-_LONG_VIEW * slo.requests_needed :]
-    for window, target in product((latest, longer), missed):
-        count, misses = _tally(samples(window, target, slo.targets[target], now), target, slo.targets[target])
-        if misses and bdtrc(misses - 1, count, 1 - slo.percentile / 100) < _SURE:
-            return True
-    return False
-
-
-def _tally(values: NDArray[np.float64], target: Target, limit: float) -> tuple[int, int]:
-    """Independent samples, and those that missed."""
-    weight = GAPS_PER_SAMPLE if target is Target.INTER_TOKEN else 1
-    return len(values) // weight, int((values > limit).sum()) // weight
-
-
-def read(outcomes: Sequence[Outcome], target: Target, slo: Slo, now: float) -> Reading:
-    limit = slo.targets.get(target, math.inf)
-    values = samples(outcomes, target, limit, now)
-    if not len(values):
+def read(
+    outcomes: Sequence[Outcome] | Requests, target: Target, slo: Slo, now: float, last: Verdict | None = None
+) -> Reading:
+    """Of the requests since the share that miss last changed."""
+    requests, limit = Requests.of(outcomes), slo.targets.get(target, math.inf)
+    requests = requests[requests.is_judged & (requests.end >= now - OLDEST_SECONDS)]
+    history = samples(requests, target, limit, now)
+    if not history.total.any():
         return Reading(None, Verdict.UNKNOWN)
-    seconds = float(np.percentile(values, slo.percentile, method="inverted_cdf"))
-    count, misses = _tally(values, target, limit)
-    # Long gaps come with other requests' prompts, so a few long streams may simply not have met one.
-    is_varied = target is not Target.INTER_TOKEN or len(outcomes) >= _FEWEST_REQUESTS_FOR_GAPS
-    if count >= slo.requests_needed and (is_varied or seconds > limit):
-        return Reading(seconds, Verdict.MISSED if seconds > limit else Verdict.MET)
-    # Few samples can't show that a target holds, but they can show that it doesn't.
-    beyond_chance = misses > 1 and bdtrc(misses - 1, count, 1 - slo.percentile / 100) < _DOUBT
-    return Reading(seconds, Verdict.MISSED if beyond_chance else Verdict.UNKNOWN)
+    since, tally = history.latest(LATEST_SECONDS)
+
+    leaning = Verdict.MISSED if tally.share > slo.allowance else Verdict.MET
+    # Quick answers come first, so those that overtook one that may yet be late show nothing.
+    pending = requests.arrival[requests.is_open & (history.total == 0) & (target in slo.waits)]
+    counted = history.arrivals[(history.total > 0) & (history.arrivals >= since)]
+    settled = Tally(tally.missed, tally.total * float(np.mean(counted <= pending.min(initial=now))))
+    is_shown = tally.is_above(slo.allowance) or settled.is_below(slo.allowance)
+    verdict = leaning if is_shown or last is leaning else Verdict.UNKNOWN
+    # The figure is of the latest requests, unless by chance those would contradict the verdict.
+    requests = requests[requests.arrival >= since]
+    enough = np.sort(requests.end[~requests.is_open])[-slo.requests_needed :].min(initial=now)
+    seconds = percentile(requests[requests.end >= min(enough, now - LATEST_SECONDS)], target, slo, now)
+    if seconds is None or (verdict is leaning and (seconds > limit) != (verdict is Verdict.MISSED)):
+        seconds = percentile(requests, target, slo, now)
+    return Reading(seconds, verdict, since, tally)
 
 
-def samples(outcomes: Sequence[Outcome], target: Target, limit: float, now: float) -> NDArray[np.float64]:
-    counted = [outcome for outcome in outcomes if outcome.is_judged]
-    served = [outcome for outcome in counted if not outcome.was_lost]
-    lost = len(counted) - len(served)
+def samples(requests: Requests, target: Target, limit: float, now: float) -> Samples:
     if target is not Target.INTER_TOKEN:
-        waits = (_wait(outcome, target, limit, now) for outcome in served)
-        return np.array([wait for wait in waits if wait is not None] + [math.inf] * lost)
-
-    streams = [outcome.gaps_ms for outcome in served if len(outcome.gaps_ms)]
-    gaps = np.concatenate([[], *streams], dtype=np.float64) / 1000
-    # A lost request weighs as much as a typical one.
-    typical = len(gaps) // max(1, len(streams)) or GAPS_PER_SAMPLE
-    silences = (now - outcome.last_token for outcome in served if outcome.last_token and outcome.end is None)
-    return np.concatenate(
-        [gaps, [each for each in silences if each > limit], np.full(lost * typical, math.inf)]
-    )
+        waits = _waits(requests, target, limit, now)
+        return Samples.of(requests.arrival, waits > limit, ~np.isnan(waits))
+    unfinished = requests.is_lost * _typical_gaps(requests) + (_silences(requests, now) > limit)
+    is_served = ~requests.is_lost
+    missed, total = is_served * requests.gaps_over(limit), is_served * requests.gaps
+    return Samples(requests.arrival, missed + unfinished, 1.0 * total + unfinished)
 
 
-def _wait(outcome: Outcome, target: Target, limit: float, now: float) -> float | None:
-    if target is Target.FIRST_TOKEN:
-        if outcome.first_token is not None:
-            return outcome.first_token - outcome.arrival
-        if outcome.ending == "ok":  # it had one, but its engine's record is lost
-            return None
-    elapsed = (outcome.end or now) - outcome.arrival
-    # An unfinished request says nothing until it is overdue.
-    return elapsed if outcome.ending == "ok" or elapsed > limit else None
+def percentile(requests: Requests, target: Target, slo: Slo, now: float) -> float | None:
+    limit = slo.targets.get(target, math.inf)
+    if target is Target.INTER_TOKEN:
+        silences, lost = _silences(requests, now), requests.is_lost.sum() * _typical_gaps(requests)
+        parts = [requests[~requests.is_lost].all_gaps(), silences[silences > limit], np.full(lost, math.inf)]
+        values = np.concatenate(parts)
+    else:
+        values = (waits := _waits(requests, target, limit, now))[~np.isnan(waits)]
+    return float(np.percentile(values, slo.percentile, method="inverted_cdf")) if len(values) else None
+
+
+def backlog(requests: Requests, since: float, now: float) -> Tally:
+    """Of the first half's arrivals, the growth in the queue that outlasts the second half."""
+    judged = requests[requests.is_judged & (requests.end >= since)]
+    moments = np.array([since, *np.linspace((since + now) / 2, now, 20)])
+    arrived = judged.arrival.searchsorted(moments)
+    # Both must grow: other knobs also move requests between waiting and running, with no harm.
+    leavings = (np.minimum(judged.first_token, judged.end), judged.end)
+    queues = [arrived - np.sort(left).searchsorted(moments) for left in leavings]
+    growth = max(0, min(queue[1:].min() - queue[0] for queue in queues))
+    return Tally(float(growth) / _QUEUED_TOGETHER, float(arrived[1] - arrived[0]) / _QUEUED_TOGETHER)
+
+
+def _waits(requests: Requests, target: Target, limit: float, now: float) -> Floats:
+    """An unfinished request says nothing until it is overdue."""
+    elapsed = np.where(requests.is_open, now, requests.end) - requests.arrival
+    waits = np.where(elapsed > limit, elapsed, np.nan)
+    if target is Target.LATENCY:
+        waits[requests.is_ok] = elapsed[requests.is_ok]
+    else:
+        waits[requests.is_ok] = np.nan  # it had one, but its engine's record may be lost
+        is_answered = np.isfinite(requests.first_token)
+        waits[is_answered] = (requests.first_token - requests.arrival)[is_answered]
+    waits[requests.is_lost] = math.inf
+    return waits
+
+
+def _silences(requests: Requests, now: float) -> Floats:
+    return np.where(requests.is_open, now - requests.last_token, 0)
+
+
+def _typical_gaps(requests: Requests) -> int:
+    """What a lost request weighs."""
+    streams = requests.gaps[requests.gaps > 0]
+    return int(streams.mean()) if len(streams) else 1
 
 
 def format_seconds(seconds: float) -> str:
     if math.isinf(seconds):
         return "lost"
-    return (
-        f"{seconds * 1000:.3g}ms"
-        if seconds < 0.9995
-        else f"{seconds:.3g}s"
-        if seconds < 100
-        else f"{seconds:.0f}s"
-    )
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g}ms"
+    return f"{seconds:.3g}s" if seconds < 100 else f"{seconds:.0f}s"

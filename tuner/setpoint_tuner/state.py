@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 from enum import StrEnum
+from typing import Any
+
+from pydantic import model_validator
 
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.forecast import Figures, Forecast, Gain, Prediction
+from setpoint_tuner.evidence import Tally
+from setpoint_tuner.forecast import Figures, Forecast, Gain, Prediction, Range
+from setpoint_tuner.migration import migrated
 from setpoint_tuner.slo import Target
-from setpoint_tuner.stored import Stored as Stored
-from setpoint_tuner.stored import StoredKnobs as StoredKnobs
-from setpoint_tuner.stored import Timestamp as Timestamp
-from setpoint_tuner.stored import format_timestamp as format_timestamp
+from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 
 MOST_TRIALS_KEPT = 20
 
@@ -24,14 +26,6 @@ class Phase(StrEnum):
     DISABLED = "Disabled"
 
 
-class Goal(StrEnum):
-    CAPACITY = "Capacity"
-    # Only in what 0.1.0 stored.
-    THROUGHPUT = "Throughput"
-    SHORTER_GAPS = "ShorterGaps"
-    SHORTER_WAITS = "ShorterWaits"
-
-
 class Result(StrEnum):
     PROMOTED = "Promoted"
     NO_GAIN = "NoGain"
@@ -40,62 +34,42 @@ class Result(StrEnum):
     VOIDED = "Voided"  # something else changed, so it shows nothing
 
 
-class Estimate(Stored):
-    """Only in what 0.1.0 stored."""
-
-    value: float
-    error: float
+class Stage(StrEnum):
+    RUNNING = "Running"  # until its requests clear it
+    REVIEW = "Review"  # the twin is scored on its requests, refitted, and asked again
+    CONTROL = "Control"  # the last good knobs are back, to show whether the machine has slowed
 
 
 class Baseline(Stored):
-    """How the last good knobs did just before a trial."""
+    """How the last good knobs did just before a trial. A lone replica has no other control."""
 
     knobs: StoredKnobs
     met: bool
-    tolerated: dict[str, float] | None = None  # for each of the guard's checks, the share that may go wrong
-    raised: dict[Target, float] | None = None  # targets that these knobs missed, at what they gave instead
-    # Only in what 0.1.0 stored.
-    holding: list[Target] | None = None
-    lost_share: float | None = None
-    overloaded_at: float | None = None
-    measure: Estimate | None = None
-    prefill_per_token: float | None = None
-    prefill_tokens: int | None = None
-    recomputed_share: float | None = None
-
-
-class TrialWindow(Stored):
-    """A trial's own window has ended with no harm, and this is how it did."""
-
-    measured: Figures
-    ended: Timestamp
-    in_control: bool  # the last good knobs are back, for a window to compare it with
-    in_review: bool = False  # the twin is being asked again
-    measure: Estimate | None = None  # only in what 0.1.0 stored
-
-
-Showing = TrialWindow  # its released name, which the stored field keeps too
+    limits: dict[Target, float]
+    tallies: dict[str, Tally]  # by the guard's check
+    observed: Figures
 
 
 class ActiveTrial(Stored):
     number: int
     knobs: StoredKnobs
-    goal: Goal
     started: Timestamp
     replica: str
     instance: str
-    fleet_size: int
     baseline: Baseline
-    silent_since: Timestamp | None = None  # when its engine last began not to answer
     prediction: Prediction | None = None
-    showing: TrialWindow | None = None
+    stage: Stage = Stage.RUNNING
+    stage_since: Timestamp
+    reviews: int = 0
+    is_borne_out: bool = False  # its requests did better than their control's, or as the twin had predicted
+    measured: Figures | None = None  # observed, up to its last review
+    silent_since: Timestamp | None = None  # when its engine last began not to answer
 
     @property
     def knobs_in_force(self) -> Knobs:
-        """A control window keeps a trial's smaller pool, so that it is resized only once."""
-        if self.showing and self.showing.in_control:
-            share = min(self.knobs.gpu_memory_utilization, self.baseline.knobs.gpu_memory_utilization)
-            return replace(self.baseline.knobs, gpu_memory_utilization=share)
+        """A control keeps the trial's pool, so that it is resized only once."""
+        if self.stage is Stage.CONTROL:
+            return replace(self.baseline.knobs, gpu_memory_utilization=self.knobs.gpu_memory_utilization)
         return self.knobs
 
     @property
@@ -107,23 +81,37 @@ class FinishedTrial(Stored):
     number: int
     knobs: StoredKnobs
     against: StoredKnobs
-    goal: Goal
+    goal: str | None = None  # what an earlier release tried it for
     started: Timestamp
     ended: Timestamp
     result: Result
     reason: str
-    gain: float | None = None  # in capacity, by the twin once it had seen the trial's steps
+    # In capacity, as predicted once the twin had seen its steps. While its knobs lead to those in force, each
+    # forecast predicts it again, beside the whole gain that it is part of.
+    gain: float | None = None
+    gain_range: Range | None = None
     prediction: Prediction | None = None
-    measured: Figures | None = None
+    measured: Figures | None = None  # observed
+    before: Figures | None = None  # the same, at the knobs that it was against
 
 
 class Rest(Stored):
     """No trials for a while, because they keep failing."""
 
     until: Timestamp
-    goal: Goal
     reason: str
     was_met: bool | None = None  # then a miss of the SLO ends it
+
+
+class Fallback(Stored):
+    """Promoted knobs couldn't keep up with a load, and gave way to the spec's."""
+
+    time: Timestamp
+    knobs: StoredKnobs
+    load: float  # output tokens a second, for each replica
+
+    def __str__(self) -> str:
+        return f"Back at the spec's knobs, since {self.knobs} couldn't keep up with {self.load:g} tokens/s."
 
 
 class LastSearch(Stored):
@@ -145,6 +133,7 @@ class TunerState(Stored):
     gain: Gain | None = None
     trial: ActiveTrial | None = None
     trials: list[FinishedTrial] = []
+    fallback: Fallback | None = None
 
     trials_run: int = 0
     failures: int = 0  # trials in a row with no promotion
@@ -157,6 +146,14 @@ class TunerState(Stored):
     rules: str = ""
     spec_changed_at: Timestamp | None = None  # earlier trials teach nothing
 
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, stored: Any) -> Any:
+        return migrated(stored)
+
     @property
     def has_unsaved_knobs(self) -> bool:
         return bool(self.patch and not self.recommendation)
+
+    def updated(self, **changes: object) -> "TunerState":
+        return self.model_copy(update=changes)

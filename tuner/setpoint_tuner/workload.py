@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, chain, cycle, islice, pairwise
-from statistics import fmean, pstdev
+from statistics import fmean
 
 _RUN, _STRETCH = 10, 100  # in requests
-_RUNS = 20  # in a resample
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,13 +46,6 @@ class Workload:
         """The output that it asks for."""
         return self.output_tokens / self.period
 
-    @property
-    def burstiness(self) -> float:
-        """Judged over runs of requests, so that bursts which come like clockwork count as steady."""
-        runs = zip(self.requests, self.requests[_RUN:], strict=False)
-        spans = [last.arrival - first.arrival for first, last in runs]
-        return math.sqrt(_RUN) * pstdev(spans) / fmean(spans) if any(spans) else 0.0
-
     def at_rate(self, requests_per_second: float) -> "Workload":
         stretch = len(self.requests) / self.period / requests_per_second
         return Workload(
@@ -74,24 +66,6 @@ class Workload:
                 requests.append(replace(what, arrival=now))
                 now += pause
         return Workload(requests, self.clients)
-
-    def resampled(self, rng: random.Random, size: int) -> "Workload":
-        """A block bootstrap at the same load: unbroken runs of it, so that bursts and prefixes survive."""
-        count = len(self.requests)
-        ends = [*(each.arrival for each in self.requests[1:]), self.requests[0].arrival + self.period]
-        paced = [(each, end - each.arrival) for each, end in zip(self.requests, ends, strict=True)]
-        length = max(1, min(count, size) // _RUNS)
-        runs = [paced[first : first + length] for first in range(0, count, length)]
-        if count < size:
-            # Drawn twice: first what else could have been seen, and then how unevenly more of it could come.
-            runs = rng.choices(rng.choices(runs, k=len(runs)), k=size)
-        drawn = list(islice(chain.from_iterable(rng.sample(runs, len(runs))), size))
-        seconds = sum(each.output_tokens for each, _ in drawn) / self.tokens_per_second
-        stretch = seconds / (sum(pause for _, pause in drawn) or 1)
-        times = accumulate((stretch * pause for _, pause in drawn), initial=0.0)
-        return Workload(
-            [replace(each, arrival=at) for (each, _), at in zip(drawn, times, strict=False)], self.clients
-        )
 
     def without_lulls(self) -> "Workload":
         """Stretches far quieter than the busy ones take a busy one's rhythm.

@@ -4,18 +4,27 @@ It says that the most sequences are best. Trials, leases, the guard and the stat
 """
 
 from setpoint_engine.core.knobs import Knob
-from setpoint_tuner.deciding import agenda
+from setpoint_tuner.deciding import promotion
 from setpoint_tuner.deciding.promotion import Comparison, Findings, Review
+from setpoint_tuner.forecast import Check, Range
+from setpoint_tuner.slo import Target
+
+_DOUBLE = Range(mean=2, low=2, high=2)
+
+
+def score(*arguments):
+    return Check(time=arguments[-1], target=Target.LATENCY, predicted=1, measured=1)
 
 
 def find(question):
-    best = question.present.updated({Knob.SEQUENCES: int(question.policy.clamp(Knob.SEQUENCES, 1024))})
-    return Findings([], None if best == question.present else best)
+    present = question.state.knobs
+    best = present.updated({Knob.SEQUENCES: int(question.policy.clamp(Knob.SEQUENCES, 1024))})
+    return Findings([], None if best == present else best)
 
 
 def review(question):
-    return Review(Comparison(gain=2, lower_bound=2, capacity=1, from_none=False), slower_by=1)
+    return Review(Comparison(_DOUBLE, True, _DOUBLE, False), 1, question.check, question.fit)
 
 
 def install():
-    agenda.find, agenda.review = find, review
+    promotion.score, promotion.find, promotion.review = score, find, review

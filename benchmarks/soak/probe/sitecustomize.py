@@ -16,9 +16,12 @@ def _count_tasks(*_):
 
 
 signal.signal(signal.SIGUSR2, _count_tasks)
-# In a pod, a search yields only to its operator. Here it would yield to all that a busy machine runs.
-os.nice = lambda _: 0
-if os.environ.get("SOAK_QUICK_TWIN") and "--multiprocessing-fork" in sys.orig_argv:  # a search worker
-    import quick_twin
+if "--multiprocessing-fork" in sys.orig_argv:  # a search worker
+    from setpoint_tuner.live import worker
 
-    quick_twin.install()
+    # In a pod, a search yields only to its operator. Here it would yield to all that a busy machine runs.
+    worker.yield_to_everything = lambda: None
+    if os.environ.get("SOAK_QUICK_TWIN"):
+        import quick_twin
+
+        quick_twin.install()

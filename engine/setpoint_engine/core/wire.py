@@ -97,6 +97,7 @@ class OutcomeRecord:
     output_tokens: int | None = None
     client_id: str | None = None  # the client's own X-Request-Id, which may not be unique
     model: str | None = None
+    diverted: bool = False  # it was a canary's, which had no room for it or for another in its place
 
 
 @dataclass(frozen=True)

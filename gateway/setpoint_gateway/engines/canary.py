@@ -6,6 +6,7 @@ from collections import OrderedDict
 from setpoint_gateway.demand import Conversation
 
 _OPENINGS_KEPT = 4096
+_MOST_OWED = 16  # requests, which covers a burst
 
 
 class Split:
@@ -31,3 +32,26 @@ class Split:
         if len(self._is_common) > _OPENINGS_KEPT:
             self._is_common.popitem(last=False)
         return random.random() if is_common else opening / 2**64
+
+
+class Dues:
+    """The requests that a canary had no room for, and has yet to make up for.
+
+    Stable engines share their bursts, which a lone canary can't. So one that was full takes others' requests
+    later, and only what it never makes up for counts against it.
+    """
+
+    def __init__(self) -> None:
+        self.owed = 0.0
+
+    def calls_for(self, conversation: Conversation | None) -> bool:
+        """A conversation that is under way stays with its revision."""
+        return self.owed >= 1 and (conversation is None or conversation.with_answer is None)
+
+    def forgive(self, requests: float) -> None:
+        self.owed = max(0.0, self.owed - requests)
+
+    def can_carry_one_more(self) -> bool:
+        has_room = self.owed + 1 <= _MOST_OWED
+        self.owed += has_room
+        return has_room

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from setpoint_gateway.engines.backend import Backend, eligible
+from setpoint_gateway.engines.canary import Dues
 from setpoint_gateway.engines.fleet import Fleet
 from setpoint_gateway.engines.routing import choose
 from setpoint_gateway.errors import RefusalError
@@ -20,6 +21,7 @@ class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self.queue = FairQueue()
         self._fleet = fleet
+        self._dues = Dues()
         self._shares = FairShare()
         self.shedder = Shedder(self.queue, fleet, self._shares)
         self._placed: dict[Ticket, Backend] = {}
@@ -84,7 +86,8 @@ class Dispatcher:
             return True
         priority = self._priority(lane, ticket)
         # Nothing waits for a canary, or a slow one would hold up those behind it.
-        arms = [self._fleet.canaries, ready] if ticket.is_for_canary and not ticket.tried else [ready]
+        is_offered = ticket.is_for_canary or self._dues.calls_for(ticket.demand.conversation)
+        arms = [self._fleet.canaries, ready] if is_offered and not ticket.tried else [ready]
         roomy = ([each for each in eligible(arm, ticket) if each.has_room(priority)] for arm in arms)
         if not (backends := next(filter(None, roomy), None)):
             return False
@@ -92,9 +95,23 @@ class Dispatcher:
         ticket.priority = priority
         # Better a free batch slot than one that another request must give up.
         backend = choose([each for each in backends if each.has_room(None)] or backends, ticket.demand)
+        if (ticket.is_for_canary or self._dues.owed) and not ticket.tried:
+            self._settle_dues(ticket, backend, has_waited=now > ticket.queued_at)
         self._start(ticket, backend, now)
         ticket.turn.set_result(None)
         return True
+
+    def _settle_dues(self, ticket: Ticket, backend: Backend, *, has_waited: bool) -> None:
+        fleet, dues, canaries = self._fleet, self._dues, eligible(self._fleet.canaries, ticket)
+        if not fleet.canary_percent:
+            dues.forgive(dues.owed)
+        if canaries and has_waited:  # while every engine is full, a canary need only serve as many as another
+            even_share = len(canaries) / len({*canaries, *fleet.ready})
+            dues.forgive(max(0, fleet.canary_percent / 100 - even_share))
+        if backend.is_canary:
+            dues.forgive(not ticket.is_for_canary)
+        elif canaries and ticket.is_for_canary:
+            ticket.outcome.diverted = not dues.can_carry_one_more()
 
     def _priority(self, lane: Lane, ticket: Ticket) -> int | None:
         """In an engine, a request displaces those of a worse priority rather than wait for them to end."""

@@ -33,7 +33,7 @@ from setpoint_operator.spec import API_VERSION, KIND
 from setpoint_operator.spec.tenancy import TenantKeys, TenantSpec, tenant_keys
 from setpoint_operator.status import ResourceStatus
 from setpoint_operator.workloads import Member
-from setpoint_tuner.state import format_timestamp
+from setpoint_tuner.stored import format_timestamp
 
 logger = logging.getLogger(__name__)
 

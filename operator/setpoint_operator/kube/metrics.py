@@ -20,6 +20,7 @@ from prometheus_client.registry import Collector
 from setpoint_operator.kube.objects import Owner
 from setpoint_operator.spec.units import seconds
 from setpoint_operator.status import Status
+from setpoint_tuner.forecast import Range
 from setpoint_tuner.state import Result, TunerState
 
 _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30)
@@ -31,22 +32,27 @@ _SERIES = {
     "ready_replicas": "Engines that take requests.",
     "autoscaled_replicas": "Engines that the autoscaler wants.",
     "locked_out_tenants": "Tenants with no usable key, up to 16.",
-    "tokens_per_second": "Output tokens a second.",
+    "tokens_per_second": "Observed: output tokens a second.",
     "slo_target_seconds": "An SLO target.",
-    "slo_measured_seconds": "The measured percentile; infinite where it falls on lost requests.",
+    "slo_measured_seconds": "Observed: the percentile; infinite where it falls on lost requests.",
+    "slo_observed_missed_ratio": "Observed: the share that misses a target, and the ends of its range.",
     "knob": "A promoted knob.",
     "trial_running": "1 during a trial.",
     "trials_started": "Trials since the resource was created.",
     "recent_trials": "Trials in the status's history, by result.",
     "trial_knob": "A knob of the running trial, or else of the last.",
-    "trial_predicted_gain": "How many times the capacity the twin predicted for that trial.",
-    "trial_measured_gain": "How many times the capacity that trial's own steps showed.",
-    "twin_error_ratio": "How far the twin is from live steps, and from live latency.",
-    "twin_trusted": "1 while the twin's capacity is trusted for scaling.",
-    "capacity_tokens_per_second": "What one replica gives within the SLO, as the twin predicts.",
-    "headroom_ratio": "How much more load fits within the SLO, as the twin predicts.",
+    "trial_predicted_gain": "Predicted: how many times the capacity that trial gives, before it ran.",
+    "trial_revised_gain": "Predicted: the same, once the twin had been fitted to that trial's steps.",
+    "predicted_gain_ratio": "Predicted: the promoted knobs' capacity over the spec's, with its range.",
+    "twin_error_ratio": "How far the twin was from steps, and from latency, that came after its fit.",
+    "twin_trusted": "1 while requests bear the twin out. Otherwise its capacity and gain are absent.",
+    "forecast_timestamp_seconds": "When the twin last made its predictions.",
+    "offered_tokens_per_second": "Observed: what one replica is asked for, with what was shed.",
+    "capacity_tokens_per_second": "Predicted: what one replica gives within the SLO.",
+    "predicted_capacity_tokens_per_second": "Predicted: the same, and the ends of its range.",
+    "headroom_ratio": "Predicted: how much more load fits within the SLO.",
     "price_per_hour": "What one replica costs.",
-    "cost_per_million_tokens": "Of output, at today's load and at capacity.",
+    "cost_per_million_tokens": "Of output: at the observed load, and at the predicted capacity.",
 }
 _Sample = tuple[str, dict[str, str], float | None]
 
@@ -121,6 +127,7 @@ def _samples(status: Status, price: float | None) -> Iterator[_Sample]:
     for target, reading in status.slo.targets.items() if status.slo else ():
         yield "slo_target_seconds", {"target": target}, _seconds(reading.target)
         yield "slo_measured_seconds", {"target": target}, _seconds(reading.measured)
+        yield from _range_samples("slo_observed_missed_ratio", reading.missed_share, target=target)
     if status.tuning:
         yield from _tuning_samples(status.tuning)
 
@@ -135,16 +142,27 @@ def _tuning_samples(tuning: TunerState) -> Iterator[_Sample]:
         yield "recent_trials", {"result": result}, results[result]
     yield "trial_running", {}, tuning.trial is not None
     yield "trials_started", {}, tuning.trials_run
-    yield "trial_predicted_gain", {}, tried.prediction.gain if tried and tried.prediction else None
-    yield "trial_measured_gain", {}, last.gain if last and tried is last else None
+    if tried and not (tried.prediction and tried.prediction.from_none):  # then a ratio would mean nothing
+        yield "trial_predicted_gain", {}, tried.prediction.gain if tried.prediction else None
+        yield "trial_revised_gain", {}, last.gain if last and tried is last else None
+    yield from _range_samples("predicted_gain_ratio", tuning.gain.capacity if tuning.gain else None)
     if forecast := tuning.forecast:
         yield "twin_error_ratio", {"of": "steps"}, forecast.step_error
         yield "twin_error_ratio", {"of": "latency"}, forecast.latency_error
         yield "headroom_ratio", {}, forecast.headroom
         yield "twin_trusted", {}, forecast.trusted
         yield "capacity_tokens_per_second", {}, forecast.capacity
+        if forecast.capacity is not None:
+            yield from _range_samples("predicted_capacity_tokens_per_second", forecast.capacity_range)
+        yield "forecast_timestamp_seconds", {}, forecast.time
+        yield "offered_tokens_per_second", {}, forecast.offered
         yield "cost_per_million_tokens", {"at": "load"}, forecast.cost_per_million_tokens
         yield "cost_per_million_tokens", {"at": "capacity"}, forecast.cost_at_capacity
+
+
+def _range_samples(name: str, figure: Range | None, **labels: str) -> Iterator[_Sample]:
+    for bound, value in figure or ():
+        yield name, labels | {"bound": bound}, value
 
 
 def _seconds(shown: str | None) -> float | None:

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from setpoint_tuner.deciding import guard
+from setpoint_tuner.deciding.guard import Guard, count, limits_for
 from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Slo, Target, format_seconds, read
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import Slo, Target, format_seconds, percentile
 
 _MOST_KEPT = 4096
+_CLEARLY_SLOWER = 1.5  # with no SLO, the targets are the stable engines' own percentiles times this
 
 
 @dataclass(frozen=True)
@@ -23,51 +25,61 @@ class Arms:
         """The canary's are kept past the `recent` window, in which a small share may never be enough."""
         oldest = min((each.end for each in recent if each.end), default=since)
         kept = [each for each in self.canary if each.end and each.end < oldest]
-        # A failure counts against a canary even if a stable engine then served the client.
-        seen = [
-            replace(each, counted=True) if each.ending == "failed" else each
-            for each in recent
-            if each.arrival >= since and each.engine in canaries
-        ]
+        recent = [each for each in recent if each.arrival >= since]
+        seen = [_against_it(each) for each in recent if each.engine in canaries or each.diverted]
         return Arms(
             [each for each in (*kept, *seen) if each.arrival >= since][-_MOST_KEPT:],
-            [each for each in recent if each.arrival >= since and each.engine in stable],
+            [each for each in recent if each.engine in stable],
         )
+
+
+def _against_it(outcome: Outcome) -> Outcome:
+    """What a canary failed, or had no room for, counts against it even if a stable engine then served it."""
+    if outcome.diverted:
+        return Outcome(outcome.arrival, outcome.end or outcome.arrival, "shed", counted=outcome.counted)
+    return replace(outcome, counted=True) if outcome.ending == "failed" else outcome
 
 
 @dataclass(frozen=True)
 class Verdict:
     harm: str | None
     is_cleared: bool
+    is_doubtful: bool  # it does worse, but not beyond chance
     requests: int
     evidence: str
-    has_enough: bool  # requests, on both revisions
-
-    @property
-    def is_doubtful(self) -> bool:
-        return self.has_enough and not self.is_cleared
 
 
 def judge(arms: Arms, slo: Slo, now: float) -> Verdict:
-    seen = guard.beside(arms.canary, arms.stable, slo, now)
-    requests, controls = (_ended(each) for each in (arms.canary, arms.stable))
-    has_enough = min(requests, controls) >= slo.requests_needed
-    is_cleared = has_enough and guard.is_cleared(*seen)
-    evidence = f"Canary: {_figures(arms.canary, slo, now)}. Stable: {_figures(arms.stable, slo, now)}."
-    return Verdict(guard.harm(*seen), is_cleared, requests, evidence, has_enough)
-
-
-def _ended(outcomes: Sequence[Outcome]) -> int:
-    """A hang-up shows nothing of how it would have gone."""
-    return sum(each.is_judged and each.ending not in (None, "abandoned") for each in outcomes)
-
-
-def _figures(outcomes: Sequence[Outcome], slo: Slo, now: float) -> str:
-    served = [each for each in outcomes if not each.was_lost]
-    readings = {target: read(served, target, slo, now).seconds for target in slo.targets or Target}
-    times = (f"p{slo.percentile:g} {name} {format_seconds(each)}" for name, each in readings.items() if each)
-    lost = sum(each.is_judged and each.was_lost for each in outcomes)
-    still_open = sum(each.is_judged and each.end is None for each in outcomes)
-    return ", ".join(
-        [f"{_ended(outcomes)} requests ended", f"{lost} lost", f"{still_open} still open", *times]
+    canary, stable = (
+        Requests.of([each for each in arm if each.is_judged]) for arm in (arms.canary, arms.stable)
     )
+    has_control = _ended(stable) >= slo.requests_needed
+    if has_control and not slo.targets:
+        theirs = {name: percentile(stable[~stable.is_lost], name, slo, now) for name in Target}
+        slo = Slo(slo.percentile, {name: _CLEARLY_SLOWER * each for name, each in theirs.items() if each})
+    limits = limits_for(stable, slo, now)
+    guard = Guard(limits, count(stable, limits, now))
+    so_far, whole = count(canary, limits, now), canary.whole()
+    has_enough, is_worse = has_control and _ended(whole) >= slo.requests_needed, guard.leans_to_harm(so_far)
+    is_cleared = has_enough and not is_worse and guard.is_cleared(count(whole, limits, now))
+    evidence = f"Canary: {_figures(canary, slo, now)}. Stable: {_figures(stable, slo, now)}."
+    return Verdict(guard.harm(so_far), is_cleared, has_enough and is_worse, _ended(canary), evidence)
+
+
+def _ended(requests: Requests) -> int:
+    """A hang-up shows nothing of how it would have gone."""
+    return int((requests.is_ok | requests.is_lost).sum())
+
+
+def _figures(requests: Requests, slo: Slo, now: float) -> str:
+    readings = {
+        name: percentile(requests[~requests.is_lost], name, slo, now) for name in slo.targets or Target
+    }
+    times = (f"p{slo.percentile:g} {name} {format_seconds(each)}" for name, each in readings.items() if each)
+    counts = {
+        "requests ended": _ended(requests),
+        "lost": requests.is_failed.sum(),
+        "turned away": requests.is_shed.sum(),
+        "still open": requests.is_open.sum(),
+    }
+    return ", ".join([*(f"{number} {what}" for what, number in counts.items()), *times])

@@ -3,7 +3,8 @@
 from enum import StrEnum
 from typing import Any
 
-from setpoint_tuner.state import Result, Stored, Timestamp
+from setpoint_tuner.state import Result
+from setpoint_tuner.stored import Stored, Timestamp
 
 
 class Stage(StrEnum):

@@ -186,7 +186,7 @@ def _watch_canary(state: RolloutState, candidate: Candidate, spec: Spec, found: 
         f"It does worse than the stable engines, but not yet beyond chance. {verdict.evidence}"
         if verdict.is_doubtful
         else f"It has served {verdict.requests} requests, "
-        f"and needs at least {slo.requests_needed} over {settings.min_duration}."
+        f"and needs at least {slo.requests_needed} over {settings.min_duration}, or more where some miss."
     )
     message = (
         f"Revision {candidate.id} has {settings.percent}% of conversations. {progress}"

@@ -278,6 +278,7 @@ class Spec(Section):
             capacity=Capacity(self.engine.capacity.max_num_seqs, self.engine.capacity.max_num_batched_tokens),
             subject=self._subject(),
             hourly_price=self.price_per_hour,
+            is_autoscaled=self.autoscaling is not None,
         )
 
     def _subject(self) -> str:

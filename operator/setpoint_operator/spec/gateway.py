@@ -94,10 +94,11 @@ class GatewaySpec(FrontSpec):
     """Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the tuner settle first."""
 
     def resolved(self, policy: Policy, tuner: TunerState, *, has_tenants: bool) -> Self:
-        """Until the tuner has settled, a queue is what it is about to fix, so requests do better to wait."""
+        """Until the tuner has settled, a queue may be what it is about to fix, so requests wait."""
         least, most = policy.bounds(Knob.SEQUENCES)
         may_add_room = policy.mode is Mode.APPLY and least < most and not tuner.settled_at
-        if self.shedding is Shedding.AUTO and may_add_room and not has_tenants:
+        is_hopeless = tuner.forecast and tuner.forecast.is_beyond_knobs
+        if self.shedding is Shedding.AUTO and may_add_room and not (has_tenants or is_hopeless):
             return self.model_copy(update={"shedding": Shedding.NEVER})
         return self
 

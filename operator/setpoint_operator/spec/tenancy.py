@@ -16,7 +16,6 @@ from setpoint_operator.spec.rules import named_items
 from setpoint_operator.spec.section import Count, Section, Share
 from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.scaling.autoscaler import ScalingPolicy
-from setpoint_tuner.slo import Slo
 
 MOST_TENANTS = 256
 _MOST_KEYS, _LONGEST_KEY = 16, 4096
@@ -57,9 +56,9 @@ class AutoscalingSpec(Section):
     max_replicas: int = Field(ge=1, le=1024, strict=True)
     """The most engines."""
     target_occupancy: Share = ScalingPolicy.target_occupancy
-    """How full batches may be on average. While the SLO holds on a steady load, up to 15% more."""
+    """How much of what a replica can give may be used. Of its capacity at the SLO, up to 15% more."""
     scale_down_after: Duration = "2m"
-    """How long fewer engines must have been enough before any is removed."""
+    """How long fewer engines must have been enough before any is removed, or two start-ups if longer."""
     scale_to_zero_after: Duration = "5m"
     """With minReplicas 0, how long without a request before the last engine stops."""
     wake_timeout: Duration = "10m"
@@ -73,14 +72,13 @@ class AutoscalingSpec(Section):
             )
         return self
 
-    def policy(self, slo: Slo) -> ScalingPolicy:
+    def policy(self) -> ScalingPolicy:
         return ScalingPolicy(
             min_replicas=self.min_replicas,
             max_replicas=self.max_replicas,
             target_occupancy=self.target_occupancy,
             scale_down_seconds=seconds(self.scale_down_after),
             scale_to_zero_seconds=seconds(self.scale_to_zero_after),
-            slo=slo,
         )
 
 

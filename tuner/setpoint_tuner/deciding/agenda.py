@@ -1,136 +1,150 @@
-"""What to ask the twin next, and how its answers come back. Pure."""
+"""What to ask the twin next, and what it is told. Pure."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from enum import StrEnum
 
-from setpoint_tuner.deciding.promotion import Findings, Question, Review, find, review
-from setpoint_tuner.forecast import Forecast, cost_of_a_million
-from setpoint_tuner.observation import Observation, Outcome
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.deciding.promotion import Findings, Outlook, Question, Review, find, foresee, review
+from setpoint_tuner.deciding.trial import STAGE_SECONDS
+from setpoint_tuner.forecast import CHECKS_TRUSTED, TRUSTED_ERROR, Forecast
 from setpoint_tuner.policy import Mode, Policy
-from setpoint_tuner.slo import Target, is_surely_missed
-from setpoint_tuner.state import FinishedTrial, Result, TunerState
-from setpoint_tuner.twin.calibration import Calibration
-from setpoint_tuner.twin.explaining import measured_percentile, renewed
-from setpoint_tuner.twin.window import WINDOW_REQUESTS, latest_workload
-from setpoint_tuner.twin.worlds import WORLD_REQUESTS
+from setpoint_tuner.state import FinishedTrial, Result, Stage, TunerState
+from setpoint_tuner.twin.calibration import Measurements
+from setpoint_tuner.twin.scoring import FEWEST_SCORED, Fit, stretches_since
+from setpoint_tuner.twin.window import FEWEST_REQUESTS, WINDOW_REQUESTS, latest_traffic
 
-_FORECAST_SECONDS = 60  # as long as a verdict looks back
+_FORECAST_SECONDS, _URGENT_FORECAST_SECONDS = 60, 15
+_NEWS = 120  # requests, or a fifth of the window. With fewer, the wait for a forecast is longer.
 _MEMORY_SECONDS = 3600  # after which a trial's lesson, and a search's findings, may no longer hold
-_FEWEST_TO_SEARCH = 60  # which show a p95. With nothing wrong there is no hurry, and it waits for twice that
+_FEWEST_TO_SEARCH = 120  # with nothing wrong there is no hurry
 _WINDOW_GROWTH = 4  # halves the spread that the traffic gives the worlds
 _CHANGE = 1.3  # in capacity or load: more than drift, or chance in a window, accounts for
 
+Advice = Outlook | Findings | Review
+
+
+class Topic(StrEnum):
+    FORECAST = "forecast"
+    SEARCH = "search"
+    REVIEW = "review"
+
+
+ANSWERS: dict[Topic, Callable[[Question], Advice]] = {
+    Topic.FORECAST: foresee,
+    Topic.SEARCH: find,
+    Topic.REVIEW: review,
+}
+
 
 @dataclass(frozen=True)
-class Advice:
-    """The twin's answer to one question, or nothing yet."""
+class Ask:
+    """A question for the twin. It is asked on every pass until it has been answered."""
 
-    forecast: Forecast | None = None
-    findings: Findings | None = None
-    review: Review | None = None
-
-
-Job = Callable[[], Advice]
+    topic: Topic
+    is_urgent: bool  # requests are missing the SLO meanwhile
 
 
-def next_job(
-    state: TunerState, observation: Observation, policy: Policy, now: float, calibration: Calibration
-) -> Job | None:
-    """It can run in another process."""
-    outcomes, trial = observation.outcomes, state.trial
-    if not (outcomes and observation.replicas and policy.defaults):
+def next_topic(state: TunerState, seen: Assessment, policy: Policy) -> Topic | None:
+    if not (seen.observation.outcomes and seen.observation.replicas):
         return None
-    needs_forecast = not trial and _needs_forecast(state, outcomes, policy, now)
-    needs_review = trial and trial.showing and trial.showing.in_review
-    if not (needs_forecast or needs_review or (not trial and needs_search(state, outcomes, policy, now))):
+    if trial := state.trial:
+        has_control = trial.stage is Stage.CONTROL and seen.now - trial.stage_since >= STAGE_SECONDS
+        return Topic.REVIEW if trial.stage is Stage.REVIEW or has_control else None
+    if not (forecast := state.forecast) or is_outdated(forecast, state):
+        return Topic.FORECAST
+    if needs_search(state, forecast, seen, policy):
+        return Topic.SEARCH
+    return Topic.FORECAST if _is_due(forecast, seen) else None
+
+
+def question_for(
+    state: TunerState, seen: Assessment, policy: Policy, measurements: Measurements, last_fit: Fit | None
+) -> Question | None:
+    """None until enough requests have ended."""
+    observation, now, trial = seen.observation, seen.now, state.trial
+    replicas, requests = observation.replicas, observation.requests
+    is_urgent = seen.is_missed or bool(trial and not trial.baseline.met)
+    if not (traffic := latest_traffic(requests, len(replicas), is_urgent=is_urgent)):
         return None
-    replicas = len(observation.replicas)
-    is_urgent = bool(trial and not trial.baseline.met) or is_surely_missed(outcomes, policy.slo, now)
-    workload = latest_workload(outcomes, replicas, is_urgent=is_urgent)
-    if not (workload and (measurements := calibration.measurements(observation.replicas))):
-        return None
-    config = observation.replicas[0].config
-    question = Question(
-        config, policy, state.knobs, workload, replicas, measurements, now, lessons_of(state, now), trial
+    latest = requests[requests.has_lengths][-len(traffic) :]
+    tokens_per_request = traffic.output_tokens / len(traffic) * float(latest.choices.mean())
+    load = seen.offered(tokens_per_request)
+    fallback = state.fallback
+    peak = fallback.load if fallback and now < fallback.time + _MEMORY_SECONDS else 0
+    scored = [each for each in replicas if not trial or each.name == trial.replica]
+    is_closed = bool(traffic.clients)
+    return Question(
+        config=replicas[0].config,
+        policy=policy,
+        state=state,
+        traffic=traffic,
+        measurements=measurements,
+        now=now,
+        replicas=len(replicas),
+        tokens_per_request=tokens_per_request,
+        load=load,
+        load_to_keep_up_with=max(load, peak),
+        is_missed=seen.is_missed,
+        lessons=_lessons(state, now),
+        last_fit=last_fit,
+        stretches=stretches_since(last_fit, scored, requests, policy.slo, now, is_closed) if last_fit else (),
     )
-    if needs_forecast:
-        measured = measured_percentile(observation, policy.slo, len(workload.requests), now)
-        return partial(_forecast, question, state.forecast, measured)
-    return partial(_review if trial else _find, question)
 
 
-def needs_search(state: TunerState, outcomes: Sequence[Outcome], policy: Policy, now: float) -> bool:
-    forecast, last, rest = state.forecast, state.last_search, state.rest
-    is_missed = bool(rest or not last) and is_surely_missed(outcomes, policy.slo, now)
-    is_resting = rest and now < rest.until and not (rest.was_met and is_missed)
-    if policy.mode is Mode.DISABLED or is_resting or not forecast:
+def is_outdated(forecast: Forecast, state: TunerState) -> bool:
+    """It is of other knobs, or of another spec."""
+    changes = (
+        state.trials and state.trials[-1].ended,
+        state.spec_changed_at,
+        state.fallback and state.fallback.time,
+    )
+    return not forecast.tokens_per_request or forecast.time < max(each or 0 for each in changes)
+
+
+def needs_search(state: TunerState, forecast: Forecast, seen: Assessment, policy: Policy) -> bool:
+    last, rest = state.last_search, state.rest
+    is_resting = rest and seen.now < rest.until and not (rest.was_met and seen.is_missed)
+    if policy.mode is Mode.DISABLED or is_resting or not may_propose(forecast, seen, policy):
         return False
     if last is None:
-        return forecast.requests >= min(_requests_to_search(forecast, is_missed=is_missed), WORLD_REQUESTS)
+        return forecast.requests >= (FEWEST_REQUESTS if seen.is_missed else _FEWEST_TO_SEARCH)
     has_grown = (
         forecast.requests >= min(_WINDOW_GROWTH * last.requests, WINDOW_REQUESTS) > _CHANGE * last.requests
     )
     pairs = zip(situation(forecast), last.situation, strict=False)
-    has_changed = any(max(pair) > _CHANGE * min(pair) for pair in pairs)
+    has_changed = any(max(pair) > _CHANGE * min(pair) > 0 for pair in pairs)
     return has_grown or has_changed or forecast.time > last.time + _MEMORY_SECONDS
 
 
-def _requests_to_search(forecast: Forecast, *, is_missed: bool) -> float:
-    """A burst is one piece of evidence, however many requests it has. An overload shows through that noise,
-    and the sooner the greater it is."""
-    noise = forecast.burstiness or 1
-    if is_missed:
-        noise *= min(1, (forecast.capacity or 0) / forecast.offered)
-    return _FEWEST_TO_SEARCH * max(1, noise) ** 2 * (1 if is_missed else 2)
+def may_propose(forecast: Forecast, seen: Assessment, policy: Policy) -> bool:
+    """A miss may be a slow spell that will pass, so the twin must have been scored on it.
+
+    One that stays wrong may still guess at a way out, since a trial is then judged by its requests alone.
+    """
+    if not seen.is_missed:
+        return forecast.trusted
+    latest = forecast.checks[-CHECKS_TRUSTED:]
+    if not (latest and latest[-1].during_miss):
+        return False
+    stays_wrong = sum(each.error > TRUSTED_ERROR for each in latest) == CHECKS_TRUSTED
+    return forecast.trusted or (policy.mode is Mode.APPLY and (forecast.is_scored_well or stays_wrong))
 
 
 def situation(forecast: Forecast) -> list[float]:
     """Other lengths or other hardware change the capacity. The load matters only where it is beyond that."""
-    capacity = forecast.capacity or 0
+    capacity = forecast.capacity_range.mean if forecast.capacity_range else 0
     return [capacity, max(capacity, forecast.offered), forecast.clients or 0]
 
 
-def lessons_of(state: TunerState, now: float) -> list[FinishedTrial]:
+def _lessons(state: TunerState, now: float) -> list[FinishedTrial]:
     since = max(now - _MEMORY_SECONDS, state.spec_changed_at or 0)
     return [each for each in state.trials if each.ended > since and each.result is not Result.VOIDED]
 
 
-def _needs_forecast(state: TunerState, outcomes: Sequence[Outcome], policy: Policy, now: float) -> bool:
-    last = state.forecast
-    if not last or last.time <= max(
-        state.trials[-1].ended if state.trials else 0, state.spec_changed_at or 0
-    ):
-        return True
-    news = sum((each.end or -math.inf) > last.time for each in outcomes)
-    # A minute's wait for traffic that is a fifth new, and longer for less.
-    is_old = (now - last.time) * min(1, 5 * news / last.requests) >= _FORECAST_SECONDS
-    has_doubled = news >= last.requests < WINDOW_REQUESTS
-    return (
-        is_old
-        or has_doubled
-        or last.cost_per_million_tokens != cost_of_a_million(policy.hourly_price, last.offered)
-    )
-
-
-def _forecast(question: Question, last: Forecast | None, measured: tuple[Target, float] | None) -> Advice:
-    forecast = renewed(
-        last,
-        question.likeliest_world(),
-        question.present,
-        requests=len(question.workload.requests),
-        step_error=question.measurements.error,
-        measured=measured,
-        price=question.policy.hourly_price,
-        now=question.now,
-    )
-    return Advice(forecast=forecast)
-
-
-def _find(question: Question) -> Advice:
-    return Advice(findings=find(question))
-
-
-def _review(question: Question) -> Advice:
-    return Advice(review=review(question))
+def _is_due(last: Forecast, seen: Assessment) -> bool:
+    requests = seen.observation.requests
+    news = int(((requests.end > last.time) & requests.has_lengths).sum())
+    is_urgent = seen.is_missed or not last.trusted or last.replicas != len(seen.observation.replicas)
+    seconds = (seen.now - last.time) * min(1, news / min(_NEWS, last.requests / 5))
+    return news >= FEWEST_SCORED and seconds >= (_URGENT_FORECAST_SECONDS if is_urgent else _FORECAST_SECONDS)

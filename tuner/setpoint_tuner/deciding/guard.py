@@ -1,123 +1,76 @@
-"""The one guard: does an arm serve its requests worse than the SLO, or than its control, allows?
+"""The one guard, for trials and canaries: does an arm serve its requests worse than its control?
 
-Each check is a share of requests that may go wrong. The evidence against that share is a likelihood ratio,
-mixed over all worse shares. By Ville's inequality it seldom grows large by chance, however often it is read.
+Each check is a share of requests, or of gaps, that go wrong. `evidence` says what a count of them shows.
 """
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-import numpy as np
-from scipy.special import betaincc, betaincinv, betaln, xlog1py, xlogy
+from setpoint_tuner.evidence import Samples, Tally
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import Slo, Target, format_seconds, percentile, samples
 
-from setpoint_tuner.forecast import Figures
-from setpoint_tuner.observation import Outcome
-from setpoint_tuner.slo import Judgement, Slo, Target, Verdict, format_seconds, judge, read, samples
+FAILED, BACKLOG = "failed", "backlog"  # checks, beside one for each target
+_FAILURES_TOLERATED = 0.01  # clients' own faults and restarts elsewhere lose a few under any knobs
+_MARGIN = 1.1  # times what the control misses, and then the SLO's allowance on top
 
-LOST, BACKLOG = "lost", "backlog"  # checks, beside one for each target
-FALSE_ALARMS = 0.01  # the chance that a check ever fires on an arm that is within its tolerance
-_BUNCH = 5  # one burst delays several requests, so this many waits are one piece of evidence
-_LOSSES_TOLERATED = 0.01  # clients' own faults and restarts elsewhere lose a few under any knobs
-_CLEARLY_SLOWER = 1.5  # with no SLO, the targets are the control's own percentiles times this
+Tallies = Mapping[str, Tally]
 
 
-class Count(NamedTuple):
-    """In independent samples, so it needn't be whole."""
-
-    bad: float
-    total: float
-
-    @property
-    def upper_share(self) -> float:
-        """What a control may really do, given how little of it was seen."""
-        return float(betaincinv(self.bad + 1, self.total - self.bad + 1, 0.9))
-
-    def evidence_against(self, share: float) -> float:
-        """The logarithm of how many times likelier this count is under some worse share."""
-        if share >= 1 or not self.total:
-            return -math.inf
-        bad, good = self.bad, self.total - self.bad
-        mixed = betaln(bad + 1, good + 1) + math.log(max(betaincc(bad + 1, good + 1, share), 1e-300))
-        return float(mixed - xlogy(bad, share) - xlog1py(good + 1, -share))
+def limits_for(control: Requests, slo: Slo, now: float) -> Slo:
+    """Where most of the control misses a target, its median takes the target's place, or all would miss."""
+    served = control[control.is_judged & ~control.is_lost]
+    medians = {name: percentile(served, name, Slo(50, slo.targets), now) or 0 for name in slo.targets}
+    return Slo(slo.percentile, {name: max(limit, medians[name]) for name, limit in slo.targets.items()})
 
 
-def count(outcomes: Sequence[Outcome], slo: Slo, now: float) -> dict[str, Count]:
-    ended = [each for each in outcomes if each.is_judged and each.end]
-    counts = {LOST: Count(sum(each.was_lost for each in ended), len(ended))}
-    for target, limit in slo.targets.items():
-        values = samples(outcomes, target, limit, now)
-        total = len(ended) if target is Target.INTER_TOKEN else len(values) / _BUNCH
-        counts[target] = Count(total * float(np.mean(values > limit)), total) if len(values) else Count(0, 0)
-    return counts
+def count(requests: Requests, limits: Slo, now: float) -> dict[str, Tally]:
+    judged = requests[requests.is_judged]
+    tallies = {FAILED: Samples.of(judged.arrival, judged.is_failed, ~judged.is_open).tally()}
+    return tallies | {
+        name: samples(judged, name, limit, now).tally() for name, limit in limits.targets.items()
+    }
 
 
-def count_backlog(outcomes: Sequence[Outcome], since: float, now: float) -> Count:
-    """Of the first half's arrivals, the growth in the queue that outlasts the second half."""
-    judged = [each for each in outcomes if each.is_judged]
-    moments = np.array([since, *np.linspace((since + now) / 2, now, 20)])
-    arrived = np.sort([each.arrival for each in judged]).searchsorted(moments)
-    ends = [each.end or math.inf for each in judged]
-    starts = [each.first_token or end for each, end in zip(judged, ends, strict=True)]
-    # Both must grow: other knobs also move requests between waiting and running, with no harm.
-    queues = [arrived - np.sort(left).searchsorted(moments) for left in (starts, ends)]
-    growth = min(queue[1:].min() - queue[0] for queue in queues)
-    return Count(max(0, growth) / _BUNCH, (arrived[1] - arrived[0]) / _BUNCH)
+@dataclass(frozen=True)
+class Guard:
+    limits: Slo
+    control: Tallies
 
+    def harm(self, arm: Tallies) -> str | None:
+        """Why the arm must be stopped, if it must."""
+        for check, seen in arm.items():
+            if seen.is_above(self._tolerated(check)):
+                if check == FAILED:
+                    return f"{seen.share:.0%} of its requests were lost"
+                if check == BACKLOG:
+                    return f"it can't keep up with the load, of which {seen.share:.0%} is left waiting"
+                limit = format_seconds(self.limits.targets[Target(check)])
+                return f"it broke {check}: {seen.share:.0%} missed {limit}"
+        return None
 
-def tolerances(control: Mapping[str, Count], slo: Slo) -> dict[str, float]:
-    """What the SLO allows or, where the control does worse than that, what the control does."""
-    tolerated = {}
-    for check, seen in control.items():
-        allowed = _LOSSES_TOLERATED if check == LOST else 1 - slo.percentile / 100
-        tolerated[check] = round(allowed if seen.bad <= allowed * seen.total else seen.upper_share, 6)
-    return tolerated
+    def leans_to_harm(self, arm: Tallies) -> bool:
+        return any(seen.share > self._tolerated(check) for check, seen in arm.items())
 
-
-def raise_missed(
-    control: Sequence[Outcome], judgement: Judgement, slo: Slo, now: float
-) -> tuple[dict[Target, float], dict[str, float]]:
-    """Each target that the control misses, raised to what it gives, and the share that may miss that."""
-    raised = Figures.of(0, {name: judgement.readings[name].seconds for name in judgement.missed}).seconds
-    counts = count(control, Slo(slo.percentile, raised), now)
-    return raised, {name: round(counts[name].upper_share, 6) for name in raised}
-
-
-def harm(arm: Mapping[str, Count], tolerated: Mapping[str, float]) -> str | None:
-    """Why the arm must be stopped, if it must."""
-    for check, seen in arm.items():
-        if seen.evidence_against(tolerated.get(check, 1)) > -math.log(FALSE_ALARMS):
-            share = f"{seen.bad / seen.total:.0%}"
-            reasons = {
-                LOST: f"{seen.bad:.0f} of {seen.total:.0f} requests were lost",
-                BACKLOG: f"it can't keep up with the load, of which {share} is left waiting",
-            }
-            return reasons.get(check, f"it broke {check}, which {share} missed")
-    return None
-
-
-def is_cleared(arm: Mapping[str, Count], tolerated: Mapping[str, float]) -> bool:
-    """No check leans towards harm. The caller decides how many requests that takes."""
-    return all(seen.evidence_against(tolerated.get(check, 1)) <= 0 for check, seen in arm.items())
-
-
-def beside(
-    arm: Sequence[Outcome], control: Sequence[Outcome], slo: Slo, now: float
-) -> tuple[dict[str, Count], dict[str, float]]:
-    """What `harm` and `is_cleared` take, for an arm and a control that serve at the same time."""
-    if not slo.targets:
-        readings = {target: read(control, target, slo, now) for target in Target}
-        known = {name: each.seconds for name, each in readings.items() if each.verdict is Verdict.MET}
-        slo = Slo(
-            slo.percentile, {name: _CLEARLY_SLOWER * seconds for name, seconds in known.items() if seconds}
+    def is_cleared(self, arm: Tallies) -> bool:
+        """It is shown to miss each target no more than the control does, within the margin."""
+        return not self.leans_to_harm(arm) and all(
+            seen.is_below(self._bar(check)) for check, seen in arm.items() if check in self.limits.targets
         )
-    seen, controls = count(arm, slo, now), count(control, slo, now)
-    tolerated = tolerances(controls, slo)
-    raised, shares = raise_missed(control, judge(control, slo, now), slo, now)
-    at_raised = count(arm, Slo(slo.percentile, raised), now)
-    for name, seconds in raised.items():
-        check = f"{name} at the {format_seconds(seconds)} that the others give"
-        seen[check], tolerated[check] = at_raised[name], shares[name]
-        if controls[name].bad == controls[name].total:  # then no share of misses is worse
-            tolerated[name] = 1
-    return seen, tolerated
+
+    def is_better(self, arm: Tallies) -> bool:
+        return any((low := self._of_control(check).low) and seen.is_below(low) for check, seen in arm.items())
+
+    def _of_control(self, check: str) -> Tally:
+        return self.control.get(check, Tally())
+
+    def _bar(self, check: str) -> float:
+        """Half the control's doubt is taken off, since it and the arm are seldom both at their worst."""
+        control = self._of_control(check)
+        return _MARGIN * (control.low + control.share) / 2 + self.limits.allowance
+
+    def _tolerated(self, check: str) -> float:
+        """What the SLO allows or, where the control does worse, the most that the control may miss."""
+        allowed = _FAILURES_TOLERATED if check == FAILED else self.limits.allowance
+        control = self._of_control(check)
+        return allowed if control.share <= allowed else control.high

@@ -1,93 +1,183 @@
-"""The one rule, and the questions that the twin answers by it. Each is a pure function, and takes seconds."""
+"""The one rule, and the three questions that the twin answers. Each is a pure function, and takes seconds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean, median
 
 import numpy as np
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
-from setpoint_tuner.deciding.search import Problem, out_of_reach, search, trust_region
-from setpoint_tuner.forecast import Explanation, Figures, Gain, Prediction, rounded
+from setpoint_tuner.deciding.search import WORLDS, Problem, out_of_reach, region_within, search, trust_region
+from setpoint_tuner.forecast import (
+    Check,
+    Explanation,
+    Forecast,
+    Gain,
+    Prediction,
+    Range,
+    latency_error,
+    rounded,
+)
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target
-from setpoint_tuner.state import ActiveTrial, FinishedTrial
+from setpoint_tuner.state import FinishedTrial, Stage, TunerState
 from setpoint_tuner.twin.calibration import Measurements, Slice
-from setpoint_tuner.twin.explaining import explain, gain_over_spec
+from setpoint_tuner.twin.explaining import costs_of, explain, gain_over_spec, gains_on_the_way
 from setpoint_tuner.twin.fitting import largest_measured
-from setpoint_tuner.twin.worlds import WORLD_REQUESTS, Speed, World, draw, resampled_costs, worths
-from setpoint_tuner.workload import Workload
+from setpoint_tuner.twin.scoring import Fit, Stretch, score
+from setpoint_tuner.twin.traffic import Traffic
+from setpoint_tuner.twin.worlds import Speed, Twin, World, capacities, resampled_costs, typical, worths
 
-LEAST_GAIN = 1.02  # 1 + δ: less is within the twin's own error, which no spread of worlds shows
-_DOUBT = 0.05  # of the lower bound
-SEARCH_WORLDS, _JUDGING_WORLDS = 4, 8  # a search tries dozens of settings, and the rule only two
+LEAST_GAIN = 1.02  # less is within the twin's own error, which no spread of worlds shows
+_SHARE_THAT_MAY_LOSE = 0.2  # of the worlds
+_JUDGING_WORLDS = 12  # a search tries a hundred settings, and the rule only two
+_SIZING_WORLDS = 4
+_ROOMY = 64  # times the present knobs
+_CHECKS_KEPT = 12
 
 
 @dataclass(frozen=True)
 class Comparison:
-    gain: float
-    lower_bound: float
-    capacity: float  # the candidate's
+    gain: Range
+    passes: bool
+    capacity: Range  # the candidate's
     from_none: bool  # the present setting has no capacity, so a ratio would mean nothing to a reader
 
-    def __str__(self) -> str:
-        if not self.from_none:
-            return f"{self.gain:.3g} times the capacity, and at least {self.lower_bound:.3g}"
-        if self.capacity:
-            return f"{self.capacity:g} tokens/s within the SLO"
-        return f"{'a smaller' if self.passes else 'no smaller a'} miss of the SLO"
 
-    @property
-    def passes(self) -> bool:
-        return self.lower_bound > LEAST_GAIN
-
-
-def compare(worlds: Sequence[World], present: Knobs, candidate: Knobs, slower_by: float = 1.0) -> Comparison:
-    """The candidate's capacity over the present setting's, bounded by a Bayesian bootstrap of the worlds."""
-    before = worths(worlds, present)
-    slowed = [world.slowed(slower_by) for world in worlds]
-    after = worths(slowed, candidate, near=before)
-    weights = np.random.default_rng(0).exponential(size=(2000, len(worlds)))
-    lower_bound = np.quantile((weights @ after) / (weights @ before), _DOUBT)
-    capacity = fmean(world.capacity(candidate) for world in slowed)
-    from_none = not all(world.capacity(present) for world in worlds)
-    return Comparison(rounded(sum(after) / sum(before)), rounded(lower_bound), rounded(capacity), from_none)
+def compare(
+    before: Sequence[World], present: Knobs, candidate: Knobs, after: Sequence[World] = ()
+) -> Comparison:
+    """The rule: it must gain on average, and in four worlds of five. `after` are the same worlds, slowed."""
+    old, new = list(worths(before, present)), list(worths(after or before, candidate))
+    gain = Range.of_ratios(new, old)
+    passes = gain.mean > LEAST_GAIN and np.quantile(np.divide(new, old), _SHARE_THAT_MAY_LOSE) > 1
+    capacity = Range.of(capacities(after or before, candidate))
+    return Comparison(gain, bool(passes), capacity, not all(capacities(before, present)))
 
 
 @dataclass(frozen=True)
 class Question:
-    """All that the twin is told."""
+    """All that the twin is told. Loads are in output tokens a second, for each replica."""
 
     config: SchedulerConfig
     policy: Policy
-    present: Knobs
-    workload: Workload  # of one replica
-    replicas: int
+    state: TunerState
+    traffic: Traffic
     measurements: Measurements
     now: float
+    replicas: int = 1
+    tokens_per_request: float = 1
+    load: float = 0
+    load_to_keep_up_with: float = 0
+    is_missed: bool = False
     lessons: Sequence[FinishedTrial] = ()
-    trial: ActiveTrial | None = None
+    last_fit: Fit | None = None
+    stretches: Sequence[Stretch] = ()  # that came after that fit
+
+    @cached_property
+    def check(self) -> Check | None:
+        fit = self.last_fit
+        check = score(fit, self.stretches, self.config, self.policy.slo, self.now) if fit else None
+        return check and check.model_copy(update={"during_miss": self.is_missed or None})
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        earlier = self.state.forecast.checks if self.state.forecast else []
+        return [*earlier, *filter(None, [self.check])][-_CHECKS_KEPT:]
+
+    @cached_property
+    def twin(self) -> Twin:
+        measured = self.measurements
+        speed = Speed.of([each for each in measured.slices if not self.is_on_trial(each)], self.checks)
+        costs = resampled_costs(measured, _JUDGING_WORLDS, self.seed)
+        return Twin(self.config, costs, speed, self.traffic, self.replicas, measured.drafting)
 
     @property
-    def speed(self) -> Speed:
-        return Speed.of([each for each in self.measurements.slices if not self.is_on_trial(each)])
+    def fit(self) -> Fit:
+        return Fit(self.now, self.measurements.cost.slowed(self.twin.speed.usual), self.measurements.drafting)
+
+    @property
+    def seed(self) -> int:
+        return int(self.now) % 2**31
 
     def is_on_trial(self, piece: Slice) -> bool:
-        if not (trial := self.trial) or piece.replica != trial.replica or piece.start < trial.started:
+        if not (trial := self.state.trial) or piece.replica != trial.replica or piece.start < trial.started:
             return False
-        return not (trial.showing and trial.showing.in_control and piece.start >= trial.showing.ended)
+        return not (trial.stage is Stage.CONTROL and piece.start >= trial.stage_since)
 
-    def likeliest_world(self) -> World:
-        cost = self.measurements.cost.slowed(self.speed.usual)
-        is_short = len(self.workload.requests) < WORLD_REQUESTS
-        workload = self.workload.reshuffled(0, at_least=WORLD_REQUESTS) if is_short else self.workload
-        return World(self.config, cost, workload, self.policy.slo, self.measurements.drafting)
+    def judging_worlds(self, slo: Slo) -> list[World]:
+        """Other ones than a search's, since its winner was partly lucky in those."""
+        return self.twin.worlds(_JUDGING_WORLDS, slo, self.seed + 1)
 
-    def worlds(self, count: int, slo: Slo) -> list[World]:
-        seed = int(self.now) * _JUDGING_WORLDS + count
-        costs = resampled_costs(self.measurements, count, seed)
-        return draw(self.config, costs, self.speed, self.workload, slo, seed, self.measurements.drafting)
+
+@dataclass(frozen=True)
+class Outlook:
+    forecast: Forecast
+    fit: Fit
+    gain: Gain | None = None
+    gains: dict[int, Range] = field(default_factory=dict)  # of the trials that make it up
+
+
+def foresee(question: Question) -> Outlook:
+    twin, knobs, policy, last = question.twin, question.state.knobs, question.policy, question.state.forecast
+    (lone,) = replace(twin, replicas=1).worlds(1, policy.slo, question.seed)
+    hopeless = lone.missed_alone(knobs)
+    slo, is_closed = policy.slo.without(hopeless), bool(twin.traffic.clients)
+    forecast = Forecast(
+        time=question.now,
+        requests=len(twin.traffic),
+        burstiness=None if is_closed else round(twin.traffic.burstiness, 1),
+        clients=twin.traffic.clients,
+        replicas=twin.replicas,
+        tokens_per_request=rounded(question.tokens_per_request),
+        trusted=False,
+        step_error=round(question.measurements.error, 3),
+        latency_error=latency_error(question.checks),
+        offered=rounded(question.load),
+        out_of_reach=sorted(hopeless) or None,
+        fall_back_at=None if is_closed else _fall_back_at(lone, knobs, policy.start),
+        is_beyond_knobs=_is_beyond_knobs(question, lone) or None,
+        checks=question.checks,
+        explanation=last.explanation if last else None,
+    )
+    if not forecast.is_scored_well:
+        return Outlook(forecast, question.fit)
+
+    worlds, figures = question.judging_worlds(slo), dict[str, object](trusted=True)
+    if not is_closed:
+        figures["capacity_range"] = predicted = Range.of(capacities(worlds, knobs))
+        figures["by_replicas"] = _by_replicas(question, slo, predicted.mean)
+    outlook = Outlook(forecast.model_copy(update=figures), question.fit)
+    if knobs == policy.start or hopeless:
+        return outlook
+    gain = gain_over_spec(worlds, policy, knobs, question.load, twin.replicas, question.now)
+    return replace(outlook, gain=gain, gains=gains_on_the_way(worlds, question.state.trials, knobs))
+
+
+def _by_replicas(question: Question, slo: Slo, capacity: float) -> dict[int, float] | None:
+    if not (question.policy.is_autoscaled and capacity):
+        return None
+    twin, found = question.twin, {}
+    for replicas in {1, twin.replicas, 4 * twin.replicas}:
+        worlds = replace(twin, replicas=replicas).worlds(_SIZING_WORLDS, slo, question.seed)
+        found[replicas] = fmean(worths(worlds, question.state.knobs))
+    return {size: rounded(capacity * found[size] / found[twin.replicas]) for size in sorted(found)}
+
+
+def _is_beyond_knobs(question: Question, world: World) -> bool:
+    if world.traffic.clients or question.state.settled_at:
+        return False
+    present = question.state.knobs
+    region = region_within(present, question.policy, _ROOMY)
+    roomy = question.policy.nearest({knob: region[knob][1] for knob in present})
+    return question.load > max(map(world.ceiling, (present, roomy)))
+
+
+def _fall_back_at(world: World, promoted: Knobs, start: Knobs) -> float | None:
+    is_narrower = promoted != start and LEAST_GAIN * world.ceiling(promoted) < world.ceiling(start)
+    return rounded(world.ceiling(promoted)) if is_narrower else None
 
 
 @dataclass(frozen=True)
@@ -97,55 +187,72 @@ class Findings:
     out_of_reach: list[Target]
     candidate: Knobs | None = None
     prediction: Prediction | None = None
-    gain: Gain | None = None
     explanation: Explanation | None = None
 
 
 def find(question: Question) -> Findings:
-    policy, present, likeliest = question.policy, question.present, question.likeliest_world()
-    hopeless = out_of_reach(likeliest, policy, present)
-    slo = policy.slo.without(hopeless)
-    region = trust_region(present, policy, question.lessons, largest_measured(question.measurements.timings))
-    problem = Problem(question.worlds(SEARCH_WORLDS, slo), policy, present, region, question.lessons)
-    best = search(problem, seed=int(question.now) % 2**32)
+    policy, present, load = question.policy, question.state.knobs, question.load_to_keep_up_with
+    (world,) = question.twin.worlds(1, policy.slo, question.seed, engines=1)
+    hopeless = out_of_reach(world, policy, present)
+    findings, problem = _search(question, hopeless)
+    # With no target that waiting breaks, nothing is shed. Then no short gap is worth a queue without end.
+    ceiling = world.ceiling(findings.candidate or present)
+    if policy.slo.targets and not (policy.slo.waits or world.traffic.clients) and ceiling < question.load:
+        rescue, _ = _search(question, list(policy.slo.targets))
+        if rescue.candidate and world.ceiling(rescue.candidate) > load:
+            findings = rescue
+    findings = replace(findings, out_of_reach=hopeless)
+    if findings.candidate and policy.mode is Mode.APPLY:
+        return findings  # there will be another search to explain
+    return replace(
+        findings, explanation=explain(typical(problem.worlds), policy, findings.candidate or present)
+    )
 
-    findings = Findings(hopeless)
-    if present != policy.start:
-        gain = gain_over_spec(problem.worlds, policy, present, question.replicas, question.now)
-        findings = replace(findings, gain=gain)
-    # In new worlds, since a winner was partly lucky in the old.
-    if (
-        best != present
-        and (comparison := compare(question.worlds(_JUDGING_WORLDS, slo), present, best)).passes
-    ):
-        today = likeliest.replayer.replay(best, slo)
-        prediction = Prediction(
-            gain=comparison.gain,
-            capacity=comparison.capacity,
-            at_this_load=Figures.of(today.tokens_per_second, today.seconds),
-            leaves_out=hopeless or None,
-            from_none=comparison.from_none or None,
-        )
-        findings = replace(findings, candidate=best, prediction=prediction)
-        if policy.mode is Mode.APPLY:
-            return findings  # there will be another search to explain
-    world = problem.worlds[SEARCH_WORLDS // 2]
-    return replace(findings, explanation=explain(world, policy, findings.candidate or present))
+
+def _search(question: Question, left_out: list[Target]) -> tuple[Findings, Problem]:
+    policy, present, slo = question.policy, question.state.knobs, question.policy.slo.without(left_out)
+    region = trust_region(present, policy, question.lessons, largest_measured(question.measurements.timings))
+    # One engine's share of the fleet ranks settings as the fleet would, in a fraction of the time.
+    searched = question.twin.worlds(WORLDS, slo, question.seed, engines=1)
+    problem = Problem(searched, policy, present, region, question.lessons, question.load_to_keep_up_with)
+    if (best := search(problem, seed=question.seed)) == present:
+        return Findings(left_out), problem
+    worlds = question.judging_worlds(slo)
+    if not (comparison := compare(worlds, present, best)).passes:
+        return Findings(left_out), problem
+    prediction = Prediction(
+        gain=comparison.gain.mean,
+        gain_range=None if comparison.from_none else comparison.gain,
+        capacity=comparison.capacity.mean,
+        capacity_range=comparison.capacity,
+        at_this_load=typical(worlds).figures_at(best, question.load),
+        costs=costs_of(typical(worlds), present, best, question.load),
+        leaves_out=left_out or None,
+        from_none=comparison.from_none or None,
+    )
+    return Findings(left_out, best, prediction), problem
 
 
 @dataclass(frozen=True)
 class Review:
     comparison: Comparison
     slower_by: float  # than its control, beyond what the shapes of its steps and drift explain
+    check: Check | None  # of the twin on its requests, before it was fitted to them
+    fit: Fit
 
 
 def review(question: Question) -> Review:
     """The rule again, now that the worlds have seen a trial's steps."""
-    assert question.trial
-    slices, prediction = question.measurements.slices, question.trial.prediction
+    trial, twin, slices = question.state.trial, question.twin, question.measurements.slices
+    assert trial
     on_trial = [each.slowness for each in slices if question.is_on_trial(each)]
     latest_control = [each.slowness for each in slices if not question.is_on_trial(each)][-1:]
-    slower_by = max(1.0, median(on_trial or [0]) / max([question.speed.slowest, *latest_control]))
-    slo = question.policy.slo.without((prediction and prediction.leaves_out) or ())
-    worlds = question.worlds(_JUDGING_WORLDS, slo)
-    return Review(compare(worlds, question.present, question.trial.knobs, slower_by), slower_by)
+    slower_by = max(
+        1.0, median(on_trial or [0]) / max([*twin.speed.spread(_JUDGING_WORLDS), *latest_control])
+    )
+    slo = question.policy.slo.without((trial.prediction and trial.prediction.leaves_out) or ())
+    slowed = replace(twin, speed=replace(twin.speed, usual=twin.speed.usual * slower_by))
+    before, after = (each.worlds(_JUDGING_WORLDS, slo, question.seed) for each in (twin, slowed))
+    return Review(
+        compare(before, question.state.knobs, trial.knobs, after), slower_by, question.check, question.fit
+    )

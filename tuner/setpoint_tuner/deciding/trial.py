@@ -1,143 +1,169 @@
-"""A live trial: the guard watches it, and once it has served enough, the rule decides on its steps."""
+"""A live trial: the guard watches it, and once its requests have cleared it, the twin is asked again."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from setpoint_tuner.deciding import guard
+import numpy as np
+
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.deciding.guard import BACKLOG, Guard, Tallies, count, limits_for
 from setpoint_tuner.deciding.promotion import Review
-from setpoint_tuner.forecast import Figures
-from setpoint_tuner.observation import Observation, Outcome, Replica
-from setpoint_tuner.slo import Slo, Target, Verdict, judge, recent
-from setpoint_tuner.state import ActiveTrial, Baseline, Result, TrialWindow
+from setpoint_tuner.evidence import Tally
+from setpoint_tuner.forecast import TRUSTED_ERROR, Figures, Kind, Range, rounded
+from setpoint_tuner.observation import Observation, Replica
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import LATEST_SECONDS, Slo, Target, Verdict, backlog, percentile, samples
+from setpoint_tuner.state import ActiveTrial, Baseline, Result, Stage
 from setpoint_tuner.twin.calibration import SLICE_SECONDS
 from setpoint_tuner.twin.window import FEWEST_REQUESTS
 
 LEASE_SECONDS = 30  # many passes of the control loop, so that only its death ends a trial
+STAGE_SECONDS = 2 * SLICE_SECONDS  # so that one whole slice is its own
 _SILENCE_SECONDS = 10  # one slow answer is no crash
 _LONGEST_SECONDS = 3600  # by when its baseline is stale
-_WINDOW_SECONDS = 2 * SLICE_SECONDS  # so that one whole slice is its own
+_MOST_REVIEWS = 3
+_BASELINE_VERDICTS = 5  # it rests on at most so many times the requests that a verdict needs
 
 
 @dataclass(frozen=True)
 class Conclusion:
     result: Result
     reason: str
-    gain: float | None = None
+    gain: Range | None = None
     measured: Figures | None = None
 
 
-def baseline_of(replica: Replica, outcomes: list[Outcome], slo: Slo, now: float) -> Baseline:
+def baseline_of(replica: Replica, seen: Assessment, slo: Slo) -> Baseline:
     """Harm done by an earlier trial is left out, or it would lower the bar for the next."""
-    own = recent([each for each in outcomes if (each.end or now) >= replica.knobs_since], slo, now)
-    since = max(replica.knobs_since, min((each.end for each in own if each.end), default=now))
-    judgement, backlog = judge(own, slo, now), guard.count_backlog(outcomes, since, now)
-    counts = guard.count(own, slo, now)
-    raised, shares = guard.raise_missed(own, judgement, slo, now)
-    tolerated = guard.tolerances(counts | {guard.BACKLOG: backlog}, slo) | shares
+    requests, now = seen.observation.requests, seen.now
+    changes = (each.since for each in seen.judgement.readings.values() if each.seconds is not None)
+    since = max([replica.knobs_since, *changes])
+    own = requests[requests.is_judged & (requests.end >= since)][-_BASELINE_VERDICTS * slo.requests_needed :]
+    limits = limits_for(own, slo, now)
+    start = max(since, now - 2 * LATEST_SECONDS, requests.arrival.min(initial=now))
+    tallies = count(own, limits, now) | {BACKLOG: backlog(requests, start, now)}
+    return Baseline(
+        knobs=replica.knobs,
+        met=bool(slo.targets) and seen.judgement.verdict is Verdict.MET,
+        limits={name: rounded(limit) for name, limit in limits.targets.items()},
+        tallies={check: Tally(*map(rounded, tally)) for check, tally in tallies.items()},
+        observed=_observed(own, replica, start, slo, now),
+    )
 
-    waits = set(slo.targets) - {Target.INTER_TOKEN}
-    is_growing = backlog.bad > (1 - slo.percentile / 100) * backlog.total
-    if is_overloaded := is_growing or any(counts[name].bad > counts[name].total / 2 for name in waits):
-        tolerated |= dict.fromkeys(waits, 1.0)  # the queue that a trial inherits breaks them under any knobs
-    is_met = judgement.verdict is Verdict.MET and not is_overloaded
-    return Baseline(knobs=replica.knobs, met=is_met, tolerated=tolerated, raised=raised or None)
 
-
-def conclude(
-    trial: ActiveTrial, observation: Observation, slo: Slo, now: float, review: Review | None
-) -> Conclusion | TrialWindow | None:
-    """A `TrialWindow` moves the trial to its next stage. None while it should go on as it is."""
-    replica, trial_window = observation.replica(trial.replica), trial.showing
+def advance(trial: ActiveTrial, seen: Assessment, review: Review | None) -> Conclusion | ActiveTrial:
+    observation, now = seen.observation, seen.now
+    replica = observation.replica(trial.replica)
     if disturbance := _disturbance(trial, replica, observation, now):
         return disturbance
-    if replica is None or observation.outcomes is None:
-        return None
-    if now - trial.started > _LONGEST_SECONDS:
-        return Conclusion(Result.VOIDED, "too little traffic came to decide it")
-
-    if trial_window and trial_window.in_control:
-        if not trial_window.in_review and now - trial_window.ended >= _WINDOW_SECONDS:
-            return trial_window.model_copy(update={"in_review": True})
-    elif (news := _own_window(trial, replica, list(observation.outcomes), slo, now)) and (
-        isinstance(news, Conclusion) or not (trial_window and trial_window.in_review)
-    ):
-        return news
-    if trial_window and review:
-        return _verdict(trial_window, review, now, has_peers=len(observation.replicas) > 1)
-    return None
+    trial = trial.model_copy(update={"silent_since": None if replica else trial.silent_since or now})
+    if replica is None:
+        return trial
+    if review and trial.stage is Stage.REVIEW and review.check and review.check.error <= TRUSTED_ERROR:
+        trial = trial.model_copy(update={"is_borne_out": True})
+    news = trial if trial.stage is Stage.CONTROL else _guarded(trial, replica, seen)
+    if review and isinstance(news, ActiveTrial) and news.stage is not Stage.RUNNING:
+        return _reviewed(news, review, now, has_peers=len(observation.replicas) > 1)
+    return news
 
 
 def _disturbance(
     trial: ActiveTrial, replica: Replica | None, observation: Observation, now: float
 ) -> Conclusion | None:
-    if trial.replica not in observation.members or len(observation.members) != trial.fleet_size:
-        return Conclusion(Result.VOIDED, "the replicas changed")
-    if replica and replica.instance != trial.instance:
-        return Conclusion(Result.CRASHED, "the engine restarted")
+    if trial.replica not in observation.members:
+        return Conclusion(Result.VOIDED, "its replica was removed")
     if replica is None:
         is_dead = trial.silent_since is not None and now - trial.silent_since > _SILENCE_SECONDS
         return Conclusion(Result.CRASHED, "the engine stopped answering") if is_dead else None
+    if replica.instance != trial.instance:
+        return Conclusion(Result.CRASHED, "the engine restarted")
     if replica.lease != trial.lease or replica.knobs != trial.knobs_in_force:
         return Conclusion(Result.VOIDED, "its lease ended, or the engine refused its knobs")
     if observation.outcomes is None:
         return Conclusion(Result.VOIDED, "the gateway stopped answering, so harm could go unseen")
+    if now - trial.started > _LONGEST_SECONDS:
+        return Conclusion(Result.VOIDED, "too little traffic came to decide it")
     return None
 
 
-def _own_window(
-    trial: ActiveTrial, replica: Replica, outcomes: list[Outcome], slo: Slo, now: float
-) -> Conclusion | TrialWindow | None:
-    """Harm, or the ended window once there is enough to review."""
-    steps, tolerated = replica.steps_since(trial.started), _tolerated(trial.baseline, slo)
-    # What the gateway shed reached no replica, but may be this one's doing.
-    here = [each for each in outcomes if each.engine == replica.url or (not each.engine and each.was_lost)]
-    own = [each for each in here if each.is_judged and (each.dispatch or each.arrival) >= trial.started]
-    # Behind a long queue, requests that arrived earlier are the ones that the trial serves.
-    served = [
-        each for each in here if each.is_judged and (each.first_token or each.end or 0) >= trial.started
-    ]
-    slo = Slo(slo.percentile, {**slo.targets, **(trial.baseline.raised or {})})
-    slo = slo.without((trial.prediction and trial.prediction.leaves_out) or ())
-    waits = guard.count(own, slo, now)
-    counts = guard.count(served, slo, now) | {
-        name: waits[name] for name in slo.targets if name is not Target.INTER_TOKEN
-    }
-    counts[guard.BACKLOG] = guard.count_backlog(outcomes, trial.started, now)
-    judgement = judge(own, slo, now)
-    rate = sum(step.sampled for step in steps) / (now - steps[0].start) if steps else 0.0
-    measured = Figures.of(rate, {name: each.seconds for name, each in judgement.readings.items()})
+def _guarded(trial: ActiveTrial, replica: Replica, seen: Assessment) -> Conclusion | ActiveTrial:
+    """It is in review for as long as its whole requests clear it."""
+    requests, now, baseline = seen.observation.requests, seen.now, trial.baseline
+    peers = [each.url for each in seen.observation.replicas if each is not replica]
+    # The gateway's queue, and what it sheds, are a lone replica's doing. In a fleet they are everyone's.
+    requests = requests.in_engine() if peers else requests
+    is_here = requests.went_to([replica.url] if peers else [replica.url, None])
+    here = requests[is_here & requests.is_judged & (requests.end >= trial.started)]
+    own, whole = (each[each.arrival >= trial.started] for each in (here, here.whole()))
 
-    if any(step.out_of_memory for step in steps):
-        return Conclusion(Result.CRASHED, "a step ran out of memory", measured=measured)
-    if harm := guard.harm(counts, tolerated):
-        return Conclusion(Result.ROLLED_BACK, harm, measured=measured)
-    # An SLO that held must be shown to hold still.
-    is_enough = now - trial.started >= _WINDOW_SECONDS and counts[guard.LOST].total >= FEWEST_REQUESTS
-    if (
-        is_enough
-        and guard.is_cleared(counts, tolerated)
-        and (not trial.baseline.met or judgement.verdict is Verdict.MET)
-    ):
-        return TrialWindow(measured=measured, ended=now, in_control=False, in_review=True)
-    return None
+    guard = Guard(Slo(seen.slo.percentile, baseline.limits), baseline.tallies)
+    if len(control := requests[requests.went_to(peers) & (requests.arrival >= trial.started)]) > len(own) / 2:
+        limits = limits_for(control, seen.slo.without(seen.slo.targets.keys() - baseline.limits.keys()), now)
+        guard = Guard(limits, count(control, limits, now))
+    queue = {} if peers else {BACKLOG: backlog(requests, trial.started, now)}
+    so_far, settled = (_count(each, guard, now, queue) for each in (own, whole))
 
+    def ended(result: Result, reason: str) -> Conclusion:
+        return Conclusion(result, reason, measured=_observed(own, replica, trial.started, seen.slo, now))
 
-def _verdict(
-    trial_window: TrialWindow, review: Review, now: float, *, has_peers: bool
-) -> Conclusion | TrialWindow:
-    gain, reason = review.comparison.gain, f"its steps show {review.comparison}"
-    if review.comparison.passes:
-        return Conclusion(Result.PROMOTED, reason, gain, trial_window.measured)
-    # The machine may have slowed instead.
-    if review.slower_by > 1 and not (has_peers or trial_window.in_control):
-        return trial_window.model_copy(update={"ended": now, "in_control": True, "in_review": False})
-    return Conclusion(Result.NO_GAIN, reason, gain, trial_window.measured)
+    if any(step.out_of_memory for step in replica.steps_since(trial.started)):
+        return ended(Result.CRASHED, "a step ran out of memory")
+    if harm := guard.harm(so_far):
+        return ended(Result.ROLLED_BACK, harm)
+    if baseline.met and seen.is_missed:
+        return ended(Result.ROLLED_BACK, "the SLO, which had been met, was missed while it ran")
+
+    is_cleared = guard.is_cleared(settled) and not guard.leans_to_harm(so_far)
+    if not is_cleared:
+        return _at_stage(trial, Stage.RUNNING, now) if trial.stage is Stage.REVIEW else trial
+    is_enough = (
+        len(whole) >= FEWEST_REQUESTS * (1 + trial.reviews) and now - trial.stage_since >= STAGE_SECONDS
+    )
+    if trial.stage is Stage.RUNNING and is_enough:
+        observed = _observed(whole, replica, trial.started, seen.slo, now)
+        is_borne_out = trial.is_borne_out or guard.is_better(settled)
+        return _at_stage(trial, Stage.REVIEW, now, measured=observed, is_borne_out=is_borne_out)
+    return trial
 
 
-def _tolerated(baseline: Baseline, slo: Slo) -> Mapping[str, float]:
-    """A trial that 0.1.0 began has only the targets that held, and the share that was lost."""
-    if baseline.tolerated is not None:
-        return baseline.tolerated
-    control: dict[str, guard.Count] = {name: guard.Count(0, 0) for name in baseline.holding or ()}
-    lost = guard.Count((baseline.lost_share or 0) * slo.requests_needed, slo.requests_needed)
-    return guard.tolerances({**control, guard.LOST: lost}, slo)
+def _count(requests: Requests, guard: Guard, now: float, queue: Tallies) -> Tallies:
+    """Behind a queue that it inherited, any knobs miss. So waits count from the first that was in time."""
+    tallies = {**count(requests, guard.limits, now), **queue}
+    if not queue or guard.control.get(BACKLOG, Tally()).share <= guard.limits.allowance:
+        return tallies
+    for name, limit in guard.limits.waits.items():
+        waits = samples(requests, name, limit, now)
+        in_time = np.flatnonzero(waits.total > waits.missed)
+        tallies[name] = waits.part(slice(in_time.min(initial=len(requests)), None)).tally()
+        if not len(in_time) and guard.is_better(queue):  # it is still behind, but less so
+            del tallies[name]
+    return tallies
+
+
+def _reviewed(trial: ActiveTrial, review: Review, now: float, *, has_peers: bool) -> Conclusion | ActiveTrial:
+    comparison, is_control = review.comparison, trial.stage is Stage.CONTROL
+
+    def ended(result: Result, reason: str) -> Conclusion:
+        return Conclusion(result, reason, None if comparison.from_none else comparison.gain, trial.measured)
+
+    if not comparison.passes:
+        if review.slower_by > 1 and not (has_peers or is_control):  # the machine may have slowed instead
+            return _at_stage(trial, Stage.CONTROL, now)
+        return ended(Result.NO_GAIN, "refitted to its steps, the twin predicts no clear gain")
+    if trial.is_borne_out:
+        return ended(Result.PROMOTED, "its requests cleared it, and the twin still predicts a gain")
+    if is_control:
+        return Conclusion(Result.VOIDED, "the machine slowed while it ran")
+    if trial.reviews + 1 >= _MOST_REVIEWS:
+        return ended(Result.NO_GAIN, "its requests did no better, and the twin failed to predict them")
+    return _at_stage(trial, Stage.RUNNING, now, reviews=trial.reviews + 1)
+
+
+def _at_stage(trial: ActiveTrial, stage: Stage, now: float, **changes: object) -> ActiveTrial:
+    return trial.model_copy(update={"stage": stage, "stage_since": now, **changes})
+
+
+def _observed(requests: Requests, replica: Replica, since: float, slo: Slo, now: float) -> Figures:
+    """Every percentile, with a target or not, since a gain may be at the cost of any."""
+    steps = replica.steps_since(since)
+    rate = replica.tokens_since(since) / max(1e-3, now - steps[0].start) if steps else 0.0
+    return Figures.of(rate, {name: percentile(requests, name, slo, now) for name in Target}, Kind.OBSERVED)

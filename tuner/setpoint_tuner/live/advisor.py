@@ -1,49 +1,81 @@
-"""Keeps one deployment's twin fitted, and runs its jobs in other processes. It is a cache, with no policy."""
+"""Keeps one deployment's twin fitted, and has other processes answer the tuner's questions. It is a cache."""
 
 import logging
 import math
 from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple
 
-from setpoint_tuner.deciding.agenda import Advice, next_job
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.deciding.agenda import ANSWERS, Advice, Ask, question_for
+from setpoint_tuner.deciding.promotion import Findings, Review
 from setpoint_tuner.live.pool import Pool
-from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration
+from setpoint_tuner.twin.scoring import Fit
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 30
+_PATIENCE_SECONDS = 15  # while the SLO is missed, for an answer on what time the engines leave
+
+
+class _Job(NamedTuple):
+    answer: Future[Advice]
+    about: object
+    asked_at: float
+    is_urgent: bool
 
 
 class Advisor:
+    """It never waits."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._subject = ""
         self._calibration = Calibration()
-        self._job: tuple[Future[Advice], object] | None = None  # with what it is about
+        self._unscored: Fit | None = None
+        self._job: _Job | None = None
         self._failed_at = -math.inf
 
-    def advise(self, state: TunerState, observation: Observation, policy: Policy, now: float) -> Advice:
-        """Never waits. Each answer is given once, and only if it is still about the same thing."""
+    def answer(self, state: TunerState, seen: Assessment) -> Advice | None:
+        """Each is given once, and only if it is still about the same thing."""
         if self._subject != state.subject:
-            self._subject, self._calibration = state.subject, Calibration()
-        self._calibration.observe(observation.replicas)
-        about = (
-            state.subject,
-            state.rules,
-            state.knobs,
-            state.trials_run,
-            state.trial and state.trial.showing is None,
+            self._subject, self._calibration, self._unscored = state.subject, Calibration(), None
+        self._calibration.observe(seen.observation.replicas)
+        if not (self._job and self._job.answer.done()):
+            return None
+        (future, about, *_), self._job = self._job, None
+        if error := future.exception():
+            logger.warning("The twin failed, and will be asked again: %r", error)
+            self._failed_at = seen.now
+            return None
+        if about != _about(state):
+            return None
+        if not isinstance(advice := future.result(), Findings):
+            checks = [advice.check] if isinstance(advice, Review) else advice.forecast.checks
+            # A fit stays until it has been scored, however slowly requests come.
+            if not self._unscored or any(each and each.time == advice.fit.time for each in checks):
+                self._unscored = advice.fit
+        return advice
+
+    def ask(self, ask: Ask, state: TunerState, seen: Assessment, policy: Policy) -> None:
+        """Only a question that overloaded engines leave no time for gets to compete with them."""
+        job = self._job
+        is_starved = bool(
+            job and ask.is_urgent and not job.is_urgent and seen.now > job.asked_at + _PATIENCE_SECONDS
         )
-        if self._job and self._job[0].done():
-            (future, asked_about), self._job = self._job, None
-            if error := future.exception():
-                logger.warning("The twin failed, and will be asked again: %r", error)
-                self._failed_at = now
-            elif asked_about == about:
-                return future.result()
-        is_free = not self._job and now >= self._failed_at + _RETRY_SECONDS
-        if is_free and (job := next_job(state, observation, policy, now, self._calibration)):
-            self._job = (self._pool.submit(job), about)
-        return Advice()
+        if (job and not is_starved) or seen.now < self._failed_at + _RETRY_SECONDS:
+            return
+        measurements = self._calibration.measurements(seen.observation.replicas)
+        if question := measurements and question_for(state, seen, policy, measurements, self._unscored):
+            if job:
+                job.answer.cancel()
+            answer = self._pool.submit(partial(ANSWERS[ask.topic], question), is_urgent=is_starved)
+            self._job = _Job(answer, _about(state), seen.now, is_starved)
+
+
+def _about(state: TunerState) -> object:
+    trial = state.trial
+    return state.subject, state.rules, state.knobs, state.trials_run, trial and (trial.stage, trial.reviews)

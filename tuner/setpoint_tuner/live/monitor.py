@@ -3,13 +3,15 @@
 import asyncio
 import logging
 import time
-from array import array
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TypeVar
 
 import aiohttp
+import numpy as np
 from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport, FixedKnobs, RequestRecord, StepRecord
@@ -17,6 +19,7 @@ from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.deciding.trial import LEASE_SECONDS
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
+from setpoint_tuner.slo import OLDEST_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +30,7 @@ _STEPS_KEPT, _OUTCOMES_KEPT = 8192, 4096
 _REPLICAS_AT_FULL_SIZE = 4  # outcomes are kept for each replica, up to so many
 _OUTCOME_SECONDS_KEPT = 180
 _MOST_CHOICES = 128
+_END = attrgetter("end")
 
 
 Page = TypeVar("Page", EngineReport, GatewayReport)
@@ -50,7 +54,8 @@ class Monitor:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._sources: dict[str, _Source] = {}
-        self._ended: deque[Outcome] = deque(maxlen=_OUTCOMES_KEPT)
+        self._ended: list[Outcome] = []
+        self._earlier_arrivals = np.zeros(0)  # demand is judged on more history than outcomes are kept for
         self._fetching: set[asyncio.Task[object]] = set()
         # By trace id, until the gateway reports the request's end.
         self._records: dict[str, list[RequestRecord]] = {}
@@ -67,8 +72,6 @@ class Monitor:
         pages = await asyncio.gather(*(self._read_gateway(url, token) for url in gateways))
         replicas = await asyncio.gather(*(self._read_engine(name, url, token) for name, url in urls.items()))
 
-        if (size := _OUTCOMES_KEPT * min(max(1, len(engines)), _REPLICAS_AT_FULL_SIZE)) != self._ended.maxlen:
-            self._ended = deque(self._ended, size)
         waited, self._early, still_open = self._early, [], []
         for page, skew in filter(None, pages):
             for each in page.ended:
@@ -80,21 +83,33 @@ class Monitor:
             _join(each, skew, self._first_tokens.pop(each.id, None), self._records.pop(each.id, ()))
             for each, skew in waited
         )
+        self._forget(len(self._ended) - _OUTCOMES_KEPT * min(max(1, len(engines)), _REPLICAS_AT_FULL_SIZE))
         unjoined = [
             _join(each, skew, self._first_tokens.get(each.id), ()) for each, skew in self._early + still_open
         ]
         outcomes = [*self._ended, *unjoined] if pages and all(pages) else None
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         fixed = {name: found for name, url in urls.items() if (found := self._sources[url].fixed)}
-        return Observation(frozenset(engines), list(filter(None, replicas)), outcomes, is_routable, fixed)
+        answered, earlier = list(filter(None, replicas)), self._earlier_arrivals
+        return Observation(
+            frozenset(engines), answered, outcomes, is_routable, fixed, earlier_arrivals=earlier
+        )
 
     def forget_all_but(self, outcomes: int) -> None:
         """Saves memory. The last minutes stay whatever their number, since verdicts rest on them."""
-        long_ago = time.time() - _OUTCOME_SECONDS_KEPT
-        if len(self._ended) > outcomes:  # each gateway's history arrives whole, after the one before
-            self._ended = deque(sorted(self._ended, key=lambda each: each.end or 0), self._ended.maxlen)
-        while len(self._ended) > outcomes and (self._ended[0].end or 0) < long_ago:
-            self._ended.popleft()
+        if (surplus := len(self._ended) - outcomes) > 0:
+            self._ended.sort(key=_END)  # each gateway's history arrives whole, after the one before
+            self._forget(
+                min(surplus, bisect_left(self._ended, time.time() - _OUTCOME_SECONDS_KEPT, key=_END))
+            )
+
+    def _forget(self, oldest: int) -> None:
+        if oldest > 0:
+            arrivals = np.append(
+                self._earlier_arrivals, [e.arrival for e in self._ended[:oldest] if e.is_judged]
+            )
+            self._earlier_arrivals = arrivals[arrivals >= time.time() - OLDEST_SECONDS]
+            del self._ended[:oldest]
 
     async def set_knobs(self, action: SetKnobs, token: str) -> str | None:
         """Returns the engine's reason if it refuses them."""
@@ -198,23 +213,20 @@ def _join(
     first_token = seen.first_token
     if first_token is None and engine_wait is not None and seen.dispatch is not None:
         first_token = seen.dispatch + engine_wait
-    outcome = Outcome(
+    choices = max(1, len(records))
+    return Outcome(
         arrival=seen.arrival + skew,
         end=ours(seen.end),
         ending=seen.ending,
         engine=seen.engine,
         first_token=ours(first_token),
         last_token=ours(seen.last_token),
+        gaps_ms=records[0].gaps_ms if records else (),
         dispatch=ours(seen.dispatch),
         counted=seen.counted,
-    )
-    if not records:
-        return outcome
-    return replace(
-        outcome,
-        gaps_ms=array("f", records[0].gaps_ms),  # a tenth of a tuple's memory, and NumPy reads it in place
-        prompt_tokens=sum(each.prompt_tokens for each in records) // len(records),
-        output_tokens=sum(each.output_tokens for each in records) // len(records),
-        cached_tokens=sum(each.cached_tokens for each in records) // len(records),
-        choices=len(records),
+        prompt_tokens=sum(each.prompt_tokens for each in records) // choices,
+        output_tokens=sum(each.output_tokens for each in records) // choices,
+        cached_tokens=sum(each.cached_tokens for each in records) // choices,
+        choices=choices,
+        diverted=seen.diverted,
     )

@@ -8,8 +8,7 @@ import numpy as np
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_tuner.deciding.promotion import SEARCH_WORLDS
-from setpoint_tuner.deciding.search import Problem, Region, out_of_reach, region_within, search
+from setpoint_tuner.deciding.search import WORLDS, Problem, Region, out_of_reach, region_within, search
 from setpoint_tuner.forecast import Figures, cost_of_a_million, rounded
 from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.offline.traces import Trace
@@ -18,7 +17,8 @@ from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored, StoredKnobs
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.replay import Replayer
-from setpoint_tuner.twin.worlds import WORLD_REQUESTS, Speed, World, draw
+from setpoint_tuner.twin.traffic import Traffic
+from setpoint_tuner.twin.worlds import Speed, Twin
 from setpoint_tuner.workload import Workload
 
 _FEWEST_REPLAYED, _MEASURED = 300, 3000  # requests
@@ -61,19 +61,15 @@ class Planner:
         trace = trace.within(self.config.longest_request(start))
         whole = Workload(trace.requests)
         busy = whole.without_lulls()
-        lone = World(
-            self.config, profile.cost, self._replayer(busy, WORLD_REQUESTS).workload, self.policy.slo
-        )
-        hopeless = out_of_reach(lone, self.policy, start)
+        twin = Twin(self.config, [profile.cost], Speed(drift=_PROFILE_ERROR), Traffic.of(busy))
+        hopeless = out_of_reach(twin.worlds(1, self.policy.slo, seed=0)[0], self.policy, start)
         slo = self.policy.slo.without(hopeless)
-        worlds = draw(
-            self.config, [profile.cost] * SEARCH_WORLDS, Speed(drift=_PROFILE_ERROR), busy, slo, seed=0
-        )
-        problem = Problem(worlds, self.policy, start, self._region(), serves_its_load=False)
+        worlds = twin.worlds(WORLDS, slo, seed=0)
+        problem = Problem(worlds, self.policy, start, self._region())
         found = search(problem, seed=0, settings=settings, on_setting=on_setting)
 
         # On more of the trace than was searched, since a winner is partly lucky in its window.
-        replayer, peak = self._replayer(busy, _MEASURED), _peak(whole)
+        replayer, peak = self._replayer(busy), _peak(whole)
         first = self._measure(replayer, start, slo, worlds[0].capacity(start), peak)
         best = (
             first if found == start else self._measure(replayer, found, slo, worlds[0].capacity(found), peak)
@@ -106,9 +102,9 @@ class Planner:
             knob: (low, max(low, min(high, highest.get(knob, high)))) for knob, (low, high) in ends.items()
         }
 
-    def _replayer(self, whole: Workload, size: int) -> Replayer:
+    def _replayer(self, whole: Workload) -> Replayer:
         is_short = len(whole.requests) < _FEWEST_REPLAYED
-        workload = whole.reshuffled(0, at_least=_FEWEST_REPLAYED) if is_short else whole.excerpt(size)
+        workload = whole.reshuffled(0, at_least=_FEWEST_REPLAYED) if is_short else whole.excerpt(_MEASURED)
         return Replayer(self.config, self.profile.cost, workload)
 
     def _measure(self, replayer: Replayer, knobs: Knobs, slo: Slo, near: float, peak: float) -> Setting:

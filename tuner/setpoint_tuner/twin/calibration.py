@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import median
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, m
 
 SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
 _SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
+_REPLICAS_READ = 3  # all have the same hardware, so these speak for the rest
+_ERROR_SLICES = 24
 _CHANCE = 3  # times their noise, by which two equal steps seldom differ
 _DRAFT_SECONDS_KEPT = 3600  # with the knob at 0, nothing else would show that the traffic now suits drafts
 _SINGLE_STEPS = 1000  # for what means hide: the noise, and the tile
@@ -42,7 +44,7 @@ class Measurements:
 
     @property
     def error(self) -> float:
-        return fmean(each.error for each in self.slices)
+        return median(each.error for each in self.slices[-_ERROR_SLICES:])
 
 
 class Calibration:
@@ -56,6 +58,7 @@ class Calibration:
         self._read_up_to: dict[str, float] = {}
 
     def observe(self, replicas: Sequence[Replica]) -> None:
+        replicas = sorted(replicas, key=lambda each: (not each.lease, each.name))[:_REPLICAS_READ]
         self._read_up_to = {
             each.instance: self._read_up_to.get(each.instance, -math.inf) for each in replicas
         }

@@ -16,7 +16,6 @@ def capacity(
     slo: Slo,
     *,
     near: float = 0,
-    holds_there: bool = False,
     precision: float = PRECISION,
     least: float = 0,
 ) -> float:
@@ -24,26 +23,23 @@ def capacity(
 
     It is 0 if the SLO breaks at a load of `least`.
     """
-    if replayer.workload.clients:
+    if replayer.traffic.clients:
         return closed_loop_worth(replayer.replay(knobs, slo), slo)
 
-    def holds(load: float) -> bool:
-        return replayer.replay(knobs, slo, load=load, give_up=True).meets(slo)
-
     load, strides = (near, _STRIDES) if near else (_first_guess(replayer, knobs), _STRIDES[2:])
-    rising = holds_there or holds(load)
+    rising = replayer.holds(knobs, slo, load)
     for stride in strides:
         if not rising and load <= least:
             return 0.0
         last, load = load, load * stride if rising else max(least, load / stride)
-        if holds(load) != rising:
+        if replayer.holds(knobs, slo, load) != rising:
             break
     else:
         return load if rising else 0.0
     low, high = sorted((last, load))
     while high / low > precision:
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if holds(middle) else (low, middle)
+        low, high = (middle, high) if replayer.holds(knobs, slo, middle) else (low, middle)
     return low
 
 
@@ -54,7 +50,6 @@ def closed_loop_worth(replay: Replay, slo: Slo) -> float:
 
 def _first_guess(replayer: Replayer, knobs: Knobs) -> float:
     """What steps with a modest batch, and their share of the prompts, would give."""
-    workload = replayer.workload
-    decodes = min(knobs.max_num_seqs, 32)
-    prefill = decodes * workload.prompt_tokens / workload.output_tokens
+    decodes, traffic = min(knobs.max_num_seqs, 32), replayer.traffic
+    prefill = decodes * int(traffic.rows["prompt"].sum()) / traffic.output_tokens
     return 0.7 * decodes / replayer.clock.seconds(prefill, decodes, decodes, 0, 0)

@@ -1,11 +1,12 @@
 """What speculation gives on this traffic, and what its drafts cost, for any length of draft."""
 
-import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from setpoint_engine.core.knobs import Capacity, Knob
 from setpoint_engine.core.records import StepRecord
@@ -40,9 +41,9 @@ class DraftSample(NamedTuple):
 class Drafting:
     samples: Sequence[DraftSample] = ()
 
-    def resampled(self, rng: random.Random) -> "Drafting":
+    def resampled(self, rng: np.random.Generator) -> "Drafting":
         """Only what holds. A draft model reads a prompt steps later, so one sample can't show its cost."""
-        drawn = rng.choices(self.samples, k=len(self.samples))
+        drawn = [self.samples[int(rng.integers(len(self.samples)))] for _ in self.samples]
         return Drafting(
             [
                 other._replace(seconds=each.seconds, own_seconds=each.own_seconds)
@@ -50,23 +51,17 @@ class Drafting:
             ]
         )
 
-    def step(self, clock: Clock, prefill_tokens: int, decodes: int, lookahead: int) -> tuple[float, ...]:
-        """Expected: the tokens drafted and accepted for each decode, and the seconds spent drafting."""
-        drafted, accepted = self._drafted[:lookahead], sum(self._accepted[:lookahead])
-        passes = sum([1 - (1 - chance) ** decodes for chance in drafted])
-        own_seconds = _price(clock, prefill_tokens, passes, decodes * sum(drafted))
-        return max(sum(drafted), accepted), accepted, self._cost_share * own_seconds
-
     @cached_property
-    def _drafted(self) -> list[float]:
+    def drafted(self) -> list[float]:
         return self._chances((each.drafted for each in self.samples), 1.0)
 
     @cached_property
-    def _accepted(self) -> list[float]:
+    def accepted(self) -> list[float]:
         return self._chances((each.accepted for each in self.samples), _HOPED_FOR)
 
     @cached_property
-    def _cost_share(self) -> float:
+    def cost_share(self) -> float:
+        """Of what the served model would take for the same drafting."""
         own = sum(each.own_seconds for each in self.samples)
         return own and sum(each.seconds for each in self.samples) / own
 

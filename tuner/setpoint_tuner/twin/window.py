@@ -1,97 +1,89 @@
-"""Turns the gateway's outcomes into one replica's workload. Pure."""
+"""Turns the requests that came into traffic for the twin. Pure."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from setpoint_tuner.observation import Outcome
-from setpoint_tuner.twin.replay import TURNOVERS
-from setpoint_tuner.workload import Arrival, Workload
+from setpoint_tuner.demand import Demand
+from setpoint_tuner.evidence import Floats
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.twin.traffic import ROW, Traffic
 
-FEWEST_REQUESTS, WINDOW_REQUESTS = 20, 1200
-_LULL = 0.4  # of the busy rate
+FEWEST_REQUESTS, WINDOW_REQUESTS = 20, 2400
+_TURNOVERS = 4  # of the batch
 _SHIFT_RATIO, _GREAT_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 3, 5
+_LULL_SECONDS = 300  # a longer pause is cut to this, or a night would hide how the rate moves by day
 _SHARED_BY = 3  # so many hits of one length are taken for a system prompt
 
 
-def latest_workload(outcomes: Sequence[Outcome], replicas: int, *, is_urgent: bool) -> Workload | None:
-    since = since_last_shift(outcomes, WINDOW_REQUESTS, is_urgent=is_urgent)
-    return live_workload(outcomes, replicas, since=since, most=WINDOW_REQUESTS)
-
-
-def since_last_shift(outcomes: Sequence[Outcome], most: int, *, is_urgent: bool = True) -> float:
+def since_last_shift(requests: Requests, most: int, *, is_urgent: bool = True) -> float:
     """When the latest kind of traffic began to arrive, if that shows within the last `most` requests.
 
     Unless it `is_urgent`, a modest shift stays in the window, so that the knobs don't chase a passing mix.
     """
-    served = sorted((each for each in outcomes if each.output_tokens), key=lambda each: each.arrival)[-most:]
+    served = requests[requests.has_lengths][-most:]
     if len(served) < 2 * FEWEST_REQUESTS:
         return -math.inf
-    logs = np.log([(max(1, each.prompt_tokens), each.output_tokens) for each in served])
+    logs = np.log([served.prompt, served.output]).T
     before = np.arange(FEWEST_REQUESTS, len(served) - FEWEST_REQUESTS + 1)[:, None]
     sums, after = logs.cumsum(0)[before[:, 0] - 1], len(served) - before
     shift = np.abs((logs.sum(0) - sums) / after - sums / before)
     errors = shift / (logs.std(0) + 1e-9) / np.sqrt(1 / before + 1 / after)
     # Short answers end first, so the newest requests that have ended always look shorter than they are.
-    open_since = min((each.arrival for each in outcomes if each.end is None), default=math.inf)
-    settled = sum(each.arrival < open_since for each in served)
+    settled = (served.arrival < requests.arrival[requests.is_open].min(initial=math.inf)).sum()
     errors[before[:, 0] > settled - FEWEST_REQUESTS, 1] = 0
     ratio = _SHIFT_RATIO if is_urgent else _GREAT_SHIFT_RATIO
     strongest = np.where(shift > math.log(ratio), errors, 0).max(1)
-    return served[before[strongest.argmax(), 0]].arrival if strongest.max() > _SHIFT_ERRORS else -math.inf
-
-
-def live_workload(outcomes: Sequence[Outcome], replicas: int, *, since: float, most: int) -> Workload | None:
-    """The latest arrivals, with the lengths of the latest requests to end.
-
-    A request that is open or was shed is load all the same, but its own lengths aren't known.
-    """
-    outcomes = [
-        each for each in outcomes if each.ending != "rejected" and (each.counted or not each.was_lost)
-    ]
-    recent = sorted((each for each in outcomes if each.arrival >= since), key=lambda each: each.arrival)
-    times = np.array([each.arrival for each in recent[::-replicas][:most][::-1]])
-    ended = sorted(
-        (each for each in recent if each.output_tokens and each.prompt_tokens), key=lambda e: e.end or 0
+    return (
+        float(served.arrival[before[strongest.argmax(), 0]]) if strongest.max() > _SHIFT_ERRORS else -math.inf
     )
-    served = sorted(ended[-len(times) :], key=lambda each: each.arrival)
+
+
+def latest_traffic(requests: Requests, replicas: int, *, is_urgent: bool = True) -> Traffic | None:
+    """The rhythm of the latest arrivals, with the lengths of the latest requests to end.
+
+    A request that is open or was shed is load all the same, but its own lengths aren't known. How the rate
+    rose and fell is taken out, since capacity is for a steady one.
+    """
+    load, most = requests[requests.is_load], WINDOW_REQUESTS * replicas
+    recent = load[load.arrival >= since_last_shift(load, most, is_urgent=is_urgent)]
+    served = recent[recent.has_lengths][-most:]
     # Short answers end first, so the lengths seen are the traffic's only once the batch has turned over.
-    streams = sum(each.end is None and each.first_token is not None for each in recent)
-    if min(len(served), len(times)) < FEWEST_REQUESTS or len(ended) < min(TURNOVERS * streams, most / 2):
+    streams = (recent.is_open & np.isfinite(recent.first_token)).sum()
+    if len(served) < max(FEWEST_REQUESTS, min(_TURNOVERS * streams, WINDOW_REQUESTS / 4)):
         return None
-
-    hits = Counter(each.cached_tokens for each in served)
-    lengths = (served[index * len(served) // len(times)] for index in range(len(times)))
-    requests = [
-        _arrival(each, arrival, hits)
-        for each, arrival in zip(lengths, (times - times[0]).tolist(), strict=True)
-        for _ in range(each.choices)
-    ]
-    clients = _closed_loop_clients(outcomes, times[len(times) // 2], times[-1])
-    choices = len(requests) / len(times)
-    workload = Workload(requests[-most:], clients and math.ceil(clients * choices / replicas)).without_lulls()
-    latest = Workload(requests[-max(FEWEST_REQUESTS, len(workload.requests) // 8) :])
-    rate, latest_rate = (len(each.requests) / each.period for each in (workload, latest))
-    return workload.at_rate(latest_rate) if latest_rate < _LULL * rate else workload
+    times = recent.arrival[-most:]
+    busy = np.minimum(np.diff(times, prepend=times[0]), _LULL_SECONDS).cumsum()
+    pauses = np.diff(Demand.of(busy, busy[-1]).evened(busy))
+    traffic = as_traffic(served[np.arange(len(times)) * len(served) // len(times)], np.append(pauses, 1))
+    clients = _closed_loop_clients(load, times[len(times) // 2], times[-1])
+    choices = len(traffic) / len(times)
+    return Traffic(traffic.rows, traffic.names, clients and math.ceil(clients * choices / replicas))
 
 
-def _arrival(lengths: Outcome, arrival: float, hits: Counter[int]) -> Arrival:
-    prompt, output, cached = lengths.prompt_tokens, lengths.output_tokens, lengths.cached_tokens
-    if cached and hits[cached] >= _SHARED_BY:
-        return Arrival(arrival, prompt, output, prefix=(cached,), prefix_span=cached, cached_tokens=cached)
-    return Arrival(arrival, prompt, output, cached_tokens=cached)
+def as_traffic(lengths: Requests, pauses: Floats, **columns: ArrayLike) -> Traffic:
+    """Each choice of a request is a row of its own."""
+    rows = np.zeros(len(lengths), ROW)
+    rows["prompt"], rows["output"], rows["cached"] = lengths.prompt, lengths.output, lengths.cached
+    hits, rows["first_name"], counts = np.unique(lengths.cached, return_inverse=True, return_counts=True)
+    rows["name_count"] = (lengths.cached > 0) & (counts[rows["first_name"]] >= _SHARED_BY)
+    rows["span"], rows["is_scored"] = lengths.cached, 1
+    for name, values in columns.items():
+        rows[name] = values
+    rows = rows.repeat(lengths.choices)
+    rows["pause"][lengths.choices.cumsum() - 1] = pauses
+    return Traffic(rows, -hits)
 
 
-def _closed_loop_clients(outcomes: Sequence[Outcome], start: float, end: float) -> int | None:
+def _closed_loop_clients(requests: Requests, start: float, end: float) -> int | None:
     """In a closed loop, the number of open requests hardly leaves its peak."""
-    overlapping = [each for each in outcomes if (each.end or end) >= start and each.arrival <= end]
-    if end <= start or any(each.was_lost for each in overlapping):  # shedding caps it too
+    overlapping = requests[(requests.end >= start) & (requests.arrival <= end)]
+    if end <= start or overlapping.is_lost.any():  # shedding caps it too
         return None
-    arrivals = np.sort([max(start, each.arrival) for each in overlapping])
-    ends = np.sort([min(end, each.end or math.inf) for each in overlapping])
     moments = np.linspace(start, end, 200, endpoint=False)
-    counts = np.searchsorted(arrivals, moments, "right") - np.searchsorted(ends, moments, "right")
-    peak = int(counts.max())
-    return peak if peak and peak - counts.mean() <= max(0.15, 0.05 * peak) else None
+    arrived, ended = (
+        np.sort(each).searchsorted(moments, "right") for each in (overlapping.arrival, overlapping.end)
+    )
+    peak = int((arrived - ended).max())
+    return peak if peak and peak - (arrived - ended).mean() <= max(0.15, 0.05 * peak) else None

@@ -5,31 +5,33 @@ compared in the same worlds, so thin data, a noisy machine and the edge of a cli
 """
 
 import math
-import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import repeat
+from statistics import NormalDist, median
 from typing import Self
 
 import numpy as np
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
-from setpoint_tuner.slo import Slo
+from setpoint_tuner.forecast import Check, Figures, Kind
+from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.calibration import Measurements, Slice
 from setpoint_tuner.twin.capacity import capacity, closed_loop_worth
-from setpoint_tuner.twin.cost import CostModel
+from setpoint_tuner.twin.cost import Clock, CostModel
 from setpoint_tuner.twin.drafting import UNMEASURED, Drafting
 from setpoint_tuner.twin.fitting import TILES, fit, tile_chances
 from setpoint_tuner.twin.replay import Replay, Replayer
-from setpoint_tuner.workload import Workload
+from setpoint_tuner.twin.traffic import Traffic
 
-WORLD_REQUESTS = 600  # 30 of them lie past a p95
-_DEVIATIONS = 1.5  # of drift, from the usual speed to the slowest world's
+WORLD_REQUESTS, _MOST_WORLD_REQUESTS = 2400, 12000  # 120 of them lie past a p95
+MOST_ENGINES = 4  # in a world. More would share their bursts little better.
 _DRIFT_UNTIL_MEASURED, _SLICES_TO_MEASURE = 0.05, 6
+_LATEST_SLICES, _ANOTHER_SPELL, _HALF_LIFE_SECONDS = 7, 1.25, 180
+_CHECKS_FOR_WIDTH, _MOST_DRIFT = 5, 0.3
 _NO_CAPACITY = 0.1  # of what one client alone would get: a replica that must idle so much serves nobody
-PRECISION = 1.011  # two halvings of the first stride that `capacity` takes
+_PRECISION = 1.011  # two halvings of the first stride that `capacity` takes
 
 
 @dataclass(frozen=True)
@@ -40,46 +42,54 @@ class Speed:
     drift: float = _DRIFT_UNTIL_MEASURED  # the deviation of its logarithm
 
     @classmethod
-    def of(cls, slices: Sequence[Slice]) -> Self:
+    def of(cls, slices: Sequence[Slice], checks: Sequence[Check] = ()) -> Self:
+        """A spell at another speed is forgotten once it has passed. The checks' errors widen the worlds."""
         if not slices:
             return cls()
-        logs = np.log([each.slowness for each in slices])
+        logs, starts = np.log([each.slowness for each in slices]), np.array([each.start for each in slices])
+        latest = np.quantile(logs[-_LATEST_SLICES:], 0.5, method="lower")
+        is_alike = np.abs(logs - latest) < math.log(_ANOTHER_SPELL)
+        logs, ages = logs[is_alike], starts.max() - starts[is_alike]
+        usual = float(np.average(logs, weights=0.5 ** np.minimum(50, ages / _HALF_LIFE_SECONDS)))
         # What one slice shares with the next is drift. The rest is noise, which replays allow for.
-        shared = max(0.0, float((logs - logs.mean())[1:] @ (logs - logs.mean())[:-1]))
-        variance = (shared + _SLICES_TO_MEASURE * cls.drift**2) / (len(logs) + _SLICES_TO_MEASURE)
-        return cls(math.exp(logs.mean()), math.sqrt(variance))
-
-    @property
-    def slowest(self) -> float:
-        return self.usual * math.exp(_DEVIATIONS * self.drift)
+        shared = max(0.0, float((logs - usual)[1:] @ (logs - usual)[:-1]))
+        drift = math.sqrt((shared + _SLICES_TO_MEASURE * cls.drift**2) / (len(logs) + _SLICES_TO_MEASURE))
+        errors = [abs(math.log(each.slowness)) for each in checks[-_CHECKS_FOR_WIDTH:] if each.slowness]
+        scored = median(errors or [0]) / NormalDist().inv_cdf(0.75)
+        return cls(math.exp(usual), min(max(drift, scored), _MOST_DRIFT))
 
     def spread(self, count: int) -> list[float]:
         """Slowest first, since that is where a setting most often fails."""
-        return list(map(float, np.geomspace(self.slowest, self.usual**2 / self.slowest, count)))
+        deviations = (NormalDist().inv_cdf(1 - (index + 0.5) / count) for index in range(count))
+        return [self.usual * math.exp(each * self.drift) for each in deviations]
 
 
 class World:
+    """Loads and capacities are in output tokens a second, for each engine."""
+
     def __init__(
         self,
         config: SchedulerConfig,
-        cost: CostModel,
-        workload: Workload,
+        cost: Clock,
+        traffic: Traffic,
         slo: Slo,
         drafting: Drafting = UNMEASURED,
+        engines: int = 1,
     ) -> None:
-        self.config, self.cost, self.workload, self.slo = config, cost, workload, slo
-        self.replayer = Replayer(config, cost, workload, drafting)
+        self.config, self.traffic, self.slo = config, traffic, slo
+        self.replayer = Replayer(config, cost, traffic, drafting, engines)
         self._worth: dict[Knobs, float] = {}
-        self._today: dict[Knobs, Replay] = {}
+        self._ceiling: dict[Knobs, float] = {}
 
-    def slowed(self, times: float) -> "World":
-        return World(self.config, self.cost.slowed(times), self.workload, self.slo, self.replayer.drafting)
+    def at(self, knobs: Knobs, load: float) -> Replay:
+        """A closed loop sets its own load."""
+        return self.replayer.replay(
+            knobs, self.slo, load=None if self.traffic.clients else max(load, self._least)
+        )
 
-    def today(self, knobs: Knobs) -> Replay:
-        """At the load that came."""
-        if knobs not in self._today:
-            self._today[knobs] = self.replayer.replay(knobs, self.slo)
-        return self._today[knobs]
+    def figures_at(self, knobs: Knobs, load: float) -> Figures:
+        replay = self.at(knobs, load)
+        return Figures.of(replay.tokens_per_second, replay.seconds if replay.keeps_up else {}, Kind.PREDICTED)
 
     def worth(self, knobs: Knobs, near: float = 0) -> float:
         """The objective: capacity at the SLO or, below any that is of use, the least violation."""
@@ -87,39 +97,71 @@ class World:
             self._worth[knobs] = self._measure(knobs, near)
         return self._worth[knobs]
 
-    def capacity(self, knobs: Knobs, near: float = 0) -> float:
+    @property
+    def best_worth(self) -> float:
+        """Of the settings so far."""
+        return max(self._worth.values(), default=0)
+
+    def capacity(self, knobs: Knobs) -> float:
         """As `worth`, but 0 where that only ranks."""
-        worth = self.worth(knobs, near)
-        return worth * (self.today(knobs).meets(self.slo) if self.workload.clients else worth > self._least)
+        worth = self.worth(knobs)
+        return worth * (self.at(knobs, 0).meets(self.slo) if self.traffic.clients else worth > self._least)
 
-    def nearness(self, knobs: Knobs, bar: float) -> float:
-        """1 if it is worth that much, and less the further it falls short.
+    def ceiling(self, knobs: Knobs) -> float:
+        """The most that it keeps up with, whatever the latency."""
+        if knobs not in self._ceiling:
+            full = self.replayer.replay(knobs, self.slo, clients=knobs.max_num_seqs + 1)
+            self._ceiling[knobs] = full.tokens_per_second
+        return self._ceiling[knobs]
 
-        Far quicker than `worth`, because one replay tells, and is given up once it must miss.
-        """
-        if self.workload.clients or bar <= self._least * PRECISION or knobs in self._worth:
-            return min(1.0, self.worth(knobs) / bar) if bar > 0 else 1.0
-        replay = self.replayer.replay(knobs, self.slo, load=bar, give_up=True)
-        return 1.0 if replay.meets(self.slo) else replay.progress / max(PRECISION, replay.strain(self.slo))
+    def missed_alone(self, knobs: Knobs) -> set[Target]:
+        """The targets that a request misses even with the engine to itself."""
+        return (
+            self.replayer.replay(knobs, self.slo, clients=1).missed(self.slo) if self.slo.targets else set()
+        )
 
     @cached_property
     def _least(self) -> float:
-        prompt_tokens = self.workload.prompt_tokens / len(self.workload.requests)
-        prefill = self.cost.seconds(prompt_tokens, 0, 1, prompt_tokens**2 / 2, 0) * len(
-            self.workload.requests
-        )
-        decode = self.cost.seconds(0, 1, 1, 0, prompt_tokens) * self.workload.output_tokens
-        return _NO_CAPACITY * self.workload.output_tokens / (prefill + decode)
+        seconds, prompt = self.replayer.clock.seconds, float(self.traffic.rows["prompt"].mean())
+        output = self.traffic.output_tokens / len(self.traffic)
+        alone = seconds(prompt, 0, 1, prompt**2 / 2, 0) + output * seconds(0, 1, 1, 0, prompt)
+        return _NO_CAPACITY * output / alone
 
     def _measure(self, knobs: Knobs, near: float) -> float:
-        replayer, slo = self.replayer, self.slo
-        if self.workload.clients:
-            return max(closed_loop_worth(self.today(knobs), slo), 1e-9)
-        if (
-            found := capacity(replayer, knobs, slo, near=near, precision=PRECISION, least=self._least)
-        ) > self._least:
+        if self.traffic.clients:
+            return max(closed_loop_worth(self.at(knobs, 0), self.slo), 1e-9)
+        found = capacity(self.replayer, knobs, self.slo, near=near, precision=_PRECISION, least=self._least)
+        if found > self._least:
             return found
-        return self._least / min(max(1.0, replayer.replay(knobs, slo, load=self._least).strain(slo)), 1e9)
+        return self._least / min(max(1.0, self.at(knobs, 0).strain(self.slo)), 1e9)
+
+
+@dataclass(frozen=True)
+class Twin:
+    """All that is known of a deployment, to draw worlds from."""
+
+    config: SchedulerConfig
+    costs: Sequence[CostModel]  # each could be the true one
+    speed: Speed
+    traffic: Traffic  # of all the replicas
+    replicas: int = 1
+    drafting: Drafting = UNMEASURED
+
+    def worlds(self, count: int, slo: Slo, seed: int, engines: int = MOST_ENGINES) -> list[World]:
+        rng = np.random.default_rng(seed)
+        engines = 1 if self.traffic.clients else min(engines, self.replicas)
+        size = min(max(WORLD_REQUESTS, round(30 / slo.allowance)), _MOST_WORLD_REQUESTS)
+        return [
+            World(
+                self.config,
+                self.costs[index % len(self.costs)].slowed(slowness),
+                self.traffic.resampled(rng, size, engines / self.replicas),
+                slo,
+                self.drafting.resampled(rng),
+                engines,
+            )
+            for index, slowness in enumerate(self.speed.spread(count))
+        ]
 
 
 def resampled_costs(measured: Measurements, count: int, seed: int) -> list[CostModel]:
@@ -129,28 +171,19 @@ def resampled_costs(measured: Measurements, count: int, seed: int) -> list[CostM
     return [replace(each, noise=measured.cost.noise) for each in fits]
 
 
-def draw(
-    config: SchedulerConfig,
-    costs: Sequence[CostModel],
-    speed: Speed,
-    workload: Workload,
-    slo: Slo,
-    seed: int,
-    drafting: Drafting = UNMEASURED,
-) -> list[World]:
-    """One for each of the costs."""
-    for_percentile = round(WORLD_REQUESTS * 5 / (100 - slo.percentile))
-    rng, size = random.Random(seed), max(WORLD_REQUESTS, min(for_percentile, len(workload.requests)))
-    return [
-        World(config, cost.slowed(slowness), workload.resampled(rng, size), slo, drafting.resampled(rng))
-        for cost, slowness in zip(costs, speed.spread(len(costs)), strict=True)
-    ]
+def worths(worlds: Sequence[World], knobs: Knobs) -> Iterator[float]:
+    """Lazy. Each is looked for first where it stood, in the world before, to the best setting there."""
+    found, ratio = 0.0, 1.0
+    for world in worlds:
+        best = world.best_worth
+        found = world.worth(knobs, ratio * best or found)
+        ratio = found / best if best else 1
+        yield found
 
 
-def worths(worlds: Sequence[World], knobs: Knobs, near: Sequence[float] = ()) -> list[float]:
-    """`near` is another setting's. Each search starts where the ratio in the world before would put it."""
-    found, ratio = [], 1.0 if near else 0.0
-    for world, other in zip(worlds, near or repeat(1.0), strict=False):
-        found.append(world.worth(knobs, ratio * other))
-        ratio = found[-1] / other
-    return found
+def capacities(worlds: Sequence[World], knobs: Knobs) -> list[float]:
+    return [world.capacity(knobs) for world, _ in zip(worlds, worths(worlds, knobs), strict=True)]
+
+
+def typical(worlds: Sequence[World]) -> World:
+    return worlds[len(worlds) // 2]

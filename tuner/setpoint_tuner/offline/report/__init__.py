@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from setpoint_engine.core.knobs import Knob
-from setpoint_tuner.forecast import Figures
+from setpoint_tuner.forecast import Explanation, Figures
 from setpoint_tuner.offline.report import charts
 from setpoint_tuner.offline.report.charts import Axis, Chart, Point, Series, lay_out
 from setpoint_tuner.policy import Policy
@@ -26,7 +26,7 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         trim_blocks=True,
     )
     environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp, "age": format_age}
-    explanation = state.forecast.explanation if state.forecast else None
+    explanation = _explanation(state)
     trade_offs = (_trade_off(target, policy, state) for target in policy.slo.targets or [Target.LATENCY])
     return environment.get_template("page.html").render(
         name=name,
@@ -46,6 +46,12 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
     )
 
 
+def _explanation(state: TunerState) -> Explanation | None:
+    """Only a trusted twin's, and of the knobs that the page shows."""
+    explanation = state.forecast.explanation if state.forecast and state.forecast.trusted else None
+    return explanation if explanation and explanation.knobs == (state.recommendation or state.knobs) else None
+
+
 def _trials(state: TunerState, points_of: Callable[[FinishedTrial], list[Point]]) -> Iterator[Series]:
     for name, style, promoted in (("Promoted trial", "good", True), ("Other trial", "bad", False)):
         chosen = (trial for trial in state.trials if (trial.result is Result.PROMOTED) == promoted)
@@ -58,7 +64,7 @@ def _trade_off(target: Target, policy: Policy, state: TunerState) -> Chart | Non
         return [Point(each.tokens_per_second, each.seconds[target], label) for each in known]
 
     series = list(_trials(state, lambda trial: points([trial.measured], f"Trial {trial.number}")))
-    if explanation := state.forecast and state.forecast.explanation:
+    if explanation := _explanation(state):
         series[:0] = [
             Series("Starting knobs", "faint", points(explanation.start_curve, "Starting knobs")),
             Series("Best knobs", "main", points(explanation.curve, "Best knobs")),
@@ -76,6 +82,9 @@ def _history(knob: Knob, state: TunerState) -> Chart | None:
             if trial.result is Result.PROMOTED:
                 yield Point(trial.ended, trial.knobs[knob])
         last = state.trials[-1].ended
+        if (fallback := state.fallback) and fallback.time >= last:
+            last = fallback.time
+            yield from (Point(last, each[knob]) for each in (fallback.knobs, state.knobs))
         yield Point(max(last + 1, state.forecast.time if state.forecast else last), state.knobs[knob])
 
     tried = _trials(state, lambda trial: [Point(trial.started, trial.knobs[knob], f"Trial {trial.number}")])
@@ -99,10 +108,10 @@ def _agreement(policy: Policy, state: TunerState) -> Chart | None:
     diagonal = [Point(end, end) for end in (min(values) / 1.2, max(values) * 1.2)] if values else []
     across, up = (
         Axis(f"{kind} p{policy.slo.percentile:g}", format_seconds, "log")
-        for kind in ("Measured", "Predicted")
+        for kind in ("Observed", "Predicted")
     )
     return lay_out(
-        "Predicted against measured",
+        "Predicted against observed",
         across,
         up,
         [Series("Exact agreement", "faint", diagonal, "line"), *series],

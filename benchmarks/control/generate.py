@@ -1,0 +1,87 @@
+"""Writes control scenarios that nobody chose: `python -m benchmarks.control.generate FOLDER --seeds 1 2 3`.
+
+Each is a day in an hour or two: a quiet start, a rise to a peak of 1 to 50 replicas, and a fall. Some have
+bursts, or a noisy neighbour. The traffic, the targets and the stand-in are drawn as for the tuner's.
+"""
+
+import argparse
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import yaml
+
+from benchmarks.control.oracle import Oracle
+from benchmarks.control.scenario import ControlScenario
+from benchmarks.tuner import tables
+from benchmarks.tuner.generate import CPU, generate_for
+
+_PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
+_MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6  # which keep a run to a few minutes
+_LEAST_BUSY = 0.05  # of a replica's time, at its capacity. Knobs that serve less are no deployment's.
+
+
+def generate(seed: int) -> dict[str, object]:
+    rng = random.Random(f"control {seed}")
+    replicas = round(math.exp(rng.uniform(0, math.log(50))))
+    while not (content := _draw(rng, replicas)):
+        pass
+    return content
+
+
+def _draw(rng: random.Random, replicas: int) -> dict[str, object] | None:
+    """None if it would take too long to simulate."""
+    stage = generate_for(rng, rng.choice(_PROFILES), is_open=True)
+    seconds = rng.choice([3600, 5400, 7200] if replicas < 20 else [3600])
+    spec = {"slo": stage["slo"], "autoscaling": {"maxReplicas": 2 * replicas + 2}}
+    content = {name: stage[name] for name in ("profile", "traffic", "reality")} | {
+        "spec": spec,
+        "seconds": seconds,
+    }
+    content["startSeconds"] = rng.choice([30, 60, 120, 300])
+    scenario = ControlScenario.model_validate(content | {"rate": [[0, 1]]})
+    sample, oracle = scenario.sample(0), Oracle(scenario)
+    output, step = sample.output_tokens / len(sample.requests), scenario.stand_in.seconds(0, 8, 8, 0, 4000)
+    each = oracle.requests_per_second(1)
+    work = max(each / _MOST_REQUESTS, each * output / _MOST_TOKENS, 1 / step / _MOST_STEPS)
+    is_too_long = 0.7 * replicas * seconds * work > 1
+    if each * output * step < _LEAST_BUSY or is_too_long:
+        return None
+
+    peak = oracle.requests_per_second(replicas) * rng.uniform(0.8, 0.98)
+    night, evening = (peak * rng.uniform(0.15, 0.5) for _ in range(2))
+    shares = np.cumsum([rng.uniform(*ends) for ends in ((0.1, 0.2), (0.2, 0.3), (0.1, 0.2), (0.15, 0.25))])
+    times, rates = [0, *(seconds * shares)], [night, night, peak, peak, evening]
+    points = dict(zip(times, rates, strict=True))
+    for _ in range(rng.choice([0, 0, 1, 2, 3])):
+        start, length, more = rng.uniform(0.1, 0.9) * seconds, rng.uniform(20, 90), rng.uniform(1.2, 1.8)
+        points = {at: rate for at, rate in points.items() if not start <= at <= start + length + 10}
+        for at, times_as_many in (
+            (start, 1),
+            (start + 5, more),
+            (start + 5 + length, more),
+            (start + length + 10, 1),
+        ):
+            points[at] = times_as_many * np.interp(at, times, rates)
+    content["rate"] = [[round(at), float(f"{rate:.3g}")] for at, rate in sorted(points.items())]
+    if rng.random() < 1 / 3:
+        at, length = round(rng.uniform(0.1, 0.8) * seconds), round(rng.uniform(60, 400))
+        content["spells"] = [{"at": at, "seconds": length, "slower": round(rng.uniform(1.1, 1.4), 2)}]
+    spec["replicas"] = next(n for n in range(1, 99) if oracle.requests_per_second(n) >= night)
+    return content
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", required=True)
+    args = parser.parse_args()
+    args.folder.mkdir(parents=True, exist_ok=True)
+    for seed in args.seeds:
+        text = yaml.safe_dump(generate(seed), sort_keys=False, default_flow_style=None)
+        (args.folder / f"generated-{seed}.yaml").write_text(text)
+
+
+if __name__ == "__main__":
+    main()

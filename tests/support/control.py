@@ -1,0 +1,18 @@
+from benchmarks.control.audit import contradictions
+from benchmarks.control.run import run
+from benchmarks.control.scenario import FOLDER, ControlScenario
+
+
+def simulate(name, spec=None, **options):
+    """One of the named scenarios, none of whose statuses may contradict itself."""
+    result = run(ControlScenario.read(FOLDER / f"{name}.yaml").with_spec(spec or {}), seed=1, **options)
+    assert [(at, found) for at, status in result.statuses if (found := contradictions(status))] == []
+    return result
+
+
+def counts(result):
+    return [count for _, count in result.replicas]
+
+
+def results(result):
+    return [each.result for each in result.trials]

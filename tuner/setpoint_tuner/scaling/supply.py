@@ -1,0 +1,161 @@
+"""What one replica gives, in requests a second: a trusted twin's figure, or else what is observed."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+from setpoint_tuner.assessment import Assessment
+from setpoint_tuner.evidence import Samples
+from setpoint_tuner.forecast import Forecast, rounded
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import LATEST_SECONDS, samples
+from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
+
+_ROOM_IN_A_TARGET = 1.15  # capacity at an SLO has room for bursts in it already, so it may be filled further
+_STRAIN_SECONDS, _SHORTEST_STRAIN_SECONDS = 30, 10
+_LONG_WAIT_SHARE, _LONG_WAIT_SECONDS = 0.5, 1.0  # of the tightest target, and without one
+_CROWD = 2  # with fewer requests open than this, another replica would speed none of them up
+_PROVEN_SECONDS = 86400
+_COUNTS = np.arange(1, 1025)  # as far as maxReplicas goes
+
+
+class Proven(Stored):
+    """The most that a replica was seen to serve within the SLO. It says nothing of other knobs."""
+
+    requests_per_second: float
+    knobs: StoredKnobs
+    at: Timestamp
+
+
+@dataclass(frozen=True)
+class Supply:
+    """With the margin taken off."""
+
+    account: str
+    by_replicas: Mapping[int, float]  # in fleets of a few sizes, smallest first
+    surely: float = math.inf  # where that is only the most that it can be, a fleet shrinks by this
+    caveat: str = ""
+
+    def replicas_for(self, rate: float) -> int:
+        """Between two sizes, the room that a fleet needs for bursts grows as its square root."""
+        roots = [-(size**-0.5) for size in self.by_replicas]
+        each = np.interp(-(_COUNTS**-0.5), roots, list(self.by_replicas.values()))
+        return int(_COUNTS[_COUNTS * each >= rate].min(initial=_COUNTS[-1]))
+
+    def fewest_for(self, rate: float) -> int:
+        return math.ceil(min(rate / max(self.surely, 1e-9), len(_COUNTS)))
+
+
+def supply_of(
+    seen: Assessment, forecast: Forecast | None, occupancy: float, proven: Proven | None, serving_since: float
+) -> Supply:
+    predicted = _predicted(forecast, occupancy * (_ROOM_IN_A_TARGET if seen.slo.targets else 1))
+    serving = len(seen.observation.replicas)
+    if predicted and predicted.replicas_for(seen.demand.rate) > serving:  # it accounts for any strain
+        return predicted
+    if strained := _strained(seen, forecast, occupancy, serving_since, has_twin=bool(predicted)):
+        return strained
+    return predicted or _unstrained(seen, occupancy, proven, _caveat(forecast))
+
+
+def proven_by(seen: Assessment, proven: Proven | None, serving_since: float) -> Proven | None:
+    replicas = seen.observation.replicas
+    if any(each.lease for each in replicas):
+        return proven
+    if proven and (proven.knobs != replicas[0].knobs or seen.now > proven.at + _PROVEN_SECONDS):
+        proven = None
+    rate = seen.demand.rate / len(replicas)
+    if min(seen.demand.lasted, seen.now - serving_since) < LATEST_SECONDS:
+        return proven
+    if seen.is_missed:
+        return proven if proven and proven.requests_per_second < rate else None
+    if seen.is_served and rate > (proven.requests_per_second if proven else 0):
+        return Proven(requests_per_second=rounded(rate), knobs=replicas[0].knobs, at=seen.now)
+    return proven
+
+
+def _predicted(forecast: Forecast | None, margin: float) -> Supply | None:
+    if not (forecast and forecast.capacity_range and forecast.by_replicas and forecast.tokens_per_request):
+        return None
+    each = forecast.capacity_range.mean / forecast.tokens_per_request
+    # The range may have been raised since, to a load that is seen to be served.
+    scale = min(1, margin) * each / forecast.by_replicas[forecast.replicas or 1]
+    by_replicas = {size: scale * capacity for size, capacity in forecast.by_replicas.items()}
+    return Supply(f"A replica is predicted to serve {each:.3g}.", by_replicas, caveat=_caveat(forecast))
+
+
+def _strained(
+    seen: Assessment, forecast: Forecast | None, occupancy: float, serving_since: float, *, has_twin: bool
+) -> Supply | None:
+    """Where requests suffer in a crowd, what the replicas serve is all that they can give."""
+    now, replicas = seen.now, [each for each in seen.observation.replicas if not each.lease]
+    since = max(now - min(_STRAIN_SECONDS, seen.demand.lasted), serving_since)
+    if not replicas or now - since < _SHORTEST_STRAIN_SECONDS:
+        return None
+    requests = _off_trial(seen)
+    recent = requests[(requests.arrival >= since) | requests.is_queued]
+    if recent.mean_open(recent.arrival, since, now) < _CROWD * len(replicas) and not recent.is_lost.any():
+        return None
+    # Only the twin can tell that a target is in reach, and that more replicas would help.
+    hopeless = (forecast.out_of_reach or ()) if forecast and forecast.tokens_per_request else seen.slo.targets
+    in_reach = [name for name in seen.judgement.missed if name not in hopeless]
+    shares = (samples(recent, name, seen.slo.targets[name], now).tally().share for name in in_reach)
+    if max(shares, default=0) <= seen.slo.allowance and (has_twin or not _are_queueing(recent, seen)):
+        return None
+    ended = requests[requests.has_lengths][-1000:]
+    if not len(ended):
+        return None
+    # By tokens, since long answers that have only just begun are served too.
+    latest = max(since, now - 2 * _SHORTEST_STRAIN_SECONDS)
+    tokens = fmean(each.tokens_since(latest) for each in replicas) / (now - latest)
+    served = tokens / float((ended.output * ended.choices).mean()) * _judged_share(seen, since)
+    account = f"Requests are suffering, and a replica is observed to serve {served:.3g}."
+    return Supply(account, {1: occupancy * served}, surely=0, caveat=_caveat(forecast)) if served else None
+
+
+def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, caveat: str) -> Supply:
+    """A replica gives no more than fills its batch. It surely gives what keeps one request running."""
+    replicas, rate = seen.observation.replicas, seen.demand.rate
+    requests = seen.observation.requests
+    judged, since = requests[requests.is_judged], seen.now - min(seen.demand.lasted, LATEST_SECONDS)
+    running = judged.mean_open(judged.dispatch, since, seen.now)
+    per_slot = occupancy * rate / running if running and rate else math.inf
+    slots = fmean(each.knobs.max_num_seqs for each in replicas)
+    is_on_trial = any(each.lease for each in replicas)
+    surely = max(per_slot, occupancy * proven.requests_per_second if proven else 0)
+    account = f"Batches are {running / len(replicas) / slots:.0%} full."
+    each = math.inf if is_on_trial else per_slot * slots
+    return Supply(account, {1: each}, surely=surely if seen.slo.targets else each, caveat=caveat)
+
+
+def _off_trial(seen: Assessment) -> Requests:
+    """Knobs on trial may be poor ones, so they say nothing of how many replicas the lasting ones need."""
+    requests = seen.observation.requests
+    on_trial = requests.went_to([each.url for each in seen.observation.replicas if each.lease])
+    return requests[requests.is_judged & ~on_trial]
+
+
+def _are_queueing(requests: Requests, seen: Assessment) -> bool:
+    long_wait = _LONG_WAIT_SHARE * min(seen.slo.waits.values()) if seen.slo.waits else _LONG_WAIT_SECONDS
+    waited = np.minimum(np.minimum(requests.dispatch, requests.end), seen.now) - requests.arrival
+    suffered = Samples.of(requests.arrival, (waited > long_wait) | requests.is_shed)
+    return suffered.tally().is_above(seen.slo.allowance)
+
+
+def _judged_share(seen: Assessment, since: float) -> float:
+    """Of the time that requests spent in engines."""
+    requests = seen.observation.requests
+    judged = requests[requests.is_judged]
+    everyone = requests.mean_open(requests.dispatch, since, seen.now)
+    return judged.mean_open(judged.dispatch, since, seen.now) / everyone if everyone else 1.0
+
+
+def _caveat(forecast: Forecast | None) -> str:
+    if not (forecast and forecast.out_of_reach):
+        return ""
+    return (
+        f"More replicas can't meet {' and '.join(forecast.out_of_reach)}, which even a lone request misses."
+    )

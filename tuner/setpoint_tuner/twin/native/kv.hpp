@@ -1,0 +1,180 @@
+// The KV cache of `setpoint_engine.core.kv`, counted in runs of blocks and not block by block.
+#pragma once
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <vector>
+
+#include "interface.hpp"
+
+// Blocks that are cached together: one span of a shared prefix, or the rest of one request.
+struct Extent {
+  int64_t blocks = 0, holders = 0, releases = 0;
+};
+
+struct Request {
+  const Row* row;
+  int64_t order, lap;
+  double arrival;
+  int64_t tokens, computed;  // of a decode, as of step `since`
+  bool is_decoding = false;
+  int64_t since = 0, due = 0, grant = 0;
+  double last_token = 0;  // while it isn't decoding
+
+  // Of its table of `blocks`, the first are shared or behind the window, and the rest its own.
+  int64_t blocks = 0, shared = 0, behind = 0, own = 0, swapped = 0;
+  std::vector<Extent*> spans{};
+  Extent left{};  // what its last preemption left in the cache, which follows `left_after` blocks
+  int64_t left_after = 0;
+
+  int64_t gap() const { return tokens - computed; }
+  int64_t most_tokens() const { return row->prompt + row->output; }
+};
+
+class KvCache {
+ public:
+  KvCache(const Settings& settings, const int64_t* names) : settings_(settings), names_(names) {}
+
+  int64_t spare() const { return settings_.blocks - used_; }
+  int64_t blocks_for(int64_t tokens) const { return (tokens - 1 + settings_.block_size) / settings_.block_size; }
+
+  int64_t blocks_to_fit(const Request& request) const {
+    return blocks_for(settings_.admission == kMaxUtilization ? request.tokens : request.most_tokens() - 1);
+  }
+
+  // Adds the blocks that it copies back from the swap pool to `swapped_in`.
+  bool try_admit(Request& request, int64_t& swapped_in) {
+    int64_t spans = 0, revived = 0;
+    for (; !request.behind && spans < span_count(request); ++spans) {
+      const Extent& span = span_of(request, spans);
+      if (span.blocks < span_end(request, spans + 1) - span_end(request, spans)) break;
+      if (!span.holders) revived += span.blocks;
+    }
+    int64_t hits = span_end(request, spans);
+    // An empty pool takes any request: each one fitted when it was accepted.
+    if (used_ && blocks_to_fit(request) - hits - request.behind + revived > spare()) return false;
+
+    while (spans--) share_next_span(request);
+    if (hits == request.left_after) hits += request.left.blocks;
+    evict(request.left, request.left.blocks);
+    hits = std::min(hits, (request.tokens - 1) / settings_.block_size);
+    swapped_in += std::max<int64_t>(0, request.swapped - hits);
+    swap_used_ -= request.swapped;
+    request.swapped = 0;
+    request.computed = std::max(request.computed, hits * settings_.block_size);
+    // vLLM admits a prompt that would fit, but takes its blocks a chunk at a time.
+    request.blocks = settings_.is_vllm ? blocks_for(request.computed) : blocks_to_fit(request);
+    publish(request);
+    return true;
+  }
+
+  bool try_hold(Request& request, int64_t tokens) {
+    if (tokens <= request.blocks * settings_.block_size) return true;
+    if (blocks_for(tokens) - request.blocks > spare() && used_ > request.blocks) return false;
+    request.blocks = blocks_for(tokens);
+    recount(request);
+    return true;
+  }
+
+  // Offers the spans that it has computed to later requests, and gives back what is behind its window.
+  void publish(Request& request) {
+    if (settings_.window) {
+      request.blocks = std::max(request.blocks, blocks_for(request.computed));
+      int64_t filled = request.computed / settings_.block_size * settings_.block_size;
+      int64_t behind = std::min((filled + 1 - settings_.window) / settings_.block_size, request.blocks - 1);
+      request.behind = std::max(request.behind, behind);
+    }
+    for (int64_t next = request.spans.size(); next < span_count(request); ++next) {
+      if (span_end(request, next + 1) * settings_.block_size > request.computed) break;
+      share_next_span(request);
+    }
+    recount(request);
+  }
+
+  void preempt(Request& request) {
+    int64_t behind = request.behind, written = blocks_for(request.computed) - behind, lost = request.computed;
+    for (const Extent* span : request.spans) lost -= (span->holders > 1) * span->blocks * settings_.block_size;
+    bool is_cheaper = settings_.preemption == kAuto && written * settings_.swap_block_cost < lost;
+    free(request);
+    if (written > 0 && swap_used_ + written <= settings_.swap_blocks &&
+        (is_cheaper || settings_.preemption == kSwap)) {
+      request.behind = behind;
+      swap_used_ += request.swapped = written;
+    } else {
+      request.computed = 0;
+    }
+  }
+
+  void free(Request& request) {
+    used_ -= request.own;
+    if (settings_.prefix_caching && !request.behind) {
+      request.left.blocks = std::max<int64_t>(0, request.computed / settings_.block_size - request.shared);
+      request.left_after = request.shared;
+      make_evictable(request.left);
+    }
+    // Tail first, so that eviction takes the end of a prefix before its start.
+    for (; !request.spans.empty(); request.spans.pop_back()) {
+      if (Extent& span = *request.spans.back(); !--span.holders) {
+        used_ -= span.blocks;
+        make_evictable(span);
+      }
+    }
+    request.blocks = request.shared = request.behind = request.own = 0;
+    recount(request);
+  }
+
+ private:
+  int64_t span_count(const Request& request) const { return settings_.prefix_caching * request.row->name_count; }
+
+  // In blocks, of so many spans.
+  int64_t span_end(const Request& request, int64_t spans) const {
+    return spans ? std::min(request.row->prompt, spans * request.row->span) / settings_.block_size : 0;
+  }
+
+  Extent& span_of(const Request& request, int64_t index) {
+    int64_t name = names_[request.row->first_name + index];
+    return spans_[{name, name < 0 ? 0 : request.lap << 20 | request.row->copy}];
+  }
+
+  void share_next_span(Request& request) {
+    int64_t index = request.spans.size();
+    Extent& span = span_of(request, index);
+    if (!span.holders++) {
+      evictable_ -= span.blocks;
+      used_ += span.blocks;
+    }
+    int64_t end = span_end(request, index + 1), more = std::max<int64_t>(0, end - request.shared - span.blocks);
+    span.blocks += more;
+    used_ += more;
+    request.shared = end;
+    request.spans.push_back(&span);
+  }
+
+  void recount(Request& request) {
+    int64_t own = std::max<int64_t>(0, request.blocks - std::max(request.shared, request.behind));
+    used_ += own - request.own;
+    request.own = own;
+    while (evictable_ > std::max<int64_t>(0, spare())) {
+      auto [oldest, releases] = by_age_.front();
+      bool is_stale = oldest->holders || oldest->releases != releases;
+      if (!is_stale) evict(*oldest, std::min(oldest->blocks, evictable_ - spare()));
+      if (is_stale || !oldest->blocks) by_age_.pop_front();
+    }
+  }
+
+  void make_evictable(Extent& extent) {
+    evictable_ += extent.blocks;
+    by_age_.emplace_back(&extent, ++extent.releases);
+  }
+
+  void evict(Extent& extent, int64_t blocks) {
+    evictable_ -= blocks;
+    extent.blocks -= blocks;
+  }
+
+  const Settings& settings_;
+  const int64_t* names_;
+  int64_t used_ = 0, evictable_ = 0, swap_used_ = 0;
+  std::map<std::pair<int64_t, int64_t>, Extent> spans_;
+  std::deque<std::pair<Extent*, int64_t>> by_age_;  // each with its count of releases at the time
+};
