@@ -1,6 +1,6 @@
 """`make demo`: default knobs miss an SLO, the tuner finds knobs that meet it, and a client confirms that.
 
-The traffic is chats with a few hundred tokens of history, and some longer prompts. Its rate and both targets
+The traffic is short chats, and some longer prompts. Its rate and both targets
 are set from what a lone client gets, so that they mean the same on any machine.
 """
 
@@ -24,10 +24,10 @@ from setpoint_tuner.workload import Arrival, Workload
 from tests.support.processes import REAL_MODEL, ROOT, SETPOINT
 from tests.support.sites import site
 
-MIX = SyntheticMix(one_of((0.9, between(120, 320)), (0.1, between(400, 700))), between(16, 48))
-USUAL_PROMPT = 250
-PROMPT_SHARE = 0.5  # of the engine's time, which sets the rate
-FIRST_TOKEN_TIMES, GAP_TIMES = 20, 0.5  # the first token of a lone usual prompt
+MIX = SyntheticMix(one_of((0.9, between(100, 220)), (0.1, between(300, 500))), between(8, 32))
+USUAL_PROMPT = 160
+PROMPT_SHARE = 0.33  # of the engine's time, which sets the rate
+FIRST_TOKEN_TIMES, GAP_TIMES = 40, 0.7  # the first token of a lone usual prompt
 CONFIRMING_SECONDS, LONGEST_SECONDS = 60, 290
 
 

@@ -25,7 +25,7 @@ Region = Mapping[Knob, tuple[float, float]]
 
 SETTINGS, WORLDS = 120, 9
 # In simulated steps, on average. It bounds a search's time and, unlike a clock, it repeats.
-_WORK_FOR_A_SETTING = 250_000
+_WORK_FOR_A_SETTING = 180_000
 _QUANTILE = 0.25
 _REACH = 8.0  # in times the present knobs: a few trials cross any knob's range
 _CHUNK_SHARES = (1 / 32, 2.0)  # of the budget. All past 1 mean the whole of it, which is often best.

@@ -22,6 +22,9 @@ TILES = (1, 8, 16, 32, 64, 128)
 # What a bend that no step shows may add to a token's cost, as a share of the mean cost there. Measured GPU
 # profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
 _USUAL_BEND, FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.1
+# Prompt steps of one size can't show whether they pay by the token or by the step. On six measured kinds of
+# hardware, a prompt adds 0.1 to 0.8 of the shortest step, whatever its length.
+_USUAL_PREFILL_STEP, _WEIGHT_OF_PREFILL_STEP = 0.3, 0.5
 # A request's own cost is a few percent of a step's, which noise between batches of one and two would hide.
 _WEIGHT_OF_CHEAP_REQUESTS = 5
 _MANY_STEPS = 15
@@ -139,13 +142,14 @@ def fit(
     shrinkage = np.array([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
     preferred = len(columns) if _BENDS[0] in bends else 1
     shrinkage[[preferred, len(columns) - 1]] = _SHRINK_FIRST_BEND  # and the experts, which are most weights
-    guesses = np.zeros(len(bends))
+    shrinkage[2] = 0  # it has a guess of its own
+    guesses, prompt_guess = np.zeros(len(bends)), 0.0
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
         guesses = resample.exponential([_USUAL_BEND * (start >= FIRST_USUAL_BEND) for start in bends])
-        # Prompt steps of one size can't show whether they pay by the token or by the step.
-        shrinkage[2] = _SHRINK_FIRST_BEND * resample.lognormal()
+        prompt_guess = resample.exponential(_USUAL_PREFILL_STEP)
     by_request = np.eye(features.shape[1])[3:5] * _WEIGHT_OF_CHEAP_REQUESTS / seconds.min()
+    by_prompt = np.eye(features.shape[1])[2] * _WEIGHT_OF_PREFILL_STEP / seconds.min()
 
     expected, at_bends = seconds, np.full(len(bends), seconds.max())
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
@@ -153,8 +157,9 @@ def fit(
         design = features * scale[:, None]
         shrunk = np.vstack([np.diag(shrinkage * np.linalg.norm(design, axis=0)), by_request])
         prior = np.eye(features.shape[1])[len(columns) :] * (bends / at_bends)[:, None]
-        goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), _WEIGHT_OF_GUESS * guesses])
-        costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior]), goal)
+        guessed = [*(_WEIGHT_OF_GUESS * guesses), _WEIGHT_OF_PREFILL_STEP * prompt_guess]
+        goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), guessed])
+        costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior, by_prompt]), goal)
         expected = np.maximum(features @ costs, seconds / _STALL)
         step, token, prefill_step, decode, sample, *positions, experts = costs[: len(columns)].tolist()
         bent = tuple(each for each in zip(bends, costs[len(columns) :].tolist(), strict=True) if each[1])
