@@ -28,6 +28,7 @@ from setpoint_tuner.state import (
 
 # Whatever defeats one trial after another would go on doing so.
 _FAILURES_BEFORE_REST, FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 3, 120, 3600
+_ERRORS_OF_CHANCE = 2  # standard errors
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,9 @@ def _fallback(state: TunerState, seen: Assessment) -> Fallback | None:
     if not (forecast and forecast.fall_back_at and forecast.tokens_per_request and seen.observation.replicas):
         return None
     load = seen.offered(forecast.tokens_per_request)
-    if load > forecast.fall_back_at or seen.is_shedding:
+    # A burst that passes is no reason, unless requests are suffering from it.
+    doubt = 0 if seen.is_missed else _ERRORS_OF_CHANCE * seen.demand.error / max(seen.demand.rate, 1e-9)
+    if load * (1 - doubt) > forecast.fall_back_at or seen.is_shedding:
         return Fallback(time=seen.now, knobs=state.knobs, load=rounded(load))
     return None
 
@@ -219,7 +222,7 @@ def _wait(state: TunerState, seen: Assessment, policy: Policy) -> TunerState:
     if forecast and forecast.checks and forecast.tokens_per_request and not forecast.trusted:
         message = "The twin's predictions don't match what requests get, so it isn't trusted for now."
         # A twin that stays wrong must not keep the gateway waiting for a first search.
-        is_stuck = search or len(forecast.checks) > _FAILURES_BEFORE_REST
+        is_stuck = search or forecast.stays_wrong
         return state.updated(phase=Phase.SETTLED if is_stuck else Phase.OBSERVING, message=message)
     if not (search and forecast):
         return state.updated(phase=Phase.OBSERVING, message="Collecting requests for the twin.")

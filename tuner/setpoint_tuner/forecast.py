@@ -178,6 +178,10 @@ class Forecast(Stored):
     def is_scored_well(self) -> bool:
         return self.latency_error is not None and self.latency_error <= TRUSTED_ERROR
 
+    @property
+    def stays_wrong(self) -> bool:
+        return sum(each.error > TRUSTED_ERROR for each in self.checks[-CHECKS_TRUSTED:]) == CHECKS_TRUSTED
+
     def distrusted(self) -> "Forecast":
         figures = ("capacity", "capacity_range", "by_replicas", "headroom", "cost_at_capacity")
         return self.model_copy(update=dict.fromkeys(figures) | {"trusted": False})

@@ -7,7 +7,7 @@ from enum import StrEnum
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.deciding.promotion import Findings, Outlook, Question, Review, find, foresee, review
 from setpoint_tuner.deciding.trial import STAGE_SECONDS
-from setpoint_tuner.forecast import CHECKS_TRUSTED, TRUSTED_ERROR, Forecast
+from setpoint_tuner.forecast import Forecast
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import FinishedTrial, Result, Stage, TunerState
 from setpoint_tuner.twin.calibration import Measurements
@@ -124,11 +124,10 @@ def may_propose(forecast: Forecast, seen: Assessment, policy: Policy) -> bool:
     """
     if not seen.is_missed:
         return forecast.trusted
-    latest = forecast.checks[-CHECKS_TRUSTED:]
-    if not (latest and latest[-1].during_miss):
+    if not (forecast.checks and forecast.checks[-1].during_miss):
         return False
-    stays_wrong = sum(each.error > TRUSTED_ERROR for each in latest) == CHECKS_TRUSTED
-    return forecast.trusted or (policy.mode is Mode.APPLY and (forecast.is_scored_well or stays_wrong))
+    may_guess = policy.mode is Mode.APPLY and (forecast.is_scored_well or forecast.stays_wrong)
+    return forecast.trusted or may_guess
 
 
 def situation(forecast: Forecast) -> list[float]:
