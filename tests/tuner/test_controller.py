@@ -265,6 +265,23 @@ def test_a_load_that_no_setting_can_take_is_said_to_need_replicas():
     assert state.forecast.headroom < 0
 
 
+def test_a_trial_that_its_requests_neither_clear_nor_stop_comes_to_an_end():
+    plant = trying(Knobs(16), replace(CRAMPED, given={}), rate=4.5)
+    (trial,) = plant.run(900, until=has_a_result).trials
+    assert trial.result is Result.NO_GAIN and "never showed" in trial.reason
+
+
+@pytest.mark.xdist_group("tuned")
+def test_promoted_knobs_give_way_only_to_a_load_that_is_past_them_beyond_chance(tuned):
+    tuned.advance(60)
+    promoted, forecast = tuned.state.knobs, tuned.state.forecast
+    load = tuned.assess().offered(forecast.tokens_per_request)
+    for times, knobs in ((0.98, promoted), (0.5, CRAMPED.start)):
+        tuned.state = tuned.state.updated(forecast=forecast.model_copy(update={"fall_back_at": times * load}))
+        tuned.decide(tuned.observe())
+        assert tuned.state.knobs == knobs
+
+
 def test_a_target_that_is_out_of_reach_is_named_and_the_other_is_still_tuned_for():
     policy = replace(CRAMPED, slo=Slo(95, {Target.LATENCY: 6, Target.INTER_TOKEN: 0.005}))
     state = Plant(policy, clients=8).run(900, until=is_settled)

@@ -129,6 +129,17 @@ def test_worlds_agree_on_steps_that_were_measured_and_differ_on_larger_ones():
     assert min(unseen) > 0.95 and max(unseen) > 1.2 * min(unseen)
 
 
+def test_with_only_long_prompts_measured_a_short_one_is_expected_to_be_cheap():
+    cost = CostModel(0.012, 1.5e-4, ((16, 3.5e-4),), noise=0.15)
+    plant, calibration = Plant(Policy(), rate=3, prompts=(100, 400), clock=cost), Calibration()
+    for _ in range(4):
+        plant.advance(10)
+        calibration.observe(replicas := plant.observe().replicas)
+    costs = resampled_costs(calibration.measurements(replicas), 12, seed=0)
+    short = [each.seconds(32, 3, 3, 512, 600) / cost.seconds(32, 3, 3, 512, 600) for each in costs]
+    assert min(short) > 0.8 and sorted(short)[6] < 1.35
+
+
 def test_a_trials_larger_steps_are_not_blended_with_those_before_it():
     truth = CostModel(0.05, bends=((512, 5e-5), (2048, 5e-5)))
     sizes = [400] * 100 + [1500] * 100 + [2112] * 500 + [3840] * 30

@@ -94,6 +94,12 @@ class Question:
         costs = resampled_costs(measured, _JUDGING_WORLDS, self.seed)
         return Twin(self.config, costs, speed, self.traffic, self.replicas, measured.drafting)
 
+    @cached_property
+    def hopeful_twin(self) -> Twin:
+        """Larger steps than any seen cost no more for each token. Only a trial can show otherwise."""
+        costs = resampled_costs(self.measurements, _JUDGING_WORLDS, self.seed, is_hopeful=True)
+        return replace(self.twin, costs=costs)
+
     @property
     def fit(self) -> Fit:
         return Fit(self.now, self.measurements.cost.slowed(self.twin.speed.usual), self.measurements.drafting)
@@ -211,14 +217,22 @@ def find(question: Question) -> Findings:
 
 def _search(question: Question, left_out: list[Target]) -> tuple[Findings, Problem]:
     policy, present, slo = question.policy, question.state.knobs, question.policy.slo.without(left_out)
-    region = trust_region(present, policy, question.lessons, largest_measured(question.measurements.timings))
+    largest = largest_measured(question.measurements.timings)
+    region = trust_region(present, policy, question.lessons, largest)
     # One engine's share of the fleet ranks settings as the fleet would, in a fraction of the time.
-    searched = question.twin.worlds(WORLDS, slo, question.seed, engines=1)
+    twin = question.hopeful_twin if policy.mode is Mode.APPLY else question.twin
+    searched = twin.worlds(WORLDS, slo, question.seed, engines=1)
     problem = Problem(searched, policy, present, region, question.lessons, question.load_to_keep_up_with)
     if (best := search(problem, seed=question.seed)) == present:
         return Findings(left_out), problem
     worlds = question.judging_worlds(slo)
-    if not (comparison := compare(worlds, present, best)).passes:
+    comparison = compare(worlds, present, best)
+    # A trial may rest on a hope, but a recommendation is never tried. What is predicted allows for both.
+    if not comparison.passes and policy.mode is Mode.APPLY and best.max_num_batched_tokens > largest:
+        hopeful = question.hopeful_twin.worlds(_JUDGING_WORLDS, slo, question.seed + 1)
+        is_worth_trying = compare(hopeful, present, best).passes
+        comparison = replace(compare([*hopeful, *worlds], present, best), passes=is_worth_trying)
+    if not comparison.passes:
         return Findings(left_out), problem
     prediction = Prediction(
         gain=comparison.gain.mean,

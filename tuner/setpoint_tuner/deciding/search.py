@@ -91,11 +91,12 @@ class Problem:
         world = typical(self.worlds)
         if not self.allows(knobs):
             return 1
-        if world.traffic.clients or not self.load:
+        if not self.load:
             return 0
-        shortfall = 1 - world.ceiling(knobs) / self._throughput_needed
-        if shortfall > 0 or world.replayer.holds(knobs, world.slo, self.load):
-            return max(0, shortfall)
+        if not world.traffic.clients:
+            shortfall = 1 - world.ceiling(knobs) / self._throughput_needed
+            if shortfall > 0 or world.replayer.holds(knobs, world.slo, self.load):
+                return max(0, shortfall)
         return max(0, world.at(knobs, self.load).missed_share - self._share_missed_now)
 
     def score(self, knobs: Knobs) -> float:
@@ -176,9 +177,20 @@ def _seeds(problem: Problem) -> Iterator[dict[str, float]]:
         Knob.CHUNK: present.chunk_size / present.max_num_batched_tokens
     }
     top = here | {knob: space[knob][1] for knob in (Knob.SEQUENCES, Knob.BUDGET, Knob.CHUNK, Knob.MEMORY)}
-    smaller = (top | {Knob.BUDGET: top[Knob.BUDGET] / times} for times in (4, 16))
-    for seed in (here, top, *smaller, top | {Knob.SEQUENCES: 1}):
+    fitting = _budget_within_a_gap(typical(problem.worlds), top[Knob.BUDGET])
+    smaller = (top | {Knob.BUDGET: share * fitting} for share in (1, 0.75, 0.5, 0.25))
+    fewer = (here | {Knob.SEQUENCES: present.max_num_seqs / 2}, top | {Knob.SEQUENCES: 1})
+    for seed in (here, top, *smaller, *fewer):
         yield {knob.value: min(max(seed[knob], low), high) for knob, (low, high) in space.items()}
+
+
+def _budget_within_a_gap(world: World, most: float) -> float:
+    """Capacity often peaks just short of the cliff where a full step breaks the target between tokens."""
+    clock, gap = world.replayer.clock, world.slo.targets.get(Target.INTER_TOKEN, math.inf)
+    budgets = np.geomspace(most / 2, 1, 80).tolist()
+    return next(
+        (n for n in budgets if clock.seconds(n, 1, 1, n**2 / 2, 0) * (1 + 2 * clock.noise) <= gap), 1.0
+    )
 
 
 def _without_needless_changes(problem: Problem, best: Knobs) -> Knobs:

@@ -22,6 +22,7 @@ _SILENCE_SECONDS = 10  # one slow answer is no crash
 _LONGEST_SECONDS = 3600  # by when its baseline is stale
 _MOST_REVIEWS = 3
 _BASELINE_VERDICTS = 5  # it rests on at most so many times the requests that a verdict needs
+_MOST_VERDICTS = 20  # the same for a trial. One on the edge of the margin would otherwise never end.
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ def _guarded(trial: ActiveTrial, replica: Replica, seen: Assessment) -> Conclusi
         return ended(Result.ROLLED_BACK, "the SLO, which had been met, was missed while it ran")
 
     is_cleared = guard.is_cleared(settled) and not guard.leans_to_harm(so_far)
+    if not is_cleared and len(whole) > _MOST_VERDICTS * seen.slo.requests_needed:
+        return ended(Result.NO_GAIN, "its requests never showed it to be as good as its control")
     if not is_cleared:
         return _at_stage(trial, Stage.RUNNING, now) if trial.stage is Stage.REVIEW else trial
     is_enough = (

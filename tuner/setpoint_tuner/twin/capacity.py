@@ -7,6 +7,7 @@ from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.replay import Replay, Replayer
 
 PRECISION = 1.015
+_STRAIN_POWER = 4  # among settings that miss, a little more throughput must not pay for a worse miss
 _STRIDES = (1.04, 1.1, 1.3, 2, 2, 4, 4, 16, 16, 256)
 
 
@@ -45,7 +46,9 @@ def capacity(
 
 def closed_loop_worth(replay: Replay, slo: Slo) -> float:
     """The clients set the load, so it is their throughput. A miss costs half, and more the worse it is."""
-    return replay.tokens_per_second * (1 if replay.meets(slo) else 0.5 / max(1, replay.strain(slo)))
+    return replay.tokens_per_second * (
+        1 if replay.meets(slo) else 0.5 / max(1, replay.strain(slo)) ** _STRAIN_POWER
+    )
 
 
 def _first_guess(replayer: Replayer, knobs: Knobs) -> float:

@@ -23,10 +23,11 @@ TILES = (1, 8, 16, 32, 64, 128)
 # profiles have 0 to 0.8 from a few hundred tokens on, and next to none before. One step outweighs a guess.
 _USUAL_BEND, FIRST_USUAL_BEND, _WEIGHT_OF_GUESS = 0.25, 256, 0.1
 # Prompt steps of one size can't show whether they pay by the token or by the step. On six measured kinds of
-# hardware, a prompt adds 0.1 to 0.8 of the shortest step, whatever its length.
+# hardware, a prompt adds 0.1 to 0.8 of a step's fixed cost, whatever its length.
 _USUAL_PREFILL_STEP, _WEIGHT_OF_PREFILL_STEP = 0.3, 0.5
 # A request's own cost is a few percent of a step's, which noise between batches of one and two would hide.
 _WEIGHT_OF_CHEAP_REQUESTS = 5
+_WEIGHT_OF_CHEAP_POSITIONS = 300  # and it takes thousands of positions to cost as much as a step
 _MANY_STEPS = 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
@@ -122,11 +123,12 @@ def fit(
     expert_share: float = 0,
     tile: int = 1,
     resample: np.random.Generator | None = None,
+    is_hopeful: bool = False,
 ) -> CostModel:
     """Non-negative least squares on relative error, so that small steps count as much as large ones.
 
     An error beyond `outlier` counts in proportion, not squared, or a few slow steps would invent a cost.
-    A bend that no step shows is none or, in a `resample`, a guess.
+    A bend that no step shows is none or, in a `resample` that isn't hopeful, a guess.
     """
     rows = list(timings)
     prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
@@ -147,17 +149,22 @@ def fit(
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
         guesses = resample.exponential([_USUAL_BEND * (start >= FIRST_USUAL_BEND) for start in bends])
+        guesses *= not is_hopeful
         prompt_guess = resample.exponential(_USUAL_PREFILL_STEP)
-    by_request = np.eye(features.shape[1])[3:5] * _WEIGHT_OF_CHEAP_REQUESTS / seconds.min()
+    cheapness = [_WEIGHT_OF_CHEAP_REQUESTS] * 2 + [_WEIGHT_OF_CHEAP_POSITIONS] * 2
+    cheap = np.eye(features.shape[1])[3:7] * np.array(cheapness)[:, None] / seconds.min()
     by_prompt = np.eye(features.shape[1])[2] * _WEIGHT_OF_PREFILL_STEP / seconds.min()
 
-    expected, at_bends = seconds, np.full(len(bends), seconds.max())
+    expected, at_bends, step = seconds, np.full(len(bends), seconds.max()), 0.0
     for _ in range(3):  # weighting by the measured time alone would favour steps that ran fast by chance
         scale = np.sqrt(weights / np.maximum(1, np.abs(seconds / expected - 1) / outlier)) / expected
         design = features * scale[:, None]
-        shrunk = np.vstack([np.diag(shrinkage * np.linalg.norm(design, axis=0)), by_request])
+        shrunk = np.vstack([np.diag(shrinkage * np.linalg.norm(design, axis=0)), cheap])
         prior = np.eye(features.shape[1])[len(columns) :] * (bends / at_bends)[:, None]
-        guessed = [*(_WEIGHT_OF_GUESS * guesses), _WEIGHT_OF_PREFILL_STEP * prompt_guess]
+        guessed = [
+            *(_WEIGHT_OF_GUESS * guesses),
+            _WEIGHT_OF_PREFILL_STEP * prompt_guess * step / seconds.min(),
+        ]
         goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), guessed])
         costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior, by_prompt]), goal)
         expected = np.maximum(features @ costs, seconds / _STALL)

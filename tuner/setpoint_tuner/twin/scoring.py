@@ -57,7 +57,7 @@ class Stretch:
             return None
         # Earlier requests fill the engine, and later ones run beside the last that are scored.
         first, last = scored.arrival[0], scored.arrival[-1]
-        start = first - 3 * (first - here.arrival[here.end >= first].min())
+        start = max(first - 3 * (first - here.arrival[here.end >= first].min()), replica.knobs_since)
         here = here[(here.end >= start) & (here.arrival <= scored.end.max())]
         # One that is still open borrows another's lengths, more likely those of a long one.
         known, lengths = np.flatnonzero(here.has_lengths), np.arange(len(here))
@@ -66,6 +66,7 @@ class Stretch:
             known, here.is_open.sum(), p=chances / chances.sum()
         )
         is_scored = (here.arrival >= first) & (here.arrival <= last) & here.has_lengths
+        is_scored &= np.minimum(here.first_token, here.end) >= since
         # As the gateway did, the replay holds a request back until there is room for it. Otherwise, near an
         # engine's limit, the least error in its speed would build a queue that it never had. In a closed loop
         # the clients hold every request back, or the same error would empty a batch that they kept full.

@@ -164,10 +164,15 @@ class Twin:
         ]
 
 
-def resampled_costs(measured: Measurements, count: int, seed: int) -> list[CostModel]:
+def resampled_costs(
+    measured: Measurements, count: int, seed: int, *, is_hopeful: bool = False
+) -> list[CostModel]:
     rng, share = np.random.default_rng(seed), measured.cost.expert_share
     tiles = rng.choice(TILES, count, p=tile_chances(measured.timings, measured.prompt_steps, share))
-    fits = (fit(measured.timings, expert_share=share, tile=tile, resample=rng) for tile in tiles.tolist())
+    fits = (
+        fit(measured.timings, expert_share=share, tile=tile, resample=rng, is_hopeful=is_hopeful)
+        for tile in tiles.tolist()
+    )
     return [replace(each, noise=measured.cost.noise) for each in fits]
 
 
