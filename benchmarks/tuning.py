@@ -163,7 +163,6 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("case", choices=["raise", "lower"])
-    parser.add_argument("--demo", action="store_true", help="exit 0 even if a target is missed")
     parser.add_argument("--picture", type=Path, metavar="FILE", help="draw a run of `raise` as an SVG")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--runtime", choices=["setpoint", "vllm"], default="setpoint")
@@ -195,7 +194,7 @@ def main():
     met = met and seconds < LONGEST_TUNING_SECONDS
     if not met:
         print("This run missed its target.")
-    sys.exit(not (met or args.demo))
+    sys.exit(not met)
 
 
 if __name__ == "__main__":

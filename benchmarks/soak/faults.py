@@ -112,9 +112,10 @@ def fail_canary(rig, fault, chance):
 
 def try_canary(rig, fault, chance):
     """It is as good as the stable engines, but a busy machine may slow it, so either verdict will do."""
-    old = rig.members("engine")
+    old, slo = rig.members("engine"), rig.spec["slo"]
+    rig.edit(slo=dict.fromkeys(slo, "60s"))  # a verdict needs the fewest requests where none misses
     rig.canary(maxModelLen=rig.spec["engine"]["maxModelLen"] + 1)
-    rig.edit(rollout={"canary": None})
+    rig.edit(rollout={"canary": None}, slo=slo)
     rig.until(lambda: not any(is_alive(each.process) for each in old), "the old engines to stop")
 
 

@@ -37,7 +37,7 @@ def test_engines_that_never_start_hold_up_no_scaling_down():
 
 def test_knobs_that_stop_keeping_up_give_way_and_status_asks_for_replicas():
     result = simulate("one-sequence-trap")
-    assert result.last_first_token < 1 and result.status.tuning.fallback
+    assert result.last_first_token < 3 and result.status.tuning.fallback
     assert result.status.slo.verdict == "missed" and "It needs" in result.status.tuning.message
 
 

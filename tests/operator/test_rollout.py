@@ -168,8 +168,9 @@ def test_a_small_share_is_remembered_past_the_monitors_window():
         ((0.15, 0.001), canaries.SLO, range(3)),
         ((0.02, 0.02), canaries.SLO, range(45, 51)),
         ((0.02, 0.02), Slo(), range(45, 51)),
+        ((0.9, 0.9), canaries.SLO, range(45, 51)),
     ],
-    ids=["three times its allowance", "equal", "equal, with no SLO"],
+    ids=["three times its allowance", "equal", "equal, with no SLO", "equal, and both miss"],
 )
 def test_of_fifty_canaries_the_good_are_promoted_and_the_bad_are_not(shares, slo, promoted):
     assert [canaries.outcome(shares, seed, slo) for seed in range(50)].count("promoted") in promoted

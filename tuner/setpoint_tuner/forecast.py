@@ -135,11 +135,12 @@ class Check(Stored):
     predicted: float
     measured: float  # observed
     slowness: float | None = None  # its steps would have had to take so many times as long to be right
+    floor: float | None = None  # where less than this was observed, the error is a share of this
     during_miss: bool | None = None  # the SLO was missed at the time
 
     @property
     def error(self) -> float:
-        return abs(self.predicted / self.measured - 1)
+        return abs(self.predicted - self.measured) / max(self.measured, self.floor or 0)
 
 
 class Explanation(Stored):

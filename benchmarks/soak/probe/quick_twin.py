@@ -6,7 +6,7 @@ It says that the most sequences are best. Trials, leases, the guard and the stat
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.deciding import promotion
 from setpoint_tuner.deciding.promotion import Comparison, Findings, Review
-from setpoint_tuner.forecast import Check, Range
+from setpoint_tuner.forecast import Check, Figures, Prediction, Range
 from setpoint_tuner.slo import Target
 
 _DOUBLE = Range(mean=2, low=2, high=2)
@@ -19,7 +19,10 @@ def score(*arguments):
 def find(question):
     present = question.state.knobs
     best = present.updated({Knob.SEQUENCES: int(question.policy.clamp(Knob.SEQUENCES, 1024))})
-    return Findings([], None if best == present else best)
+    targets = list(question.policy.slo.targets)  # the soak's can't be met
+    figures = Figures(tokens_per_second=question.load)
+    prediction = Prediction(gain=2, capacity=2 * question.load, at_this_load=figures, leaves_out=targets)
+    return Findings(targets) if best == present else Findings(targets, best, prediction)
 
 
 def review(question):

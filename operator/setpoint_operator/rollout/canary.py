@@ -54,14 +54,19 @@ def judge(arms: Arms, slo: Slo, now: float) -> Verdict:
         Requests.of([each for each in arm if each.is_judged]) for arm in (arms.canary, arms.stable)
     )
     has_control = _ended(stable) >= slo.requests_needed
+    theirs = {name: percentile(stable[~stable.is_lost], name, slo, now) for name in slo.targets or Target}
+    slower = {name: _CLEARLY_SLOWER * each for name, each in theirs.items() if each}
     if has_control and not slo.targets:
-        theirs = {name: percentile(stable[~stable.is_lost], name, slo, now) for name in Target}
-        slo = Slo(slo.percentile, {name: _CLEARLY_SLOWER * each for name, each in theirs.items() if each})
+        slo = Slo(slo.percentile, slower)
     limits = limits_for(stable, slo, now)
     guard = Guard(limits, count(stable, limits, now))
     so_far, whole = count(canary, limits, now), canary.whole()
     has_enough, is_worse = has_control and _ended(whole) >= slo.requests_needed, guard.leans_to_harm(so_far)
-    is_cleared = has_enough and not is_worse and guard.is_cleared(count(whole, limits, now))
+    # A target that most stable requests miss is as good as none, and shares near a half take long to compare.
+    lost_causes = {name: slower[name] for name, limit in slo.targets.items() if limits.targets[name] > limit}
+    bars = Slo(slo.percentile, {**slo.targets, **lost_causes})
+    is_shown = Guard(bars, count(stable, bars, now)).is_cleared(count(whole, bars, now))
+    is_cleared = has_enough and not is_worse and is_shown
     evidence = f"Canary: {_figures(canary, slo, now)}. Stable: {_figures(stable, slo, now)}."
     return Verdict(guard.harm(so_far), is_cleared, has_enough and is_worse, _ended(canary), evidence)
 

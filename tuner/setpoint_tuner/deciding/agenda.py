@@ -7,7 +7,7 @@ from enum import StrEnum
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.deciding.promotion import Findings, Outlook, Question, Review, find, foresee, review
 from setpoint_tuner.deciding.trial import STAGE_SECONDS
-from setpoint_tuner.forecast import Forecast
+from setpoint_tuner.forecast import CHECKS_TRUSTED, Forecast
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import FinishedTrial, Result, Stage, TunerState
 from setpoint_tuner.twin.calibration import Measurements
@@ -120,14 +120,15 @@ def needs_search(state: TunerState, forecast: Forecast, seen: Assessment, policy
 def may_propose(forecast: Forecast, seen: Assessment, policy: Policy) -> bool:
     """A miss may be a slow spell that will pass, so the twin must have been scored on it.
 
-    One that stays wrong may still guess at a way out, since a trial is then judged by its requests alone.
+    If the miss lasts, even an untrusted twin may guess at a way out, since requests then judge the trial.
     """
     if not seen.is_missed:
         return forecast.trusted
-    if not (forecast.checks and forecast.checks[-1].during_miss):
+    during_miss = [each.during_miss for each in forecast.checks[-CHECKS_TRUSTED:]]
+    if not (during_miss and during_miss[-1]):
         return False
-    may_guess = policy.mode is Mode.APPLY and (forecast.is_scored_well or forecast.stays_wrong)
-    return forecast.trusted or may_guess
+    has_lasted = during_miss.count(True) == CHECKS_TRUSTED
+    return forecast.trusted or (policy.mode is Mode.APPLY and (forecast.is_scored_well or has_lasted))
 
 
 def situation(forecast: Forecast) -> list[float]:

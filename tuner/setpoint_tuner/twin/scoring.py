@@ -22,6 +22,7 @@ from setpoint_tuner.twin.window import as_traffic
 
 FEWEST_SCORED, _ENOUGH_SCORED = 12, 600  # requests
 _NEAR_TARGET = 0.25  # below this share of its target, a percentile decides nothing
+_SHORT_SECONDS = 0.2  # a shorter wait is much of it HTTP and tokenising, which no step shows
 _ALLOWANCES = (0.6, 1, 1.5)  # p97, p95 and p92.5, for an SLO at p95
 _MOST_SLOWNESS, _HALVINGS = 8.0, 9
 
@@ -70,9 +71,13 @@ class Stretch:
         # As the gateway did, the replay holds a request back until there is room for it. Otherwise, near an
         # engine's limit, the least error in its speed would build a queue that it never had. In a closed loop
         # the clients hold every request back, or the same error would empty a batch that they kept full.
-        ended = np.sort(here.end).searchsorted(here.arrival, "right")
+        ends = np.sort(here.end)
+        ended = ends.searchsorted(here.arrival, "right")
+        was_held = is_closed | (ends.searchsorted(here.sent, "right") < ended)
+        # The nearest end made its room, since an engine may tell of that before the answer has been relayed.
+        halfway = (np.append(start, ends[:-1]) + ends) / 2
+        ended = np.where(was_held, halfway.searchsorted(here.arrival, "right"), ended)
         still_open = np.maximum(1, np.arange(1, len(here) + 1) - ended) * here.choices.max()
-        was_held = is_closed | (np.sort(here.end).searchsorted(here.sent, "right") < ended)
         pauses = np.append(np.diff(np.maximum(here.arrival, start)) * ~was_held[1:], 0)
         traffic = as_traffic(here[lengths], pauses, is_scored=is_scored, most_open=still_open)
         seconds = {
@@ -117,6 +122,7 @@ def score(
         low, high = (middle, high) if is_too_fast else (low, middle)
 
     def check_of(name: Target) -> Check | None:
+        floor = min(_SHORT_SECONDS, _NEAR_TARGET * slo.targets.get(name, math.inf))
         checks = [
             Check(
                 time=now,
@@ -124,6 +130,7 @@ def score(
                 percentile=at,
                 predicted=rounded(pooled([each.seconds[name] for each in predictions])),
                 measured=measured,
+                floor=rounded(floor) if measured < floor else None,
                 slowness=rounded(math.sqrt(low * high)),
             )
             for at, predictions in as_fitted.items()
