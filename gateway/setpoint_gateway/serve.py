@@ -87,6 +87,7 @@ async def running_gateway(
                 server_logger.addFilter(_quotes_no_request)
                 await runner.setup()
                 try:
+                    listener.listen()  # uvloop would hide that another process has won the port
                     gateway.site = web.SockSite(runner, listener, backlog=2048)
                     await gateway.site.start()
                     yield gateway
