@@ -36,8 +36,9 @@ async def calibrate(where):
     async with open_session(None, patience=120) as session:
         # Past the gateway, so that it is no part of the traffic.
         client = Client(session, *where.engine_urls())
-        lone = await send_all(client, Workload([Arrival(0, USUAL_PROMPT, 4)] * 12, clients=1))
-    seconds = statistics.median(each.stamps[0] - each.sent for each in lone[2:])
+        lone = await send_all(client, Workload([Arrival(0, USUAL_PROMPT, 4)] * 60, clients=1))
+    # Other work only ever slows a machine, so the quicker requests show its own speed.
+    seconds, *_ = statistics.quantiles(each.stamps[0] - each.sent for each in lone)
     limits = {"timeToFirstToken": FIRST_TOKEN_TIMES * seconds, "interTokenLatency": GAP_TIMES * seconds}
     return PROMPT_SHARE / seconds, {name: f"{1000 * limit:.0f}ms" for name, limit in limits.items()}
 
