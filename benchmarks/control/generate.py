@@ -4,18 +4,15 @@ Each is a day in an hour or two: a quiet start, a rise to a peak of 1 to 50 repl
 bursts, or a noisy neighbour. The traffic, the targets and the stand-in are drawn as for the tuner's.
 """
 
-import argparse
 import math
 import random
-from pathlib import Path
 
 import numpy as np
-import yaml
 
 from benchmarks.control.oracle import Oracle
 from benchmarks.control.scenario import ControlScenario
 from benchmarks.tuner import tables
-from benchmarks.tuner.generate import CPU, generate_for
+from benchmarks.tuner.generate import CPU, generate_for, write_scenarios
 
 _PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
 _MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6  # which keep a run to a few minutes
@@ -72,16 +69,5 @@ def _draw(rng: random.Random, replicas: int) -> dict[str, object] | None:
     return content
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", required=True)
-    args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    for seed in args.seeds:
-        text = yaml.safe_dump(generate(seed), sort_keys=False, default_flow_style=None)
-        (args.folder / f"generated-{seed}.yaml").write_text(text)
-
-
 if __name__ == "__main__":
-    main()
+    write_scenarios(generate, __doc__)

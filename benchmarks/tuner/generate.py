@@ -73,8 +73,9 @@ def generate_for(rng, profile, *, seed=0, is_open=False):
     return content
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def write_scenarios(generate, description):
+    """The command line of a generator."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", required=True)
     args = parser.parse_args()
@@ -85,4 +86,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    write_scenarios(generate, __doc__)

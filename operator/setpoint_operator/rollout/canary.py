@@ -54,8 +54,7 @@ def judge(arms: Arms, slo: Slo, now: float) -> Verdict:
         Requests.of([each for each in arm if each.is_judged]) for arm in (arms.canary, arms.stable)
     )
     has_control = _ended(stable) >= slo.requests_needed
-    theirs = {name: percentile(stable[~stable.is_lost], name, slo, now) for name in slo.targets or Target}
-    slower = {name: _CLEARLY_SLOWER * each for name, each in theirs.items() if each}
+    slower = {name: _CLEARLY_SLOWER * each for name, each in _percentiles(stable, slo, now).items()}
     if has_control and not slo.targets:
         slo = Slo(slo.percentile, slower)
     limits = limits_for(stable, slo, now)
@@ -76,11 +75,15 @@ def _ended(requests: Requests) -> int:
     return int((requests.is_ok | requests.is_lost).sum())
 
 
+def _percentiles(requests: Requests, slo: Slo, now: float) -> dict[Target, float]:
+    """Of those that weren't lost, at each target or, with no SLO, at every kind."""
+    served = requests[~requests.is_lost]
+    return {name: each for name in slo.targets or Target if (each := percentile(served, name, slo, now))}
+
+
 def _figures(requests: Requests, slo: Slo, now: float) -> str:
-    readings = {
-        name: percentile(requests[~requests.is_lost], name, slo, now) for name in slo.targets or Target
-    }
-    times = (f"p{slo.percentile:g} {name} {format_seconds(each)}" for name, each in readings.items() if each)
+    readings = _percentiles(requests, slo, now)
+    times = (f"p{slo.percentile:g} {name} {format_seconds(each)}" for name, each in readings.items())
     counts = {
         "requests ended": _ended(requests),
         "lost": requests.is_failed.sum(),
