@@ -66,8 +66,7 @@ class ParsedError(Exception):
 def check_module(module, arguments, monkeypatch):
     spec = find_spec(module)
     spec = find_spec(f"{module}.__main__") if spec.submodule_search_locations else spec
-    if "parse_args(" not in Path(spec.origin).read_text():
-        assert arguments == []
+    if not arguments and "parse_args(" not in Path(spec.origin).read_text():
         return
 
     def parse_and_stop(parser, parse=argparse.ArgumentParser.parse_args):
