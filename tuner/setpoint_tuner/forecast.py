@@ -13,7 +13,7 @@ from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 TRUSTED_ERROR = 0.3
 CHECKS_TRUSTED = 3  # the latest so many decide, so that a slow spell is soon forgotten
 _DEVIATIONS = 2.3  # that hold one more world 95 times in 100, as a dozen of them show it
-_LEAST_DEVIATION = 0.01  # of the mean, for what all the worlds get wrong together
+_LEAST_DEVIATION = 0.03  # of the mean, for what all the worlds get wrong together
 
 
 class Kind(StrEnum):
@@ -141,6 +141,10 @@ class Check(Stored):
     @property
     def error(self) -> float:
         return abs(self.predicted - self.measured) / max(self.measured, self.floor or 0)
+
+    def __str__(self) -> str:
+        predicted, observed = format_seconds(self.predicted), format_seconds(self.measured)
+        return f"{self.target} was {observed}, against a predicted {predicted}"
 
 
 class Explanation(Stored):

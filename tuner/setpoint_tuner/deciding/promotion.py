@@ -230,9 +230,9 @@ def _search(question: Question, left_out: list[Target]) -> tuple[Findings, Probl
     # A trial may rest on a hope, but a recommendation is never tried. What is predicted allows for both.
     if not comparison.passes and policy.mode is Mode.APPLY and best.max_num_batched_tokens > largest:
         hopeful = question.hopeful_twin.worlds(_JUDGING_WORLDS, slo, question.seed + 1)
-        is_worth_trying = compare(hopeful, present, best).passes
+        is_worth_trying = compare(hopeful, present, best).gain.mean > LEAST_GAIN
         comparison = replace(compare([*hopeful, *worlds], present, best), passes=is_worth_trying)
-    if not comparison.passes:
+    if not (comparison.passes or (policy.mode is Mode.APPLY and comparison.gain.mean > LEAST_GAIN)):
         return Findings(left_out), problem
     prediction = Prediction(
         gain=comparison.gain.mean,

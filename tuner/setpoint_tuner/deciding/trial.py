@@ -118,9 +118,8 @@ def _guarded(trial: ActiveTrial, replica: Replica, seen: Assessment) -> Conclusi
         return ended(Result.NO_GAIN, "its requests never showed it to be as good as its control")
     if not is_cleared:
         return _at_stage(trial, Stage.RUNNING, now) if trial.stage is Stage.REVIEW else trial
-    is_enough = (
-        len(whole) >= FEWEST_REQUESTS * (1 + trial.reviews) and now - trial.stage_since >= STAGE_SECONDS
-    )
+    unreviewed = (whole.arrival >= trial.stage_since).sum() if trial.reviews else len(whole)
+    is_enough = unreviewed >= FEWEST_REQUESTS * 2**trial.reviews and now - trial.stage_since >= STAGE_SECONDS
     if trial.stage is Stage.RUNNING and is_enough:
         observed = _observed(whole, replica, trial.started, seen.slo, now)
         is_borne_out = trial.is_borne_out or guard.is_better(settled)
@@ -157,7 +156,10 @@ def _reviewed(trial: ActiveTrial, review: Review, now: float, *, has_peers: bool
     if is_control:
         return Conclusion(Result.VOIDED, "the machine slowed while it ran")
     if trial.reviews + 1 >= _MOST_REVIEWS:
-        return ended(Result.NO_GAIN, "its requests did no better, and the twin failed to predict them")
+        detail = f": {review.check}" if review.check else ""
+        return ended(
+            Result.NO_GAIN, f"its requests did no better, and the twin failed to predict them{detail}"
+        )
     return _at_stage(trial, Stage.RUNNING, now, reviews=trial.reviews + 1)
 
 

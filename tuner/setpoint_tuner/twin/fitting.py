@@ -28,6 +28,8 @@ _USUAL_PREFILL_STEP, _WEIGHT_OF_PREFILL_STEP = 0.3, 0.5
 # A request's own cost is a few percent of a step's, which noise between batches of one and two would hide.
 _WEIGHT_OF_CHEAP_REQUESTS = 5
 _WEIGHT_OF_CHEAP_POSITIONS = 300  # and it takes thousands of positions to cost as much as a step
+# Batches of one size can't show what a request adds to a step. On measured GPUs it is 0.2 to 1% of one.
+_USUAL_DECODE = 0.005
 _MANY_STEPS = 15
 _STEPS_REMEMBERED, _STEPS_FOR_FULL_WEIGHT = 400, 60  # of each kind
 _HALF_LIFE_SECONDS, _LEAST_WEIGHT = 300, 0.1
@@ -58,7 +60,7 @@ class Timings:
             tokens = step.prefill_tokens + (decodes := int(shape.decodes))
             # Squaring halves the classes' width. Wider ones would blend a trial's steps with those before it.
             size = tokens**2 if step.prefill_tokens else tokens
-            sizes = (size - 1, decodes, step.context // tokens // 256, bool(step.prefill_tokens))
+            sizes = (size - 1, decodes**2, step.context // tokens // 256, bool(step.prefill_tokens))
             padding = (-tokens % tile if step.prefill_tokens else 0 for tile in TILES)
             lookahead = len(step.drafts.offered) if step.drafts else 0  # or its effect would pass for drift
             groups[(*map(int.bit_length, sizes), lookahead)].append((seconds, step.start, *shape, *padding))
@@ -145,12 +147,13 @@ def fit(
     preferred = len(columns) if _BENDS[0] in bends else 1
     shrinkage[[preferred, len(columns) - 1]] = _SHRINK_FIRST_BEND  # and the experts, which are most weights
     shrinkage[2] = 0  # it has a guess of its own
-    guesses, prompt_guess = np.zeros(len(bends)), 0.0
+    guesses, prompt_guess, decode_guess = np.zeros(len(bends)), 0.0, 0.0
     if resample:  # the Bayesian bootstrap
         weights *= resample.exponential(size=len(rows))
         guesses = resample.exponential([_USUAL_BEND * (start >= FIRST_USUAL_BEND) for start in bends])
         guesses *= not is_hopeful
         prompt_guess = resample.exponential(_USUAL_PREFILL_STEP)
+        decode_guess = resample.exponential(_USUAL_DECODE)
     cheapness = [_WEIGHT_OF_CHEAP_REQUESTS] * 2 + [_WEIGHT_OF_CHEAP_POSITIONS] * 2
     cheap = np.eye(features.shape[1])[3:7] * np.array(cheapness)[:, None] / seconds.min()
     by_prompt = np.eye(features.shape[1])[2] * _WEIGHT_OF_PREFILL_STEP / seconds.min()
@@ -165,7 +168,7 @@ def fit(
             *(_WEIGHT_OF_GUESS * guesses),
             _WEIGHT_OF_PREFILL_STEP * prompt_guess * step / seconds.min(),
         ]
-        goal = np.concatenate([seconds * scale, np.zeros(len(shrunk)), guessed])
+        goal = np.concatenate([seconds * scale, shrunk[:, 3] * decode_guess * step, guessed])
         costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior, by_prompt]), goal)
         expected = np.maximum(features @ costs, seconds / _STALL)
         step, token, prefill_step, decode, sample, *positions, experts = costs[: len(columns)].tolist()
