@@ -40,13 +40,18 @@ def _draw(rng: random.Random, replicas: int) -> dict[str, object] | None:
     scenario = ControlScenario.model_validate(content | {"rate": [[0, 1]]})
     sample, oracle = scenario.sample(0), Oracle(scenario)
     output, step = sample.output_tokens / len(sample.requests), scenario.stand_in.seconds(0, 8, 8, 0, 4000)
+
+    def is_too_long(peak: float) -> bool:
+        work = max(peak / _MOST_REQUESTS, peak * output / _MOST_TOKENS, replicas / step / _MOST_STEPS)
+        return 0.7 * seconds * work > 1
+
     each = oracle.requests_per_second(1)
-    work = max(each / _MOST_REQUESTS, each * output / _MOST_TOKENS, 1 / step / _MOST_STEPS)
-    is_too_long = 0.7 * replicas * seconds * work > 1
-    if each * output * step < _LEAST_BUSY or is_too_long:
+    if each * output * step < _LEAST_BUSY or is_too_long(replicas * each):
         return None
 
     peak = oracle.requests_per_second(replicas) * rng.uniform(0.8, 0.98)
+    if is_too_long(peak):  # a fleet serves more than so many lone replicas
+        return None
     night, evening = (peak * rng.uniform(0.15, 0.5) for _ in range(2))
     shares = np.cumsum([rng.uniform(*ends) for ends in ((0.1, 0.2), (0.2, 0.3), (0.1, 0.2), (0.15, 0.25))])
     times, rates = [0, *(seconds * shares)], [night, night, peak, peak, evening]

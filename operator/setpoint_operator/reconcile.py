@@ -207,7 +207,7 @@ class Reconciler:
             rules = plan.stable.autoscaling.policy()
             if plan.rollout.canary:  # it needs an engine to be compared with
                 rules = replace(rules, min_replicas=max(1, rules.min_replicas))
-            scaling = autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast)
+            scaling = autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast, tuner.gain)
         status = summarise(
             stamp,
             _scaled(plan.stable, scaling),

@@ -15,7 +15,7 @@ _BINS, _SHORTEST_BIN_SECONDS = 90, 2
 # What a new stretch, and a slope, must add to the deviance explained. Chance seldom adds so much.
 _STRETCH_COST, _SLOPE_COST = 14, 6
 _SHORTEST_LAST = 2  # in bins
-_SHORTEST_SLOPE_SECONDS = 100  # a quicker rise is the edge of a step
+_SHORTEST_SLOPE_SECONDS = 200  # a quicker rise is the edge of a step
 _TREND_REACH = 2  # a trend is expected to go on for at most so many times as long as it has lasted
 
 

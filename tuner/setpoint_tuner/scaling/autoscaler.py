@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from setpoint_tuner.assessment import Assessment
-from setpoint_tuner.forecast import Forecast
+from setpoint_tuner.forecast import Forecast, Gain
 from setpoint_tuner.scaling.supply import Proven, proven_by, supply_of
 from setpoint_tuner.stored import Stored, Timestamp
 
@@ -56,7 +56,11 @@ def within_bounds(state: ScalingState, policy: ScalingPolicy, now: float) -> Sca
 
 
 def scale(
-    state: ScalingState, seen: Assessment, policy: ScalingPolicy, forecast: Forecast | None
+    state: ScalingState,
+    seen: Assessment,
+    policy: ScalingPolicy,
+    forecast: Forecast | None,
+    gain: Gain | None = None,
 ) -> ScalingState:
     observation, now = seen.observation, seen.now
     state = within_bounds(_following_the_fleet(state, seen), policy, now)
@@ -78,7 +82,7 @@ def scale(
         return _resized(state, 0, "No request has come for a while.", now, policy)
 
     state = state.model_copy(update={"proven": proven_by(seen, state.proven, state.serving_since)})
-    supply = supply_of(seen, forecast, policy.target_occupancy, state.proven, state.serving_since)
+    supply = supply_of(seen, forecast, gain, policy.target_occupancy, state.proven, state.serving_since)
     lead = _UNMEASURED_START_SECONDS if state.start_seconds is None else state.start_seconds
     rate, expected = seen.demand.rate, seen.demand.expected_in(lead)
     needed = supply.replicas_for(max(rate, expected))

@@ -9,9 +9,9 @@ import numpy as np
 
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.evidence import Samples
-from setpoint_tuner.forecast import Forecast, rounded
+from setpoint_tuner.forecast import Forecast, Gain, rounded
 from setpoint_tuner.outcomes import Requests
-from setpoint_tuner.slo import LATEST_SECONDS, samples
+from setpoint_tuner.slo import LATEST_SECONDS, Slo, samples
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 
 _ROOM_IN_A_TARGET = 1.15  # capacity at an SLO has room for bursts in it already, so it may be filled further
@@ -32,27 +32,36 @@ class Proven(Stored):
 
 @dataclass(frozen=True)
 class Supply:
-    """With the margin taken off."""
+    """In fleets of a few sizes, smallest first, with the margin taken off."""
 
     account: str
-    by_replicas: Mapping[int, float]  # in fleets of a few sizes, smallest first
-    surely: float = math.inf  # where that is only the most that it can be, a fleet shrinks by this
+    likely: Mapping[int, float]  # a fleet grows by this
+    surely: Mapping[int, float]  # and shrinks by this, so that doubt alone never moves it to and fro
     caveat: str = ""
 
     def replicas_for(self, rate: float) -> int:
-        """Between two sizes, the room that a fleet needs for bursts grows as its square root."""
-        roots = [-(size**-0.5) for size in self.by_replicas]
-        each = np.interp(-(_COUNTS**-0.5), roots, list(self.by_replicas.values()))
-        return int(_COUNTS[_COUNTS * each >= rate].min(initial=_COUNTS[-1]))
+        return _replicas_for(rate, self.likely)
 
     def fewest_for(self, rate: float) -> int:
-        return math.ceil(min(rate / max(self.surely, 1e-9), len(_COUNTS)))
+        return _replicas_for(rate, self.surely)
+
+
+def _replicas_for(rate: float, by_replicas: Mapping[int, float]) -> int:
+    """Between two sizes, the room that a fleet needs for bursts grows as its square root."""
+    roots = [-(size**-0.5) for size in by_replicas]
+    each = np.interp(-(_COUNTS**-0.5), roots, list(by_replicas.values()))
+    return int(_COUNTS[_COUNTS * each >= rate].min(initial=_COUNTS[-1]))
 
 
 def supply_of(
-    seen: Assessment, forecast: Forecast | None, occupancy: float, proven: Proven | None, serving_since: float
+    seen: Assessment,
+    forecast: Forecast | None,
+    gain: Gain | None,
+    occupancy: float,
+    proven: Proven | None,
+    serving_since: float,
 ) -> Supply:
-    predicted = _predicted(forecast, occupancy * (_ROOM_IN_A_TARGET if seen.slo.targets else 1))
+    predicted = _predicted(forecast, gain, seen.slo, occupancy)
     serving = len(seen.observation.replicas)
     if predicted and predicted.replicas_for(seen.demand.rate) > serving:  # it accounts for any strain
         return predicted
@@ -77,14 +86,22 @@ def proven_by(seen: Assessment, proven: Proven | None, serving_since: float) -> 
     return proven
 
 
-def _predicted(forecast: Forecast | None, margin: float) -> Supply | None:
+def _predicted(forecast: Forecast | None, gain: Gain | None, slo: Slo, occupancy: float) -> Supply | None:
+    """Promoted knobs run nearer to the most that they can keep up with, so their gain first buys room."""
     if not (forecast and forecast.capacity_range and forecast.by_replicas and forecast.tokens_per_request):
         return None
-    each = forecast.capacity_range.mean / forecast.tokens_per_request
+    capacity, times = forecast.capacity_range, gain.capacity.mean if gain and gain.capacity else 1
+    room = _ROOM_IN_A_TARGET / min(max(1, times), _ROOM_IN_A_TARGET) if slo.targets else 1
     # The range may have been raised since, to a load that is seen to be served.
-    scale = min(1, margin) * each / forecast.by_replicas[forecast.replicas or 1]
-    by_replicas = {size: scale * capacity for size, capacity in forecast.by_replicas.items()}
-    return Supply(f"A replica is predicted to serve {each:.3g}.", by_replicas, caveat=_caveat(forecast))
+    scale = (
+        min(1, occupancy * room) / forecast.tokens_per_request / forecast.by_replicas[forecast.replicas or 1]
+    )
+    likely, surely = (
+        {size: scale * level * each for size, each in forecast.by_replicas.items()}
+        for level in (capacity.mean, (capacity.low + capacity.mean) / 2)
+    )
+    account = f"A replica is predicted to serve {capacity.mean / forecast.tokens_per_request:.3g}."
+    return Supply(account, likely, surely, _caveat(forecast))
 
 
 def _strained(
@@ -113,7 +130,7 @@ def _strained(
     tokens = fmean(each.tokens_since(latest) for each in replicas) / (now - latest)
     served = tokens / float((ended.output * ended.choices).mean()) * _judged_share(seen, since)
     account = f"Requests are suffering, and a replica is observed to serve {served:.3g}."
-    return Supply(account, {1: occupancy * served}, surely=0, caveat=_caveat(forecast)) if served else None
+    return Supply(account, {1: occupancy * served}, {1: 0}, _caveat(forecast)) if served else None
 
 
 def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, caveat: str) -> Supply:
@@ -128,7 +145,7 @@ def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, cavea
     surely = max(per_slot, occupancy * proven.requests_per_second if proven else 0)
     account = f"Batches are {running / len(replicas) / slots:.0%} full."
     each = math.inf if is_on_trial else per_slot * slots
-    return Supply(account, {1: each}, surely=surely if seen.slo.targets else each, caveat=caveat)
+    return Supply(account, {1: each}, {1: surely if seen.slo.targets else each}, caveat)
 
 
 def _off_trial(seen: Assessment) -> Requests:
