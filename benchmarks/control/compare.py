@@ -32,6 +32,7 @@ def measure(path: Path, seed: int) -> dict[str, object]:
         "allowance": scenario.policy.slo.allowance,
         "mostReplicas": max(count for _, count in fixed.replicas),
         "oracleHours": Oracle(scenario).replica_hours(),
+        "fixedAtWorstTarget": fixed.missed_at_worst_target,
         "fixed": {"missed": fixed.missed(), "replicaHours": fixed.replica_hours},
         "tuned": {"missed": tuned.missed(), "replicaHours": tuned.replica_hours},
         "standardError": float(differences.std(ddof=1) * math.sqrt(len(differences))) / len(fixed.served),
@@ -42,7 +43,7 @@ def measure(path: Path, seed: int) -> dict[str, object]:
 
 
 def _missed_by_block(result: Run) -> np.ndarray:
-    arrivals, _, missed = np.transpose(result.served)
+    arrivals, missed = np.transpose([(each.arrival, each.missed) for each in result.served])
     blocks = max(2, round(result.seconds / _BLOCK_SECONDS))
     return np.histogram(arrivals, blocks, (0, result.seconds), weights=missed)[0]
 
@@ -65,7 +66,8 @@ def describe(result: dict) -> str:
 def summarise(results: list[dict]) -> tuple[str, bool]:
     feasible = [each for each in results if each["oracleHours"]]
     ratios = [each["fixed"]["replicaHours"] / each["oracleHours"] for each in feasible]
-    met = [each["fixed"]["missed"] <= each["allowance"] for each in feasible]
+    met = [each["fixedAtWorstTarget"] <= each["allowance"] for each in feasible]
+    met_together = sum(each["fixed"]["missed"] <= each["allowance"] for each in feasible)
     both = sum(is_met and ratio <= _MOST_HOURS for is_met, ratio in zip(met, ratios, strict=True))
     harmed, contradicted = sum(map(_is_harmed, results)), sum(each["contradictions"] for each in results)
     missed, hours = (
@@ -78,6 +80,7 @@ def summarise(results: list[dict]) -> tuple[str, bool]:
         f"on {hours['tuned'] / hours['fixed']:.2f} times the replica-hours.",
         f"Of {len(feasible)} whose SLO can be met, autoscaling met {sum(met)}, "
         f"and {both} within {_MOST_HOURS} times the oracle's hours.",
+        f"With one allowance for all the targets together, it met {met_together}.",
         f"It took {statistics.fmean(ratios or [0]):.2f} times those on average, "
         f"and at most {max(ratios or [0]):.2f}.",
         f"Status contradicted itself {contradicted} times.",

@@ -30,16 +30,22 @@ class Served(NamedTuple):
 
     arrival: float
     first_token: float  # in seconds, and infinite if it was lost
-    missed: float  # 1 if it was lost or late, and otherwise the share of its gaps that were too long
+    is_late: tuple[bool, bool]  # its end, and its first token
+    gaps: tuple[int, int]  # those that were too long, and all
 
     @classmethod
-    def of(cls, arrival: float, stamps: list[float], slo: Slo) -> "Served":
+    def of(cls, what: Arrival, arrival: float, stamps: list[float], slo: Slo) -> "Served":
         if not stamps:
-            return cls(arrival, math.inf, 1)
+            return cls(arrival, math.inf, (True, True), (what.output_tokens - 1,) * 2)
         latency, first_token, gap = (slo.targets.get(target, math.inf) for target in Target)
-        is_late = stamps[0] - arrival > first_token or stamps[-1] - arrival > latency
+        is_late = (stamps[-1] - arrival > latency, stamps[0] - arrival > first_token)
         long_gaps = sum([later - earlier > gap for earlier, later in pairwise(stamps)])
-        return cls(arrival, stamps[0] - arrival, 1 if is_late else long_gaps / max(1, len(stamps) - 1))
+        return cls(arrival, stamps[0] - arrival, is_late, (long_gaps, len(stamps) - 1))
+
+    @property
+    def missed(self) -> float:
+        """1 if it was lost or late, and otherwise the share of its gaps that were too long."""
+        return 1 if any(self.is_late) else self.gaps[0] / max(1, self.gaps[1])
 
 
 @dataclass
@@ -59,6 +65,12 @@ class Run:
     def missed(self, since: float = 0) -> float:
         shares = [each.missed for each in self.served if each.arrival >= since]
         return sum(shares) / max(1, len(shares))
+
+    @property
+    def missed_at_worst_target(self) -> float:
+        """The SLO gives each target an allowance of its own. A lost request misses them all."""
+        long_gaps, gaps = np.sum([each.gaps for each in self.served], axis=0)
+        return float(max(*np.mean([each.is_late for each in self.served], axis=0), long_gaps / max(1, gaps)))
 
     @property
     def lost(self) -> float:
@@ -160,5 +172,5 @@ class _Simulation:
         self._open += 1
         stamps = await self._cluster.gateway.serve(what)
         self._open -= 1
-        self._result.served.append(Served.of(arrival, stamps, slo.as_slo()))
+        self._result.served.append(Served.of(what, arrival, stamps, slo.as_slo()))
         return stamps

@@ -8,7 +8,7 @@ import pytest
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.assessment import Assessment
-from setpoint_tuner.forecast import Forecast, Range
+from setpoint_tuner.forecast import Forecast, Gain, Range
 from setpoint_tuner.observation import Observation, Outcome, Replica
 from setpoint_tuner.scaling.autoscaler import ScalingPolicy, ScalingState, scale, start
 from setpoint_tuner.slo import Slo, Target
@@ -34,7 +34,9 @@ class Fleet:
         self.state, self.counts = start(replicas, self.now), [replicas]
         self.ready_at, self.outcomes, self.steps, self.owed = [0] * replicas, [], [], 0
 
-    def run(self, seconds, rate=0, forecast=None, *, lease=None, edit=lambda seen: seen, **traffic):
+    def run(
+        self, seconds, rate=0, forecast=None, *, gain=None, lease=None, edit=lambda seen: seen, **traffic
+    ):
         """`rate` may be a pair, for a ramp."""
         for each in np.linspace(*np.broadcast_to(rate, 2), seconds // PASS_SECONDS):
             serving = [f"e{index}" for index, at in enumerate(self.ready_at) if at <= self.now]
@@ -44,7 +46,7 @@ class Fleet:
             observation = Observation(members, replicas, self.outcomes, starting=members - set(serving))
             saved = ScalingState.model_validate_json(self.state.model_dump_json())
             self.state = scale(
-                saved, Assessment(edit(observation), self.slo, self.now), self.policy, forecast
+                saved, Assessment(edit(observation), self.slo, self.now), self.policy, forecast, gain
             )
             count = self.state.replicas
             self.ready_at = [*self.ready_at, *[self.now + self.start_seconds] * count][:count]
@@ -74,6 +76,17 @@ def test_replicas_are_the_demand_over_what_one_is_predicted_to_give():
     assert Fleet(1, replace(POLICY, target_occupancy=0.5), limit=99).run(100, 7, predicting(2)) == 7
 
 
+@pytest.mark.parametrize(("times", "replicas"), [(1, 11), (1.1, 12), (2, 12)])
+def test_what_promoted_knobs_gain_buys_room_before_it_saves_replicas(times, replicas):
+    gain = Gain(time=0, tokens_per_second=Range.of([20]), capacity=Range.of([times]))
+    assert Fleet(1, limit=99).run(300, 20, predicting(2), gain=gain) == replicas
+
+
+def test_a_doubtful_capacity_neither_grows_a_fleet_nor_shrinks_it():
+    doubtful = predicting(2).model_copy(update={"capacity_range": Range(mean=20, low=12, high=28)})
+    assert [Fleet(count, limit=99).run(600, 7, doubtful) for count in (4, 5, 9)] == [4, 5, 5]
+
+
 def test_with_no_twin_shedding_scales_up_at_once_by_all_that_was_asked_for():
     fleet = Fleet(2)
     assert fleet.run(20, 8) == 5 and "observed to serve" in fleet.state.reason
@@ -100,12 +113,12 @@ def test_it_leads_a_ramp_by_the_start_up_time_that_it_has_measured():
         fleet = Fleet(1, limit=99, start_seconds=start_seconds)
         fleet.run(1000, 3, predicting(2))
         assert fleet.state.start_seconds == pytest.approx(start_seconds, abs=PASS_SECONDS)
-        return fleet.run(600, (3, 15), predicting(2))
+        return fleet.run(600, (3, 14), predicting(2))
 
     assert (after_a_ramp(20), after_a_ramp(300)) == (8, 11)
 
 
-@pytest.mark.parametrize(("start_seconds", "held"), [(20, 120), (300, 600)])
+@pytest.mark.parametrize(("start_seconds", "held"), [(20, 120), (300, 450)])
 def test_it_holds_on_for_longer_when_a_start_costs_more(start_seconds, held):
     fleet, forecast = Fleet(1, limit=99, start_seconds=start_seconds), predicting(2)
     assert fleet.run(400, 7, forecast) == 4

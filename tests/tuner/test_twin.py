@@ -140,6 +140,20 @@ def test_with_only_long_prompts_measured_a_short_one_is_expected_to_be_cheap():
     assert min(short) > 0.8 and sorted(short)[6] < 1.35
 
 
+def test_a_smaller_batch_is_not_taken_for_a_faster_machine():
+    clock, calibration = CostModel(0.03, decode=3e-4, noise=0.05), Calibration()
+    plant = Plant(Policy(given={Knob.SEQUENCES: 120}), clients=120, outputs=(200, 400), clock=clock)
+    for clients in (120, 70):
+        plant.clients = clients
+        for _ in range(6):
+            plant.advance(10)
+            calibration.observe(replicas := plant.observe().replicas)
+    measured = calibration.measurements(replicas)
+    cost = measured.cost.slowed(measured.slices[-1].slowness)
+    for shape in (Shape(0, size, size, 0, 160 * size) for size in (16, 70, 120)):
+        assert cost.seconds(*shape) == pytest.approx(clock.seconds(*shape), rel=0.2)
+
+
 def test_a_trials_larger_steps_are_not_blended_with_those_before_it():
     truth = CostModel(0.05, bends=((512, 5e-5), (2048, 5e-5)))
     sizes = [400] * 100 + [1500] * 100 + [2112] * 500 + [3840] * 30

@@ -467,7 +467,7 @@ spec:
                     minimum: 0
                   scaleDownAfter:
                     default: 2m
-                    description: How long fewer engines must have been enough before any is removed, or two start-ups
+                    description: How long fewer engines must have been enough before any is removed, or 1.5 start-ups
                       if longer.
                     maxLength: 32
                     type: string

@@ -58,7 +58,7 @@ class AutoscalingSpec(Section):
     target_occupancy: Share = ScalingPolicy.target_occupancy
     """How much of what a replica can give may be used. Of its capacity at the SLO, up to 15% more."""
     scale_down_after: Duration = "2m"
-    """How long fewer engines must have been enough before any is removed, or two start-ups if longer."""
+    """How long fewer engines must have been enough before any is removed, or 1.5 start-ups if longer."""
     scale_to_zero_after: Duration = "5m"
     """With minReplicas 0, how long without a request before the last engine stops."""
     wake_timeout: Duration = "10m"

@@ -227,12 +227,13 @@ def _search(question: Question, left_out: list[Target]) -> tuple[Findings, Probl
         return Findings(left_out), problem
     worlds = question.judging_worlds(slo)
     comparison = compare(worlds, present, best)
-    # A trial may rest on a hope, but a recommendation is never tried. What is predicted allows for both.
-    if not comparison.passes and policy.mode is Mode.APPLY and best.max_num_batched_tokens > largest:
+    # A trial settles doubt, and faces the rule afterwards. A recommendation is never tried.
+    is_worth_trying = comparison.gain.mean > LEAST_GAIN
+    if not is_worth_trying and policy.mode is Mode.APPLY and best.max_num_batched_tokens > largest:
         hopeful = question.hopeful_twin.worlds(_JUDGING_WORLDS, slo, question.seed + 1)
         is_worth_trying = compare(hopeful, present, best).gain.mean > LEAST_GAIN
-        comparison = replace(compare([*hopeful, *worlds], present, best), passes=is_worth_trying)
-    if not (comparison.passes or (policy.mode is Mode.APPLY and comparison.gain.mean > LEAST_GAIN)):
+        comparison = compare([*hopeful, *worlds], present, best)  # what is predicted allows for both
+    if not (is_worth_trying if policy.mode is Mode.APPLY else comparison.passes):
         return Findings(left_out), problem
     prediction = Prediction(
         gain=comparison.gain.mean,

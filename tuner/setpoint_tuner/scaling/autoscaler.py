@@ -15,7 +15,7 @@ from setpoint_tuner.scaling.supply import Proven, proven_by, supply_of
 from setpoint_tuner.stored import Stored, Timestamp
 
 _UNMEASURED_START_SECONDS, _LONGEST_START_SECONDS = 300, 900
-_STARTS_HELD = 2  # a replica that is given up too soon is missed for a start, and paid for through it
+_STARTS_HELD = 1.5  # a replica that is given up too soon is missed for a start, and paid for through it
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,10 @@ def scale(
     lead = _UNMEASURED_START_SECONDS if state.start_seconds is None else state.start_seconds
     rate, expected = seen.demand.rate, seen.demand.expected_in(lead)
     needed = supply.replicas_for(max(rate, expected))
-    if supply.replicas_for(max(rate, expected) - seen.demand.error) <= state.replicas:
-        needed = min(needed, state.replicas)  # a rise that may be chance isn't worth a start
-    wanted = min(needed, supply.replicas_for(min(rate, expected))) if is_known else state.replicas
+    wanted = supply.replicas_for(min(rate, expected)) if is_known else state.replicas
     state = _holding(state, wanted, now, policy, expected=needed if expected > rate else 0)
-    kept = min(
-        state.replicas, max([supply.fewest_for(rate), *(each.replicas for each in state.wanted or ())])
-    )
+    held = (each.replicas for each in state.wanted or ())
+    kept = min(state.replicas, max([supply.fewest_for(rate + seen.demand.error), *held]))
     trend = f", and {expected:.3g} are expected in {lead:.0f} s" if expected > rate else ""
     reason = f"{rate:.3g} requests/s arrive{trend}. {supply.account}"
     return _resized(state, max(needed, kept), reason, now, policy, caveat=supply.caveat)
