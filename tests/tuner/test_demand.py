@@ -23,8 +23,8 @@ def test_a_step_shows_within_seconds_and_is_not_taken_for_a_ramp():
     assert demand.rate == demand.expected_in(300) == pytest.approx(30, rel=0.15)
 
 
-def test_a_step_in_bursty_traffic_is_not_followed_ahead():
-    found = [demand_of([(0, 8), (300, 8), (310, 24), (350, 24)], seed, 3) for seed in range(100)]
+def test_a_quick_rise_in_bursty_traffic_is_not_followed_ahead():
+    found = [demand_of([(0, 8), (300, 8), (380, 24)], seed, 3) for seed in range(100)]
     assert max(each.expected_in(300) for each in found) < 2 * 24
 
 

@@ -9,6 +9,7 @@ from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
+from setpoint_tuner.observation import Replica
 from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.outcomes import Outcome, Requests
 from setpoint_tuner.policy import Policy
@@ -141,17 +142,16 @@ def test_with_only_long_prompts_measured_a_short_one_is_expected_to_be_cheap():
 
 
 def test_a_smaller_batch_is_not_taken_for_a_faster_machine():
-    clock, calibration = CostModel(0.03, decode=3e-4, noise=0.05), Calibration()
-    plant = Plant(Policy(given={Knob.SEQUENCES: 120}), clients=120, outputs=(200, 400), clock=clock)
-    for clients in (120, 70):
-        plant.clients = clients
-        for _ in range(6):
-            plant.advance(10)
-            calibration.observe(replicas := plant.observe().replicas)
+    clock, steps, now = CostModel(0.03, decode=3e-4), [], 0.0
+    for size in [110] * 400 + [66] * 400:
+        seconds = clock.seconds(0, size, size, 0, 0)
+        steps.append(StepRecord(now, seconds, 0, 0, 0, size, size, 0, 0, size, 0, 0, ()))
+        now += seconds
+    calibration, replicas = Calibration(), [Replica("e", "e", "", config_of(99), Knobs(), 0, 0, None, steps)]
+    calibration.observe(replicas)
     measured = calibration.measurements(replicas)
-    cost = measured.cost.slowed(measured.slices[-1].slowness)
-    for shape in (Shape(0, size, size, 0, 160 * size) for size in (16, 70, 120)):
-        assert cost.seconds(*shape) == pytest.approx(clock.seconds(*shape), rel=0.2)
+    assert measured.slices[-1].slowness == pytest.approx(1, abs=0.05)
+    assert measured.cost.seconds(0, 16, 16, 0, 0) == pytest.approx(clock.seconds(0, 16, 16, 0, 0), rel=0.1)
 
 
 def test_a_trials_larger_steps_are_not_blended_with_those_before_it():

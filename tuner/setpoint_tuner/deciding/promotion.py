@@ -231,7 +231,7 @@ def _search(question: Question, left_out: list[Target]) -> tuple[Findings, Probl
     is_worth_trying = comparison.gain.mean > LEAST_GAIN
     if not is_worth_trying and policy.mode is Mode.APPLY and best.max_num_batched_tokens > largest:
         hopeful = question.hopeful_twin.worlds(_JUDGING_WORLDS, slo, question.seed + 1)
-        is_worth_trying = compare(hopeful, present, best).gain.mean > LEAST_GAIN
+        is_worth_trying = compare(hopeful, present, best).passes  # hope and doubt together are too little
         comparison = compare([*hopeful, *worlds], present, best)  # what is predicted allows for both
     if not (is_worth_trying if policy.mode is Mode.APPLY else comparison.passes):
         return Findings(left_out), problem
