@@ -1,7 +1,7 @@
 """What each part of the search adds: `python -m benchmarks.tuner.ablation SCENARIO...`.
 
-One search runs from each scenario's start, on the stand-in's own costs and with no trust region, so that
-nothing makes up for the part that is left out. `benchmarks.tuner --without` leaves out the other rules.
+One search runs from each scenario's start, on costs fitted to steps of every size and with no trust region,
+so that nothing makes up for the part that is left out. `benchmarks.tuner --without` leaves out other rules.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import math
 import statistics
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
 from setpoint_tuner.deciding import search
 from setpoint_tuner.twin import fitting, worlds
+from setpoint_tuner.twin.cost import Shape
 from setpoint_tuner.twin.traffic import Traffic
 
 _AT_RANDOM = (optuna.samplers, "TPESampler", optuna.samplers.RandomSampler)
@@ -49,13 +51,25 @@ def without(name):
         yield
 
 
+def fitted_costs(scenario):
+    """The twin's own model, which replays far faster than the stand-in."""
+    prompt = statistics.fmean(each.prompt_tokens for each in scenario.sample(0).requests)
+    stand_in, timings = scenario.stand_in, []
+    for decodes, tiles in product((4, 8, 16, 32, 64, 128), (0, *(2**power for power in range(15)))):
+        prefill = max(0, tiles * stand_in.tile - decodes)
+        shape = Shape(prefill, decodes, decodes + 1, prefill * min(prefill, prompt) / 2, decodes * prompt)
+        if prefill <= scenario.policy.capacity.max_num_batched_tokens:
+            timings.append(fitting.Timing(shape, stand_in.seconds(*shape), count=60))
+    return replace(fitting.fit(timings, tile=stand_in.tile), noise=stand_in.noise)
+
+
 def share_found(truth, best, seed):
-    scenario, policy = truth.scenario, truth.scenario.policy
+    scenario, policy, costs = truth.scenario, truth.scenario.policy, fitted_costs(truth.scenario)
     speed = worlds.Speed(drift=scenario.reality.drift / math.sqrt(2))
     drawn = [
         worlds.World(
             scenario.config,
-            replace(scenario.stand_in, slowness=slowness),
+            costs.slowed(slowness),
             Traffic.of(scenario.sample(100 * seed + index)),
             policy.slo,
         )
