@@ -1,7 +1,7 @@
 """`make demo`: default knobs miss an SLO, the tuner finds knobs that meet it, and a client confirms that.
 
-The traffic is short chats, and some longer prompts. Its rate and both targets
-are set from what a lone client gets, so that they mean the same on any machine.
+The traffic is short chats, and some longer prompts. Its rate and both targets are set from what clients get
+at the start, so that they mean the same on any machine.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import hardware
 from benchmarks.traffic import describe, is_within, say, sending
@@ -26,25 +28,29 @@ from tests.support.sites import site
 
 MIX = SyntheticMix(one_of((0.9, between(100, 220)), (0.1, between(300, 500))), between(8, 32))
 USUAL_PROMPT = 160
-PROMPT_SHARE = 0.33  # of the engine's time, which sets the rate
-FIRST_TOKEN_TIMES, GAP_TIMES = 40, 0.7  # the first token of a lone usual prompt
-CONFIRMING_SECONDS, LONGEST_SECONDS = 60, 290
+PROMPT_SHARE = 0.25  # of the engine's time, which sets the rate
+FIRST_TOKEN_TIMES = 40  # that of a lone usual prompt
+GAP_TIMES, GAP_PERCENTILE = 0.55, 97  # of the gaps under load, where a prompt holds the other requests up
+SAMPLING_SECONDS, CONFIRMING_SECONDS, LONGEST_SECONDS = 20, 60, 290
 
 
-async def calibrate(where):
-    """The rate and the targets."""
+async def lone_first_token(where):
     async with open_session(None, patience=120) as session:
         # Past the gateway, so that it is no part of the traffic.
         client = Client(session, *where.engine_urls())
         lone = await send_all(client, Workload([Arrival(0, USUAL_PROMPT, 4)] * 60, clients=1))
     # Other work only ever slows a machine, so the quicker requests show its own speed.
-    seconds, *_ = statistics.quantiles(each.stamps[0] - each.sent for each in lone)
-    limits = {"timeToFirstToken": FIRST_TOKEN_TIMES * seconds, "interTokenLatency": GAP_TIMES * seconds}
-    return PROMPT_SHARE / seconds, {name: f"{1000 * limit:.0f}ms" for name, limit in limits.items()}
+    return statistics.quantiles(each.stamps[0] - each.sent for each in lone)[0]
 
 
-async def watch(where, rate, seed, deadline):
-    """The requests that were answered before the first trial, and those sent once the tuner had settled."""
+def targets_for(first_token, samples):
+    gap = np.percentile(np.concatenate([np.diff(each.stamps) for each in samples]), GAP_PERCENTILE)
+    limits = {"timeToFirstToken": FIRST_TOKEN_TIMES * first_token, "interTokenLatency": GAP_TIMES * gap}
+    return {name: f"{1000 * limit:.0f}ms" for name, limit in limits.items()}
+
+
+async def watch(where, seed, deadline):
+    """The targets, the requests that ended before the first trial, and those sent once it had settled."""
 
     async def until(is_so, spare_seconds):
         while not is_so(where.status()) and time.monotonic() < deadline - spare_seconds:  # noqa: ASYNC110
@@ -55,14 +61,19 @@ async def watch(where, rate, seed, deadline):
         is_promoted = any(each.result is Result.PROMOTED for each in status.tuning.trials)
         return is_promoted and status.tuning.phase is Phase.SETTLED
 
+    first_token = await lone_first_token(where)
+    say(f"Sending {(rate := PROMPT_SHARE / first_token):.1f} requests a second to the default knobs.")
     async with sending(where.url, MIX, rate, seed) as samples:
+        await asyncio.sleep(SAMPLING_SECONDS)
+        say(f"Setting p95 targets of {(targets := targets_for(first_token, samples))}.")
+        await asyncio.to_thread(where.apply, {"model": REAL_MODEL, "slo": targets})
         first_trial = await until(lambda status: status.tuning.trials_run, CONFIRMING_SECONDS)
         settled = await until(has_settled, CONFIRMING_SECONDS + 10)
         say(f"A client now measures for {CONFIRMING_SECONDS} s, under the same traffic.")
         await asyncio.sleep(CONFIRMING_SECONDS)
         await until(lambda status: status.condition("SLOMet").status == "True", 10)  # for the report's sake
     before = [each for each in samples if each.ended < first_trial]
-    return before, [each for each in samples if settled <= each.sent < settled + CONFIRMING_SECONDS]
+    return targets, before, [each for each in samples if settled <= each.sent < settled + CONFIRMING_SECONDS]
 
 
 def main():
@@ -77,10 +88,7 @@ def main():
         where.apply({"model": REAL_MODEL})
         where.wait_until_ready()
         deadline, engines = time.monotonic() + LONGEST_SECONDS - 10, where.engine_processes()
-        rate, targets = asyncio.run(calibrate(where))
-        say(f"Sending {rate:.1f} requests a second to the default knobs, with p95 targets of {targets}.")
-        where.apply({"model": REAL_MODEL, "slo": targets})
-        before, after = asyncio.run(watch(where, rate, seed, deadline))
+        targets, before, after = asyncio.run(watch(where, seed, deadline))
         restarts = len(engines - where.engine_processes())
         print()
         for command in (["status"], ["report", "--output", report]):

@@ -119,7 +119,8 @@ def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
     return rows
 
 
-def _trials(trials: list[FinishedTrial]) -> Table:
+def _trials(trials: list[FinishedTrial]) -> Group:
+    """A reason is too long for a column of a terminal, so those come below."""
     columns = [knob for knob in Knob if any(knob in trial.knobs for trial in trials)]
     table = Table(
         "Trial",
@@ -127,7 +128,6 @@ def _trials(trials: list[FinishedTrial]) -> Table:
         "Predicted",
         "Revised",
         "Result",
-        "Why",
         box=None,
         pad_edge=False,
     )
@@ -141,9 +141,9 @@ def _trials(trials: list[FinishedTrial]) -> Table:
             *knobs,
             *shown,
             Text(trial.result, _RESULT_STYLES.get(trial.result, "")),
-            trial.reason + _observed_costs(trial),
         )
-    return table
+    reasons = (Text(f"Trial {each.number}: {each.reason}{_observed_costs(each)}.") for each in trials)
+    return Group(table, *reasons)
 
 
 def _observed_costs(trial: FinishedTrial) -> str:
