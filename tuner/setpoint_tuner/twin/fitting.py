@@ -8,11 +8,11 @@ from itertools import accumulate, zip_longest
 from statistics import median_low
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.records import StepRecord
+from setpoint_tuner.evidence import Floats
 from setpoint_tuner.twin.cost import CostModel, Shape
 
 Kind = tuple[int, ...]  # a shape, to the nearest powers of two
@@ -133,19 +133,12 @@ def fit(
     A bend that no step shows is none or, in a `resample` that isn't hopeful, a guess.
     """
     rows = list(timings)
-    prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
-    seconds = np.array([row.seconds for row in rows])
-    tokens = prefill + decodes + [row.padding[TILES.index(tile)] for row in rows]
-    bends = [start for start in _BENDS if tokens.min() < start]
-    columns = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
-    columns.append(1 - (1 - expert_share) ** tokens)
-    features = np.column_stack([*columns, *(np.maximum(0, tokens - start) for start in bends)])
-    ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
-    weights = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
-    weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
+    seconds, weights = np.array([row.seconds for row in rows]), _weights(rows)
+    features, bends = _features(rows, tile, expert_share)
+    first_bend = features.shape[1] - len(bends)
     shrinkage = np.array([0, *[_SHRINK_OTHERS] * (features.shape[1] - 1)])
-    preferred = len(columns) if _BENDS[0] in bends else 1
-    shrinkage[[preferred, len(columns) - 1]] = _SHRINK_FIRST_BEND  # and the experts, which are most weights
+    preferred = first_bend if _BENDS[0] in bends else 1
+    shrinkage[[preferred, first_bend - 1]] = _SHRINK_FIRST_BEND  # and the experts, which are most weights
     shrinkage[2] = 0  # it has a guess of its own
     guesses, prompt_guess, decode_guess = np.zeros(len(bends)), 0.0, 0.0
     if resample:  # the Bayesian bootstrap
@@ -163,7 +156,7 @@ def fit(
         scale = np.sqrt(weights / np.maximum(1, np.abs(seconds / expected - 1) / outlier)) / expected
         design = features * scale[:, None]
         shrunk = np.vstack([np.diag(shrinkage * np.linalg.norm(design, axis=0)), cheap])
-        prior = np.eye(features.shape[1])[len(columns) :] * (bends / at_bends)[:, None]
+        prior = np.eye(features.shape[1])[first_bend:] * (bends / at_bends)[:, None]
         guessed = [
             *(_WEIGHT_OF_GUESS * guesses),
             _WEIGHT_OF_PREFILL_STEP * prompt_guess * step / seconds.min(),
@@ -171,28 +164,43 @@ def fit(
         goal = np.concatenate([seconds * scale, shrunk[:, 3] * decode_guess * step, guessed])
         costs = _solve(np.vstack([design, shrunk, _WEIGHT_OF_GUESS * prior, by_prompt]), goal)
         expected = np.maximum(features @ costs, seconds / _STALL)
-        step, token, prefill_step, decode, sample, *positions, experts = costs[: len(columns)].tolist()
-        bent = tuple(each for each in zip(bends, costs[len(columns) :].tolist(), strict=True) if each[1])
+        step, token, prefill_step, decode, sample, *positions, experts = costs[:first_bend].tolist()
+        bent = tuple(each for each in zip(bends, costs[first_bend:].tolist(), strict=True) if each[1])
         cost = CostModel(max(step, 1e-6), token, bent, prefill_step, decode, sample, *positions)
         cost = replace(cost, experts=experts, expert_share=expert_share, tile=tile)
         at_bends = np.array([max(seconds.min(), cost.seconds(start, 0, 0, 0, 0)) for start in bends])
     return cost
 
 
-def _solve(design: NDArray[np.float64], goal: NDArray[np.float64]) -> NDArray[np.float64]:
+def _features(rows: Sequence[Timing], tile: int, expert_share: float) -> tuple[Floats, list[int]]:
+    """A column for each term of the cost model, and then one for each of the bends."""
+    prefill, decodes, sampled, prefill_context, decode_context = np.array([row.shape for row in rows]).T
+    tokens = prefill + decodes + [row.padding[TILES.index(tile)] for row in rows]
+    bends = [start for start in _BENDS if tokens.min() < start]
+    terms = [np.ones(len(rows)), tokens, prefill > 0, decodes, sampled, prefill_context, decode_context]
+    terms.append(1 - (1 - expert_share) ** tokens)
+    return np.column_stack([*terms, *(np.maximum(0, tokens - start) for start in bends)]), bends
+
+
+def _weights(rows: Sequence[Timing]) -> Floats:
+    ages = max(row.seen for row in rows) - np.array([row.seen for row in rows])
+    weights: Floats = np.sqrt([min(row.count, _STEPS_FOR_FULL_WEIGHT) for row in rows])
+    weights *= np.maximum(_LEAST_WEIGHT, 0.5 ** (ages / _HALF_LIFE_SECONDS))
+    return weights
+
+
+def _solve(design: Floats, goal: Floats) -> Floats:
     norms = np.maximum(np.linalg.norm(design, axis=0), 1e-30)
-    costs: NDArray[np.float64] = nnls(design / norms, goal, maxiter=1000)[0] / norms
+    costs: Floats = nnls(design / norms, goal, maxiter=1000)[0] / norms
     return costs
 
 
-def tile_chances(
-    timings: Sequence[Timing], steps: Sequence[Timing], expert_share: float
-) -> NDArray[np.float64]:
+def tile_chances(timings: Sequence[Timing], steps: Sequence[Timing], expert_share: float) -> Floats:
     """Of each of the tiles. Means hide the stairs that a tile makes, so it is judged on single `steps`."""
     costs = (fit(timings, expert_share=expert_share, tile=tile) for tile in TILES)
     errors = np.log([[each.seconds / cost.seconds(*each.shape) for each in steps] for cost in costs])
     squares = 1e-9 + (np.minimum(errors, math.log(_STALL)) ** 2).sum(axis=1)
-    likelihoods: NDArray[np.float64] = (squares.min() / squares) ** (len(steps) / 2)
+    likelihoods: Floats = (squares.min() / squares) ** (len(steps) / 2)
     return likelihoods / float(likelihoods.sum())
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.evidence import Floats
 from setpoint_tuner.forecast import Check, rounded
 from setpoint_tuner.observation import Replica
 from setpoint_tuner.outcomes import Requests
@@ -60,32 +61,43 @@ class Stretch:
         first, last = scored.arrival[0], scored.arrival[-1]
         start = max(first - 3 * (first - here.arrival[here.end >= first].min()), replica.knobs_since)
         here = here[(here.end >= start) & (here.arrival <= scored.end.max())]
-        # One that is still open borrows another's lengths, more likely those of a long one.
-        known, lengths = np.flatnonzero(here.has_lengths), np.arange(len(here))
-        chances = (here.end - here.arrival)[known] + 1e-9
-        lengths[here.is_open] = np.random.default_rng(0).choice(
-            known, here.is_open.sum(), p=chances / chances.sum()
-        )
         is_scored = (here.arrival >= first) & (here.arrival <= last) & here.has_lengths
         is_scored &= np.minimum(here.first_token, here.end) >= since
-        # As the gateway did, the replay holds a request back until there is room for it. Otherwise, near an
-        # engine's limit, the least error in its speed would build a queue that it never had. In a closed loop
-        # the clients hold every request back, or the same error would empty a batch that they kept full.
-        ends = np.sort(here.end)
-        ended = ends.searchsorted(here.arrival, "right")
-        was_held = is_closed | (ends.searchsorted(here.sent, "right") < ended)
-        # The nearest end made its room, since an engine may tell of that before the answer has been relayed.
-        halfway = (np.append(start, ends[:-1]) + ends) / 2
-        ended = np.where(was_held, halfway.searchsorted(here.arrival, "right"), ended)
-        still_open = np.maximum(1, np.arange(1, len(here) + 1) - ended) * here.choices.max()
-        pauses = np.append(np.diff(np.maximum(here.arrival, start)) * ~was_held[1:], 0)
-        traffic = as_traffic(here[lengths], pauses, is_scored=is_scored, most_open=still_open)
+        pauses, most_open = _as_dispatched(here, start, is_closed)
+        traffic = as_traffic(_with_lengths(here), pauses, is_scored=is_scored, most_open=most_open)
         seconds = {
             (name, each.percentile): percentile(scored, name, each, now) or 0
             for name in Target
             for each in _around(slo)
         }
         return cls(replica.knobs, traffic, seconds, float((scored.end - scored.arrival).mean()), len(scored))
+
+
+def _with_lengths(requests: Requests) -> Requests:
+    """One that is still open borrows another's lengths, more likely those of a long one."""
+    known, rows = np.flatnonzero(requests.has_lengths), np.arange(len(requests))
+    chances = (requests.end - requests.arrival)[known] + 1e-9
+    rows[requests.is_open] = np.random.default_rng(0).choice(
+        known, requests.is_open.sum(), p=chances / chances.sum()
+    )
+    return requests[rows]
+
+
+def _as_dispatched(requests: Requests, start: float, is_closed: bool) -> tuple[Floats, Floats]:
+    """The pause after each request, and the most that may be open once it is in.
+
+    As the gateway did, the replay holds a request back until there is room for it. Otherwise, near an
+    engine's limit, the least error in its speed would build a queue that it never had. In a closed loop
+    the clients hold every request back, or the same error would empty a batch that they kept full.
+    """
+    ends = np.sort(requests.end)
+    ended = ends.searchsorted(requests.arrival, "right")
+    was_held = is_closed | (ends.searchsorted(requests.sent, "right") < ended)
+    # The nearest end made its room, since an engine may tell of that before the answer has been relayed.
+    halfway = (np.append(start, ends[:-1]) + ends) / 2
+    ended = np.where(was_held, halfway.searchsorted(requests.arrival, "right"), ended)
+    most_open = np.maximum(1, np.arange(1, len(requests) + 1) - ended) * requests.choices.max()
+    return np.append(np.diff(np.maximum(requests.arrival, start)) * ~was_held[1:], 0), most_open
 
 
 def stretches_since(
