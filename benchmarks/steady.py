@@ -6,6 +6,7 @@ Then tuning is turned off, to show that the defaults do serve that load. A clien
 
 import argparse
 import asyncio
+import math
 import sys
 import tempfile
 import time
@@ -54,9 +55,9 @@ def main():
         where.wait_until_ready()
         defaults, _ = asyncio.run(serve(where, args.rate, PART_SECONDS, args.seed))
 
-    parts = {}
+    parts, last = {}, math.ceil(60 * args.minutes / PART_SECONDS) - 1  # stragglers join the last part
     for each in tuned:
-        parts.setdefault(int((each.sent - tuned[0].sent) // PART_SECONDS), []).append(each)
+        parts.setdefault(min(last, int((each.sent - tuned[0].sent) // PART_SECONDS)), []).append(each)
     load, lost = summarise(tuned).tokens_per_second, summarise(tuned).failed
     forecasts = [each.tuning.forecast for each in statuses if each.tuning.forecast]
     capacities = [each.capacity for each in forecasts if each.capacity is not None]

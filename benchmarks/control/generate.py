@@ -4,6 +4,7 @@ Each is a day in an hour or two: a quiet start, a rise to a peak of 1 to 50 repl
 bursts, or a noisy neighbour. The traffic, the targets and the stand-in are drawn as for the tuner's.
 """
 
+import itertools
 import math
 import random
 
@@ -15,20 +16,20 @@ from benchmarks.tuner import tables
 from benchmarks.tuner.generate import CPU, generate_for, write_scenarios
 
 _PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
-_MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6  # which keep a run to a few minutes
+_MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6
+_DRAWS_PER_LIMIT = 50  # and then it doubles, since the largest fleets have no quick days
 _LEAST_BUSY = 0.05  # of a replica's time, at its capacity. Knobs that serve less are no deployment's.
 
 
 def generate(seed: int) -> dict[str, object]:
     rng = random.Random(f"control {seed}")
     replicas = round(math.exp(rng.uniform(0, math.log(50))))
-    while not (content := _draw(rng, replicas)):
-        pass
-    return content
+    draws = (_draw(rng, replicas, 2 ** (number // _DRAWS_PER_LIMIT)) for number in itertools.count())
+    return next(filter(None, draws))
 
 
-def _draw(rng: random.Random, replicas: int) -> dict[str, object] | None:
-    """None if it would take too long to simulate."""
+def _draw(rng: random.Random, replicas: int, most_work: float) -> dict[str, object] | None:
+    """None if it would take too long to simulate. A work of 1 takes a few minutes."""
     stage = generate_for(rng, rng.choice(_PROFILES), is_open=True)
     seconds = rng.choice([3600, 5400, 7200] if replicas < 20 else [3600])
     spec = {"slo": stage["slo"], "autoscaling": {"maxReplicas": 2 * replicas + 2}}
@@ -43,7 +44,7 @@ def _draw(rng: random.Random, replicas: int) -> dict[str, object] | None:
 
     def is_too_long(peak: float) -> bool:
         work = max(peak / _MOST_REQUESTS, peak * output / _MOST_TOKENS, replicas / step / _MOST_STEPS)
-        return 0.7 * seconds * work > 1
+        return 0.7 * seconds * work > most_work
 
     each = oracle.requests_per_second(1)
     if each * output * step < _LEAST_BUSY or is_too_long(replicas * each):
