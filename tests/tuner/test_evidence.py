@@ -23,3 +23,12 @@ def test_a_bunch_of_misses_is_worth_about_one():
     apart, together = (Samples.of(arrivals, each) for each in (arrivals % 10 == 0, arrivals % 200 < 20))
     assert apart.tally() == (300, 3000)
     assert together.tally().share == pytest.approx(0.1) and 5 < together.tally().missed < 40
+
+
+def test_a_change_at_the_very_end_of_a_sparse_history_leaves_something_to_judge():
+    rng = np.random.default_rng(0)
+    for requests in rng.integers(1, 400, 200):
+        arrivals = rng.exponential(rng.choice([1, 100]), requests).cumsum()
+        gaps, is_last = np.full(requests, 50.0), np.arange(requests) >= requests - rng.integers(1, 6)
+        since, tally = Samples(arrivals, gaps * (is_last == rng.choice([True, False])), gaps).latest(60)
+        assert since in arrivals and tally.total > 0

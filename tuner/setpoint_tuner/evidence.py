@@ -108,7 +108,7 @@ class Samples(NamedTuple):
             if left.max() < _CHANGE * max(within, hiccups[more[-2], cut]):
                 break
             edges, bunch = more, within
-        since = known.part(slice(cuts[edges[-1] + bool(edges[-1])], None))
+        since = known.part(slice(cuts[min(edges[-1] + bool(edges[-1]), len(cuts) - 2)], None))
         return float(since.arrivals[0]), since.tally(bunch)
 
 
