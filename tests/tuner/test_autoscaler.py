@@ -16,7 +16,7 @@ from tests.support.scheduling import make_scheduler
 
 CONFIG = make_scheduler().config
 SLO, POLICY = Slo(95, {Target.LATENCY: 8}), ScalingPolicy(0, 16)
-PASS_SECONDS, TOKENS = 10, 10
+PASS_SECONDS, PROMPT, TOKENS = 10, 5, 10
 
 
 def predicting(requests_per_second, **fields):
@@ -59,7 +59,7 @@ class Fleet:
         for index in range(int(count)):
             at = self.now + PASS_SECONDS * index / count
             if int((index + 1) * share) > int(index * share):
-                ends = {"end": at + latency, "ending": "ok", "prompt_tokens": 5, "output_tokens": TOKENS}
+                ends = {"end": at + latency, "ending": "ok", "prompt_tokens": PROMPT, "output_tokens": TOKENS}
                 self.outcomes.append(Outcome(at, engine="e0", dispatch=at, counted=counted, **ends))
             else:
                 self.outcomes.append(Outcome(at, at, "shed", counted=counted))
@@ -90,6 +90,17 @@ def test_a_doubtful_capacity_neither_grows_a_fleet_nor_shrinks_it():
 def test_with_no_twin_shedding_scales_up_at_once_by_all_that_was_asked_for():
     fleet = Fleet(2)
     assert fleet.run(20, 8) == 5 and "observed to serve" in fleet.state.reason
+
+
+def test_replicas_that_are_busy_with_prompts_are_not_taken_for_slow_ones():
+    def prefilling(seen):
+        def as_prompts(step):
+            return replace(step, prefill_tokens=step.sampled * PROMPT / TOKENS, sampled=step.sampled / 4)
+
+        busy = [replace(each, steps=list(map(as_prompts, each.steps))) for each in seen.replicas]
+        return replace(seen, replicas=busy)
+
+    assert Fleet(2).run(20, 8, edit=prefilling) == Fleet(2).run(20, 8) == 5
 
 
 def test_a_prediction_that_requests_contradict_gives_way_to_what_is_observed():

@@ -1,7 +1,7 @@
 """What one replica gives, in requests a second: a trusted twin's figure, or else what is observed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,6 +10,7 @@ import numpy as np
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.evidence import Samples
 from setpoint_tuner.forecast import Forecast, Gain, rounded
+from setpoint_tuner.observation import Replica
 from setpoint_tuner.outcomes import Requests
 from setpoint_tuner.slo import LATEST_SECONDS, Slo, samples
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
@@ -125,12 +126,19 @@ def _strained(
     ended = requests[requests.has_lengths][-1000:]
     if not len(ended):
         return None
-    # By tokens, since long answers that have only just begun are served too.
     latest = max(since, now - 2 * _SHORTEST_STRAIN_SECONDS)
-    tokens = fmean(each.tokens_since(latest) for each in replicas) / (now - latest)
-    served = tokens / float((ended.output * ended.choices).mean()) * _judged_share(seen, since)
+    served = _requests_worked_off(replicas, ended, latest) / (now - latest) * _judged_share(seen, since)
     account = f"Requests are suffering, and a replica is observed to serve {served:.3g}."
     return Supply(account, {1: occupancy * served}, {1: 0}, _caveat(forecast)) if served else None
+
+
+def _requests_worked_off(replicas: Sequence[Replica], like: Requests, since: float) -> float:
+    """By each replica. A rush is all prompts at first and all answers later, so the further along counts."""
+    steps = [step for each in replicas for step in each.steps_since(since)]
+    prompts = sum(each.prefill_tokens - each.recomputed_tokens for each in steps)
+    answers = sum(each.sampled for each in steps)
+    prompt, answer = (like.prompt - like.cached).mean(), (like.output * like.choices).mean()
+    return float(max(prompts / max(1, prompt), answers / answer)) / len(replicas)
 
 
 def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, caveat: str) -> Supply:
