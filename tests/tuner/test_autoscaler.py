@@ -137,6 +137,12 @@ def test_it_holds_on_for_longer_when_a_start_costs_more(start_seconds, held):
     assert fleet.run(80, 1, forecast) == 1
 
 
+def test_it_follows_a_steady_fall_without_waiting_out_a_start():
+    fleet, forecast = Fleet(1, limit=99, start_seconds=300), predicting(2)
+    assert fleet.run(900, 15, forecast) == 8
+    assert fleet.run(600, (15, 3), forecast) == 3  # what the rate of two minutes before needs
+
+
 def test_engines_that_never_get_room_hold_nothing_up():
     fleet = Fleet(2, start_seconds=1e9)
     assert fleet.run(120, 12, predicting(2)) == 7

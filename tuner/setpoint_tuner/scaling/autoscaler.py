@@ -86,8 +86,8 @@ def scale(
     lead = _UNMEASURED_START_SECONDS if state.start_seconds is None else state.start_seconds
     rate, expected = seen.demand.rate, seen.demand.expected_in(lead)
     needed = supply.replicas_for(max(rate, expected))
-    wanted = supply.replicas_for(min(rate, expected)) if is_known else state.replicas
-    state = _holding(state, wanted, now, policy, expected=needed if expected > rate else 0)
+    wanted = supply.replicas_for(rate) if is_known else state.replicas
+    state = _holding(state, wanted, now, policy, needed if expected > rate else 0, is_ebbing=expected < rate)
     held = (each.replicas for each in state.wanted or ())
     kept = min(state.replicas, max([supply.fewest_for(rate + seen.demand.error), *held]))
     trend = f", and {expected:.3g} are expected in {lead:.0f} s" if expected > rate else ""
@@ -110,10 +110,20 @@ def _following_the_fleet(state: ScalingState, seen: Assessment) -> ScalingState:
 
 
 def _holding(
-    state: ScalingState, replicas: int, now: float, policy: ScalingPolicy, expected: int = 0
+    state: ScalingState,
+    replicas: int,
+    now: float,
+    policy: ScalingPolicy,
+    expected: int = 0,
+    *,
+    is_ebbing: bool = False,
 ) -> ScalingState:
-    """Notes the counts that are wanted now, and forgets those from before the window."""
+    """Notes the counts that are wanted now, and forgets those from before the window.
+
+    A slow start lengthens the window, in case the demand comes back. One that is steadily falling won't.
+    """
     start = state.start_seconds or min(now - (state.starting_since or now), _UNMEASURED_START_SECONDS)
+    start *= not is_ebbing
 
     def until(each: Wanted) -> float:
         return each.at + max(policy.scale_down_seconds, start * (1 if each.is_expected else _STARTS_HELD))
