@@ -39,13 +39,16 @@ def _draw(rng: random.Random, replicas: int, most_work: float) -> dict[str, obje
     }
     content["startSeconds"] = rng.choice([30, 60, 120, 300])
     scenario = ControlScenario.model_validate(content | {"rate": [[0, 1]]})
-    sample, oracle = scenario.sample(0), Oracle(scenario)
+    sample = scenario.sample(0)
     output, step = sample.output_tokens / len(sample.requests), scenario.stand_in.seconds(0, 8, 8, 0, 4000)
 
     def is_too_long(peak: float) -> bool:
         work = max(peak / _MOST_REQUESTS, peak * output / _MOST_TOKENS, replicas / step / _MOST_STEPS)
         return 0.7 * seconds * work > most_work
 
+    if is_too_long(0):  # by its steps alone, which takes no simulation to tell
+        return None
+    oracle = Oracle(scenario)
     each = oracle.requests_per_second(1)
     if each * output * step < _LEAST_BUSY or is_too_long(replicas * each):
         return None
