@@ -4,21 +4,31 @@ CONTROL_PLANE ?= .tools/control-plane/bin/kube-apiserver
 # The makers' wheels: the pinned one, and the oldest and newest that the plugin knows.
 VLLM ?= .tools/vllm-0.32.0/.installed
 OTHER_VLLMS := 0.20.2 0.35.0
-RELEASE := 70c629e
+RELEASE ?= 519f385
+IMAGES := .tools/images/.built
+IN_IMAGES = $(shell git ls-files Dockerfile pyproject.toml setup.py constraints.txt engine tuner gateway operator plugins cli)
 NATIVE := $(wildcard engine/setpoint_engine/kernels/native/* tuner/setpoint_tuner/twin/native/*)
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
-	check-control check-granite check-arm check-images check-upgrade quantized-fixtures speed
+.PHONY: demo install test test-slow test-all tools lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
+	check-control check-granite check-arm check-images check-node check-upgrade quantized-fixtures speed always
 
 demo: install  ## Watch a real model miss its SLO at the default knobs, and tune itself until it meets it.
-	$(BIN)/python -m benchmarks.demo $(ARGS)
+	$(BIN)/python -m benchmarks.tuning.demo $(ARGS)
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
 
-# Two workers share the cores, and an OpenMP thread that spins while it waits holds up the other's.
-test: .venv/.dev $(CONTROL_PLANE) $(VLLM)  ## ARGS go to pytest.
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+# ARGS go to pytest. Tests spend much of their time waiting, so there are more workers than a small machine's cores.
+test: .venv/.dev  ## The unit tests, and a real model served end to end.
+	$(PYTEST) --numprocesses 3 -m 'not cluster and not slow' $(ARGS)
+
+test-slow: tools  ## The rest: the cluster, the docs' commands, the soak, the simulations and the kernel builds.
+	$(PYTEST) --numprocesses 3 -m 'cluster or slow' $(ARGS)
+
+test-all: test test-slow
+
+tools: .venv/.dev $(CONTROL_PLANE) $(VLLM)  ## Install all that the tests need.
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -38,12 +48,15 @@ crd: install $(CONTROL_PLANE)  ## Write the CRD, the plain manifest and the fiel
 check-install: .venv/.dev  ## Install a wheel and the git URL in new environments, and run each.
 	$(BIN)/python -m scripts.check_install
 
-check-images: .venv/.dev $(CONTROL_PLANE)  ## Build the images, and run the chart from them. ARGS may be --pull.
-	$(BIN)/python -m scripts.build_images $(ARGS)
+check-images: $(IMAGES) $(CONTROL_PLANE)  ## Run the chart from the built images. ARGS may be --pull.
 	$(BIN)/pytest tests/images
 
-check-upgrade: .venv/.dev $(CONTROL_PLANE) .tools/release/.installed  ## Upgrade from the first release, under load.
-	$(BIN)/pytest tests/upgrade
+check-node: $(IMAGES) $(CONTROL_PLANE)  ## Run the chart and the images on two real kubelets. It needs root.
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	HF_HUB_OFFLINE=1 $(BIN)/python -m testkit.real_node.sandbox $(BIN)/pytest tests/node
+
+check-upgrade: .venv/.dev $(CONTROL_PLANE) .tools/release-$(RELEASE)/.installed  ## Upgrade from the last release, under load.
+	SETPOINT_TEST_RELEASE=$(RELEASE) $(BIN)/pytest tests/upgrade
 
 check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(BIN)/python -m scripts.check_guidellm
@@ -53,7 +66,7 @@ check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cp
 	$(BIN)/pytest tests/real_vllm
 	for on in local cluster; do for case in raise lower; do \
 		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
-	$(BIN)/python -m benchmarks.plugin_overhead
+	$(BIN)/python -m benchmarks.engine.plugin_overhead
 
 check-agents: .venv/.dev  ## Run the openai client, openai-agents and LangChain through a tool loop on Granite.
 	$(BIN)/python -m scripts.check_agents
@@ -62,7 +75,7 @@ check-fleet: .venv/.dev $(CONTROL_PLANE)  ## A shared gateway, canaries and adap
 	$(BIN)/pytest tests/fleet
 
 check-control: .venv/.dev  ## The control loop's longer scenarios, on a virtual clock.
-	$(BIN)/pytest --numprocesses 2 tests/control
+	$(BIN)/pytest --numprocesses 2 tests/control benchmarks/tests/days.py
 
 check-traces: .venv/.dev  ## Send a request's trace to Phoenix, in an environment of its own.
 	$(BIN)/python -m scripts.check_traces
@@ -98,14 +111,22 @@ gpu-check:  ## Check and time the GPU path, with the torch and Triton that PYTHO
 	scripts/install_control_plane.sh "$(CURDIR)/.tools/control-plane"
 	touch $@
 
+.tools/node/.installed: scripts/install_node.sh
+	scripts/install_node.sh "$(CURDIR)/$(@D)"
+	touch $@
+
+$(IMAGES): $(IN_IMAGES) scripts/build_images.py .tools/node/.installed $(if $(ARGS),always) | .venv/.dev
+	$(BIN)/python -m scripts.build_images $(ARGS)
+	touch $@
+
 .tools/vllm-%/.installed: scripts/install_vllm.py constraints.txt
 	$(PYTHON) scripts/install_vllm.py $* $(@D)
 	touch $@
 
 # Beside .venv's packages, and ahead of them on PYTHONPATH.
-.tools/release/.installed: | .venv/.dev
+.tools/release-%/.installed: | .venv/.dev
 	rm -rf $(@D) && mkdir -p $(@D)/source
-	git archive $(RELEASE) | tar -x -C $(@D)/source
+	git archive $* | tar -x -C $(@D)/source
 	$(INSTALL) --no-deps --target $(@D)/site $(@D)/source
 	touch $@
 

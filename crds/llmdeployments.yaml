@@ -638,10 +638,27 @@ spec:
                                   - key
                                   type: object
                                   description: An entry in a ConfigMap.
+                                fieldRef:
+                                  properties:
+                                    fieldPath:
+                                      description: A field of the pod, such as metadata.name or status.podIP.
+                                      maxLength: 512
+                                      pattern: ^([!-~]+)$
+                                      type: string
+                                    apiVersion:
+                                      type: string
+                                      description: Of the Pod.
+                                      enum:
+                                      - v1
+                                  required:
+                                  - fieldPath
+                                  type: object
+                                  description: A field of the pod.
                               type: object
                               x-kubernetes-validations:
-                              - message: must have one of secretKeyRef and configMapKeyRef
-                                rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                              - message: must have one of secretKeyRef, configMapKeyRef, fieldRef
+                                rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(x,
+                                  x)'
                               description: Where its value is kept. A running engine keeps the value that it started
                                 with.
                           required:
@@ -655,6 +672,50 @@ spec:
                         maxItems: 64
                         type: array
                         description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                      envFrom:
+                        items:
+                          properties:
+                            secretRef:
+                              properties:
+                                name:
+                                  description: An object in this namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Whether the pod starts without it.
+                              required:
+                              - name
+                              type: object
+                              description: Every entry of a Secret.
+                            configMapRef:
+                              properties:
+                                name:
+                                  description: An object in this namespace.
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  type: string
+                                optional:
+                                  type: boolean
+                                  description: Whether the pod starts without it.
+                              required:
+                              - name
+                              type: object
+                              description: Every entry of a ConfigMap.
+                            prefix:
+                              maxLength: 253
+                              pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                              type: string
+                              description: Put before each entry's name.
+                          type: object
+                          x-kubernetes-validations:
+                          - message: must have one of secretRef, configMapRef
+                            rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(x, x)'
+                        maxItems: 16
+                        type: array
+                        description: Secrets and ConfigMaps whose entries are variables. env overrules them, as
+                          do the operator's own.
                       labels:
                         maxProperties: 32
                         type: object
@@ -1417,6 +1478,95 @@ spec:
                         pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                         type: string
                         description: The pods' PriorityClass.
+                      schedulerName:
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                        type: string
+                        description: The scheduler that places them. By default, the cluster's own.
+                      terminationGracePeriodSeconds:
+                        maximum: 86400
+                        minimum: 0
+                        type: integer
+                        description: How long a pod that is told to stop may finish its requests. By default 300.
+                      securityContext:
+                        properties:
+                          runAsUser:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: By default 65532, and on OpenShift the one that it assigns. 0 is root.
+                          runAsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: By default, the image's.
+                          runAsNonRoot:
+                            type: boolean
+                            description: By default true, unless runAsUser is 0.
+                          readOnlyRootFilesystem:
+                            type: boolean
+                            description: By default true for engines and gateways.
+                          allowPrivilegeEscalation:
+                            type: boolean
+                            description: It is never allowed.
+                            enum:
+                            - false
+                          capabilities:
+                            properties:
+                              add:
+                                items:
+                                  enum:
+                                  - IPC_LOCK
+                                  - SYS_NICE
+                                  - NET_BIND_SERVICE
+                                  type: string
+                                maxItems: 3
+                                type: array
+                                description: Those to keep. RDMA needs IPC_LOCK, and vLLM on a CPU binds its memory
+                                  with SYS_NICE.
+                              drop:
+                                items:
+                                  type: string
+                                  enum:
+                                  - ALL
+                                maxItems: 1
+                                type: array
+                                description: All others are dropped in any case.
+                            type: object
+                            description: By default, none.
+                          fsGroup:
+                            maximum: 2147483647
+                            minimum: 0
+                            type: integer
+                            description: The group that owns its volumes.
+                          fsGroupChangePolicy:
+                            enum:
+                            - Always
+                            - OnRootMismatch
+                            type: string
+                            description: When a volume's files are given to that group.
+                          supplementalGroups:
+                            items:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                            maxItems: 32
+                            type: array
+                            description: More groups.
+                          seccompProfile:
+                            properties:
+                              type:
+                                description: The only one.
+                                type: string
+                                enum:
+                                - RuntimeDefault
+                            required:
+                            - type
+                            type: object
+                            description: Always the container runtime's own.
+                        type: object
+                        description: A Pod's and its container's, in one. By default, the pods pass the restricted
+                          level.
                       resources:
                         properties:
                           requests:
@@ -1454,7 +1604,8 @@ spec:
                         description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and
                           has no limits.
                     type: object
-                    description: The gateway pods' resources, environment and placement. Locally, only env applies.
+                    description: The gateway pods' resources, environment and placement. Locally, only env and envFrom
+                      apply.
                   service:
                     properties:
                       type:
@@ -1540,6 +1691,11 @@ spec:
                         description: For the HTTPRoute.
                         additionalProperties:
                           type: string
+                      timeouts:
+                        default: true
+                        description: Whether the route turns its Gateway's time limit off. Set false on GKE, which
+                          has no such field.
+                        type: boolean
                     required:
                     - parentRefs
                     type: object
@@ -1555,8 +1711,8 @@ spec:
                     - Never
                     type: string
                     default: Auto
-                    description: Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the
-                      tuner settle first.
+                    description: Whether too long a wait for the SLO gets a 503. With no tenants, Auto waits for
+                      Apply to settle.
                 type: object
                 default: {}
                 description: 'The gateway in front of the engines: its own, or an LLMGateway that it joins.'
@@ -1595,7 +1751,8 @@ spec:
                       x-kubernetes-int-or-string: true
                 type: object
                 default: {}
-                description: For each engine.
+                description: For each engine. By default a pod asks for 2 cores and 8Gi, or 4Gi for our engine on
+                  a CPU.
               pricePerHour:
                 maximum: 1000000
                 minimum: 0
@@ -1666,10 +1823,27 @@ spec:
                               - key
                               type: object
                               description: An entry in a ConfigMap.
+                            fieldRef:
+                              properties:
+                                fieldPath:
+                                  description: A field of the pod, such as metadata.name or status.podIP.
+                                  maxLength: 512
+                                  pattern: ^([!-~]+)$
+                                  type: string
+                                apiVersion:
+                                  type: string
+                                  description: Of the Pod.
+                                  enum:
+                                  - v1
+                              required:
+                              - fieldPath
+                              type: object
+                              description: A field of the pod.
                           type: object
                           x-kubernetes-validations:
-                          - message: must have one of secretKeyRef and configMapKeyRef
-                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          - message: must have one of secretKeyRef, configMapKeyRef, fieldRef
+                            rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(x,
+                              x)'
                           description: Where its value is kept. A running engine keeps the value that it started
                             with.
                       required:
@@ -1683,6 +1857,50 @@ spec:
                     maxItems: 64
                     type: array
                     description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  envFrom:
+                    items:
+                      properties:
+                        secretRef:
+                          properties:
+                            name:
+                              description: An object in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - name
+                          type: object
+                          description: Every entry of a Secret.
+                        configMapRef:
+                          properties:
+                            name:
+                              description: An object in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - name
+                          type: object
+                          description: Every entry of a ConfigMap.
+                        prefix:
+                          maxLength: 253
+                          pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                          type: string
+                          description: Put before each entry's name.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have one of secretRef, configMapRef
+                        rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(x, x)'
+                    maxItems: 16
+                    type: array
+                    description: Secrets and ConfigMaps whose entries are variables. env overrules them, as do the
+                      operator's own.
                   labels:
                     maxProperties: 32
                     type: object
@@ -2443,6 +2661,94 @@ spec:
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                     type: string
                     description: The pods' PriorityClass.
+                  schedulerName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The scheduler that places them. By default, the cluster's own.
+                  terminationGracePeriodSeconds:
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                    description: How long a pod that is told to stop may finish its requests. By default 300.
+                  securityContext:
+                    properties:
+                      runAsUser:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: By default 65532, and on OpenShift the one that it assigns. 0 is root.
+                      runAsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: By default, the image's.
+                      runAsNonRoot:
+                        type: boolean
+                        description: By default true, unless runAsUser is 0.
+                      readOnlyRootFilesystem:
+                        type: boolean
+                        description: By default true for engines and gateways.
+                      allowPrivilegeEscalation:
+                        type: boolean
+                        description: It is never allowed.
+                        enum:
+                        - false
+                      capabilities:
+                        properties:
+                          add:
+                            items:
+                              enum:
+                              - IPC_LOCK
+                              - SYS_NICE
+                              - NET_BIND_SERVICE
+                              type: string
+                            maxItems: 3
+                            type: array
+                            description: Those to keep. RDMA needs IPC_LOCK, and vLLM on a CPU binds its memory
+                              with SYS_NICE.
+                          drop:
+                            items:
+                              type: string
+                              enum:
+                              - ALL
+                            maxItems: 1
+                            type: array
+                            description: All others are dropped in any case.
+                        type: object
+                        description: By default, none.
+                      fsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: The group that owns its volumes.
+                      fsGroupChangePolicy:
+                        enum:
+                        - Always
+                        - OnRootMismatch
+                        type: string
+                        description: When a volume's files are given to that group.
+                      supplementalGroups:
+                        items:
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        maxItems: 32
+                        type: array
+                        description: More groups.
+                      seccompProfile:
+                        properties:
+                          type:
+                            description: The only one.
+                            type: string
+                            enum:
+                            - RuntimeDefault
+                        required:
+                        - type
+                        type: object
+                        description: Always the container runtime's own.
+                    type: object
+                    description: A Pod's and its container's, in one. By default, the pods pass the restricted level.
                   image:
                     maxLength: 512
                     pattern: ^([!-~]+)$
@@ -2483,6 +2789,29 @@ spec:
                           description: A claim.
                         configMap:
                           properties:
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    description: An entry.
+                                    maxLength: 253
+                                    type: string
+                                  path:
+                                    description: Its file, within the volume.
+                                    maxLength: 1024
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 32
+                              type: array
+                              description: The entries that become files. By default all, under their own names.
+                            defaultMode:
+                              maximum: 511
+                              minimum: 0
+                              type: integer
+                              description: The files' permissions.
                             name:
                               description: A ConfigMap in this namespace.
                               maxLength: 253
@@ -2497,6 +2826,29 @@ spec:
                           description: A ConfigMap's entries, as files.
                         secret:
                           properties:
+                            items:
+                              items:
+                                properties:
+                                  key:
+                                    description: An entry.
+                                    maxLength: 253
+                                    type: string
+                                  path:
+                                    description: Its file, within the volume.
+                                    maxLength: 1024
+                                    type: string
+                                required:
+                                - key
+                                - path
+                                type: object
+                              maxItems: 32
+                              type: array
+                              description: The entries that become files. By default all, under their own names.
+                            defaultMode:
+                              maximum: 511
+                              minimum: 0
+                              type: integer
+                              description: The files' permissions.
                             secretName:
                               description: A Secret in this namespace.
                               maxLength: 253
@@ -2570,7 +2922,7 @@ spec:
                           pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
                           type: string
                         mountPath:
-                          description: Where the engine sees it.
+                          description: Where the container sees it.
                           maxLength: 1024
                           pattern: ^(/[^\x00]+)$
                           type: string
@@ -2578,9 +2930,13 @@ spec:
                           maxLength: 1024
                           type: string
                           description: A path within the volume, in place of its root.
+                        subPathExpr:
+                          maxLength: 1024
+                          type: string
+                          description: The same, with $(NAME) for a variable.
                         readOnly:
                           type: boolean
-                          description: Whether the engine may only read it.
+                          description: Whether the container may only read it.
                       required:
                       - name
                       - mountPath
@@ -2588,13 +2944,655 @@ spec:
                     maxItems: 16
                     type: array
                     description: Where the engine sees them.
+                  initContainers:
+                    items:
+                      properties:
+                        name:
+                          description: No other container of the pod may have it.
+                          maxLength: 63
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                          type: string
+                        image:
+                          description: Its image.
+                          maxLength: 512
+                          pattern: ^([!-~]+)$
+                          type: string
+                        imagePullPolicy:
+                          enum:
+                          - Always
+                          - IfNotPresent
+                          - Never
+                          type: string
+                          description: As in a Pod.
+                        command:
+                          items:
+                            maxLength: 32768
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: By default, the image's.
+                        args:
+                          items:
+                            maxLength: 32768
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: By default, the image's.
+                        workingDir:
+                          maxLength: 1024
+                          type: string
+                          description: By default, the image's.
+                        env:
+                          items:
+                            properties:
+                              name:
+                                description: The variable's name.
+                                maxLength: 253
+                                pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                                type: string
+                              value:
+                                maxLength: 32768
+                                pattern: ^([^\x00]*)$
+                                type: string
+                                description: 'Its value, as text: put a number in quotes.'
+                              valueFrom:
+                                properties:
+                                  secretKeyRef:
+                                    properties:
+                                      name:
+                                        description: A Secret in the same namespace. Locally, one in the same file.
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                        type: string
+                                      key:
+                                        description: The entry in it.
+                                        maxLength: 253
+                                        pattern: ^[-._a-zA-Z0-9]+$
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                    description: An entry in a Secret.
+                                  configMapKeyRef:
+                                    properties:
+                                      name:
+                                        description: A ConfigMap in this namespace.
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      key:
+                                        description: The entry in it.
+                                        maxLength: 253
+                                        minLength: 1
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                    description: An entry in a ConfigMap.
+                                  fieldRef:
+                                    properties:
+                                      fieldPath:
+                                        description: A field of the pod, such as metadata.name or status.podIP.
+                                        maxLength: 512
+                                        pattern: ^([!-~]+)$
+                                        type: string
+                                      apiVersion:
+                                        type: string
+                                        description: Of the Pod.
+                                        enum:
+                                        - v1
+                                    required:
+                                    - fieldPath
+                                    type: object
+                                    description: A field of the pod.
+                                type: object
+                                x-kubernetes-validations:
+                                - message: must have one of secretKeyRef, configMapKeyRef, fieldRef
+                                  rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(x,
+                                    x)'
+                                description: Where its value is kept. A running engine keeps the value that it started
+                                  with.
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must have either value or valueFrom, not both
+                              rule: '!has(self.value) || !has(self.valueFrom)'
+                            - message: name must not start with SETPOINT_, which the operator sets
+                              rule: '!self.name.startsWith(''SETPOINT_'')'
+                          maxItems: 64
+                          type: array
+                          description: Its environment variables.
+                        envFrom:
+                          items:
+                            properties:
+                              secretRef:
+                                properties:
+                                  name:
+                                    description: An object in this namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                    description: Whether the pod starts without it.
+                                required:
+                                - name
+                                type: object
+                                description: Every entry of a Secret.
+                              configMapRef:
+                                properties:
+                                  name:
+                                    description: An object in this namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                    description: Whether the pod starts without it.
+                                required:
+                                - name
+                                type: object
+                                description: Every entry of a ConfigMap.
+                              prefix:
+                                maxLength: 253
+                                pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                                type: string
+                                description: Put before each entry's name.
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must have one of secretRef, configMapRef
+                              rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(x, x)'
+                          maxItems: 16
+                          type: array
+                          description: Secrets and ConfigMaps whose entries are variables.
+                        ports:
+                          items:
+                            properties:
+                              containerPort:
+                                description: Where it listens. The engine has 8000.
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              name:
+                                maxLength: 15
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                                type: string
+                                description: For a Service or a PodMonitor.
+                              protocol:
+                                default: TCP
+                                description: As in a Pod.
+                                enum:
+                                - TCP
+                                - UDP
+                                type: string
+                            required:
+                            - containerPort
+                            type: object
+                          maxItems: 8
+                          type: array
+                          description: Where it listens.
+                        resources:
+                          properties:
+                            requests:
+                              default: {}
+                              description: As in a Pod.
+                              maxProperties: 16
+                              type: object
+                              x-kubernetes-validations:
+                              - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                                rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                              - message: must give memory a unit such as Mi or Gi
+                                rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                              additionalProperties:
+                                maxLength: 32
+                                minimum: 0
+                                pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                                x-kubernetes-int-or-string: true
+                            limits:
+                              default: {}
+                              description: As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory
+                                and cpu limit our engine.
+                              maxProperties: 16
+                              type: object
+                              x-kubernetes-validations:
+                              - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                                rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                              - message: must give memory a unit such as Mi or Gi
+                                rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                              additionalProperties:
+                                maxLength: 32
+                                minimum: 0
+                                pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                                x-kubernetes-int-or-string: true
+                          type: object
+                          description: As in a Pod.
+                        volumeMounts:
+                          items:
+                            properties:
+                              name:
+                                description: One of volumes.
+                                maxLength: 63
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                                type: string
+                              mountPath:
+                                description: Where the container sees it.
+                                maxLength: 1024
+                                pattern: ^(/[^\x00]+)$
+                                type: string
+                              subPath:
+                                maxLength: 1024
+                                type: string
+                                description: A path within the volume, in place of its root.
+                              subPathExpr:
+                                maxLength: 1024
+                                type: string
+                                description: The same, with $(NAME) for a variable.
+                              readOnly:
+                                type: boolean
+                                description: Whether the container may only read it.
+                            required:
+                            - name
+                            - mountPath
+                            type: object
+                          maxItems: 16
+                          type: array
+                          description: Where it sees the pod's volumes.
+                        securityContext:
+                          properties:
+                            runAsUser:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                              description: By default 65532, and on OpenShift the one that it assigns. 0 is root.
+                            runAsGroup:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                              description: By default, the image's.
+                            runAsNonRoot:
+                              type: boolean
+                              description: By default true, unless runAsUser is 0.
+                            readOnlyRootFilesystem:
+                              type: boolean
+                              description: By default true for engines and gateways.
+                            allowPrivilegeEscalation:
+                              type: boolean
+                              description: It is never allowed.
+                              enum:
+                              - false
+                            capabilities:
+                              properties:
+                                add:
+                                  items:
+                                    enum:
+                                    - IPC_LOCK
+                                    - SYS_NICE
+                                    - NET_BIND_SERVICE
+                                    type: string
+                                  maxItems: 3
+                                  type: array
+                                  description: Those to keep. RDMA needs IPC_LOCK, and vLLM on a CPU binds its memory
+                                    with SYS_NICE.
+                                drop:
+                                  items:
+                                    type: string
+                                    enum:
+                                    - ALL
+                                  maxItems: 1
+                                  type: array
+                                  description: All others are dropped in any case.
+                              type: object
+                              description: By default, none.
+                          type: object
+                          description: By default, that of the pod.
+                      required:
+                      - name
+                      - image
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    description: Containers that run to their end, in order, before the engine starts.
+                  sidecars:
+                    items:
+                      properties:
+                        name:
+                          description: No other container of the pod may have it.
+                          maxLength: 63
+                          pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                          type: string
+                        image:
+                          description: Its image.
+                          maxLength: 512
+                          pattern: ^([!-~]+)$
+                          type: string
+                        imagePullPolicy:
+                          enum:
+                          - Always
+                          - IfNotPresent
+                          - Never
+                          type: string
+                          description: As in a Pod.
+                        command:
+                          items:
+                            maxLength: 32768
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: By default, the image's.
+                        args:
+                          items:
+                            maxLength: 32768
+                            type: string
+                          maxItems: 64
+                          type: array
+                          description: By default, the image's.
+                        workingDir:
+                          maxLength: 1024
+                          type: string
+                          description: By default, the image's.
+                        env:
+                          items:
+                            properties:
+                              name:
+                                description: The variable's name.
+                                maxLength: 253
+                                pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                                type: string
+                              value:
+                                maxLength: 32768
+                                pattern: ^([^\x00]*)$
+                                type: string
+                                description: 'Its value, as text: put a number in quotes.'
+                              valueFrom:
+                                properties:
+                                  secretKeyRef:
+                                    properties:
+                                      name:
+                                        description: A Secret in the same namespace. Locally, one in the same file.
+                                        maxLength: 253
+                                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                                        type: string
+                                      key:
+                                        description: The entry in it.
+                                        maxLength: 253
+                                        pattern: ^[-._a-zA-Z0-9]+$
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                    description: An entry in a Secret.
+                                  configMapKeyRef:
+                                    properties:
+                                      name:
+                                        description: A ConfigMap in this namespace.
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                        type: string
+                                      key:
+                                        description: The entry in it.
+                                        maxLength: 253
+                                        minLength: 1
+                                        type: string
+                                    required:
+                                    - name
+                                    - key
+                                    type: object
+                                    description: An entry in a ConfigMap.
+                                  fieldRef:
+                                    properties:
+                                      fieldPath:
+                                        description: A field of the pod, such as metadata.name or status.podIP.
+                                        maxLength: 512
+                                        pattern: ^([!-~]+)$
+                                        type: string
+                                      apiVersion:
+                                        type: string
+                                        description: Of the Pod.
+                                        enum:
+                                        - v1
+                                    required:
+                                    - fieldPath
+                                    type: object
+                                    description: A field of the pod.
+                                type: object
+                                x-kubernetes-validations:
+                                - message: must have one of secretKeyRef, configMapKeyRef, fieldRef
+                                  rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(x,
+                                    x)'
+                                description: Where its value is kept. A running engine keeps the value that it started
+                                  with.
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must have either value or valueFrom, not both
+                              rule: '!has(self.value) || !has(self.valueFrom)'
+                            - message: name must not start with SETPOINT_, which the operator sets
+                              rule: '!self.name.startsWith(''SETPOINT_'')'
+                          maxItems: 64
+                          type: array
+                          description: Its environment variables.
+                        envFrom:
+                          items:
+                            properties:
+                              secretRef:
+                                properties:
+                                  name:
+                                    description: An object in this namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                    description: Whether the pod starts without it.
+                                required:
+                                - name
+                                type: object
+                                description: Every entry of a Secret.
+                              configMapRef:
+                                properties:
+                                  name:
+                                    description: An object in this namespace.
+                                    maxLength: 253
+                                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                    type: string
+                                  optional:
+                                    type: boolean
+                                    description: Whether the pod starts without it.
+                                required:
+                                - name
+                                type: object
+                                description: Every entry of a ConfigMap.
+                              prefix:
+                                maxLength: 253
+                                pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                                type: string
+                                description: Put before each entry's name.
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must have one of secretRef, configMapRef
+                              rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(x, x)'
+                          maxItems: 16
+                          type: array
+                          description: Secrets and ConfigMaps whose entries are variables.
+                        ports:
+                          items:
+                            properties:
+                              containerPort:
+                                description: Where it listens. The engine has 8000.
+                                maximum: 65535
+                                minimum: 1
+                                type: integer
+                              name:
+                                maxLength: 15
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                                type: string
+                                description: For a Service or a PodMonitor.
+                              protocol:
+                                default: TCP
+                                description: As in a Pod.
+                                enum:
+                                - TCP
+                                - UDP
+                                type: string
+                            required:
+                            - containerPort
+                            type: object
+                          maxItems: 8
+                          type: array
+                          description: Where it listens.
+                        resources:
+                          properties:
+                            requests:
+                              default: {}
+                              description: As in a Pod.
+                              maxProperties: 16
+                              type: object
+                              x-kubernetes-validations:
+                              - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                                rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                              - message: must give memory a unit such as Mi or Gi
+                                rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                              additionalProperties:
+                                maxLength: 32
+                                minimum: 0
+                                pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                                x-kubernetes-int-or-string: true
+                            limits:
+                              default: {}
+                              description: As in a Pod. nvidia.com/gpu or a MIG slice asks for GPUs. Locally, memory
+                                and cpu limit our engine.
+                              maxProperties: 16
+                              type: object
+                              x-kubernetes-validations:
+                              - message: must name cpu, memory, ephemeral-storage or a vendor/resource
+                                rule: self.all(name, name.matches(r'^(cpu|memory|ephemeral-storage|hugepages-.+|.+/.+)$'))
+                              - message: must give memory a unit such as Mi or Gi
+                                rule: '!(''memory'' in self) || !quantity(string(self[''memory''])).isLessThan(quantity(''1Mi''))'
+                              additionalProperties:
+                                maxLength: 32
+                                minimum: 0
+                                pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
+                                x-kubernetes-int-or-string: true
+                          type: object
+                          description: As in a Pod.
+                        volumeMounts:
+                          items:
+                            properties:
+                              name:
+                                description: One of volumes.
+                                maxLength: 63
+                                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                                type: string
+                              mountPath:
+                                description: Where the container sees it.
+                                maxLength: 1024
+                                pattern: ^(/[^\x00]+)$
+                                type: string
+                              subPath:
+                                maxLength: 1024
+                                type: string
+                                description: A path within the volume, in place of its root.
+                              subPathExpr:
+                                maxLength: 1024
+                                type: string
+                                description: The same, with $(NAME) for a variable.
+                              readOnly:
+                                type: boolean
+                                description: Whether the container may only read it.
+                            required:
+                            - name
+                            - mountPath
+                            type: object
+                          maxItems: 16
+                          type: array
+                          description: Where it sees the pod's volumes.
+                        securityContext:
+                          properties:
+                            runAsUser:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                              description: By default 65532, and on OpenShift the one that it assigns. 0 is root.
+                            runAsGroup:
+                              maximum: 2147483647
+                              minimum: 0
+                              type: integer
+                              description: By default, the image's.
+                            runAsNonRoot:
+                              type: boolean
+                              description: By default true, unless runAsUser is 0.
+                            readOnlyRootFilesystem:
+                              type: boolean
+                              description: By default true for engines and gateways.
+                            allowPrivilegeEscalation:
+                              type: boolean
+                              description: It is never allowed.
+                              enum:
+                              - false
+                            capabilities:
+                              properties:
+                                add:
+                                  items:
+                                    enum:
+                                    - IPC_LOCK
+                                    - SYS_NICE
+                                    - NET_BIND_SERVICE
+                                    type: string
+                                  maxItems: 3
+                                  type: array
+                                  description: Those to keep. RDMA needs IPC_LOCK, and vLLM on a CPU binds its memory
+                                    with SYS_NICE.
+                                drop:
+                                  items:
+                                    type: string
+                                    enum:
+                                    - ALL
+                                  maxItems: 1
+                                  type: array
+                                  description: All others are dropped in any case.
+                              type: object
+                              description: By default, none.
+                          type: object
+                          description: By default, that of the pod.
+                      required:
+                      - name
+                      - image
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    description: Containers that start before the engine, run beside it, and stop after it.
                 type: object
                 x-kubernetes-validations:
                 - message: each of volumeMounts must name one of volumes
                   rule: '!has(self.volumeMounts) || self.volumeMounts.all(mount, has(self.volumes) && self.volumes.exists(volume,
                     volume.name == mount.name))'
+                - message: each of volumeMounts must name one of volumes
+                  rule: '!has(self.initContainers) || self.initContainers.all(it, !has(it.volumeMounts) || it.volumeMounts.all(mount,
+                    has(self.volumes) && self.volumes.exists(volume, volume.name == mount.name)))'
+                - message: each of volumeMounts must name one of volumes
+                  rule: '!has(self.sidecars) || self.sidecars.all(it, !has(it.volumeMounts) || it.volumeMounts.all(mount,
+                    has(self.volumes) && self.volumes.exists(volume, volume.name == mount.name)))'
+                - message: containers must have different names, and none of engine, check, fetch
+                  rule: '!has(self.initContainers) || self.initContainers.all(it, !(it.name in [''engine'', ''check'',
+                    ''fetch'']))'
+                - message: containers must have different names, and none of engine, check, fetch
+                  rule: '!has(self.sidecars) || self.sidecars.all(it, !(it.name in [''engine'', ''check'', ''fetch'']))'
+                - message: containers must have different names, and none of engine, check, fetch
+                  rule: '!has(self.initContainers) || !has(self.sidecars) || self.sidecars.all(it, self.initContainers.all(other,
+                    it.name != other.name))'
                 default: {}
-                description: The engine pods' image, environment and placement. Locally, only env applies.
+                description: The engine pods' image, environment and placement. Locally, only env and envFrom apply.
               rollout:
                 properties:
                   maxSurge:
@@ -2706,6 +3704,11 @@ spec:
             - rule: '!has(self.source.revision) && !has(self.source.tokenSecretRef) || !self.model.contains(''://'')
                 && !self.model.startsWith(''/'')'
               message: source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id
+            - rule: has(self.pod.image) || !self.resources.limits.exists(name, (name.startsWith('amd.com/') || name.startsWith('gpu.intel.com/')
+                || name.startsWith('habana.ai/') || name.startsWith('google.com/tpu') || name.startsWith('aws.amazon.com/neuron')
+                || name.startsWith('huawei.com/Ascend')) && quantity(string(self.resources.limits[name])).asApproximateFloat()
+                > 0.0)
+              message: the default images are for CPUs and NVIDIA's GPUs; set pod.image to one for this accelerator
             - rule: '!has(self.source.s3) || self.model.startsWith(''s3://'')'
               message: source.s3 is for an s3:// model; remove it, or give such a model
             - rule: '!has(self.gateway.ref) || size(self.tenants) == 0 && self.gateway.replicas == 1 && !has(self.gateway.pod)
@@ -2821,13 +3824,30 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady and Joined.
+                description: Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady, Joined and
+                  RouteAccepted.
               replicas:
                 type: integer
                 description: Engines that exist.
               readyReplicas:
                 type: integer
                 description: Engines that take requests.
+              readyGateways:
+                type: integer
+                description: Gateways that take its requests.
+              engineRestarts:
+                type: integer
+                description: Engines that have crashed or hung, in all.
+              incidents:
+                type: array
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                description: The last restarts and evictions, with their causes.
+              queue:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: 'Observed: requests that wait for their first token, and those just shed.'
               selector:
                 type: string
                 description: Selects the engine pods, for the scale subresource.
@@ -2863,6 +3883,9 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 description: Tenants that have no usable key, each with the reason.
+              awaitsEditOf:
+                type: string
+                description: A digest of the spec, while nothing may roll because the stable revision was lost.
               modelCommit:
                 type: string
                 description: 'For a model from the hub: the commit that is served.'

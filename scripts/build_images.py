@@ -9,8 +9,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from testkit.processes import ROOT
+from testkit.real_node.nodes import NODE_TOOLS, PAUSE_IMAGE
+
 STORE, _DEBIAN = ROOT / ".tools/images", ROOT / ".tools/debian"
+ARCHIVES = STORE / "archives"  # for a node to import
 IMAGES = {"control": "localhost/setpoint:check", "engine": "localhost/setpoint-engine:check"}
 _STAND_IN = "localhost/stand-in:latest"
 _PACKAGES = "python3,python3-pip,python3-dev,python-is-python3,g++,ca-certificates"
@@ -18,8 +21,10 @@ _CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 
 
 def buildah(*arguments: object, capture: bool = True) -> str:
-    """In a store of its own. The vfs driver and chroot isolation work even inside a container."""
-    store = [f"--root={STORE}/root", f"--runroot={STORE}/run", "--storage-driver=vfs"]
+    """In a store of its own. Where overlays can't be mounted, set STORAGE_DRIVER=vfs."""
+    driver = os.environ.get("STORAGE_DRIVER", "overlay")
+    store = [f"--root={STORE}/root", f"--runroot={STORE}/run", f"--storage-driver={driver}"]
+    store += ["--storage-opt=overlay.skip_mount_home=true"] * (driver == "overlay")
     done = subprocess.run(
         ["buildah", *store, *map(str, arguments)],
         env=os.environ | {"BUILDAH_ISOLATION": "chroot"},
@@ -63,6 +68,14 @@ def wheel_folder_flags() -> list[str]:
     return [*volumes, f"--env=PIP_FIND_LINKS={' '.join(folders)}"] if folders else []
 
 
+def build_pause_image() -> None:
+    """What holds a pod's namespaces open."""
+    container = buildah("from", "scratch")
+    buildah("add", "--quiet", container, (NODE_TOOLS / "bin/busybox").resolve(), "/busybox")
+    buildah("config", '--entrypoint=["/busybox", "sleep", "2147483647"]', container)
+    buildah("commit", "--quiet", "--rm", container, PAUSE_IMAGE)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pull", action="store_true", help="use the Dockerfile's own bases, not a stand-in")
@@ -71,11 +84,14 @@ def main() -> None:
         sys.exit(f"{', '.join(missing)} not found; Debian has buildah, bubblewrap and debootstrap")
     if os.geteuid():
         sys.exit("this needs root, to build in a chroot and to run as the images' user")
-    shutil.rmtree(STORE, ignore_errors=True)  # each vfs layer is a whole copy, so old builds fill the disk
-    STORE.mkdir(parents=True)
+    shutil.rmtree(STORE, ignore_errors=True)  # or old builds would fill the disk
+    ARCHIVES.mkdir(parents=True)
     flags = [*([] if args.pull else stand_in_flags()), *wheel_folder_flags()]
     for target, name in IMAGES.items():
         buildah("build", "--layers", *flags, f"--target={target}", f"--tag={name}", ROOT, capture=False)
+    build_pause_image()
+    for target, name in (IMAGES | {"pause": PAUSE_IMAGE}).items():
+        buildah("push", "--quiet", name, f"docker-archive:{ARCHIVES}/{target}.tar:{name}")
 
 
 if __name__ == "__main__":

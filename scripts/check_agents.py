@@ -7,8 +7,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tests.support.manifests import write_manifest
-from tests.support.processes import ROOT, running
+from testkit.manifests import write_manifest
+from testkit.processes import ROOT, running
 
 NAME = "granite"  # openai-agents takes what stands before a slash for a provider
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -6,8 +6,8 @@ import sys
 import torch
 import transformers
 
-from tests.support.checkpoints import greedy_tokens
-from tests.support.engines import generate, make_engine
+from testkit.engines.checkpoints import greedy_tokens
+from testkit.engines.serving import generate, make_engine
 
 MODEL, NEW_TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 24
 TEXTS = [

@@ -7,7 +7,7 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tests.support.processes import REAL_MODEL, ROOT, running
+from testkit.processes import REAL_MODEL, ROOT, running
 
 ENVIRONMENT = ROOT / ".tools/guidellm"
 REQUESTS, OUTPUT_TOKENS = 12, 16

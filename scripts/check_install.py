@@ -6,8 +6,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tests.support.engines import Http
-from tests.support.processes import REAL_MODEL, ROOT, running
+from testkit.engines.serving import Http
+from testkit.processes import REAL_MODEL, ROOT, running
 
 
 def check(requirement: str, folder: Path) -> None:

@@ -12,11 +12,11 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http
-from tests.support.manifests import write_manifest
-from tests.support.processes import REAL_MODEL, ROOT, free_port, kill_tree, running, status_of, wait_for
-from tests.support.vllm import VLLM, vllm_spec
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.serving import Http
+from testkit.engines.vllm import VLLM, vllm_spec
+from testkit.manifests import write_manifest
+from testkit.processes import REAL_MODEL, ROOT, free_port, kill_tree, running, status_of, wait_for
 
 # It imports a name that later releases of the SDK lack.
 PHOENIX = "arize-phoenix==20.26.1", "opentelemetry-sdk==1.45.0", "opentelemetry-exporter-otlp==1.45.0"

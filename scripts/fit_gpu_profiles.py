@@ -10,7 +10,7 @@ from pathlib import Path
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.memory import MemoryPlan
-from setpoint_tuner.offline import profiles
+from setpoint_tuner import profiles
 from setpoint_tuner.twin.cost import Shape
 from setpoint_tuner.twin.fitting import Timing, fit, misfit
 

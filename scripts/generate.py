@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from setpoint_operator.kube import crd
+from scripts import crd
 
 ROOT = Path(__file__).parents[1]
 HELM = ROOT / ".tools/control-plane/bin/helm"

@@ -6,7 +6,7 @@ prefix=$1
 installer=$(command -v micromamba || command -v mamba || command -v conda || true)
 if [ -z "$installer" ]; then
     echo "The cluster tests need a Kubernetes control plane, which comes from conda-forge." >&2
-    echo "Put micromamba, mamba or conda on your PATH, or leave those tests out: make test ARGS='-m \"not cluster\"' CONTROL_PLANE=" >&2
+    echo "Put micromamba, mamba or conda on your PATH. Only the slow tests need it." >&2
     exit 1
 fi
 rm -rf "$prefix"

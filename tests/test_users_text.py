@@ -7,16 +7,16 @@ import pytest
 from pydantic import ValidationError
 
 from setpoint_gateway.config import TenantConfig
-from setpoint_operator.kube.children import Installation, preview
+from setpoint_operator.kube.objects.children import Installation, preview
 from setpoint_operator.manifest import ManifestError, parse_spec
 from setpoint_operator.status import Status
 from setpoint_tuner.offline.report import render_report
-from setpoint_tuner.offline.traces import TraceError, read_trace
 from setpoint_tuner.policy import Policy
-from tests.support.engines import serving
-from tests.support.gateways import gateway_for
-from tests.support.manifests import TENANT
-from tests.support.processes import ROOT
+from setpoint_tuner.traces import TraceError, read_trace
+from testkit.engines.gateways import gateway_for
+from testkit.engines.serving import serving
+from testkit.manifests import TENANT
+from testkit.processes import ROOT
 
 TEXT = '</title><img src=x>"} 1\r\nX-Added: 1\n{{ 7*7 }} $(HOME) \\ 東京'
 

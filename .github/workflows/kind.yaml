@@ -35,4 +35,4 @@ jobs:
         run: |
           kind get kubeconfig --name setpoint > "$SETPOINT_TEST_KUBECONFIG"
           echo '{image: "setpoint:test", engineImage: "setpoint-engine:test"}' > "$SETPOINT_TEST_VALUES"
-          make test ARGS='tests/e2e -m cluster' VLLM=
+          make test-slow ARGS='tests/e2e -m cluster' VLLM=

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import yaml
 
-from benchmarks.control.run import Run, run
-from benchmarks.control.scenario import ControlScenario
-from setpoint_operator.documents import ManifestError
+from setpoint_operator.manifest import ManifestError
+from testkit.scenarios.control import ControlScenario
+from testkit.scenarios.run import Run, run
 
 
 def as_json(result: Run) -> dict[str, object]:

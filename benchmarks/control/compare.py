@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.control.audit import contradictions
 from benchmarks.control.oracle import Oracle
-from benchmarks.control.run import Run, run
-from benchmarks.control.scenario import ControlScenario
+from testkit.scenarios.audit import contradictions
+from testkit.scenarios.control import ControlScenario
+from testkit.scenarios.run import Run, run
 
 _BLOCK_SECONDS, _ERRORS, _MOST_HOURS = 300, 2, 1.15
 

@@ -11,9 +11,9 @@ import random
 import numpy as np
 
 from benchmarks.control.oracle import Oracle
-from benchmarks.control.scenario import ControlScenario
-from benchmarks.tuner import tables
 from benchmarks.tuner.generate import CPU, generate_for, write_scenarios
+from testkit.scenarios import tables
+from testkit.scenarios.control import ControlScenario
 
 _PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
 _MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6

@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
-from benchmarks.control.scenario import ControlScenario
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.workload import Workload
+from testkit.scenarios.control import ControlScenario
 
 _MOST_ENGINES, _SAMPLES = 8, 8  # a larger fleet's share of arrivals is dealt to so many
 

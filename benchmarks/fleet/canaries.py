@@ -17,10 +17,10 @@ from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, capacity, mix, new_session, poisson, replay
 from benchmarks.fleet.scorecard import Scorecard
 from setpoint_gateway.config import Canary
-from setpoint_operator.rollout.canary import Arms, judge
+from setpoint_operator.control.rollout.canary import Arms, compare
 from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.slo import Slo, Target
-from tests.support.processes import ADMIN_TOKEN
+from testkit.processes import ADMIN_TOKEN
 
 LENGTHS = (50, 200), (5, 20)
 PERCENT, LOAD, SLO_MARGIN, PASS_SECONDS, LONGEST_SECONDS = 25, 0.6, 1.2, 2, 120
@@ -35,7 +35,7 @@ async def one_canary(session, url, stable, canary, slo):
         await asyncio.sleep(PASS_SECONDS)
         seen = await monitor.observe({"stable": stable, "canary": canary}, [url], ADMIN_TOKEN)
         arms = arms.updated(seen.outcomes or [], {canary}, {stable}, since)
-        verdict = judge(arms, slo, time.time())
+        verdict = compare(arms, slo, time.time())
         if verdict.harm or verdict.is_cleared or time.time() - since > LONGEST_SECONDS:
             return verdict
 

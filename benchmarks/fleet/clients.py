@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from setpoint_tuner.offline.bench.run import open_session
-from tests.support.gateways import key_of
+from testkit.engines.gateways import key_of
 
 TOKEN_IDS = range(3, 259)
 

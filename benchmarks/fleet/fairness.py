@@ -7,9 +7,9 @@ import time
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import capacity, closed_loop, mix, poisson, replay
 from benchmarks.fleet.scorecard import Scorecard
-from benchmarks.traffic import p95
 from setpoint_gateway.config import Targets
-from tests.support.gateways import tenant
+from testkit.engines.gateways import tenant
+from testkit.traffic import p95
 
 HARDWARE = simulated.Hardware()
 TARGETS = Targets(time_to_first_token=1.5, latency=8)

@@ -17,9 +17,9 @@ from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, capacity, mix, new_session, poisson, replay
 from benchmarks.fleet.scorecard import Scorecard
 from setpoint_gateway.config import PoolConfig, Targets, Waking
-from tests.support.checkpoints import write_checkpoint
-from tests.support.gateways import tenant
-from tests.support.processes import ADMIN_TOKEN, free_port, running
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.gateways import ADMIN, tenant
+from testkit.processes import ADMIN_TOKEN, free_port, running
 
 LENGTHS = (200, 600), (40, 120)
 FLOOD, QUIET_LOAD, ROUNDS, ROUND_SECONDS = 10, 0.5, 2, 20
@@ -125,7 +125,7 @@ async def peak_with_streams(gateway, names, seed):
         while not asking.done():
             peak = max(peak, process.memory_info().rss)
             await asyncio.sleep(0.1)
-        await (await session.get(f"{gateway.url}/metrics")).read()
+        await (await session.get(f"{gateway.url}/metrics", headers=ADMIN, raise_for_status=True)).read()
     answers = [each for each in await asking if each.is_whole]
     first_end = min(each.due + each.latency for each in answers)
     return max(peak, process.memory_info().rss) / 1e6, sum(

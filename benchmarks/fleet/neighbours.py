@@ -2,8 +2,9 @@
 
 A real engine runs under a memory limit, with its KV cache filled, behind a real gateway. The interactive
 tenant sends short chats on a schedule, whatever became of the last, and each is timed from when it was due.
-Each case is a quiet spell and then a spell with the neighbour, a batch tenant that asks again as soon as it
-may. The quiet p95 is over all the quiet spells. Memory is the engine's and its children's.
+Each case is a quiet spell and then a spell with the neighbour, a batch tenant unless its name says not,
+that asks again as soon as it may. The quiet p95 is over all the quiet spells.
+Memory is the engine's and its children's.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
@@ -28,10 +30,10 @@ import psutil
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import new_session
 from benchmarks.fleet.scorecard import Scorecard
-from benchmarks.traffic import p95
-from tests.support.engines import Http
-from tests.support.gateways import key_of, tenant
-from tests.support.processes import REAL_MODEL, running
+from testkit.engines.gateways import key_of, tenant
+from testkit.engines.serving import Http
+from testkit.processes import REAL_MODEL, running
+from testkit.traffic import p95
 
 MIB = 1 << 20
 CONTEXT = 2048
@@ -42,6 +44,7 @@ TENANTS = [
     tenant("interactive", priority_class="interactive"),
     tenant("capped", priority_class="batch", max_concurrent_requests=1),
     tenant("uncapped", priority_class="batch"),
+    tenant("peer", priority_class="interactive", max_concurrent_requests=1),
 ]
 
 
@@ -71,6 +74,16 @@ def endless(rng, **fields):
     return {"prompt": ids(rng, 8), "n": 16, "max_tokens": 500, "ignore_eos": True} | fields
 
 
+def following(grammar, rng):
+    """It never comes to the end that it is given."""
+    return {
+        "prompt": ids(rng, 8),
+        "n": 8,
+        "max_tokens": 500,
+        "guided_grammar": f'root ::= x "\\x01"\n{grammar}',
+    }
+
+
 def short_chat(rng):
     return chat(f"Say something about the number {rng.randrange(10**6)}.", ignore_eos=True)
 
@@ -92,8 +105,13 @@ class Case:
     reads: bool = True
     variants: int = 3  # bodies are made ahead, so that making them disturbs no timing
     probe: Callable = short_chat
+    is_peer: bool = False  # of the interactive tenant's own class
 
 
+AMBIGUOUS = {
+    "an ambiguous grammar": 'x ::= x x | "a" | x x x',
+    "an ambiguous grammar of any letters": "x ::= x x | [a-z ] | x x x",
+}
 EMPTY_PARTS = [{"role": "user", "content": [{"type": "text", "text": ""}] * 4000}] * 38
 CASES = [
     Case("empty parts, hanging up", lambda _: {"messages": EMPTY_PARTS}, hangs_up_after=0.6),
@@ -147,12 +165,28 @@ CASES = [
         variants=20,
         probe=new_schema,
     ),
+    Case(
+        "a regex too costly to follow",
+        lambda rng: chat("Hi", guided_regex=word(rng) + "a?" * 30000),
+        variants=20,
+    ),
+    Case(
+        "grammars too costly to compile",
+        lambda rng: chat("Hi", guided_grammar=f'start: "{word(rng)}" B\nB: {"A " * 100}\nA: /{"a?" * 300}/'),
+        variants=20,
+        probe=new_schema,
+    ),
     Case("large schemas", lambda rng: held_to(form(rng, 2000)), variants=10),
     Case(
         "a schema that is costly to follow",
         lambda rng: held_to(
             {"type": "string", "pattern": f"^(.*{word(rng, 1)}.{{20}}){{5}}$"}, n=32, max_tokens=500
         ),
+    ),
+    *(
+        Case(f"{name}{', from the same class' * is_peer}", partial(following, grammar), is_peer=is_peer)
+        for name, grammar in AMBIGUOUS.items()
+        for is_peer in (False, True)
     ),
 ]
 
@@ -195,7 +229,7 @@ async def interact(session, url, rng, probe, seconds):
 
 
 async def disturb(session, url, case, requests, endings):
-    name = "capped" if case.clients == 1 else "uncapped"
+    name = "peer" if case.is_peer else "capped" if case.clients == 1 else "uncapped"
     for request in requests:
         try:
             async with asyncio.timeout(case.hangs_up_after), post(session, url, name, request) as reply:
@@ -234,7 +268,7 @@ async def watch_memory(process, result):
 def billed(gateway):
     return sum(
         Http(gateway.url).metric("setpoint_gateway_tenant_tokens_total", tenant=name, kind=kind)
-        for name in ("capped", "uncapped")
+        for name in ("capped", "uncapped", "peer")
         for kind in ("prompt", "output")
     )
 

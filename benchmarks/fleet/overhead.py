@@ -18,10 +18,10 @@ from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, mix, new_session
 from benchmarks.fleet.scorecard import Scorecard
 from benchmarks.speed import workloads
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http
-from tests.support.gateways import tenant
-from tests.support.processes import REAL_MODEL, running
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.gateways import tenant
+from testkit.engines.serving import Http
+from testkit.processes import REAL_MODEL, running
 
 PAIRS, WARM_UP_PAIRS, STREAMS = 1000, 50, 1000
 TURN_SECONDS = 1  # well under the time after which a gateway takes a silent engine for hung

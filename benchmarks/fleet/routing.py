@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import TOKEN_IDS, replay
 from benchmarks.fleet.scorecard import Scorecard
-from benchmarks.traffic import p95
-from setpoint_tuner.offline.traces import read_trace
+from setpoint_tuner.traces import read_trace
+from testkit.traffic import p95
 
 HARDWARE = simulated.Hardware(max_num_seqs=64, scale=32)
 REPLICAS = 4

@@ -2,7 +2,7 @@
 
 import sys
 
-from benchmarks import hardware
+from testkit import hardware
 
 
 class Scorecard:

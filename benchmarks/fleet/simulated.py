@@ -15,13 +15,13 @@ from pathlib import Path
 
 import transformers
 
-from setpoint_engine.model.sampling import Token
+from setpoint_engine.model.sampling.row import Token
 from setpoint_engine.server.serve import Server
 from setpoint_gateway.config import GatewayConfig
-from setpoint_tuner.offline.profiles import load_profile
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import make_engine
-from tests.support.processes import running, status_of, wait_for
+from setpoint_tuner.profiles import load_profile
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.serving import make_engine
+from testkit.processes import running, status_of, wait_for
 
 transformers.logging.disable_progress_bar()
 gc.freeze()  # a full collection would otherwise walk all of torch, in an engine or in the clients

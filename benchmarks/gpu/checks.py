@@ -14,8 +14,8 @@ from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.interface import FlatBatch, Span
 from setpoint_engine.kernels.reference import ReferenceDecoder
-from setpoint_engine.model.sampling import Sampler, SamplingParams
-from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
+from setpoint_engine.model.sampling.row import Sampler, SamplingParams
+from testkit.engines.decoders import TOLERANCES, RandomModel, feed_raggedly
 
 SAMPLINGS = (
     {"temperature": 0},

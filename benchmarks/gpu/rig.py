@@ -14,12 +14,12 @@ from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.kernels.device import CudaDevice, Device, Usage
 from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.interface import DecoderShape
-from setpoint_engine.model.device_sizing import PROBE_TOKENS, plan_device_memory
+from setpoint_engine.model.memory.device_blocks import SLAB_BYTES
+from setpoint_engine.model.memory.device_sizing import PROBE_TOKENS, plan_device_memory
+from setpoint_engine.model.parallel.group import ShardGroup
+from setpoint_engine.model.parallel.shard import Shard
 from setpoint_engine.model.runner import Runner
-from setpoint_engine.model.sampling import Sampler, SamplingParams
-from setpoint_engine.model.shard import Shard
-from setpoint_engine.model.shards import Shards
-from setpoint_engine.model.slabs import SLAB_BYTES
+from setpoint_engine.model.sampling.row import Sampler, SamplingParams
 
 BLOCK_SIZE = 16
 LLAMA_3_8B = DecoderShape(128256, 4096, 14336, 32, 32, 8, 128, 1e-5)
@@ -143,7 +143,7 @@ class Rig:
     ):
         swap, shape = swap or SwapConfig(), model.shape
         self.decoder = TritonDecoder(shape, weights, device)
-        shards = Shards(Shard(self.decoder, shape, model.dtype, device, slab_bytes=scale.slab_bytes))
+        shards = ShardGroup(Shard(self.decoder, shape, model.dtype, device, slab_bytes=scale.slab_bytes))
         shards.run(Shard.capture, block_size, knobs.max_num_seqs)
         self.memory = plan_device_memory(
             shards,

@@ -14,14 +14,14 @@ from tempfile import TemporaryDirectory
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks import streams
+from benchmarks.engine import streams
 from benchmarks.gpu.rig import BLOCK_SIZE, Rig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.kernels.gpu.attention import PagedAttention
 from setpoint_engine.kernels.gpu.batch import DeviceBatch, lay_out
 from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.interface import FlatBatch, Span
-from tests.support.decoders import RandomModel
+from testkit.engines.decoders import RandomModel
 
 DTYPE = torch.bfloat16
 
@@ -114,8 +114,8 @@ def streams_over_http(device, scale):
     """`setpoint serve` itself, against bare greedy steps of the same batch."""
     if not (find_spec("fastapi") and find_spec("psutil")):
         return "NOT MEASURED: it needs `pip install '.[engine]'`", False
-    from benchmarks.random_checkpoint import write_random_checkpoint
-    from tests.support.processes import running
+    from benchmarks.engine.random_checkpoint import write_random_checkpoint
+    from testkit.processes import running
 
     shape, (prompt, timed), count = scale.served, scale.streamed, scale.requests
     positions = prompt + scale.longest_answer

@@ -19,11 +19,11 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.operator_load.pods import AGEING_SECONDS, CRASHES, HANGS
-from setpoint_operator.reconcile import PASS_SECONDS
-from tests.support.control_plane import control_plane
-from tests.support.manifests import resource
-from tests.support.node import register_node
-from tests.support.processes import ROOT, kill_tree, running, status_of, wait_for
+from setpoint_operator.control.reconcile import PASS_SECONDS
+from testkit.cluster.control_plane import control_plane
+from testkit.cluster.process_node import register_node
+from testkit.manifests import resource
+from testkit.processes import ROOT, kill_tree, running, status_of, wait_for
 
 RESOURCES = "/apis/setpoint.dev/v1alpha1/namespaces/default/llmdeployments"
 SPEC = {"model": "stand-in", "slo": {"timeToFirstToken": "2s", "interTokenLatency": "200ms"}}
@@ -78,7 +78,7 @@ def start_operator(stack, plane):
     flags = "--own-namespace=default", "--lease=setpoint-operator"
     operator = stack.enter_context(running("operator", *flags, env=env, ready=False))
     wait_for(
-        lambda: "Watching LLMDeployments in" in operator.log and status_of(f"{operator.url}/health"),
+        lambda: "Watching LLMDeployments" in operator.log and status_of(f"{operator.url}/health"),
         lambda: operator.log,
     )
     return operator

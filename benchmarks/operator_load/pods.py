@@ -5,11 +5,13 @@ SIGUSR1 gives each a history, longer than an operator with 200 deployments keeps
 """
 
 import asyncio
+import json
 import signal
 import sys
 import time
 
 from aiohttp import web
+from kubernetes.aio.dynamic import DynamicClient
 from pydantic_core import to_json
 
 from setpoint_engine.core.config import SchedulerConfig
@@ -18,9 +20,9 @@ from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
 from setpoint_engine.core.wire import OutcomeRecord
 from setpoint_gateway.config import pod_url
-from setpoint_operator.kube.api import connect, path_of
-from setpoint_operator.kube.objects import COMPONENT_LABEL, DEPLOYMENT_LABEL, ENGINE, PORT
-from tests.support.node import NAME, addresses
+from setpoint_operator.kube.client.api import connect, path_of
+from setpoint_operator.kube.objects.common import COMPONENT_LABEL, DEPLOYMENT_LABEL, ENGINE, PORT
+from testkit.cluster.process_node import NAME, addresses
 
 HANGS, CRASHES = "hangs", "crashes"
 # A request a second. Each takes a prefill step and nine decodes, of 50 ms.
@@ -105,20 +107,19 @@ class Node:
         self.deployments, self.addresses = {}, addresses()
 
     async def run(self):
-        path, ours = path_of("v1", "Pod", None), {"fieldSelector": f"spec.nodeName={NAME}"}
         async with asyncio.TaskGroup() as tasks:
             asyncio.get_running_loop().add_signal_handler(
                 signal.SIGUSR1, lambda: tasks.create_task(self.age())
             )
-            listing = await self.api.get(path, **ours)
-            version = listing["metadata"]["resourceVersion"]
-            for pod in listing["items"]:
-                tasks.create_task(self.start(pod["metadata"]))
-            while True:
-                async for event in self.api.watch(path, resourceVersion=version, **ours):
-                    version = event["object"]["metadata"]["resourceVersion"]
-                    if event["type"] == "ADDED":
-                        tasks.create_task(self.start(event["object"]["metadata"]))
+            client = DynamicClient(self.api.connection)
+            ours = {"field_selector": f"spec.nodeName={NAME}", "watch": "true", "resource_version": "0"}
+            reply = await client.request(
+                "GET", path_of("v1", "Pod", None), serialize=False, _request_timeout=3600, **ours
+            )
+            async for line in reply.content:
+                if (event := json.loads(line))["type"] == "ADDED":
+                    tasks.create_task(self.start(event["object"]["metadata"]))
+            sys.exit(f"the watch of pods has ended, with {event}")
 
     async def age(self):
         for deployment in list(self.deployments.values()):

@@ -21,7 +21,7 @@ from benchmarks.soak.history import Fault, History
 from benchmarks.soak.load import Load
 from benchmarks.soak.rig import INTERRUPTED, Rig
 from benchmarks.soak.watch import Watch
-from tests.support.processes import wait_for
+from testkit.processes import wait_for
 
 _MOST_SHOWN = 20
 _MEASURES_SHOWN = (*judge.ALLOWANCES, "cache_mebibytes")  # which has no allowance: its mapping can't grow

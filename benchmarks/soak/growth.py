@@ -19,8 +19,8 @@ import psutil
 from benchmarks.soak.load import TOOL_CALL
 from benchmarks.soak.sites import write_model
 from benchmarks.soak.watch import private_mebibytes
-from tests.support.engines import Http
-from tests.support.processes import running, wait_for
+from testkit.engines.serving import Http
+from testkit.processes import running, wait_for
 
 CLIENTS, REQUESTS_A_ROUND = 6, 1000
 MOST_BYTES_A_REQUEST = 100  # less than the smallest record of one

@@ -10,8 +10,8 @@ import aiohttp
 
 from benchmarks.soak.history import Ending, Request
 from benchmarks.soak.judge import ending_of
-from tests.support.agents import function
-from tests.support.background import in_background
+from testkit.background import in_background
+from testkit.engines.agents import byte_token, function
 
 MODEL = "chat"
 TENANTS = {
@@ -29,6 +29,9 @@ TOOL_CALL = {
     "tool_choice": {"type": "function", "function": {"name": "lamp"}},
     "chat_template_kwargs": {"enable_thinking": False},  # a random model would think for ever
     "max_tokens": 200,
+    # It would also pad a call with all the spaces, escapes and optional keys that JSON allows.
+    "logit_bias": dict.fromkeys(map(byte_token, b" \t\r\n"), -100)
+    | dict.fromkeys(map(byte_token, b",\\"), -50),
 }
 _BAD = [
     b"",

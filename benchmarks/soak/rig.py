@@ -9,8 +9,8 @@ import psutil
 
 from benchmarks.soak import judge
 from benchmarks.soak.load import key_of
-from benchmarks.soak.watch import UNREACHABLE, fetch, metric
-from tests.support.processes import wait_for
+from benchmarks.soak.watch import UNREACHABLE, fetch
+from testkit.processes import wait_for
 
 INTERRUPTED = threading.Event()
 _PATIENCE_SECONDS = 600
@@ -72,9 +72,13 @@ class Rig:
 
     def is_serving(self):
         engines = self.members("engine")
-        ready = metric(self.site.url, "setpoint_gateway_ready_engines") if self.site.url else 0
+        ready = self.site.url and self._engines_routed_to()
         is_complete = ready == len(engines) == self.spec["replicas"]
         return is_complete and all(fetch(f"{each.url}/ready", seconds=5) for each in engines)
+
+    def _engines_routed_to(self):
+        past_every_outcome = f"{self.site.url}/admin/outcomes?cursor={10**15}"
+        return json.loads(fetch(past_every_outcome, self.site.token(), seconds=10))["ready_engines"]
 
     def recover(self):
         def is_ready():

@@ -11,11 +11,11 @@ import yaml
 
 from benchmarks.soak.disk import fillable
 from benchmarks.soak.load import MODEL, TENANTS, key_of
-from tests.support.agents import write_agent
-from tests.support.checkpoints import write_adapter
-from tests.support.cluster import installed
-from tests.support.manifests import gateway, resource, secret, tenant
-from tests.support.processes import SETPOINT, free_port, kill_tree, wait_for
+from testkit.cluster.chart import installed
+from testkit.engines.agents import write_agent
+from testkit.engines.checkpoints import write_adapter
+from testkit.manifests import gateway, resource, secret, tenant
+from testkit.processes import SETPOINT, free_port, kill_tree, wait_for
 
 NAME, FRONT = "soak", "front"
 _ROLES = {"serve": "engine", "gateway": "gateway", "check": "check"}  # by command

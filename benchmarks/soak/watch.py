@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic.alias_generators import to_camel
 
 from benchmarks.soak.history import EngineLook, Level, StatusLook
-from tests.support.background import in_background
-from tests.support.processes import wait_for
+from testkit.background import in_background
+from testkit.processes import wait_for
 
 UNREACHABLE = (OSError, HTTPException)
 _ENGINE_METRICS = ("vllm:kv_cache_usage_perc", "vllm:spec_decode_num_accepted_tokens_total")

@@ -10,12 +10,12 @@ from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
 
-from benchmarks import hardware
 from benchmarks.speed import engines, host_time, other_peers, speculation
 from benchmarks.speed.rounds import take_rounds
 from benchmarks.speed.table import HEADING, Result, Setup
-from setpoint_engine.model.host import read_host_limits
-from tests.support.processes import REAL_MODEL, ROOT
+from setpoint_engine.model.memory.host import read_host_limits
+from testkit import hardware
+from testkit.processes import REAL_MODEL, ROOT
 
 ROW_MAKERS = [engines.rows, speculation.rows, host_time.rows, other_peers.rows]
 

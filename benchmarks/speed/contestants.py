@@ -13,8 +13,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.speed import peers, workloads
 from benchmarks.speed.table import Server, Side
-from tests.support.processes import ROOT, running
-from tests.support.vllm import VLLM, fast_dtype
+from testkit.engines.vllm import VLLM, fast_dtype
+from testkit.processes import ROOT, running
 
 LLAMA_CPP = ROOT / ".tools/llama.cpp"
 # Without one KV buffer for all slots, it splits a batch wherever a slot is idle.

@@ -4,11 +4,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks import hardware
 from benchmarks.speed import perplexities
 from benchmarks.speed.contestants import LLAMA_FLAGS, TORCH_DTYPE, folder_of, llama_cpp, ours, vllm
 from benchmarks.speed.table import Row, Side, constant
-from tests.support.processes import running
+from testkit import hardware
+from testkit.processes import running
 
 LOSS = "times the perplexity at 16 bits"
 

@@ -3,16 +3,16 @@
 import sys
 from functools import partial
 
-from benchmarks import streams
+from benchmarks.engine import streams
+from benchmarks.engine.stub_device import POSITIONS, SHAPE, STEP_SECONDS, STREAMS
 from benchmarks.speed.table import Row, Server, Side, constant
-from benchmarks.stub_device import POSITIONS, SHAPE, STEP_SECONDS, STREAMS
-from tests.support.processes import running
+from testkit.processes import running
 
 _PROMPT_TOKENS, _TIMED_TOKENS = 1000, 1000
 
 
 def rows(setup):
-    stub = Server("stub", partial(running, command=[sys.executable, "-m", "benchmarks.stub_device"]))
+    stub = Server("stub", partial(running, command=[sys.executable, "-m", "benchmarks.engine.stub_device"]))
     work = f"{STREAMS} streams with penalties and top-p, through HTTP, on a stub device"
     limit = constant(STREAMS / STEP_SECONDS, "tokens/s")
     yield Row("stub", "stub", work, "its 8 ms steps", Side("stub", _read, stub), (limit,), 0.75)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from ctypes.util import find_library
 from pathlib import Path
 
-from tests.support.processes import running, status_of, wait_for
-from tests.support.vllm import LOOPBACK_ONLY
+from testkit.engines.vllm import LOOPBACK_ONLY
+from testkit.processes import running, status_of, wait_for
 
 
 def llama_settings(lengths, slots, threads):

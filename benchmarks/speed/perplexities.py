@@ -9,9 +9,9 @@ from functools import cache
 from multiprocessing import get_context
 from pydoc_data.topics import topics
 
-from benchmarks.perplexity import token_losses
 from benchmarks.speed.contestants import gguf, llama_program, output_of
-from tests.support.engines import make_engine
+from testkit.engines.losses import token_losses
+from testkit.engines.serving import make_engine
 
 PASSAGES, LENGTH = 8, 512
 

@@ -20,8 +20,8 @@ from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.workload import Arrival, Workload
-from tests.support.engines import Http
-from tests.support.processes import ADMIN_TOKEN
+from testkit.engines.serving import Http
+from testkit.processes import ADMIN_TOKEN
 
 _QUOTING_TOKENS, _CHAT_TOKENS = 128, 64  # the most in an answer
 _NGRAM_DRAFTS = 11

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from tests.support.processes import Running
+from testkit.processes import Running
 
 HEADING = "| Row | Work | Against | Ours | Theirs | Ratio | Target | |\n" + "|---" * 8 + "|"
 

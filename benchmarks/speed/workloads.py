@@ -9,8 +9,8 @@ import random
 import sys
 import time
 
-from benchmarks.traffic import p95
 from setpoint_tuner.offline.bench.run import open_session
+from testkit.traffic import p95
 
 # How many requests, and the least and most tokens of a prompt.
 WORKLOADS = {"single": (4, 64, 64), "chat": (64, 32, 256), "rag": (16, 1000, 2000)}

@@ -15,9 +15,9 @@ import yaml
 
 from benchmarks.tuner.ablation import RULES, without
 from benchmarks.tuner.runs import run, survey
-from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
 from setpoint_engine.core.errors import SettingError
+from testkit.scenarios.tuner import Scenario
 
 
 def measure(path, scenario, args):

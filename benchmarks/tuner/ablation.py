@@ -17,12 +17,12 @@ from unittest.mock import patch
 import optuna
 
 from benchmarks.tuner.runs import survey
-from benchmarks.tuner.scenario import Scenario
 from benchmarks.tuner.truth import Truth
 from setpoint_tuner.deciding import search
 from setpoint_tuner.twin import fitting, worlds
 from setpoint_tuner.twin.cost import Shape
 from setpoint_tuner.twin.traffic import Traffic
+from testkit.scenarios.tuner import Scenario
 
 _AT_RANDOM = (optuna.samplers, "TPESampler", optuna.samplers.RandomSampler)
 _NO_PRUNING = (optuna.pruners, "SuccessiveHalvingPruner", lambda **_: optuna.pruners.NopPruner())

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from benchmarks.tuner.scenario import FOLDER, Scenario
+from testkit.scenarios.tuner import FOLDER, Scenario
 
 CPU = str(FOLDER / "smollm2-135m-cpu.json")
 _TARGETS = (

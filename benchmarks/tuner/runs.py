@@ -7,7 +7,7 @@ from benchmarks.tuner.truth import Scored, dense, eight_cells
 from setpoint_tuner.outcomes import Requests
 from setpoint_tuner.slo import percentile
 from setpoint_tuner.state import Phase, Result
-from simulation.plant import Plant
+from testkit.simulation.plant import Plant
 
 LIVE_TRIALS = 5
 _LOAD = 0.75  # of what the start can take within the SLO

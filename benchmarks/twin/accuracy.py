@@ -13,16 +13,16 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
-from benchmarks import hardware
 from benchmarks.twin.live import p95s, run_real, run_twin
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import Summary, open_session
-from setpoint_tuner.offline.profiles.measuring import Profiler
+from setpoint_tuner.profiles.measuring import Profiler
 from setpoint_tuner.twin.fitting import Timings, slowness
 from setpoint_tuner.workload import Workload
-from tests.support.processes import ADMIN_TOKEN, REAL_MODEL, running
+from testkit import hardware
+from testkit.processes import ADMIN_TOKEN, REAL_MODEL, running
 
 MIX = SyntheticMix(between(12, 100), one_of((0.8, between(6, 24)), (0.2, between(30, 70))))
 SATURATED_REQUESTS, OPEN_REQUESTS = 60, 100

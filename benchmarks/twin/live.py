@@ -7,7 +7,7 @@ from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.replay import Replayer
-from tests.support.processes import ADMIN_TOKEN
+from testkit.processes import ADMIN_TOKEN
 
 
 def run_real(url, workload, knobs=None):

@@ -9,7 +9,6 @@ import argparse
 import sys
 from dataclasses import dataclass, replace
 
-from benchmarks import hardware
 from benchmarks.twin.live import run_real
 from setpoint_engine.core.config import Admission, SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -25,7 +24,8 @@ from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.twin.worlds import World
 from setpoint_tuner.workload import Workload
-from tests.support.processes import REAL_MODEL, running
+from testkit import hardware
+from testkit.processes import REAL_MODEL, running
 
 # Unmeasured: Llama 3 8B at 16 bits on one H100, at 80% of 3.35 TB/s and 60% of 989 TFLOPS.
 BANDWIDTH, FLOPS, WEIGHTS, KV_BYTES = 0.8 * 3.35e12, 0.6 * 989e12, 8e9, 32 * 8 * 128 * 2 * 2

@@ -34,6 +34,8 @@ monitoring:
   # These two need the Prometheus Operator's CRDs.
   podMonitor: false
   alerts: false
+  # Where your copy of this page can be read. Each alert links to its section there.
+  runbook: docs/runbook.md
   # A ConfigMap that Grafana's sidecar loads.
   dashboard: false
   # For the three above, to match your Prometheus's selectors.

@@ -2,17 +2,14 @@
 
 import atexit
 import os
-import signal
 import sys
-import threading
-import time
 import traceback
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from setpoint_cli import (
+from setpoint_cli.commands import (
     bench,
     check,
     export,
@@ -29,9 +26,7 @@ from setpoint_cli import (
     why,
 )
 from setpoint_cli.support import CommandError
-from setpoint_engine.core.wire import SUPERVISED_VARIABLE
-
-_ORPHAN_SECONDS = 10  # as long as `up` itself would let open requests go on
+from setpoint_engine.supervision import stop_with_supervisor
 
 app = typer.Typer(
     add_completion=False,
@@ -89,8 +84,7 @@ app.command("import")(importing.import_vllm)
 
 
 def main() -> None:
-    if os.environ.pop(SUPERVISED_VARIABLE, None):
-        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    stop_with_supervisor()
     try:
         _run()
     except BaseException as ending:
@@ -117,12 +111,3 @@ def _exit_without_teardown(ending: BaseException) -> None:
         traceback.print_exception(ending)
     atexit._run_exitfuncs()  # stops the other ranks, and flushes the log
     os._exit(code)
-
-
-def _stop_with_supervisor() -> None:
-    """`setpoint up` holds our stdin open, so its end means that `up` is gone, even by SIGKILL."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-    time.sleep(_ORPHAN_SECONDS)
-    os.kill(os.getpid(), signal.SIGKILL)

@@ -17,8 +17,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
-
 if TYPE_CHECKING:
     from setpoint_operator.spec import Spec
 
@@ -63,7 +61,7 @@ def require_runtime(spec: "Spec") -> None:
     from setpoint_operator.runtimes import runtime_of
     from setpoint_operator.runtimes.interface import MissingRuntimeError
 
-    if runtime_of(spec).is_ours:
+    if not runtime_of(spec).needs_plugin:  # it is the bundled engine
         require_engine()
     with explained(MissingRuntimeError):
         runtime_of(spec).local_program()
@@ -98,10 +96,6 @@ def port_may_be_taken(host: str, port: int) -> Iterator[None]:
 
 def _cannot_listen(host: str, port: int, reason: object) -> CommandError:
     return CommandError(f"can't listen on {host}:{port} ({reason}); choose another --host or --port")
-
-
-def admin_token() -> str:
-    return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
 
 
 class _JsonLines(logging.Formatter):

@@ -12,16 +12,18 @@ from pydantic_core import to_json
 from setpoint_engine.core.wire import GATEWAY_HEADER, OutcomeRecord
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.pool import Pool, Pools
+from setpoint_gateway.tenancy.tenants import Tenants
 
 _MOST_MATCHES = 8  # clients may give one id to many requests
 
 
 class AdminRoutes:
-    def __init__(self, pools: Pools, admin_token: str) -> None:
-        self._pools = pools
+    def __init__(self, pools: Pools, tenants: Tenants, admin_token: str) -> None:
+        self._pools, self._tenants = pools, tenants
         self._admin_token = admin_token
         self.routes = [
             web.get("/admin/health", self._health),
+            web.put("/admin/keys", self._revoke_keys),
             web.get("/admin/outcomes", self._read_outcomes),
             web.get("/admin/requests", self._find_requests),
             web.get("/admin/engines", self._read_engines),
@@ -29,7 +31,17 @@ class AdminRoutes:
 
     async def _health(self, request: web.Request) -> web.Response:
         self._opened_by(request)
-        return web.json_response({"status": "ok"})
+        return web.json_response({"status": "ok", "keys": self._tenants.keys_version})
+
+    async def _revoke_keys(self, request: web.Request) -> web.Response:
+        """For when the config can't be written. The body has the digests to keep, and it can add none."""
+        self.check_own_token(request)
+        self._tenants.revoke_all_but(set((await request.read()).decode(errors="replace").split()))
+        return await self._health(request)
+
+    def check_own_token(self, request: web.Request) -> None:
+        if not _has_token(request, self._admin_token):
+            raise RefusalError(401, "this needs the header `Authorization: Bearer $SETPOINT_ADMIN_TOKEN`")
 
     async def _read_outcomes(self, request: web.Request) -> web.Response:
         theirs = (each for each in self._opened_by(request) if _has_token(request, each.config.admin_token))
@@ -37,7 +49,9 @@ class AdminRoutes:
             raise RefusalError(400, "outcomes are kept by deployment; give that deployment's token")
         if not (cursor := request.query.get("cursor", "0")).isdecimal() or len(cursor) > 18:
             raise RefusalError(400, "cursor must be a whole number of at least 0")
-        return _json(pool.outcomes.report(int(cursor), len(pool.fleet.ready)))
+        return _json(
+            pool.outcomes.report(int(cursor), len(pool.fleet.ready), can_hold=bool(pool.config.waking))
+        )
 
     async def _find_requests(self, request: web.Request) -> web.Response:
         """Recent ones with this id, ours or their client's, each with its engine's records of it."""

@@ -1,6 +1,7 @@
 """The gateway's routes."""
 
 import asyncio
+import math
 import re
 import time
 from contextlib import ExitStack
@@ -9,10 +10,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from setpoint_engine.core.wire import REQUEST_ID_HEADER, Usage
+from setpoint_engine.core.wire import REQUEST_ID_HEADER, OutcomeRecord, Usage
 from setpoint_gateway.admin import AdminRoutes
 from setpoint_gateway.catalog import list_models
 from setpoint_gateway.config import (
+    AUDIO,
     GENERATING,
     POOLING,
     TOKENIZER_INFO,
@@ -23,8 +25,10 @@ from setpoint_gateway.config import (
 from setpoint_gateway.demand import LOOK_UP, Demand, naming_model, read_demand
 from setpoint_gateway.engines.link import KEY_HEADERS
 from setpoint_gateway.errors import RefusalError, error_response
+from setpoint_gateway.forms import form_naming_model, model_in_form
 from setpoint_gateway.outcomes import new_outcome
 from setpoint_gateway.pool import Pool, Pools
+from setpoint_gateway.relay import cors
 from setpoint_gateway.relay.client import read_body
 from setpoint_gateway.relay.proxy import Exchange
 from setpoint_gateway.telemetry.access_log import AccessLog
@@ -33,6 +37,9 @@ from setpoint_gateway.telemetry.spans import Spans
 from setpoint_gateway.tenancy.tenants import Tenant, Tenants
 from setpoint_gateway.ticket import Ticket
 
+_QUIET_SECONDS = 1
+_OUTCOME = web.RequestKey("outcome", OutcomeRecord)
+_ORIGINS = web.RequestKey("origins", list)  # of its model, once that is known
 _CLIENTS_ID = re.compile("[ -~]{1,128}")
 
 
@@ -42,9 +49,11 @@ class Gateway:
         self.site: web.BaseSite | None = None
         self.pools = pools
         self.num_open = 0
+        self._answered_at = -math.inf
         self._tenants = Tenants()
+        self._origins: set[str] = set()
         self._tasks = tasks
-        self._admin = AdminRoutes(pools, admin_token)
+        self._admin = AdminRoutes(pools, self._tenants, admin_token)
         self._log, self._spans = log, Spans()
         self._metrics = Metrics(self._tenants, pools)
 
@@ -52,6 +61,7 @@ class Gateway:
         self._tenants.configure(config, time.monotonic())
         self.pools.configure(config)
         self._metrics.configure()
+        self._origins = {origin for pool in self.pools for origin in pool.config.allowed_origins}
 
     async def drain(self) -> None:
         """Takes no new connection, and closes each open one after its next answer."""
@@ -59,27 +69,52 @@ class Gateway:
         if self.site:
             await self.site.stop()
 
+    @property
+    def is_quiet(self) -> bool:
+        """A client that has just been answered may be sending its next request on that connection."""
+        return not self.num_open and time.monotonic() - self._answered_at > _QUIET_SECONDS
+
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[self._closing, _refusals_as_json])
-        app.router.add_routes(web.post(path, self._infer) for path in (*GENERATING, *POOLING))
+        app = web.Application(middlewares=[self._answer_by_ourselves])
+        app.on_response_prepare.append(self._add_headers)
+        app.router.add_routes(web.post(path, self._infer) for path in (*GENERATING, *POOLING, *AUDIO))
         app.router.add_routes(web.post(path, self._tokenize) for path in TOKENIZING)
         app.router.add_get("/v1/models", self._look_up)
         app.router.add_get(r"/v1/models/{name:\w[\w.-]*(?:(?:/|%2[Ff])\w[\w.-]*)*}", self._look_up)
         app.router.add_get("/v1/models/{other:.+}", self._look_up)
         app.router.add_get(TOKENIZER_INFO, self._describe_tokenizer)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/", self._health)  # where GKE's load balancers look
         app.router.add_get("/ready", self._ready)
-        app.router.add_get("/metrics", self._render_metrics)
+        app.router.add_get("/metrics", self._guard_metrics)
         app.router.add_routes(self._admin.routes)
         return app
 
+    def metrics_app(self) -> web.Application:
+        """For a port of its own, which no Service exposes."""
+        app = web.Application()
+        app.router.add_get("/metrics", self._render_metrics)
+        return app
+
     @web.middleware
-    async def _closing(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Or a client that keeps its connection would keep a draining gateway busy until it is killed."""
-        response = await handler(request)
+    async def _answer_by_ourselves(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (preflight := cors.preflight_answer(request, self._origins)) is not None:
+            return preflight
+        try:
+            return await handler(request)
+        except RefusalError as refusal:
+            return refusal.response()
+        except web.HTTPClientError as error:
+            return error_response(error.status, f"{request.method} {request.path}: {error.reason}")
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        outcome = request.get(_OUTCOME) or _new_outcome(request)
+        response.headers["X-Request-Id"] = outcome.client_id or outcome.id
+        response.headers.update(cors.headers_for(request, request.get(_ORIGINS, self._origins)))
+        # A connection is closed only after an answer that said so, or its client's next request is lost.
         if self.draining:
             response.force_close()
-        return response
+            response.headers["Connection"] = "close"
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         ticket = self._new_ticket(request)
@@ -92,7 +127,10 @@ class Gateway:
         try:
             visit.enter_context(tenant.visit(outcome.arrival))  # first: a refusal costs us no body
             exchange.body = await read_body(request, self.pools.most_body_bytes)
-            demand = read_demand(exchange.body, tenant.name, is_pooling=request.path in POOLING)
+            if request.path in AUDIO:
+                demand = Demand(model=model_in_form(exchange.body), is_model_guessed=True)
+            else:
+                demand = read_demand(exchange.body, tenant.name, is_pooling=request.path in POOLING)
             pool = self._route(exchange, ticket, demand)
             pool.outcomes.open(outcome)
             ticket.reserve(demand, len(exchange.body))
@@ -100,9 +138,10 @@ class Gateway:
         except RefusalError as refusal:
             if refusal.status == 429:
                 ticket.is_limited, outcome.counted = True, False
-            return exchange.ended(refusal.response())
+            return exchange.refused(refusal)
         finally:
             outcome.end, outcome.ending = time.monotonic(), exchange.ending
+            self._answered_at = outcome.end
             is_uncounted = exchange.ending in ("ok", "abandoned") and not exchange.usage
             if pool and is_uncounted and exchange.engine_keeps_usage:
                 self._tasks.create_task(self._settle_with_engine(ticket, pool, visit))
@@ -121,7 +160,7 @@ class Gateway:
             pool = pool or self._route(exchange, ticket, read_demand(exchange.body, ticket.tenant.name))
             return await exchange.run(pool)
         except RefusalError as refusal:
-            return exchange.ended(refusal.response())
+            return exchange.refused(refusal)
         finally:
             ticket.outcome.end, ticket.outcome.ending = time.monotonic(), exchange.ending
             self._log.write(ticket, None)
@@ -132,14 +171,14 @@ class Gateway:
 
     async def _look_up(self, request: web.Request) -> web.StreamResponse:
         ticket, pool = self._new_ticket(request), self.pools.only
-        ticket.demand, odd_name = (
-            LOOK_UP,
-            request.match_info.get("other"),
-        )  # as a path, it could lead anywhere
+        ticket.demand = LOOK_UP
+        odd_name = request.match_info.get("other")  # as a path, it could lead anywhere
         # A pool that sleeps isn't asked: clients poll this route, and would keep waking it.
         if pool and not odd_name and (pool.fleet.ready or not pool.config.waking):
             return await Exchange(request, ticket).run(pool)
-        return list_models(self.pools.visible_to(ticket.tenant), request.match_info.get("name", odd_name))
+        return await list_models(
+            self.pools.visible_to(ticket.tenant), request.match_info.get("name", odd_name)
+        )
 
     async def _describe_tokenizer(self, request: web.Request) -> web.StreamResponse:
         ticket = self._new_ticket(request)
@@ -151,24 +190,28 @@ class Gateway:
     def _new_ticket(self, request: web.Request) -> Ticket:
         tenant = self._tenants.identify(*(request.headers.get(name, "") for name in KEY_HEADERS))
         is_batch = tenant and tenant.priority_class is PriorityClass.BATCH
-        outcome = new_outcome((tenant and tenant.name) or None, counted=not is_batch)
-        if _CLIENTS_ID.fullmatch(given := request.headers.get(REQUEST_ID_HEADER, "")):
-            outcome.client_id = given
+        outcome = request[_OUTCOME] = _new_outcome(request)
+        outcome.tenant, outcome.counted = (tenant and tenant.name) or None, not is_batch
         if tenant:
             return Ticket(outcome, tenant, path=request.path)
         self._metrics.unauthorized.inc()
-        outcome.end, outcome.ending = outcome.arrival, "rejected"
+        outcome.end, outcome.ending, outcome.reason = outcome.arrival, "rejected", "invalid_api_key"
         if request.method == "POST":
             self._log.write(Ticket(outcome, Tenant(""), path=request.path, status=401), None)
         raise RefusalError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def _route(self, exchange: Exchange, ticket: Ticket, demand: Demand) -> Pool:
-        model = demand.model or exchange.request.query.get("model")
+        request = exchange.request
+        model = demand.model or request.query.get("model") or self.pools.only_model_of(ticket.tenant)
         pool = self.pools.route(ticket.tenant, model)
+        request[_ORIGINS] = pool.config.allowed_origins
         ticket.adapter = model if model in pool.config.adapters else None
         ticket.outcome.model = ticket.adapter or pool.config.model
         # So that the engine serves what was allowed, and not its base model or a name that we missed.
-        if not self.pools.only and (demand.is_model_guessed or not demand.model):
+        if not self.pools.only and request.path in AUDIO:
+            kind = request.headers.get("Content-Type", "")
+            exchange.body = form_naming_model(exchange.body, kind, ticket.outcome.model)
+        elif not self.pools.only and (demand.is_model_guessed or not demand.model):
             exchange.body = naming_model(exchange.body, ticket.outcome.model)
         if percent := pool.fleet.canary_percent:
             ticket.is_for_canary = pool.fleet.split.takes(demand.conversation, percent)
@@ -201,16 +244,19 @@ class Gateway:
             return error_response(503, "it is shutting down" if self.draining else "no engine is ready")
         return web.json_response({"status": "ok"})
 
+    async def _guard_metrics(self, request: web.Request) -> web.Response:
+        """They name the tenants, and say what each has used."""
+        if self._tenants.need_keys:
+            self._admin.check_own_token(request)
+        return await self._render_metrics(request)
+
     async def _render_metrics(self, _: web.Request) -> web.Response:
         body = await self._metrics.render()
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-@web.middleware
-async def _refusals_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except RefusalError as refusal:
-        return refusal.response()
-    except web.HTTPClientError as error:
-        return error_response(error.status, f"{request.method} {request.path}: {error.reason}")
+def _new_outcome(request: web.Request) -> OutcomeRecord:
+    outcome = new_outcome()
+    if _CLIENTS_ID.fullmatch(given := request.headers.get(REQUEST_ID_HEADER, "")):
+        outcome.client_id = given
+    return outcome

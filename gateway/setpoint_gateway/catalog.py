@@ -1,5 +1,6 @@
 """The answer to /v1/models, where no one engine can give it."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,12 @@ from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.pool import Pool
 
 
-def list_models(pools: Mapping[str, Pool], wanted: str | None) -> web.Response:
+async def list_models(pools: Mapping[str, Pool], wanted: str | None) -> web.Response:
     """`pools` is by model. With `wanted`, only that one's card."""
+    asked = list(set(pools.values()))
+    contexts = dict(zip(asked, await asyncio.gather(*(each.fleet.context() for each in asked)), strict=True))
     cards = {
-        name: _card(name, pool, pools)
+        name: _card(name, pool, pools) | {"max_model_len": contexts[pool]}
         for name, pool in pools.items()
         if name == pool.config.model or not pool.fleet.has_failed(name)
     }

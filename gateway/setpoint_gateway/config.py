@@ -1,5 +1,6 @@
 """The gateway's config file. The operator writes it, and the gateway follows its changes."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from hashlib import sha256
 from typing import Annotated, Self
@@ -15,6 +16,7 @@ POOLING = (
     *("/v1/embeddings", "/pooling", "/classify", "/score", "/v1/score"),
     *("/rerank", "/v1/rerank", "/v2/rerank"),
 )
+AUDIO = ("/v1/audio/transcriptions", "/v1/audio/translations")  # their bodies are forms
 TOKENIZING = ("/tokenize", "/detokenize", "/v1/messages/count_tokens")
 TOKENIZER_INFO = "/tokenizer_info"
 LONGEST_SILENCE_SECONDS = 1800  # of an engine, in the middle of a request
@@ -76,6 +78,7 @@ class PoolConfig(BaseModel, frozen=True):
     labels: dict[str, str] = {}  # which of the gateway's `pods` are its engines
     targets: Targets = Targets()
     waking: Waking | None = None
+    allowed_origins: list[str] = ["*"]  # web pages that may read its answers, as in vLLM
 
     @property
     def names(self) -> list[str]:
@@ -92,12 +95,12 @@ class GatewayConfig(BaseModel, frozen=True):
     model: str | None = None  # for the access log
     adapters: list[str] = []  # requests for these go only to engines that have loaded them
     canary: Canary | None = None
+    allowed_origins: list[str] = ["*"]
     pools: list[PoolConfig] | None = None  # to route by the request's `model`, in place of one set of engines
 
     def own_pool(self, admin_token: str) -> PoolConfig:
-        shared = {
-            name: getattr(self, name) for name in ("adapters", "engines", "canary", "targets", "waking")
-        }
+        names = ("adapters", "engines", "canary", "targets", "waking", "allowed_origins")
+        shared = {name: getattr(self, name) for name in names}
         model = self.model or (self.waking.model if self.waking else None)
         return PoolConfig(name="", admin_token=admin_token, model=model, **shared)
 
@@ -120,9 +123,18 @@ class GatewayConfig(BaseModel, frozen=True):
             raise ValueError("tenants must have different keys")
         return self
 
+    @property
+    def key_digests(self) -> set[str]:
+        return {digest for tenant in self.tenants for digest in tenant.key_digests}
+
 
 def key_digest(key: str) -> str:
     return sha256(key.encode(errors="replace")).hexdigest()
+
+
+def keys_version(digests: Iterable[str]) -> str:
+    """The same wherever the same keys are in force."""
+    return key_digest(" ".join(sorted(digests)))[:12]
 
 
 def pod_url(address: str, port: int) -> str:

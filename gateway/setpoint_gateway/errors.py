@@ -12,11 +12,11 @@ class RefusalError(Exception):
     def __init__(self, status: int, message: str, *, code: str | None = None, retry_after: float = 1) -> None:
         super().__init__(message)
         self.status = status
-        self._code = code
+        self.code = code
         self._retry_after = retry_after
 
     def response(self) -> web.Response:
-        response = error_response(self.status, str(self), self._code)
+        response = error_response(self.status, str(self), self.code)
         if self.status in (429, 503):
             response.headers["Retry-After"] = str(max(1, math.ceil(self._retry_after)))
         return response

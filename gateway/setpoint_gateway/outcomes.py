@@ -10,8 +10,8 @@ from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 _RING_SIZE = 8192
 
 
-def new_outcome(tenant: str | None = None, *, counted: bool = True) -> OutcomeRecord:
-    return OutcomeRecord(secrets.token_hex(16), time.monotonic(), tenant=tenant, counted=counted)
+def new_outcome() -> OutcomeRecord:
+    return OutcomeRecord(secrets.token_hex(16), time.monotonic())
 
 
 class OutcomeLog:
@@ -41,7 +41,9 @@ class OutcomeLog:
         self._ended.append(outcome)
         self._count += 1
 
-    def report(self, cursor: int = 0, ready_engines: int = 0) -> GatewayReport:
+    def report(self, cursor: int = 0, ready_engines: int = 0, *, can_hold: bool = True) -> GatewayReport:
         unread = list(islice(reversed(self._ended), max(0, self._count - cursor)))[::-1]
         still_open = list(self._open.values())
-        return GatewayReport(self._instance, time.monotonic(), self._count, ready_engines, unread, still_open)
+        return GatewayReport(
+            self._instance, time.monotonic(), self._count, ready_engines, unread, still_open, can_hold
+        )

@@ -92,17 +92,21 @@ class Pools:
     def visible_to(self, tenant: Tenant) -> dict[str, Pool]:
         return {name: pool for name, pool in self._by_model.items() if self._may_use(tenant, name, pool)}
 
+    def only_model_of(self, tenant: Tenant) -> str | None:
+        """For a request that names none. A model goes before its adapters."""
+        if self.only:
+            return None
+        visible = self.visible_to(tenant)
+        names = [name for name, pool in visible.items() if name == pool.config.model] or list(visible)
+        if len(names) != 1:
+            raise RefusalError(400, "give one `model`, in a JSON body or as ?model=; /v1/models lists them")
+        return names[0]
+
     def route(self, tenant: Tenant, model: str | None) -> Pool:
         """A model that the tenant may not use is answered as one that doesn't exist."""
         if self.only:
             return self.only
-        if not model:
-            bases = [pool for name, pool in self.visible_to(tenant).items() if name == pool.config.model]
-            if len(bases) != 1:
-                raise RefusalError(
-                    400, "give one `model`, in a JSON body or as ?model=; /v1/models lists them"
-                )
-            return bases[0]
+        model = model or self.only_model_of(tenant) or ""
         if not (pool := self._by_model.get(model)) or not self._may_use(tenant, model, pool):
             message = "that model is not served here; /v1/models lists those that are"
             raise RefusalError(404, message, code="model_not_found")

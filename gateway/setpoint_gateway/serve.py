@@ -100,18 +100,34 @@ async def running_gateway(
             log.close()
 
 
-async def serve(config_path: Path, listener: socket.socket, admin_token: str) -> None:
+@asynccontextmanager
+async def serving_metrics(gateway: Gateway, listener: socket.socket | None) -> AsyncIterator[None]:
+    runner = web.AppRunner(gateway.metrics_app(), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        if listener:
+            listener.listen()
+            await web.SockSite(runner, listener).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def serve(
+    config_path: Path, listener: socket.socket, admin_token: str, for_metrics: socket.socket | None = None
+) -> None:
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-    async with running_gateway(
-        config_path, listener, admin_token, ProbeTiming(), _STANDARD_OUTPUT
-    ) as gateway:
+    async with (
+        running_gateway(config_path, listener, admin_token, ProbeTiming(), _STANDARD_OUTPUT) as gateway,
+        serving_metrics(gateway, for_metrics),
+    ):
         logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
         gc.freeze()  # a full collection would otherwise walk every module in the middle of a stream
         await stop.wait()
         await gateway.drain()
         stop.clear()
-        while gateway.num_open and not stop.is_set():  # a second signal doesn't wait
+        while not (gateway.is_quiet or stop.is_set()):  # a second signal doesn't wait
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.1)

@@ -128,5 +128,6 @@ class Ticket:
             usage = Usage(0, 0, 0)
         self.charge(usage.prompt_tokens + usage.output_tokens)
         if outcome.ending == "ok":
+            self.tenant.retries.refill()
             self.tenant.learn(self.demand, usage.prompt_tokens, usage.output_tokens)
         return usage

@@ -6,7 +6,6 @@ vLLM's own calls between the two wait for a step to end, which can be longer tha
 import asyncio
 import json
 import logging
-import os
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any, NamedTuple
 
-from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+from setpoint_engine.supervision import admin_token
 
 logger = logging.getLogger("vllm.setpoint")
 
@@ -47,10 +46,6 @@ def reply(content: object, status: int = 200) -> Reply:
 def error(status: int, message: str, code: str | None = None) -> Reply:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return reply({"error": {"message": message, "type": kind, "param": None, "code": code}}, status)
-
-
-def admin_token() -> str:
-    return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
 
 
 def listen(config: Any, answer: Callable[[Call], Reply]) -> None:

@@ -10,15 +10,14 @@ import re
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 from setpoint_engine.passed_check import answer_probes
+from setpoint_engine.supervision import stop_with_supervisor
 
 _CONFIGS = ("config.json", "params.json")  # the second is Mistral's own format
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -96,12 +95,6 @@ def _runs_on_transformers(architecture: str) -> bool:
     return bool(hasattr(kind, "is_backend_compatible") and kind.is_backend_compatible())
 
 
-def _stop_with_supervisor() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--host", default="127.0.0.1")
@@ -111,8 +104,7 @@ def main() -> None:
     end = [*sys.argv, "--"].index("--")
     given = parser.parse_args(sys.argv[1:end])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # as process 1, it would ignore the signal
-    if os.environ.get(SUPERVISED_VARIABLE):
-        threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+    stop_with_supervisor()
     try:
         commit = check(given.model, given.revision, sys.argv[end + 1 :])
     except CheckError as error:

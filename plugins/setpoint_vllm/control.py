@@ -2,15 +2,14 @@
 
 import json
 import logging
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
-from setpoint_engine.core.lease import KnobsInForce, Lease, query_number
-from setpoint_engine.core.records import RECORDS_PER_REPORT, REQUEST_RING, EngineReport, FixedKnobs
+from setpoint_engine.core.lease import KnobsInForce, Lease
+from setpoint_engine.core.records import FixedKnobs
 from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
 from setpoint_vllm.limits import capacity_of, starting_knobs
@@ -30,7 +29,6 @@ class Control:
         self._kv_usage = kv_usage
         self._clock = clock
         self._knobs = KnobsInForce(knobs, knobs, clock())
-        self._instance = uuid.uuid4().hex
 
     @property
     def knobs(self) -> KnobsInForce:
@@ -54,7 +52,8 @@ class Control:
             case "PATCH", "/admin/knobs":
                 return reply(self._set_knobs(_changes_in(call.body), Lease.asked_by(call.query)).by_name())
             case "GET", "/admin/records":
-                return reply(self._report(call.query))
+                begun = self.recorder.first_tokens()  # first, so that one that ends now is in one or both
+                return reply(self.recorder.report(call.query, self._config, self.knobs, begun, self._clock()))
             case "GET", "/admin/usage":
                 return self._usage(call.query.get("request", ""))
         return error(404, f"{call.method} {call.path}: Not Found")
@@ -86,29 +85,6 @@ class Control:
             requests=requests,
             sends_usage=False,
             most_body_bytes=MEDIA_BODY_BYTES,
-        )
-
-    def _report(self, query: Mapping[str, str]) -> EngineReport:
-        recorder, knobs = self.recorder, self.knobs
-        first_tokens = recorder.first_tokens()  # first, so that a request that ends now is in one or both
-        steps, step_cursor = recorder.steps.since(int(query_number(query, "steps")), RECORDS_PER_REPORT)
-        requests, cursor = recorder.requests.since(int(query_number(query, "requests")), RECORDS_PER_REPORT)
-        if (only := query.get("request")) is not None:
-            steps, kept = [], recorder.requests.since(0, REQUEST_RING)[0]
-            requests = [each for each in kept if each.trace_id == only]
-        return EngineReport(
-            instance=self._instance,
-            now=self._clock(),
-            config=self._config,
-            knobs=knobs.current,
-            revision=knobs.revision,
-            revision_start=knobs.revision_start,
-            lease=knobs.lease,
-            steps=steps,
-            step_cursor=step_cursor,
-            requests=requests,
-            request_cursor=cursor,
-            first_tokens=first_tokens,
         )
 
     def _usage(self, trace_id: str) -> Reply:

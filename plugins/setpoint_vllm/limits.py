@@ -21,11 +21,9 @@ def capacity_of(config: Any) -> Capacity:
 
 def starting_knobs(config: Any) -> Knobs:
     """The promoted ones, within the capacity. One that isn't given is where vLLM would have it."""
-    given, settings, cache = (
-        json.loads(os.environ.get(KNOBS_VARIABLE) or "{}"),
-        config.scheduler_config,
-        config.cache_config,
-    )
+    given = json.loads(os.environ.get(KNOBS_VARIABLE) or "{}")
+    settings = config.scheduler_config
+    cache = config.cache_config
 
     def within(knob: Knob, most: int) -> int:
         return int(min(given.get(knob, most), most))
@@ -40,14 +38,20 @@ def starting_knobs(config: Any) -> Knobs:
     return Knobs(sequences, budget, within(Knob.CHUNK, budget), share or Knobs.gpu_memory_utilization)
 
 
-def scheduler_config(config: Any, cache: Any, block_size: int) -> SchedulerConfig:
-    """For the twin. No knob changes the number of blocks."""
+def scheduler_config(config: Any, cache: Any, block_size: int, floors: "Floors") -> SchedulerConfig:
+    """For the twin, whose block is one of vLLM's in each group of attention layers."""
     settings, longest = config.scheduler_config, config.model_config.max_model_len
-    # One block is vLLM's own. Each group of layers takes a block for the same tokens, unless it has a window.
-    blocks = max((cache.num_blocks - 1) // max(1, len(cache.kv_cache_groups)), -(-longest // block_size))
-    if not cache.kv_cache_groups:  # an encoder keeps no cache
-        blocks *= settings.max_num_seqs
+    specs: list[Any] = [getattr(group, "kv_cache_spec", None) for group in cache.kv_cache_groups]
+    states = [1 + each.num_speculative_blocks for each in specs if _is_a(each, "MambaSpec")]
+    windows = [each.sliding_window for each in specs if _is_a(each, "SlidingWindowSpec")]
+    groups = len(specs) - len(states)
+    # One block is vLLM's own. An encoder, or Mamba alone, needs none for a token.
+    blocks = (cache.num_blocks - 1) // groups if groups else -(-longest // block_size) * settings.max_num_seqs
     return SchedulerConfig(
+        window=max(windows, default=None),
+        windowed_share=len(windows) / groups if windows else 1,
+        state_blocks=round(sum(states) / groups) if groups else 0,
+        cuts_prompts_at=floors.block,
         memory=MemoryPlan(sys.maxsize >> 4, 0, 0, 0, 1, block_size, max_blocks=blocks),
         max_model_len=longest,
         capacity=capacity_of(config),
@@ -57,6 +61,10 @@ def scheduler_config(config: Any, cache: Any, block_size: int) -> SchedulerConfi
         schedules_ahead=bool(settings.async_scheduling),
         chunks_lone_prompts=release() < _LONE_PROMPTS_UNCHUNKED_FROM,
     )
+
+
+def _is_a(spec: object, kind: str) -> bool:
+    return any(each.__name__ == kind for each in type(spec).__mro__)
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,30 @@
 """What `--middleware` names: the admin routes, readiness, who may come in, and draining."""
 
 import asyncio
+import atexit
 import json
 import logging
 import math
 import os
 import re
 import signal
-import threading
 from collections.abc import Mapping
 from hmac import compare_digest
 from typing import Any
 from urllib.parse import parse_qsl
 
 from setpoint_engine.adapter_set import sources_in
-from setpoint_engine.core.wire import (
-    GATEWAY_HEADER,
-    GATEWAY_ONLY_VARIABLE,
-    NOT_READY,
-    SUPERVISED_VARIABLE,
-    TENANT_HEADER,
-)
+from setpoint_engine.core.wire import GATEWAY_HEADER, GATEWAY_ONLY_VARIABLE, NOT_READY, TENANT_HEADER
+from setpoint_engine.supervision import admin_token, stop_with_supervisor
 from setpoint_engine.tracing import App, Message, Receive, Send, traced
 from setpoint_vllm.adapters import adapter_set
-from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, SchedulerClient, admin_token, error, reply
+from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, SchedulerClient, error, reply
 from setpoint_vllm.commit import loaded_commit
 from setpoint_vllm.compatibility import can_tag_requests, why_not_tunable
 from setpoint_vllm.control import fixed_knobs_reply
-from setpoint_vllm.tagging import Caller, current_caller, tag_requests, with_own_media_ids
+from setpoint_vllm.late_refusals import unless_refused
+from setpoint_vllm.metrics import KnobGauges
+from setpoint_vllm.tagging import Caller, current_caller, note_refusals, tag_requests, with_own_media_ids
 
 _OPEN_PATHS = ("/health", "/metrics")
 _POLL = re.compile(r'"(GET /(ready|health)|\w+ /admin/\S*) HTTP/1.1" 200')
@@ -41,6 +38,7 @@ class Middleware:
         self._app = traced(app)
         self._token = admin_token()
         self._gateway_only = os.environ.get(GATEWAY_ONLY_VARIABLE) == "true"
+        self._knobs = KnobGauges(self._ask)
         self._open = 0
         self._drain: asyncio.Task[None] | None = None
 
@@ -48,19 +46,25 @@ class Middleware:
         if scope["type"] == "lifespan":
             self._start(scope["app"].state.engine_client)
             self._adapters = adapter_set(scope["app"].state)
+        elif scope["path"] == "/metrics":
+            await self._knobs.refresh()
         if scope["type"] == "lifespan" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         if answer := await self._own_answer(scope, headers, receive):
             return await _respond(scope, answer, send)
         self._open += 1
-        caller = current_caller.set(Caller(headers))
+        context = current_caller.set(caller := Caller(headers))
         try:
             if self._takes_media and (tenant := headers.get(TENANT_HEADER)) and scope.get("method") == "POST":
                 receive = _replaying(with_own_media_ids(await _read_body(receive), tenant), receive)
-            return await self._app(scope, receive, send)
+            if not self._is_tagging:
+                return await self._app(scope, receive, send)
+            if refusal := await unless_refused(self._app, scope, receive, send, caller):
+                await _respond(scope, error(400, refusal), send)
+            return None
         finally:
-            current_caller.reset(caller)
+            current_caller.reset(context)
             self._open -= 1
 
     def _start(self, client: Any) -> None:
@@ -69,13 +73,15 @@ class Middleware:
         self._fixed = fixed_knobs_reply(config, why) if why else None
         self._takes_media = getattr(config.model_config, "is_multimodal_model", True)
         self._commit = loaded_commit(config.model_config)
-        if can_tag_requests():
+        self._is_tagging = can_tag_requests()
+        if self._is_tagging:
             tag_requests(client.engine_core)
+            note_refusals(client)
+        atexit.register(_exit_as_failed_if_core_died, client)
         logging.getLogger("uvicorn.access").addFilter(_is_no_poll)
         # In place of vLLM's handler, which cuts open requests short.
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self._begin_draining)
-        if os.environ.get(SUPERVISED_VARIABLE):
-            threading.Thread(target=_stop_with_supervisor, daemon=True).start()
+        stop_with_supervisor(signal.SIGINT)
 
     def _begin_draining(self) -> None:
         async def drain() -> None:
@@ -187,12 +193,14 @@ async def _respond(scope: Message, answer: Reply, send: Send) -> None:
     return await send({"type": "http.response.body", "body": answer.body})
 
 
+def _exit_as_failed_if_core_died(client: Any) -> None:
+    """vLLM would exit with 0, and the end of its log would be about something else."""
+    manager = getattr(getattr(client.engine_core, "resources", None), "engine_manager", None)
+    if getattr(manager, "failed_proc_name", None):
+        print("error: vLLM's engine core died; its log has any traceback, and a kill leaves none", flush=True)
+        os._exit(1)
+
+
 def _is_no_poll(line: logging.LogRecord) -> bool:
     """A gateway asks for the load up to 20 times a second."""
     return not _POLL.search(line.getMessage())
-
-
-def _stop_with_supervisor() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGINT)

@@ -5,30 +5,31 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.lease import KnobsInForce
-from setpoint_engine.core.records import (
-    REQUEST_RING,
-    STEP_RING,
-    Ending,
-    PrefillRate,
-    RequestRecord,
-    Ring,
-    StepRecord,
-)
+from setpoint_engine.core.records import Ending, Ledger, RequestRecord, StepRecord
 from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage
 from setpoint_vllm.limits import Limits
 from setpoint_vllm.tagging import REPEAT_TAG
 
 _USAGES_KEPT = 4096
+_TRIES_TO_DISPLACE = 4
 _ENDINGS: dict[str, Ending] = {
     "FINISHED_LENGTH_CAPPED": "length",
     "FINISHED_ABORTED": "abort",
     "FINISHED_ERROR": "error",
 }
 _QUEUED = ("WAITING", "PREEMPTED")  # the other ways to wait are for a grammar or a transfer
+
+
+class Crowd(NamedTuple):
+    """After a step was planned."""
+
+    blocks: int
+    running: int
+    lacked_blocks: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +40,7 @@ class Track:
     trace_id: str
     arrival: float
     revision: int
-    may_displace: bool  # a gateway gave it its priority, and it hasn't yet taken another's place
+    tries_to_displace: int  # if a gateway gave it its priority, until it has taken another's place
     is_first_choice: bool
     cached_tokens: int | None = None  # once it has started
     queued: float | None = None
@@ -59,12 +60,10 @@ class Track:
         return Usage(self.request.num_prompt_tokens, self.cached_tokens, self.request.num_output_tokens)
 
 
-class Recorder:
+class Recorder(Ledger):
     def __init__(self) -> None:
+        super().__init__()
         self.tracks: dict[str, Track] = {}  # by vLLM's id
-        self.steps: Ring[StepRecord] = Ring(STEP_RING)
-        self.requests: Ring[RequestRecord] = Ring(REQUEST_RING)
-        self.prefill_rate = PrefillRate()
         self.is_short_of_memory = False
         self._usages: OrderedDict[str, Usage] = OrderedDict()  # of what has ended, by trace id
         self._in_flight: deque[tuple[object, StepRecord]] = deque()
@@ -78,14 +77,13 @@ class Recorder:
             tags.get(REQUEST_ID_HEADER, ""),
             arrival,
             revision,
-            PRIORITY_HEADER in tags,
+            _TRIES_TO_DISPLACE * (PRIORITY_HEADER in tags),
             REPEAT_TAG not in tags,
         )
         self.tracks.setdefault(request.request_id, track)
 
-    def scheduled(
-        self, plan: Any, limits: Limits, knobs: KnobsInForce, running: int, blocks: int, now: float
-    ) -> None:
+    def scheduled(self, plan: Any, limits: Limits, knobs: KnobsInForce, crowd: Crowd, now: float) -> None:
+        blocks, running, lacked_blocks = crowd
         if knobs.lease:
             self._lease = (knobs.lease, now)
         for request_id in plan.preempted_req_ids or ():
@@ -114,13 +112,13 @@ class Recorder:
             held_by.add(Knob.BUDGET)
         if waiting and running >= limits.sequences:
             held_by.add(Knob.SEQUENCES)
-        elif waiting and plan.total_num_scheduled_tokens < limits.budget and self._has_queue():
+        if lacked_blocks:
             held_by.add(Knob.MEMORY)
         self.is_short_of_memory = Knob.MEMORY in held_by
         if plan.num_scheduled_tokens or preemptions:
             shape = (prefill, recomputed, decodes, 0, prefill_context + decode_context)
-            crowd = (blocks, running, waiting, preemptions, tuple(sorted(held_by)))
-            self._in_flight.append((plan, StepRecord(now, 0, knobs.revision, *shape, *crowd, decode_context)))
+            load = (blocks, running, waiting, preemptions, tuple(sorted(held_by)))
+            self._in_flight.append((plan, StepRecord(now, 0, knobs.revision, *shape, *load, decode_context)))
 
     def completed(self, plan: Any, outputs: Iterable[Any], revision: int, now: float) -> None:
         sampled = 0
@@ -136,8 +134,7 @@ class Recorder:
             step = self._in_flight.popleft()[1]
             # A step that was scheduled ahead starts when the one before it ends.
             start, self._last_end = max(step.start, self._last_end), now
-            self.steps.append(step := replace(step, start=start, seconds=now - start, sampled=sampled))
-            self.prefill_rate.observe(step)
+            self.add_step(replace(step, start=start, seconds=now - start, sampled=sampled))
 
     def sweep_finished(self, revision: int, now: float) -> None:
         for track in [each for each in self.tracks.values() if each.request.is_finished()]:
@@ -174,9 +171,6 @@ class Recorder:
     def usage_of(self, trace_id: str) -> Usage | None:
         """Of its parts that have ended."""
         return self._usages.get(trace_id)
-
-    def _has_queue(self) -> bool:
-        return any(track.is_queued for track in reversed(self.tracks.values()))
 
     def _end(self, track: Track, revision: int, now: float) -> None:
         request, times = track.request, track.output_times

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from setpoint_vllm import channel
+from setpoint_vllm.allocations import Allocations
 from setpoint_vllm.compatibility import (
     can_tag_requests,
     plugin_fault,
@@ -18,17 +19,16 @@ from setpoint_vllm.compatibility import (
 )
 from setpoint_vllm.control import Control, fixed_knobs_reply
 from setpoint_vllm.limits import Floors, Limits, scheduler_config, starting_knobs
+from setpoint_vllm.recorder import Crowd, Track
 
 logger = logging.getLogger("vllm.setpoint")
 
 
 def build_scheduler(*, vllm_config: Any, clock: Callable[[], float] = time.monotonic, **settings: Any) -> Any:
     """What `--scheduler-cls` names. vLLM only calls it, so it needn't be a class."""
-    stock, cache, block_size = (
-        stock_scheduler(vllm_config),
-        settings.get("kv_cache_config"),
-        settings.get("block_size"),
-    )
+    stock = stock_scheduler(vllm_config)
+    cache = settings.get("kv_cache_config")
+    block_size = settings.get("block_size")
     # Copies, since the model runner may share these and must keep the capacity.
     config = copy(vllm_config)
     config.scheduler_config, config.cache_config = copy(config.scheduler_config), copy(config.cache_config)
@@ -75,14 +75,13 @@ class Tuned:
 
     def attach(self, config: Any, cache: Any, block_size: int, clock: Callable[[], float]) -> None:
         knobs = starting_knobs(config)
-        twins = scheduler_config(config, cache, block_size)
-        self.control = Control(twins, knobs, lambda: self.kv_cache_manager.usage, clock)
         cuts_at_blocks = getattr(self, "need_mamba_block_aligned_split", False)
         self._floors, self._clock = Floors.of(config, cuts_at_blocks=cuts_at_blocks), clock
-        dtype, device = (
-            str(config.model_config.dtype).removeprefix("torch."),
-            config.device_config.device_type,
-        )
+        twins = scheduler_config(config, cache, block_size, self._floors)
+        self.control = Control(twins, knobs, lambda: self.kv_cache_manager.usage, clock)
+        self._allocations = Allocations(self.kv_cache_manager)
+        dtype = str(config.model_config.dtype).removeprefix("torch.")
+        device = config.device_config.device_type
         logger.info(
             "Loaded %s in %s on %s, by vLLM %s.", config.model_config.model, dtype, device, vllm_version()
         )
@@ -97,11 +96,18 @@ class Tuned:
     def schedule(self, *arguments: Any, **options: Any) -> Any:
         knobs, start = self.control.knobs, self._clock()
         self._obey(limits := self._floors.limits(knobs.current, len(self.running), self._largest_image()))
-        with self._displacing(is_full=len(self.running) >= limits.sequences):
-            plan = super().schedule(*arguments, **options)  # type: ignore[misc]
+        allocations, displacer = (
+            self._allocations,
+            self._displacer(is_full=len(self.running) >= limits.sequences),
+        )
+        allocations.begin_step(refuse_first=displacer is not None)
+        plan = super().schedule(*arguments, **options)  # type: ignore[misc]
         with self._recording():
+            if displacer:  # a KV connector spares a request that is in flight, so it may take another step
+                displacer.tries_to_displace = 0 if plan.preempted_req_ids else displacer.tries_to_displace - 1
             blocks = round(self.kv_cache_manager.usage * self.control.blocks)
-            self.control.recorder.scheduled(plan, limits, knobs, len(self.running), blocks, start)
+            crowd = Crowd(blocks, len(self.running), allocations.has_failed)
+            self.control.recorder.scheduled(plan, limits, knobs, crowd, start)
         return plan
 
     def update_from_output(self, plan: Any, *arguments: Any, **options: Any) -> Any:
@@ -137,32 +143,20 @@ class Tuned:
             # A prompt could now take what it has been leaving to the streams that are behind it.
             self.running.sort(key=lambda request: request.num_computed_tokens < request.num_tokens - 1)
 
-    @contextmanager
-    def _displacing(self, *, is_full: bool) -> Iterator[None]:
+    def _displacer(self, *, is_full: bool) -> Track | None:
         """Rather than wait, a request takes the place of one with a worse priority.
 
         vLLM preempts its worst request when an allocation fails, so the step's first one is made to.
         """
-        overrides = vars(self.kv_cache_manager)
-
-        def fail_once(*_: Any, **__: Any) -> None:
-            del overrides["allocate_slots"]
-
-        if (is_full or self.control.recorder.is_short_of_memory) and self._has_displacer():
-            overrides["allocate_slots"] = fail_once
-        yield
-        if overrides.get("allocate_slots") is fail_once:
-            fail_once()
-
-    def _has_displacer(self) -> bool:
-        if getattr(self.scheduler_config, "policy", None) != "priority" or not self.running:
-            return False
+        recorder, is_by_priority = (
+            self.control.recorder,
+            getattr(self.scheduler_config, "policy", "") == "priority",
+        )
+        if not ((is_full or recorder.is_short_of_memory) and is_by_priority and self.running):
+            return None
         worst = max([request.priority for request in self.running])
-        for track in self.control.recorder.tracks.values():
-            if track.may_displace and track.request.priority < worst and track.is_queued:
-                track.may_displace = False  # once, in case something else is what keeps it out
-                return True
-        return False
+        better = (each for each in recorder.tracks.values() if each.request.priority < worst)
+        return next((each for each in better if each.tries_to_displace and each.is_queued), None)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:

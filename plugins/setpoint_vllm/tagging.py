@@ -17,6 +17,7 @@ class Caller:
 
     headers: Mapping[str, str] = field(default_factory=dict)
     requests_sent: int = 0
+    refusal: str | None = None  # why vLLM found one of them invalid
 
     def tag(self, request: Any) -> None:
         if tenant := self.headers.get(TENANT_HEADER):
@@ -47,6 +48,20 @@ def tag_requests(client: Any) -> None:
         return await send(request, *arguments, **options)
 
     client.add_request_async = send_tagged
+
+
+def note_refusals(client: Any) -> None:
+    add = client.add_request
+
+    async def add_noting(*arguments: Any, **options: Any) -> Any:
+        try:
+            return await add(*arguments, **options)
+        except Exception as error:
+            if {"ValueError", "VLLMClientError"} & {each.__name__ for each in type(error).__mro__}:
+                current_caller.get(Caller()).refusal = str(error)
+            raise
+
+    client.add_request = add_noting
 
 
 def with_own_media_ids(body: bytes, tenant: str) -> bytes:

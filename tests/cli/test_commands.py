@@ -6,8 +6,8 @@ import pytest
 
 from setpoint_cli import support
 from setpoint_cli.main import main
-from tests.support.engines import Http
-from tests.support.processes import ROOT, running
+from testkit.engines.serving import Http
+from testkit.processes import ROOT, running
 
 
 @pytest.fixture
@@ -71,6 +71,7 @@ def test_the_command_starts_without_heavy_imports():
     assert imported & {"typer", "torch", "optuna", "kopf", "fastapi"} == {"typer"}
 
 
+@pytest.mark.slow
 def test_a_vllm_command_line_works(tiny_model):
     flags = "--served-model-name a b --max-model-len 2K --enable-prefix-caching --enable-chunked-prefill"
     with running("serve", tiny_model, *flags.split(), "--long-prefill-token-threshold", 100) as engine:

@@ -13,9 +13,10 @@ from setpoint_cli.support import IN_A_POD, CommandError, bind, port_may_be_taken
 from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 from setpoint_operator.local import child as child_module
 from setpoint_operator.local.child import Child
-from tests.support.engines import Http
-from tests.support.manifests import write_manifest
-from tests.support.processes import SETPOINT, eventually, free_port, kill_tree, running, wait_for
+from testkit.engines.gateways import tenant
+from testkit.engines.serving import Http
+from testkit.manifests import write_manifest
+from testkit.processes import SETPOINT, eventually, free_port, kill_tree, running, status_of, wait_for
 
 
 @pytest.mark.parametrize(("is_in_a_pod", "family"), [(True, socket.AF_INET6), (False, socket.AF_INET)])
@@ -54,7 +55,7 @@ def test_an_orphan_leaves_though_a_request_is_open(tmp_path):
     (config := tmp_path / "gateway.json").write_text(
         json.dumps({"waking": {"hold_seconds": 600, "model": "m"}})
     )
-    code = "import setpoint_cli.main as main; main._ORPHAN_SECONDS = 0.5; main.main()"
+    code = "import setpoint_cli.main as m, setpoint_engine.supervision as s; s.ORPHAN_SECONDS = 0.5; m.main()"
     command, env = [sys.executable, "-c", code], {SUPERVISED_VARIABLE: "1"}
     with running("gateway", "--config", config, command=command, env=env, stdin=subprocess.PIPE) as gateway:
         held = Http(gateway.url).send("POST", "/v1/completions", {})
@@ -66,7 +67,9 @@ def test_an_orphan_leaves_though_a_request_is_open(tmp_path):
 
 async def test_an_engine_that_freezes_while_it_loads_is_replaced(tmp_path, session, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(child_module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(
+        child_module, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now)
+    )
     engine = Child("engine", lambda _: ["sleep", "600"], tmp_path / "log", "127.0.0.1", None)
     engine.keep_running({})
     try:
@@ -80,3 +83,18 @@ async def test_an_engine_that_freezes_while_it_loads_is_replaced(tmp_path, sessi
         assert engine.is_alive
     finally:
         engine.close()
+
+
+def test_a_gateways_own_port_for_metrics_is_open_and_serves_through_a_drain(tmp_path):
+    settings = {"waking": {"hold_seconds": 600, "model": "m"}, "tenants": [tenant("a").model_dump()]}
+    (config := tmp_path / "gateway.json").write_text(json.dumps(settings))
+    port = free_port()
+    with running("gateway", "--config", config, "--metrics-port", port) as gateway:
+        scraped = Http(f"http://127.0.0.1:{port}")
+        held = Http(gateway.url).send("POST", "/v1/completions", {}, token="sk-a")
+        wait_for(lambda: scraped.metric("setpoint_gateway_open_requests"), "the request")
+        gateway.process.terminate()
+        wait_for(lambda: not status_of(f"{gateway.url}/health"), "the drain")
+        assert 'tenant="a"' in scraped.call("GET", "/metrics").text
+        assert scraped.call("GET", "/v1/models").status == 404
+        held.close()

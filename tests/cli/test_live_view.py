@@ -8,10 +8,10 @@ from functools import partial
 
 from rich.console import Console
 
-from setpoint_cli import progress
-from setpoint_cli.status_live import COLUMN_SECONDS, Trends, screen
+from setpoint_cli.views import progress
+from setpoint_cli.views.live_status import COLUMN_SECONDS, Trends, screen
 from setpoint_operator.status import SloStatus, Status, TargetStatus
-from tests.support.processes import ROOT, SETPOINT, kill_tree
+from testkit.processes import ROOT, SETPOINT, kill_tree
 
 STATE = ROOT / "tests/fixtures/state-v1.json"
 

@@ -4,8 +4,8 @@ import subprocess
 
 import yaml
 
-from tests.support.manifests import resource, write_manifest
-from tests.support.processes import ROOT, SETPOINT, kill_tree
+from testkit.manifests import resource, write_manifest
+from testkit.processes import ROOT, SETPOINT, kill_tree
 
 
 def setpoint(*arguments, **options):

@@ -14,17 +14,17 @@ from setpoint_operator.status import Status
 from setpoint_tuner.mixes import MIXES
 from setpoint_tuner.offline.bench.client import Client
 from setpoint_tuner.offline.bench.run import send_all, summarise
-from setpoint_tuner.offline.profiles import load_profile
-from setpoint_tuner.offline.traces import read_trace
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import Phase
+from setpoint_tuner.traces import read_trace
 from setpoint_tuner.workload import Arrival, Workload
-from simulation.plant import Plant
-from tests.support.engines import serving
-from tests.support.gateways import fake_server
-from tests.support.manifests import write_manifest
-from tests.support.processes import ADMIN_TOKEN, SETPOINT, free_port
+from testkit.engines.gateways import fake_server
+from testkit.engines.serving import serving
+from testkit.manifests import write_manifest
+from testkit.processes import ADMIN_TOKEN, SETPOINT, free_port
+from testkit.simulation.plant import Plant
 
 
 def setpoint(*arguments, code=0):
@@ -41,7 +41,9 @@ def write_trace(path, workload, extra=""):
 
 def test_a_plan_gives_knobs_replicas_and_cost_within_the_bounds(tmp_path):
     fields = {"engine": {"maxNumSeqs": 4}, "tuning": {"bounds": {"maxNumSeqs": {"max": 48}}}}
-    manifest = write_manifest(tmp_path / "m.yaml", model="m", slo={"timeToFirstToken": "2s"}, **fields)
+    manifest = write_manifest(
+        tmp_path / "m.yaml", model="meta-llama/Llama-2-70b-chat-hf", slo={"timeToFirstToken": "2s"}, **fields
+    )
     trace = write_trace(tmp_path / "t.csv", MIXES["chat"].draw(300, rate=30), "1,999999,5\n2,0,5\n")
     command = (
         "plan",
@@ -68,6 +70,7 @@ def test_a_plan_gives_knobs_replicas_and_cost_within_the_bounds(tmp_path):
     assert text.startswith("Simulated") and f"  replicas: {best['replicas']}" in text
 
 
+@pytest.mark.slow
 def test_traffic_is_sent_exported_and_planned_for_on_a_measured_profile(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("SETPOINT_ADMIN_TOKEN", ADMIN_TOKEN)
     sent, exported, profile = (
@@ -172,6 +175,7 @@ def test_wrong_input_gets_one_line(tmp_path):
     assert "is not a folder" in setpoint("profile", "/no/model", "-o", tmp_path / "p.json", code=2)
 
 
+@pytest.mark.slow
 def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
     monkeypatch.setattr("setpoint_tuner.twin.worlds.WORLD_REQUESTS", 120)
     plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 6}), given={Knob.SEQUENCES: 2}), rate=1.2)
@@ -187,3 +191,12 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
     assert "times the capacity of the spec's knobs" in " ".join(
         setpoint("status", "--state-dir", tmp_path).split()
     )
+
+
+def test_a_profile_of_another_model_is_refused_unless_it_is_said_to_stand_in(tmp_path):
+    manifest = write_manifest(tmp_path / "m.yaml", model="Qwen/Qwen3-32B")
+    trace = write_trace(tmp_path / "t.csv", MIXES["chat"].draw(50, rate=3), "1,99999,5\n")
+    command = "plan", manifest, "--trace", trace, "--profile", "llama2-70b-8xh100", "--settings=10"
+    assert "the profile is of Llama 2 70B" in setpoint(*command, code=2)
+    shown = setpoint(*command, "--stands-in")
+    assert "stands in for Qwen/Qwen3-32B" in shown and re.search(r"skipped rows hold [89]\d% of", shown)

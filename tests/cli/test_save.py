@@ -6,12 +6,12 @@ import yaml
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.local.store import Saved, Store
-from setpoint_operator.manifest import ManifestError
-from setpoint_operator.saving import with_knobs
+from setpoint_operator.manifest import ManifestError, objects_of
+from setpoint_operator.manifest.saving import with_knobs
 from setpoint_operator.status import Status
 from setpoint_tuner.state import TunerState
-from tests.support.manifests import resource
-from tests.support.processes import SETPOINT
+from testkit.manifests import resource
+from testkit.processes import SETPOINT
 
 KNOBS = {"maxNumSeqs": 8, "chunkSize": 64}
 HEAD = """# café
@@ -74,9 +74,55 @@ def test_save_writes_what_was_promoted_to_that_deployment_alone(tmp_path):
     Store(tmp_path).save(Saved("chat", 1, {"model": "m"}, Status(tuning=TunerState(knobs=promoted))))
     assert "tuned for another model" in save(model="another")
     file.chmod(0o640)
+    assert "tuning.bounds" in save(model="m", tuning={"bounds": {"maxNumSeqs": {"max": 4}}})
+    assert save(replicas=2) == "" and "maxNumSeqs: 8" in file.read_text()
+    (overlay := tmp_path / "kustomization.yaml").write_text("patches: [{path: m.yaml}]")
+    running = {"model": "m", "engine": {"dtype": "float16"}}
+    Store(tmp_path).save(Saved("chat", 1, running, Status(tuning=TunerState(knobs=promoted))))
+    assert save(model="m") == ""
+    overlay.unlink()
+    assert "tuned for another model" in save(model="m")
+    Store(tmp_path).save(Saved("chat", 1, {"model": "m"}, Status(tuning=TunerState(knobs=promoted))))
     assert save(model="m") == ""
     assert [each["spec"].get("engine") for each in yaml.safe_load_all(file.read_text())] == [
         None,
         promoted.by_name(),
     ]
     assert file.stat().st_mode & 0o777 == 0o640
+
+
+START = "apiVersion: setpoint.dev/v1alpha1\nkind: LLMDeployment\nmetadata: {name: chat}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{START}spec:\n  model: m\n  resources:\n    requests: &all\n      cpu: 2\n    limits: *all\n",
+        f"{START}x: &e {{dtype: float16}}\nspec:\n  engine: *e\n  model: é\n",
+        f"{START}x: &s {{engine: {{dtype: float16}}}}\nspec:\n  <<: *s\n  model: m",
+        f"{START}x: &s {{model: m}}\nspec: *s\n",
+        f"{START}spec:\n  pod:\n    tolerations:\n    - key: a\n",
+        f"{START}spec: {{model: 'pvc://a/b', replicas: 2, }}\n...\n",
+        START,
+        f"{START}spec:\n  pod:\n    annotations:\n      a: |\n        no line end",
+        f"kind: Secret\n\ufeff---\n{START}spec:\n  model: m\n",
+        json.dumps({"kind": "List", "items": [resource("other"), resource(model="m")]}, indent="\t"),
+    ],
+    ids=[
+        "alias-last",
+        "alias",
+        "merge",
+        "spec-alias",
+        "patch",
+        "flow",
+        "no-spec",
+        "text-last",
+        "joined",
+        "list",
+    ],
+)
+def test_any_layout_is_written(text):
+    *others, wanted = objects_of(text.encode())
+    spec = wanted.get("spec", {})
+    wanted["spec"] = spec | {"engine": spec.get("engine", {}) | KNOBS}
+    assert objects_of(with_knobs(text.encode(), "chat", KNOBS)) == [*others, wanted]

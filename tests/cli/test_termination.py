@@ -7,8 +7,8 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+from testkit.processes import SETPOINT
 from tests.support import s3
-from tests.support.processes import SETPOINT
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 import pytest
 
+from setpoint_cli.options.vllm_flags import translate
 from setpoint_cli.support import CommandError
-from setpoint_cli.vllm_flags import translate
 from tests.support.docs import parse_setpoint
 
 

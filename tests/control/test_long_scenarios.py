@@ -2,8 +2,6 @@
 
 from itertools import pairwise
 
-from benchmarks.control.generate import generate
-from benchmarks.control.scenario import ControlScenario
 from tests.support.control import counts, simulate
 
 
@@ -27,8 +25,3 @@ def test_with_slow_starts_no_scaling_down_is_soon_undone():
     moves = [(at, after - before) for (_, before), (at, after) in pairwise(result.replicas)]
     assert not any(first < 0 < second and then - at < 120 for (at, first), (then, second) in pairwise(moves))
     assert result.missed() < 0.05
-
-
-def test_a_day_is_drawn_for_a_fleet_too_large_to_have_a_quick_one():
-    day = ControlScenario.model_validate(generate(317))
-    assert day.specs[0].autoscaling.max_replicas > 80

@@ -5,15 +5,15 @@ import re
 
 import pytest
 
-from setpoint_cli import vllm_flags
+from setpoint_cli.options import vllm_flags
 from setpoint_gateway.config import GatewayConfig
 from setpoint_operator.manifest import parse_manifests
+from testkit.processes import ROOT
 from tests.support.docs import PAGES, SUBCOMMANDS, Page
-from tests.support.processes import ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 FOLDERS = (
-    "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|plugins|scripts|simulation|tests"
+    "benchmarks|charts|cli|crds|deploy|docs|engine|examples|gateway|operator|plugins|scripts|testkit|tests"
     "|tuner"
 )
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.control_plane import TOOLS
+from testkit.cluster.control_plane import TOOLS
+from testkit.processes import ROOT
 from tests.support.docs import PAGES, SUBCOMMANDS, commands_in, parse_setpoint, programs_in
-from tests.support.processes import ROOT
 from tests.support.terminal import Terminal
 
 RUN = "(setpoint|curl|export|kubectl|kustomize|helm install) "
 NOT_RUN = {
     "make (demo|test|install)": "installs packages, and then takes minutes or runs this suite",
     "make speed": "takes most of an hour on an idle machine, and builds its peers",
-    "make soak": "takes half an hour; tests/soak runs a short one",
+    "make soak": "takes half an hour; `make test-slow` runs a short one",
     "SETPOINT_TEST_KUBECONFIG=": "needs a cluster of the reader's own",
     "python -m benchmarks": "takes minutes on an idle machine, and may need files that we don't ship",
     "make gpu-check|python -m venv .venv-gpu|.venv-gpu/": "needs a GPU, and torch's CUDA build",
@@ -49,6 +49,7 @@ def test_every_command_is_run_or_listed():
 
 
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if runnable(page)])
+@pytest.mark.slow
 def test_a_pages_commands_run_in_order(page, tmp_path, tiny_model):
     with Terminal(tmp_path, tiny_model) as terminal:
         for command in runnable(page):

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.cluster import installed
-from tests.support.processes import REAL_MODEL
+from testkit.cluster.chart import installed
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.processes import REAL_MODEL
 
 
 @pytest.fixture(scope="session")

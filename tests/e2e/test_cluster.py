@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.support.cluster import NAMESPACE
-from tests.support.engines import Http
-from tests.support.load import crowd
-from tests.support.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, spelled
-from tests.support.processes import REAL_MODEL, ROOT, SETPOINT
+from testkit.cluster.chart import NAMESPACE
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, spelled
+from testkit.processes import REAL_MODEL, ROOT, SETPOINT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
@@ -33,6 +33,7 @@ def test_the_api_server_gives_the_verdicts_of_validate(cluster):
     assert "must name cpu, memory" in refusal({"resources": {"limits": {"memroy": "1Gi"}}})
     owned = {"runtime": "vllm", "engine": {"extraArgs": ["--seed=1", "--max_num_seqs=8"]}}
     assert "--max_num_seqs is set by Setpoint" in refusal(owned)
+    assert "set pod.image" in refusal({"resources": {"limits": {"amd.com/gpu": 1}}})
     assert "metadata.name must be" in refusal({}, "1.5b")
     cluster.kubectl("apply", "--dry-run=server", "-f", ROOT / "examples")
     assert "GPUs" in cluster.kubectl("explain", "llm.spec.engine.tensorParallelSize").stdout

@@ -6,13 +6,13 @@ import re
 import pytest
 import yaml
 
+from testkit.cluster.chart import CRD, NAMESPACE, OPERATOR_NAMESPACE
+from testkit.cluster.process_node import GPU
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.manifests import resource, secret, tenant
+from testkit.processes import ROOT
 from tests.support import s3
-from tests.support.cluster import CRD, NAMESPACE, OPERATOR_NAMESPACE
-from tests.support.engines import Http
-from tests.support.load import crowd
-from tests.support.manifests import resource, secret, tenant
-from tests.support.node import GPU
-from tests.support.processes import ROOT
 from tests.support.prometheus import prometheus
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
@@ -146,6 +146,11 @@ def test_tenants_come_and_rotate_with_no_restart(cluster, steady):
     operator = cluster.operators()[cluster.leader()]
     seen = json.dumps(cluster.status("chat")) + "".join(map(cluster.log, [operator, *pods.values()]))
     assert "first-key" not in seen and "second-key" not in seen
+
+    steady(tenants=[tenant("search")], suspend=True)
+    cluster.apply(secret("search-key", token="third-key"))
+    cluster.until(lambda: ask(http, "second-key") == 401, "a key to be revoked while it is suspended")
+    assert "Every gateway has the current keys" in cluster.condition("chat", "TenantsReady")["message"]
 
     steady()
     cluster.until(lambda: ask(http) == 200, "the gateway to open")

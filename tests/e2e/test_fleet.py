@@ -3,12 +3,13 @@
 import json
 
 import psutil
+import pytest
 import yaml
 
 from setpoint_operator.local.store import Store
-from tests.support.engines import Http
-from tests.support.manifests import resource
-from tests.support.processes import running, wait_for
+from testkit.engines.serving import Http
+from testkit.manifests import resource
+from testkit.processes import running, wait_for
 
 BODY = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
 TENANTS = [
@@ -43,6 +44,7 @@ def is_engine(process):
         return False
 
 
+@pytest.mark.slow
 def test_tenants_come_live_and_stay_in_force_across_a_sleep(tiny_model, tmp_path):
     manifest, state = write(tmp_path / "chat.yaml", "sk-first", model=tiny_model), tmp_path / "state"
 

@@ -3,13 +3,14 @@ import signal
 import subprocess
 
 import psutil
+import pytest
 
 from setpoint_operator.local.store import Store
+from testkit.engines.serving import Http
+from testkit.load import POOR_START, crowd
+from testkit.manifests import secret, tenant, write_manifest
+from testkit.processes import REAL_MODEL, ROOT, SETPOINT, running, wait_for
 from tests.support import s3
-from tests.support.engines import Http
-from tests.support.load import POOR_START, crowd
-from tests.support.manifests import secret, tenant, write_manifest
-from tests.support.processes import SETPOINT, running, wait_for
 
 
 def status(folder, *flags):
@@ -40,12 +41,24 @@ def are_gone(processes):
     return all(map(is_gone, processes))
 
 
+@pytest.mark.real_model
+def test_the_first_example_answers_with_the_real_model(tmp_path):
+    with running("up", ROOT / "examples/chat.yaml", "--state-dir", tmp_path) as up:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        stream = Http(up.url).openai.chat.completions.create(
+            model=REAL_MODEL, messages=question, temperature=0, max_tokens=20, stream=True
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+
+
+@pytest.mark.slow
 def test_it_serves_tunes_stops_and_resumes(small_model, tmp_path):
     manifest, store = write_manifest(tmp_path / "chat.yaml", model=small_model, **POOR_START), Store(tmp_path)
     with running("up", manifest, "--state-dir", tmp_path) as up:
         processes = children(up)
         with crowd(up.url) as traffic:
-            wait_for(lambda: "Promoted" in up.log, lambda: f"a promotion:\n{up.log}", seconds=180, every=0.5)
+            # A search gives way to all else on the machine, so beside other tests it takes minutes.
+            wait_for(lambda: "Promoted" in up.log, lambda: f"a promotion:\n{up.log}", seconds=900, every=0.5)
         assert [sample.error for sample in traffic.samples if sample.error] == []
         assert children(up) == processes and len(processes) == 2
 
@@ -66,6 +79,7 @@ def test_it_serves_tunes_stops_and_resumes(small_model, tmp_path):
         assert f"Knobs: {promoted}" in log.read_text().partition("Serving on")[0]
 
 
+@pytest.mark.slow
 def test_it_follows_edits_restarts_a_dead_engine_and_dies_with_its_children(tiny_model, tmp_path):
     manifest, store = write_manifest(tmp_path / "chat.yaml", model=tiny_model), Store(tmp_path)
 
@@ -87,6 +101,8 @@ def test_it_follows_edits_restarts_a_dead_engine_and_dies_with_its_children(tiny
         (engine,) = (child for child in children(up) if "serve" in child.cmdline())
         engine.kill()
         wait_for(lambda: http.complete().status == 200, "a new engine", every=0.5)
+        wait_for(lambda: store.load("chat").status.engine_restarts == 1, "the restart to be counted")
+        assert "it was killed" in store.load("chat").status.incidents[-1].cause
 
         processes = children(up)
         up.process.kill()
@@ -101,6 +117,7 @@ def test_a_wrong_model_ends_it_with_one_message(tmp_path):
         assert "Traceback" not in up.log
 
 
+@pytest.mark.slow
 def test_tenants_and_scaling_to_zero_with_a_model_from_s3(tiny_model, tmp_path):
     manifest, store = tmp_path / "chat.yaml", Store(tmp_path)
 

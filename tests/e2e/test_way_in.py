@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.cluster import NAMESPACE
-from tests.support.engines import Http
-from tests.support.manifests import gateway, resource
-from tests.support.processes import ROOT
+from testkit.cluster.chart import NAMESPACE
+from testkit.engines.serving import Http
+from testkit.manifests import gateway, resource
+from testkit.processes import ROOT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("cluster")]
 
@@ -47,6 +47,23 @@ def test_the_ways_in_are_accepted_mended_and_removed_and_a_name_goes_to_one_depl
     assert [rule["timeouts"] for rule in made["HTTPRoute"]["spec"]["rules"]] == [{"request": "0s"}] * 2
     assert made["Ingress"]["metadata"]["annotations"]["nginx.ingress.kubernetes.io/proxy-buffering"] == "off"
     assert "/admin" not in json.dumps(made) and "/metrics" not in json.dumps(made)
+
+    refusal = {"type": "Accepted", "status": "False", "reason": "Invalid", "message": "timeouts: unsupported"}
+    refusal["lastTransitionTime"] = "2026-01-01T00:00:00Z"
+    parent = {"parentRef": {"name": "edge"}, "controllerName": "example.com/gateway", "conditions": [refusal]}
+    verdict = json.dumps({"status": {"parents": [parent]}})
+    cluster.kubectl("patch", "httproute/door", "--subresource=status", "--type=merge", "-p", verdict)
+    assert "timeouts: false" in cluster.until(lambda: conditions().get("Stalled"), "the route's refusal")
+    cluster.apply(
+        gateway(
+            "door",
+            **WAYS_IN | {"httpRoute": WAYS_IN["httpRoute"] | {"timeouts": False}},
+            pod={"labels": {"team": "platform"}},
+        )
+    )
+    cluster.until(
+        lambda: "timeouts" not in listed("httproutes")["HTTPRoute"]["spec"]["rules"][0], "the field to go"
+    )
 
     assert "goes to first" in cluster.condition("second", "Stalled", reason="NameConflict")["message"]
     assert cluster.condition("first", "Joined", reason="NameConflict") and cluster.condition("first", "Ready")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cluster import installed
+from testkit.cluster.chart import installed
 from tests.support.platforms import Local, on_cluster
 
 

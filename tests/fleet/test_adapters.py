@@ -3,9 +3,9 @@
 import pytest
 from openai import NotFoundError
 
-from tests.support.checkpoints import write_adapter
-from tests.support.engines import Http
-from tests.support.manifests import gateway, resource
+from testkit.engines.checkpoints import write_adapter
+from testkit.engines.serving import Http
+from testkit.manifests import gateway, resource
 
 
 def adapters_come_and_go(platform, spec, folder):

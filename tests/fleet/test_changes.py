@@ -3,11 +3,11 @@
 import psutil
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http
-from tests.support.load import crowd
-from tests.support.manifests import resource
-from tests.support.processes import REAL_MODEL
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.manifests import resource
+from testkit.processes import REAL_MODEL
 
 CANARY = {"canary": {"percent": 25, "minDuration": "5s"}}
 

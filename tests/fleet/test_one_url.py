@@ -5,7 +5,7 @@ import json
 import pytest
 from openai import AuthenticationError, NotFoundError, OpenAI, RateLimitError
 
-from tests.support.manifests import gateway, resource, secret
+from testkit.manifests import gateway, resource, secret
 
 TENANTS = [
     {"name": "search", "keySecretRef": {"name": "keys", "key": "search"}},

@@ -16,7 +16,7 @@ from setpoint_gateway.queueing import shedding
 from setpoint_gateway.queueing.dispatcher import Dispatcher
 from setpoint_gateway.tenancy.tenants import Tenant
 from setpoint_gateway.ticket import Ticket
-from tests.support.gateways import backend_with, tenant
+from testkit.engines.gateways import backend_with, tenant
 
 
 class Rig:

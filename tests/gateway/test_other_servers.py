@@ -13,8 +13,8 @@ from setpoint_gateway.demand import read_demand
 from setpoint_gateway.engines.window import Window
 from setpoint_gateway.relay.events import EventReader
 from setpoint_gateway.relay.usage import UsageScanner
-from tests.support.gateways import backend_with, fake_server, gateway_for, key_of, tenant
-from tests.support.processes import eventually
+from testkit.engines.gateways import backend_with, fake_server, gateway_for, key_of, tenant
+from testkit.processes import eventually
 
 USAGE = {"prompt_tokens": 5, "completion_tokens": 7}
 
@@ -264,3 +264,28 @@ async def test_a_draining_gateway_closes_each_connection_after_its_answer(tmp_pa
         assert (last.status, last.headers["Connection"], await last.read()) == (200, "close", b"{}")
         with pytest.raises(OSError, match="Cannot connect"):
             await session.post(f"{gateway.url}/v1/completions", json={})
+
+
+async def test_a_stream_that_began_before_a_drain_leaves_its_connection_open_for_one_more(tmp_path, session):
+    async def stream(request):
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+        await may_end.wait()
+        await response.write(b"data: [DONE]\n\n")
+        return response
+
+    may_end = asyncio.Event()
+    async with fake_server(stream) as url, gateway_for(tmp_path, [url]) as gateway:
+        first = await session.post(f"{gateway.url}/v1/completions", json={"stream": True})
+        await gateway.drain()
+        may_end.set()
+        await first.read()
+        last = await session.post(f"{gateway.url}/v1/completions", json={"stream": True})
+        assert (first.headers.get("Connection"), last.status, last.headers["Connection"]) == (
+            None,
+            200,
+            "close",
+        )
+        await last.read()
+        await eventually(lambda: gateway.is_quiet, "it to be free to exit")

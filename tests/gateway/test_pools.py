@@ -12,8 +12,8 @@ from openai import AsyncOpenAI, NotFoundError
 from setpoint_gateway.config import Canary, GatewayConfig, PoolConfig, Waking
 from setpoint_gateway.demand import read_demand
 from setpoint_gateway.engines.canary import Split
-from tests.support.gateways import fake_server, gateway_for, key_of, tenant
-from tests.support.processes import ADMIN_TOKEN, eventually
+from testkit.engines.gateways import ADMIN, fake_server, gateway_for, key_of, tenant
+from testkit.processes import ADMIN_TOKEN, eventually
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -33,6 +33,8 @@ class Engine:
         self.seen.append((await request.json(), request.headers))
         await self.may_answer.wait()
         answer = {"choices": [{"text": self.url}], "usage": {"prompt_tokens": 30, "completion_tokens": 20}}
+        if self.status == 404:
+            answer = {"error": {"message": "The model `legal` does not exist."}}
         return web.json_response(answer, status=self.status)
 
 
@@ -104,7 +106,7 @@ async def test_a_tenant_sees_and_reaches_only_its_models_under_one_quota(engines
             "Bearer token-chat",
             "Bearer token-code",
         )
-        async with session.get(f"{gateway.url}/metrics") as reply:
+        async with session.get(f"{gateway.url}/metrics", headers=ADMIN) as reply:
             assert 'tenant_requests_total{ending="ok",pool="chat",tenant="all"} 2.0' in await reply.text()
 
 
@@ -236,3 +238,45 @@ async def test_each_request_is_one_log_line_with_no_text_or_key_and_can_be_found
     assert [each["outcome"]["id"] for each in found] == ids == [each["id"] for each in lines[:2]] and len(
         set(ids)
     ) == 2
+
+
+@pytest.mark.parametrize("told", ["the gateway", "the engine"])
+async def test_a_request_for_an_adapter_that_is_removed_while_it_waits_gets_a_404(
+    engines, tmp_path, session, told
+):
+    engine = engines[0]
+    engine.adapters = {"legal": "Loading"}
+    async with gateway_for(tmp_path, [engine.url], adapters=["legal"]) as gateway:
+        held = asyncio.create_task(ask(session, gateway, model="legal"))
+        await eventually(lambda: gateway.dispatcher.queue.length, "it to wait")
+        if told == "the engine":
+            engine.adapters = {}
+        else:
+            gateway.config_path.write_text(GatewayConfig(engines=[engine.url]).model_dump_json())
+        reply = await asyncio.wait_for(held, 30)
+    assert (reply.status, reply.answer["error"]["code"]) == (404, "model_not_found")
+
+
+async def test_a_request_that_finds_its_adapter_being_replaced_waits_for_it(engines, tmp_path, session):
+    engine = engines[0]
+    engine.adapters, engine.status = {"legal": "Ready"}, 404
+    async with gateway_for(tmp_path, [engine.url], adapters=["legal"]) as gateway:
+        engine.may_answer.clear()
+        held = asyncio.create_task(ask(session, gateway, model="legal"))
+        await eventually(lambda: engine.seen, "it to reach the engine")
+        engine.adapters = {"legal": "Loading"}
+        engine.may_answer.set()
+        await eventually(lambda: gateway.dispatcher.queue.length, "it to wait")
+        engine.adapters, engine.status = {"legal": "Ready"}, 200
+        assert (await held).status == 200
+
+
+async def test_a_tenant_whose_only_model_is_an_adapter_need_not_name_it(engines, tmp_path, session):
+    chat, code = engines
+    chat.adapters = {"legal": "Ready"}
+    pools = [pool("chat", chat, adapters=["legal"]), pool("code", code)]
+    async with gateway_for(
+        tmp_path, [], ready=2, pools=pools, tenants=[tenant("a", models=["legal"])]
+    ) as gateway:
+        assert (await ask(session, gateway, "a")).status == 200
+    assert [body["model"] for body, _ in chat.seen] == ["legal"]

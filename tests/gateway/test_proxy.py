@@ -12,14 +12,13 @@ from setpoint_gateway.config import GatewayConfig
 from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_gateway.relay import client, proxy
 from setpoint_gateway.serve import running_gateway
-from tests.support.engines import Gate, serving
-from tests.support.gateways import fake_server, gateway_for
-from tests.support.processes import ADMIN_TOKEN, eventually
+from testkit.engines.gateways import ADMIN, fake_server, gateway_for
+from testkit.engines.serving import Gate, serving
+from testkit.processes import ADMIN_TOKEN, eventually
 
 TOKEN = b'data: {"choices": [{"text": "x"}]}\n\n'
 DONE = b"data: [DONE]\n\n"
 FAILURE = b'data: {"error": {"type": "server_error"}}\n\n'
-ADMIN = {"Authorization": f"Bearer {ADMIN_TOKEN}"}
 
 
 def post(session, gateway, **body):

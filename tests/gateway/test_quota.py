@@ -4,7 +4,7 @@ from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.tenancy.quota import Quota
 from setpoint_gateway.tenancy.tenants import Tenant
-from tests.support.gateways import tenant
+from testkit.engines.gateways import tenant
 
 
 def test_debt_is_paid_off_at_the_quotas_rate_and_idling_saves_up_one_minute():

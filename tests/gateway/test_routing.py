@@ -7,7 +7,7 @@ from setpoint_engine.core.wire import Progress
 from setpoint_gateway.demand import Demand, read_demand
 from setpoint_gateway.engines.prefixes import PrefixIndex
 from setpoint_gateway.engines.routing import choose
-from tests.support.gateways import backend_with
+from testkit.engines.gateways import backend_with
 
 OPENING = [{"role": "user", "content": "Tell me more. " * 400}]
 FOLLOW_UP = [*OPENING, {"role": "assistant", "content": "No."}, {"role": "user", "content": "Please."}]

@@ -8,9 +8,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from setpoint_gateway.config import GatewayConfig, Targets, Waking, key_digest
-from tests.support.engines import Gate, serving
-from tests.support.gateways import gateway_for, key_of, tenant
-from tests.support.processes import eventually
+from testkit.engines.gateways import ADMIN, gateway_for, key_of, tenant
+from testkit.engines.serving import Gate, serving
+from testkit.processes import eventually
 
 
 def post(session, gateway, name, **body):
@@ -30,7 +30,9 @@ async def ended(gateway):
 
 
 async def metric(session, gateway, name, **labels):
-    families = text_string_to_metric_families(await (await session.get(f"{gateway.url}/metrics")).text())
+    families = text_string_to_metric_families(
+        await (await session.get(f"{gateway.url}/metrics", headers=ADMIN)).text()
+    )
     samples = (sample for family in families for sample in family.samples)
     (value,) = (s.value for s in samples if s.name == f"setpoint_gateway_{name}" and s.labels == labels)
     return value
@@ -82,7 +84,7 @@ async def test_real_use_is_billed_and_no_key_or_prompt_is_kept(tiny_model, tmp_p
             assert used == [("a", usage["prompt_tokens"], 0, 8), ("a", 71, 64, 4), ("a", None, None, None)]
             for name, kind, count in (("a", "prompt", 142), ("a", "output", 12), ("b", "output", 0)):
                 assert await metric(session, gateway, "tenant_tokens_total", tenant=name, kind=kind) == count
-            kept = caplog.text + await (await session.get(f"{gateway.url}/metrics")).text()
+            kept = caplog.text + await (await session.get(f"{gateway.url}/metrics", headers=ADMIN)).text()
             assert "sk-a" not in kept and "private" not in kept
 
 

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 from scripts.build_images import IMAGES, buildah
-from tests.support.cluster import installed
-from tests.support.engines import Http
-from tests.support.images import BuiltImage
-from tests.support.load import crowd
-from tests.support.processes import REAL_MODEL, ROOT
+from testkit.cluster.chart import installed
+from testkit.cluster.containers import BuiltImage
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.processes import REAL_MODEL, ROOT
 
 NAME = "poor-start"
 

@@ -83,3 +83,23 @@ tests:
         exp_alerts:
           - exp_labels: *critical
             exp_annotations: {summary: a/bad fails or sheds over 5% of its requests.}
+
+  - name: a dead gateway, and engines that restart, where restarts of long ago are no fault
+    interval: 1m
+    input_series:
+      - {series: 'setpoint_deployment_ready_gateways{namespace="a", deployment="bad"}', values: 1x5 0x55}
+      - {series: 'setpoint_deployment_ready_gateways{namespace="a", deployment="good"}', values: 1x5 0 1x54}
+      - {series: 'setpoint_deployment_engine_restarts{namespace="a", deployment="bad"}', values: 0x5 1x55}
+      - {series: 'setpoint_deployment_engine_restarts{namespace="a", deployment="good"}', values: 7x60}
+    alert_rule_test:
+      - alertname: SetpointNoGateway
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: *critical
+            exp_annotations: {summary: "a/bad has no ready gateway, so no request reaches it."}
+      - alertname: SetpointEnginesRestarting
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: *warning
+            exp_annotations: {summary: An engine of a/bad crashed or hung. Its status names the cause.}
+      - {alertname: SetpointEnginesRestarting, eval_time: 50m}

@@ -4,9 +4,13 @@ import json
 import subprocess
 import sys
 
-from benchmarks.control.scenario import FOLDER
+import pytest
+
+from testkit.processes import ROOT
+from testkit.scenarios.control import FOLDER
 from tests.support.control import counts, results, simulate
-from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_command_prints_json_and_a_saved_count_gives_way_to_the_bounds():

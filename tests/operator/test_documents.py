@@ -1,6 +1,6 @@
 import pytest
 
-from setpoint_operator.documents import ManifestError, read_documents
+from setpoint_operator.manifest.documents import read_documents
 
 TEXT = "# модель\nkind: Secret\nmodel: /models/модель\n"
 
@@ -13,5 +13,5 @@ def test_unicode_is_read_in_any_form(encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1251", "shift-jis"])
 def test_a_value_in_another_encoding_is_refused_and_not_garbled(encoding):
-    with pytest.raises(ManifestError, match=r"line 3: .*save the file as UTF-8"):
+    with pytest.raises(ValueError, match=r"line 3: .*save the file as UTF-8"):
         read_documents(TEXT.encode(encoding), for_cluster=False)

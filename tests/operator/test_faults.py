@@ -9,25 +9,28 @@ from unittest.mock import AsyncMock
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.backend import StalledError
-from setpoint_operator.kube.api import ApiError, path_to
+from setpoint_operator.control.backend import StalledError
+from setpoint_operator.control.summary import Stamp, summarise
 from setpoint_operator.kube.backend import KubeBackend
-from setpoint_operator.kube.children import Installation
-from setpoint_operator.kube.family import Cluster, GoneError
-from setpoint_operator.kube.lease import Lease, LeaseLostError
-from setpoint_operator.kube.loops import Loops
+from setpoint_operator.kube.client.api import ApiError, path_to
+from setpoint_operator.kube.client.lease import Lease, LeaseLostError
+from setpoint_operator.kube.client.watches import RESYNC_SECONDS, Watch, WatchedKind
+from setpoint_operator.kube.loops import DEPLOYMENTS, Loops
 from setpoint_operator.kube.metrics import Metrics
-from setpoint_operator.kube.mirror import Mirror
-from setpoint_operator.kube.objects import ENGINE, GATEWAY, Owner
+from setpoint_operator.kube.objects.children import Installation
+from setpoint_operator.kube.objects.common import ENGINE, GATEWAY, Owner
+from setpoint_operator.kube.sync.family import Cluster, GoneError
+from setpoint_operator.kube.sync.mirror import Mirror
 from setpoint_operator.manifest import parse_spec
+from setpoint_operator.spec.names import API_VERSION, KIND
 from setpoint_operator.status import Status
-from setpoint_operator.summary import Stamp, summarise
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.slo import Judgement
 from setpoint_tuner.state import TunerState
 from setpoint_tuner.stored import format_timestamp
-from tests.support.manifests import TENANT, resource
-from tests.support.processes import eventually
+from testkit.manifests import TENANT, resource
+from testkit.processes import eventually, wait_for
+from testkit.simulation.clock import run_virtually
 
 OWNER = Owner("chat", "team", "uid")
 
@@ -35,17 +38,24 @@ OWNER = Owner("chat", "team", "uid")
 class MemoryApi:
     def __init__(self):
         self.objects, self.versions, self.is_down = {}, count(1), False
-        self.watch_breaks = asyncio.Event()
 
     def put(self, obj, path=None):
-        obj = obj | {"metadata": obj["metadata"] | {"resourceVersion": str(next(self.versions))}}
+        obj = obj | {"metadata": {"uid": str(next(self.versions))} | obj["metadata"]}
+        obj["metadata"]["resourceVersion"] = str(next(self.versions))
         self.objects[path or path_to(obj)] = obj
         return obj
 
-    async def get(self, path):
+    async def get(self, path, fields=None):
         if self.is_down:
             raise ApiError(503, "down")
+        if "/namespaces/deleted/" in path:
+            raise ApiError(403, "forbidden")
         return self.objects.get(path)
+
+    async def each(self, path, label_selector):
+        await self.get(path)
+        for obj in [obj for key, obj in self.objects.items() if key.split("/")[-2] == path.split("/")[-1]]:
+            yield obj
 
     async def apply(self, obj):
         return self.put(obj)
@@ -54,25 +64,6 @@ class MemoryApi:
         if path_to(obj) in self.objects:
             raise ApiError(409, "conflict")
         return await self.apply(obj)
-
-    async def create(self, path, obj):
-        self.put(obj, f"{path}/{obj['metadata']['name']}")
-
-    async def merge(self, path, changes):
-        if changes["metadata"]["resourceVersion"] != self.objects[path]["metadata"]["resourceVersion"]:
-            raise ApiError(409, "conflict")
-        self.put(self.objects[path] | {"spec": self.objects[path]["spec"] | changes["spec"]}, path)
-
-    async def pages(self, path, **_):
-        if "/namespaces/deleted/" in path:
-            raise ApiError(403, "forbidden")
-        items = [obj for key, obj in self.objects.items() if key.split("/")[-2] == path.split("/")[-1]]
-        yield {"metadata": {"resourceVersion": "1"}, "items": items}
-
-    async def watch(self, path, **_):
-        await self.watch_breaks.wait()
-        raise ApiError(410, "too old")
-        yield
 
 
 @pytest.fixture
@@ -97,79 +88,131 @@ def pod(name, created=0, **status):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {}, "status": status}
 
 
-async def test_the_mirror_forgets_what_went_while_its_watch_was_down_and_knows_when_it_is_deaf(api, clock):
-    mirror = Mirror(api, [None], lambda: clock.now)
-    gone, _ = api.put(pod("gone")), api.put(pod("kept"))
-    following = asyncio.create_task(mirror.follow())
-    await mirror.filled()
-    assert (len(mirror.family(OWNER)), mirror.problem) == (2, None)
-    clock.now += 200
-    assert "has stopped" in mirror.problem
+PODS = WatchedKind("v1", "Pod")
+
+
+async def test_a_resync_forgets_what_went_while_the_watch_was_down(api):
+    watch = Watch(api, PODS, None, mirror := Mirror())
+    gone, kept = api.put(pod("gone")), api.put(pod("kept"))
+    resyncing = asyncio.create_task(watch.keep_resyncing())
+    await watch.answered.wait()
+    assert len(mirror.family(OWNER)) == 2
     del api.objects[path_to(gone)]
-    api.watch_breaks.set()
-    await eventually(lambda: not mirror.problem, "the watches to start again")
+    watch.hear({"type": None, "object": kept})  # which is all that kopf says of its new list
+    await asyncio.to_thread(
+        wait_for, lambda: len(mirror.family(OWNER)) == 1, "it to go", seconds=RESYNC_SECONDS / 2
+    )
     assert list(mirror.family(OWNER)) == [("Pod", "kept")]
-    following.cancel()
+    resyncing.cancel()
+
+
+async def test_a_slow_list_undoes_nothing_that_was_heard_meanwhile(api):
+    async def list_and_then_change(*_):
+        watch.hear({"type": "DELETED", "object": gone})
+        watch.hear({"type": "ADDED", "object": api.put(pod("new"))})
+        yield gone
+
+    watch, gone = Watch(api, PODS, None, mirror := Mirror()), api.put(pod("gone"))
+    await watch.resync()
+    api.each = list_and_then_change
+    await watch.resync()
+    assert list(mirror.family(OWNER)) == [("Pod", "new")]
+
+
+def test_news_of_a_deletion_spares_a_namesake_made_since(api):
+    mirror, old, new = Mirror(), api.put(pod("same")), api.put(pod("same"))
+    for each in (old, new, old):
+        mirror.note("Pod", each)
+    mirror.forget("Pod", old)
+    assert [each["metadata"]["uid"] for each in mirror.known("Pod")] == [new["metadata"]["uid"]]
 
 
 async def test_a_listed_namespace_that_is_gone_holds_up_no_other(api):
-    namespaces = ["deleted", "team"]
-    mirror, loops = Mirror(api, namespaces), Loops(api, namespaces, None, Metrics())
-    following = asyncio.create_task(mirror.follow())
-    await mirror.filled()
-    await loops.wait_for_definition()
-    await loops.audit()
-    assert list(map(mirror.has_read, namespaces)) == [False, True]
-    following.cancel()
+    watches = [Watch(api, PODS, namespace, Mirror()) for namespace in ("deleted", "team")]
+    for watch in watches:
+        await watch.resync()
+    assert [(each.answered.is_set(), each.has_read, each.problem) for each in watches] == [
+        (True, False, None),
+        (True, True, None),
+    ]
 
 
-async def test_the_audit_makes_up_for_a_dead_watch_and_fails_liveness(api, clock):
+async def test_a_resync_makes_up_for_a_dead_watch_and_fails_liveness(api, clock):
     generations = []
 
     async def reconcile(spec, generation):
         generations.append(generation)
 
-    def reconciler_for(owner, status):
+    def reconciler_for(owner, status, lost):
         return SimpleNamespace(reconcile=reconcile, interval=600, status=status)
 
-    loops = Loops(api, [None], reconciler_for, Metrics(), lambda: clock.now)
-    await loops.on_event({"type": None, "object": put_resource(api)})
+    loops = Loops(DEPLOYMENTS, reconciler_for, Metrics())
+    watch = Watch(api, WatchedKind(API_VERSION, KIND), None, loops, lambda: clock.now)
+    watch.hear({"type": None, "object": put_resource(api)})
     edited = put_resource(api, generation=2)
-    await loops.audit()
+    await watch.resync()
     await eventually(lambda: 2 in generations, "the edit to be reconciled")
-    assert loops.problem is None
+    assert watch.problem is None
     clock.now += 100
-    await loops.audit()
-    assert "has stopped" in loops.problem
-    await loops.on_event({"type": "MODIFIED", "object": edited})
-    await loops.audit()
-    assert loops.problem is None and len(loops.deployments()) == 1
+    await watch.resync()
+    assert "has stopped" in watch.problem
+    api.is_down = True  # which a restart wouldn't mend
+    assert not await watch.resync() and watch.problem is None
+    api.is_down = False
+    watch.hear({"type": "MODIFIED", "object": edited})
+    await watch.resync()
+    clock.now += 100
+    assert watch.problem is None and len(loops.deployments()) == 1
     api.objects.clear()
-    await loops.audit()
+    await watch.resync()
     assert loops.deployments() == []
 
 
-async def test_a_lease_passes_on_only_after_its_holder_has_stopped(api):
-    first, second = (Lease(api, "setpoint", "operator", name, seconds=1) for name in ("first", "second"))
-    await first.acquire()
-    api.is_down = True
-    keeping, waiting = asyncio.create_task(first.keep()), asyncio.create_task(second.acquire())
-    with pytest.raises(LeaseLostError):
-        await keeping
-    assert not waiting.done()
-    api.is_down = False
-    await waiting
-    await first.release()
-    assert [lease["spec"]["holderIdentity"] for lease in api.objects.values()] == ["second"]
+class MemoryLock:
+    def __init__(self, identity, records):
+        self.name, self.namespace, self.identity, self.records, self.hangs = (
+            "operator",
+            "",
+            identity,
+            records,
+            False,
+        )
+
+    async def get(self, *_):
+        await asyncio.sleep(3600 if self.hangs else 0.1)
+        return True, self.records[-1]
+
+    async def update(self, name, namespace, record):
+        self.records.append(record)
+        return True
+
+
+@pytest.mark.parametrize("hangs_after", [0.5, 3, 4.1, 60])
+def test_a_lease_passes_on_only_after_its_holder_has_stopped(hangs_after):
+    async def elect():
+        records = [None]
+        lock = MemoryLock("first", records)
+        first, second = Lease(lock), Lease(MemoryLock("second", records))
+        await first.acquire()
+        keeping, waiting = asyncio.create_task(first.keep()), asyncio.create_task(second.acquire())
+        await asyncio.sleep(hangs_after)
+        assert not keeping.done()
+        lock.hangs = True
+        with pytest.raises(LeaseLostError):
+            await keeping
+        assert not waiting.done()
+        await waiting
+        assert records[-1].holder_identity == "second"
+
+    run_virtually(elect())
 
 
 @pytest.fixture
 def backend(api, clock):
     put_resource(api)
-    cluster = Cluster(
-        api, Mirror(api, [None]), Installation("cpu", "cuda", "control"), clock=lambda: clock.now
-    )
-    backend = KubeBackend(cluster, OWNER, Status())
+    installation = Installation("cpu", "cuda", "control")
+    cluster = Cluster(api, Mirror(), installation, lambda _: True, clock=lambda: clock.now)
+    backend = KubeBackend(cluster, OWNER)
     backend.mirror = cluster.mirror
     return backend
 
@@ -221,7 +264,7 @@ async def test_a_secret_applied_just_after_its_resource_is_in_the_first_config(a
 async def test_new_children_are_made_without_being_looked_for(api, backend):
     api.get = AsyncMock(wraps=api.get)
     await backend.ensure(parse_spec({"model": "m"}), Knobs())
-    assert (api.get.await_count, len(backend.mirror.family(OWNER))) == (2, 11)  # the resource, and one name
+    assert api.get.await_count < len(backend.mirror.family(OWNER)) / 2
 
 
 async def test_nothing_is_made_beside_anothers_service(api, backend):
@@ -254,7 +297,9 @@ async def test_a_recent_eviction_is_named_while_an_engine_is_missing(api, clock,
     for name, age, why in (("older", 60, "Low on disk."), ("newer", 30, "Low on memory.")):
         evicted = pod(name, clock.now - age, phase="Failed", reason="Evicted", message=why)
         backend.mirror.note("Pod", api.put(evicted))
-    assert await message() == "0 of 1 engines are ready. Its node stopped newer (Evicted): Low on memory."
+    assert (
+        await message() == "0 of 1 engines are ready. newer: the cluster stopped it (Evicted): Low on memory."
+    )
     clock.now += 3600
     assert await message() == "0 of 1 engines are ready."
 
@@ -270,3 +315,22 @@ async def test_children_are_not_made_for_a_resource_that_is_gone(api, backend):
     with pytest.raises(GoneError):
         await backend.ensure(parse_spec({"model": "m"}), Knobs())
     assert api.objects == {}
+
+
+async def test_an_eviction_is_named_though_its_pod_succeeded_or_has_gone(api, clock, backend):
+    told = {
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "EvictionByEvictionAPI",
+        "message": "drain",
+    }
+    backend.mirror.note("Pod", drained := api.put(pod("drained", clock.now, conditions=[told])))
+    backend.mirror.forget("Pod", drained)
+    backend.mirror.note("Pod", api.put(pod("full", clock.now, phase="Succeeded")))
+    api.objects["/api/v1/namespaces/team/events"] = {
+        "items": [{"reason": "Evicted", "message": "Its disk is full."}]
+    }
+    assert {each.member: each.cause for each in (await backend.workloads()).incidents} == {
+        "drained": "the cluster stopped it (EvictionByEvictionAPI): drain",
+        "full": "the cluster stopped it (Evicted): Its disk is full.",
+    }

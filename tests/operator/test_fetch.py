@@ -38,3 +38,22 @@ def test_a_wrong_folder_or_key_is_named(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "wrong")
     with pytest.raises(FetchError, match=r"can't be fetched.*InvalidAccessKeyId"):
         fetch(s3.URL, tmp_path / "model")
+
+
+def test_all_that_shapes_an_answer_is_fetched_and_no_copy_for_another_program(bucket, tmp_path):
+    needed = [
+        "1_Pooling/config.json",
+        "2_Dense/pytorch_model.bin",
+        "modeling_x.py",
+        "vocab.txt",
+        "spiece.model",
+    ]
+    others = ["onnx/model.onnx", "original/consolidated.00.pth", "tf_model.h5", ".cache/huggingface/x.lock"]
+    others += ["global_step500/optim_states.pt", "awq/model.safetensors"]
+    (bucket.files / "modules.json").write_text('[{"path": "2_Dense"}]')
+    for name in needed + others:
+        (bucket.files / name).parent.mkdir(parents=True, exist_ok=True)
+        (bucket.files / name).write_text(name)
+    fetch(s3.URL, folder := tmp_path / "model")
+    assert [(folder / name).read_text() for name in needed] == needed
+    assert not set(others) & set(bucket.downloads)

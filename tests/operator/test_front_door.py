@@ -7,14 +7,14 @@ import pytest
 import yaml
 
 from setpoint_gateway.config import CANARY_ANNOTATION, PoolConfig
-from setpoint_operator.kube.children import Installation, Situation, children, preview_gateway
-from setpoint_operator.kube.hand_edits import account_of_edit
-from setpoint_operator.kube.objects import Owner
+from setpoint_operator.control.routes import claims_of, joining_of, shared_config
+from setpoint_operator.control.workloads import CanaryEngines, Rollout
+from setpoint_operator.kube.objects.children import Installation, Situation, children, preview_gateway
+from setpoint_operator.kube.objects.common import Owner
+from setpoint_operator.kube.sync.hand_edits import account_of_edit
 from setpoint_operator.manifest import ManifestError, parse_gateway_spec, parse_spec, read_local_bundle
-from setpoint_operator.routes import claims_of, joining_of, shared_config
 from setpoint_operator.spec.tenancy import TenantKeys
-from setpoint_operator.workloads import CanaryEngines, Rollout
-from tests.support.manifests import gateway, resource
+from testkit.manifests import gateway, resource
 
 OWNER, INSTALLATION, NO_KEYS = (
     Owner("chat", "team", "uid"),

@@ -8,18 +8,23 @@ from hypothesis import strategies as st
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.manifest import (
     ManifestError,
-    parse_manifest,
     parse_manifests,
     parse_spec,
     read_bundle,
+    read_manifest,
 )
 from setpoint_operator.spec.units import amount, seconds
 from setpoint_tuner.policy import Mode
 from setpoint_tuner.slo import Target
-from tests.support.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled
-from tests.support.processes import ROOT
+from testkit.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled
+from testkit.processes import ROOT
 
 CLEAN = (ROOT / "examples/chat.yaml").read_text()
+
+
+def only_manifest(content):
+    (manifest,) = parse_manifests(content)
+    return manifest
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.name)
@@ -33,17 +38,16 @@ def test_the_examples_are_valid(path):
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.replace("  ", "\xa0\xa0").replace(": ", ":\xa0").encode(),
         f"# café\n{CLEAN}".encode("cp1252"),
         CLEAN.replace("\n", " \t\n").encode(),
         f"---\nkind: Namespace\n---\n\ufeff{CLEAN}---\n".encode(),
         f"{CLEAN}  tuning:\n    # mode: Apply\n".encode(),
         CLEAN.replace("  slo:\n", "  slo:\n    <<: &base {percentile: 95}\n").encode(),
     ],
-    ids=["windows", "utf-16", "no-break", "cp1252", "trailing-tabs", "documents", "empty-section", "anchors"],
+    ids=["windows", "utf-16", "cp1252", "trailing-tabs", "documents", "empty-section", "anchors"],
 )
 def test_a_file_as_people_save_it_means_the_same(content):
-    assert parse_manifest(content).spec.model_dump() == parse_manifest(CLEAN.encode()).spec.model_dump()
+    assert only_manifest(content).spec.model_dump() == only_manifest(CLEAN.encode()).spec.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,7 @@ def test_secrets_are_read_from_the_same_file_and_namespace():
         secret("plain", token="hush"),
         {"kind": "List", "items": [placed(encoded, "team"), placed(secret("theirs", token="x"), "other")]},
     ]
-    manifest = parse_manifest(yaml.safe_dump_all(documents).encode())
+    manifest = only_manifest(yaml.safe_dump_all(documents).encode())
     assert manifest.secrets == {"plain": {"token": b"hush"}, "encoded": {"token": b"key"}}
     assert "hush" not in repr(manifest)
 
@@ -99,7 +103,7 @@ HEAD = "apiVersion: setpoint.dev/v1alpha1\nkind: LLMDeployment\nmetadata: {name:
     ],
 )
 def test_values_are_read_as_kubectl_reads_them(written, meant):
-    assert parse_manifest(f"{HEAD}  {written}".encode()).spec == parse_spec({"model": "m"} | meant)
+    assert only_manifest(f"{HEAD}  {written}".encode()).spec == parse_spec({"model": "m"} | meant)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +123,7 @@ def test_values_are_read_as_kubectl_reads_them(written, meant):
     ids=range(7),
 )
 def test_what_only_a_cluster_refuses_still_runs_on_one_machine(text, message):
-    assert parse_manifest(text.encode()).name == "chat"
+    assert only_manifest(text.encode()).name == "chat"
     with pytest.raises(ManifestError, match=message):
         parse_manifests(text.encode(), for_cluster=True)
 
@@ -137,7 +141,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
     ("text", "message"),
     [
         ("", "no document has `kind: LLMDeployment`"),
-        ("spec: [", "line 1: not valid YAML"),
+        ("spec: [\n", "line 2: not valid YAML"),
         ("spec:\n\tmodel: m", "indent with spaces"),
         ("kind: llmdeployment", "not 'llmdeployment'"),
         ("slo: !!bool x", "not valid YAML"),
@@ -156,12 +160,17 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ),
         (ALIASES, "its anchors repeat"),
         ("a: &a [*a]", "its anchors repeat"),
+        (CLEAN.replace("  ", "\xa0\xa0"), "replace its no-break spaces"),
+        (CLEAN.replace(": ", ":\xa0"), "replace its no-break spaces"),
+        (CLEAN.replace("model: ", "model: \xa0"), "replace its no-break spaces"),
+        ("[" * (1 << 20), "not valid YAML"),
     ],
-    ids=range(17),
+    ids=range(21),
 )
-def test_a_wrong_file(text, message):
+def test_a_wrong_file(text, message, tmp_path):
+    (tmp_path / "m.yaml").write_text(text)
     with pytest.raises(ManifestError, match=message):
-        parse_manifest(text.encode())
+        read_manifest(tmp_path / "m.yaml")
 
 
 KEYS = st.sampled_from(

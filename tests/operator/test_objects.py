@@ -1,18 +1,19 @@
 import json
+from contextlib import suppress
 from copy import deepcopy
 
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.kube.children import Installation, preview
-from setpoint_operator.kube.drift import has_drifted, stamped
-from setpoint_operator.kube.engine_objects import engine_objects
-from setpoint_operator.kube.objects import Owner
-from setpoint_operator.kube.pods import as_member
-from setpoint_operator.manifest import parse_spec, read_manifest
-from setpoint_operator.runtimes.interface import Images
-from tests.support.manifests import TENANT
-from tests.support.processes import ROOT
+from setpoint_operator.kube.objects.children import Installation, preview
+from setpoint_operator.kube.objects.common import Owner
+from setpoint_operator.kube.objects.engines import Running, engine_objects
+from setpoint_operator.kube.sync.drift import has_drifted, stamped
+from setpoint_operator.kube.sync.pods import as_member
+from setpoint_operator.manifest import ManifestError, parse_spec, read_manifest
+from setpoint_operator.runtimes.interface import Platform
+from testkit.manifests import NGRAM, RIGHT_SPECS, TENANT
+from testkit.processes import ROOT
 
 
 def template(knobs=None, **fields):
@@ -20,15 +21,14 @@ def template(knobs=None, **fields):
         Owner("chat", "team", "uid"),
         parse_spec({"model": "m"} | fields),
         knobs or Knobs(),
-        Images("image", "image"),
+        Platform("image", "image"),
     )
     return deployment["spec"]["template"]
 
 
-def engines(fields, image, running=None):
-    return engine_objects(
-        Owner("chat", "team", "uid"), parse_spec(fields), Knobs(), Images(image, image), running
-    )[1]
+def engines(fields, image, running=None, is_edited=False):
+    owner, spec, platform = Owner("chat", "team", "uid"), parse_spec(fields), Platform(image, image)
+    return engine_objects(owner, spec, Knobs(), platform, running and Running(running, is_edited))[1]
 
 
 def image_of(deployment):
@@ -47,12 +47,38 @@ def test_a_newer_operator_keeps_a_released_pod_template_until_it_must_roll(relea
     fields, running = released["spec"], released["deployment"]
     for _ in range(2):
         running = engines(fields | {"replicas": 5}, "newer", running)
+        assert running["spec"]["replicas"] == 5
         assert running["spec"]["template"] == released["deployment"]["spec"]["template"]
-    is_open_to_all = "GATEWAY_ONLY" not in json.dumps(running)
-    for change in ({"servedModelName": "another"}, *[{"tenants": [TENANT]}] * is_open_to_all):
-        assert image_of(engines(fields | change, "newer", running)) == fields.get("pod", {}).get(
-            "image", "newer"
-        )
+    for kept in (running, released["deployment"]):
+        rolled = engines(fields | {"servedModelName": "another"}, "newer", kept)
+        assert "--served-model-name=another" in rolled["spec"]["template"]["spec"]["containers"][0]["args"]
+        assert rolled == engines(fields | {"servedModelName": "another"}, "newer")
+
+
+@pytest.mark.parametrize("runtime", ["setpoint", "vllm"])
+def test_a_running_template_is_kept_for_no_spec_that_needs_another(runtime):
+    more = [
+        {"engine": {"gpuMemoryUtilization": 0.5}},
+        {"engine": {"capacity": {"maxNumSeqs": 1024}}},
+        *({"engine": NGRAM | {"numSpeculativeTokens": tokens}} for tokens in (2, 3)),
+        {"adapters": []},
+    ]
+    built = []
+    for fields in ({}, *more, *RIGHT_SPECS):
+        with suppress(ManifestError):  # it is for the other runtime
+            built.append(engines({"model": "m"} | fields | {"runtime": runtime}, "image"))
+    pairs = {
+        (each["metadata"]["annotations"]["setpoint.dev/spec"], json.dumps(each["spec"]["template"]))
+        for each in built
+    }
+    assert len(dict(pairs)) == len(pairs) > 5
+
+
+def test_a_hand_edit_of_a_kept_template_is_undone():
+    running = engines({"model": "m"}, "first")
+    edited = deepcopy(running)
+    edited["spec"]["template"]["spec"]["containers"][0]["image"] = "by-hand"
+    assert engines({"model": "m"}, "newer", edited, is_edited=True) == running
 
 
 def test_an_image_of_the_users_own_holds_only_while_it_is_set():
@@ -84,7 +110,7 @@ def test_gpus_get_the_cuda_image_shared_memory_and_their_placement():
 def test_a_part_of_a_gpu_gets_the_cuda_image(name):
     spec = parse_spec({"model": "m", "resources": {"limits": {name: 1}}})
     assert (
-        image_of(engine_objects(Owner("chat", "team", "uid"), spec, Knobs(), Images("cpu", "cuda"))[1])
+        image_of(engine_objects(Owner("chat", "team", "uid"), spec, Knobs(), Platform("cpu", "cuda"))[1])
         == "cuda"
     )
 

@@ -9,13 +9,13 @@ from importlib.metadata import version
 import pytest
 import yaml
 
+from scripts import crd
 from scripts.generate import FILES
-from setpoint_operator.kube import crd
+from setpoint_operator.control.summary import Stamp
 from setpoint_operator.manifest import parse_manifests
 from setpoint_operator.status import Status
-from setpoint_operator.summary import Stamp
-from tests.support.control_plane import TOOLS
-from tests.support.processes import ROOT
+from testkit.cluster.control_plane import TOOLS
+from testkit.processes import ROOT
 
 pytestmark = pytest.mark.cluster
 
@@ -108,7 +108,12 @@ def test_listed_namespaces_need_no_cluster_role():
 
 
 def test_the_alerts(tmp_path):
-    rules = one(chart(monitoring={"alerts": True}), "PrometheusRule")["spec"]
+    rules = one(chart(monitoring={"alerts": True, "runbook": "https://example.com/r"}), "PrometheusRule")[
+        "spec"
+    ]
+    for rule in rules["groups"][0]["rules"]:
+        assert rule["annotations"].pop("runbook_url") == f"https://example.com/r#{rule['alert'].lower()}"
+        assert f"## {rule['alert']}\n" in (ROOT / "docs/runbook.md").read_text()
     tests = (ROOT / "tests/operator/alerts.test.yaml").read_text()
     (tmp_path / "alerts.yaml").write_text(yaml.safe_dump(rules))
     (tmp_path / "tests.yaml").write_text(tests)

@@ -6,31 +6,37 @@ from unittest.mock import AsyncMock
 import pytest
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.backend import StalledError
+from setpoint_gateway.config import keys_version
+from setpoint_operator.control.backend import StalledError
+from setpoint_operator.control.reconcile import Reconciler
+from setpoint_operator.control.workloads import Member, Workloads
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.reconcile import Reconciler
-from setpoint_operator.status import Status
-from setpoint_operator.workloads import Member, Workloads
+from setpoint_operator.status import Incident, Status
 from setpoint_tuner.controller import follow_spec
-from tests.support.engines import serving
-from tests.support.gateways import gateway_for
-from tests.support.processes import ADMIN_TOKEN
+from testkit.engines.gateways import gateway_for
+from testkit.engines.serving import serving
+from testkit.manifests import TENANT
+from testkit.processes import ADMIN_TOKEN
 
 
 class ScriptedBackend:
     def __init__(self, engine, gateway):
-        self.engine, self.saved, self.disk_is_full = engine, [], False
+        self.engine, self.saved, self.events, self.disk_is_full = engine, [], [], False
         self.engines = [Member("engine", engine.url, True)]
         self.gateways = [Member("gateway", gateway.url, True)]
+        self.ensured, self.found = [], {}
 
     async def ensure(self, spec, knobs, rollout):
+        self.ensured.append(spec)
+
+    async def ensure_keys(self, spec):
         pass
 
-    async def note(self, reason, message):
-        pass
+    async def record(self, event):
+        self.events.append(event)
 
     async def workloads(self):
-        return Workloads("http://chat", ADMIN_TOKEN, self.engines, self.gateways)
+        return Workloads("http://chat", ADMIN_TOKEN, self.engines, self.gateways, **self.found)
 
     async def save(self, status):
         if self.disk_is_full:
@@ -79,6 +85,7 @@ async def test_status_follows_scaling_and_failure(backend, reconcile):
     status = await reconcile(replicas=2)
     assert (true_conditions(status), status.ready_replicas) == ([("Stalled", "WorkloadFailing")], 1)
     assert status.condition("Ready").message == "second: no such model"
+    assert [event[:3] for event in backend.events] == [("WorkloadFailing", "second: no such model", True)]
     backend.engines = [replace(engine, is_current=False)]
     assert true_conditions(await reconcile()) == [("Reconciling", "Progressing")]
     backend.engines = [engine]
@@ -108,13 +115,13 @@ async def test_a_pod_that_is_only_starting_waits_for_the_next_write(backend, ses
 
 
 async def test_leaving_apply_warns_once_of_knobs_that_were_not_saved(backend, session):
-    spec, backend.warn = parse_spec({"model": "m", "slo": {"latency": "1s"}}), AsyncMock()
+    spec = parse_spec({"model": "m", "slo": {"latency": "1s"}})
     tuned = follow_spec(None, spec.policy(), 0).model_copy(update={"knobs": Knobs(7)})
     reconciler = Reconciler(backend, session, Status(tuning=tuned))
     for mode in ("Apply", "Recommend", "Recommend", "Disabled"):
         await reconciler.reconcile(parse_spec(spec.model_dump() | {"tuning": {"mode": mode}}), 1)
-    ((reason, message),) = (call.args for call in backend.warn.await_args_list)
-    assert reason == "KnobsDropped" and "maxNumSeqs=7" in message
+    (event,) = backend.events
+    assert event.reason == "KnobsDropped" and event.is_warning and "maxNumSeqs=7" in event.message
 
 
 async def test_knobs_change_only_once_they_are_saved(backend, reconcile):
@@ -147,3 +154,41 @@ async def test_among_many_only_a_quiet_deployment_is_checked_less_often(backend,
         await reconciler.reconcile(parse_spec({"model": "m"} | fields), 1)
         intervals.append(reconciler.interval)
     assert intervals == [2, 6, 2]
+
+
+@pytest.mark.parametrize(("lost", "waits"), [("status.tuning.phase", False), ("status.rollout", True)])
+async def test_a_loss_of_status_is_told_and_with_no_revision_to_go_by_nothing_rolls(
+    backend, session, lost, waits
+):
+    spec = parse_spec({"model": "m"})
+    await Reconciler(backend, session, Status(), lost=[lost]).reconcile(spec, 1)
+    restarted = Reconciler(backend, session, backend.saved[-1])
+    for generation, live in enumerate([{}, {"suspend": True}, {"replicas": 2}], 1):
+        await restarted.reconcile(parse_spec({"model": "m"} | live), generation)
+    event = backend.events[0]
+    assert (event.reason, lost in event.message, not backend.ensured) == ("StatusUnreadable", True, waits)
+    await restarted.reconcile(parse_spec({"model": "m", "pricePerHour": 1}), 4)
+    assert true_conditions(restarted.status) == [("Ready", "Serving")]
+
+
+async def test_restarts_are_counted_and_told_once_and_their_causes_outlast_their_pods(backend, reconcile):
+    crashes = [
+        Incident(time=n + 1, member="engine", reason="EngineRestarted", cause=f"crash {n}") for n in range(12)
+    ]
+    for count in range(len(crashes) + 1):
+        backend.found = {"incidents": crashes[:count]}
+        await reconcile()
+        await reconcile()
+    backend.found = {}
+    status = await reconcile()
+    assert (status.engine_restarts, status.incidents) == (12, crashes[2:])
+    assert [each.message for each in backend.events] == [f"engine: crash {n}" for n in range(12)]
+
+
+@pytest.mark.parametrize("suspend", [False, True])
+async def test_status_says_when_every_gateway_has_the_keys(backend, reconcile, suspend):
+    reasons = []
+    for digests in (["yet to come"], []):
+        backend.found = {"keys": keys_version(digests)}
+        reasons.append((await reconcile(tenants=[TENANT], suspend=suspend)).condition("TenantsReady").reason)
+    assert reasons == ["Propagating", "KeysLoaded"]

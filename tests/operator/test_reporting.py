@@ -5,12 +5,12 @@ import json
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from setpoint_cli.status_view import show
+from setpoint_cli.views.status import show
+from setpoint_operator.control.events import account_of
 from setpoint_operator.kube.metrics import Deployment, Metrics
-from setpoint_operator.kube.objects import Owner
+from setpoint_operator.kube.objects.common import Owner
 from setpoint_operator.status import Status
-from setpoint_operator.summary import account_of
-from tests.support.processes import ROOT
+from testkit.processes import ROOT
 
 FIGURES = {"tokensPerSecond": 120, "seconds": {"latency": 1.5}}
 

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.control import canaries
 from setpoint_engine.core.knobs import Knobs
+from setpoint_operator.control.events import events
+from setpoint_operator.control.plan import plan_pass
+from setpoint_operator.control.rollout import steps
+from setpoint_operator.control.rollout.canary import Arms
+from setpoint_operator.control.workloads import Member, Workloads
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.reconcile import plan_pass
-from setpoint_operator.rollout import steps
-from setpoint_operator.rollout.canary import Arms
 from setpoint_operator.status import Status
-from setpoint_operator.workloads import Member, Workloads
 from setpoint_tuner.observation import Outcome
 from setpoint_tuner.slo import Slo
+from testkit.simulation import canaries
 
 OLD = {
     "model": "org/old",
@@ -34,10 +35,10 @@ class Rig:
         self.now, spec = self.now + seconds, parse_spec(fields)
         plan = plan_pass(spec, self.status, self.now)
         workloads = Workloads("", "", engines, [], checks=checks, canaries=canaries)
-        state, events = steps.advance(plan.revisions, spec, steps.Findings(workloads, **found), self.now)
+        state = steps.advance(plan.revisions, spec, steps.Progress(workloads, **found), self.now)
         saved = Status(rollout=state, tuning=plan.tuner, ready_replicas=sum(each.ready for each in engines))
+        self.events += [each.reason for each in events(self.status, saved, plan)]
         self.status = Status.model_validate(saved.as_json())
-        self.events += [each.reason for each in (*plan.events, *events)]
         self.plan = plan_pass(spec, self.status, self.now)
         return state.candidate and state.candidate.stage
 
@@ -99,6 +100,13 @@ def test_a_good_canary_is_promoted_with_its_own_knobs_and_under_the_name_that_cl
     assert rig.step(NEW, canaries=[CANARY], seconds=900) == rig.serve(seconds=20) == "Canary"
     assert rig.serve() == "Replacing" and rig.plan.knobs.max_num_seqs == 16
     assert [each.result for each in rig.status.rollout.history] == ["Promoted"]
+    assert rig.events == [
+        "RolloutStarted",
+        "CheckPassed",
+        "CanaryStarted",
+        "CanaryPromoted",
+        "ReplacingEngines",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +134,7 @@ def test_a_bad_canary_stays_back_with_the_evidence_until_the_spec_changes(harm, 
     assert (rig.plan.stable.model, rig.plan.knobs, rig.plan.rollout.canary) == ("org/old", Knobs(5), None)
     assert rig.step(NEW | {"slo": {"latency": "9s"}}) == "Checking"
     assert rig.step(OLD) is None and rig.plan.knobs == Knobs(5)
+    assert rig.events[-3:] == ["CanaryStarted", "RolloutStarted", "RolloutCancelled"]
 
 
 def test_the_canary_serves_on_where_old_engines_stop_first():
@@ -141,9 +150,7 @@ def test_the_commit_stays_until_the_model_changes_and_engines_on_another_are_res
     rig.step(shorter)
     assert rig.plan.rollout.check.source.revision == "aaa"
     rig.step(OLD, engines=[ENGINE, Member("late", None, True)], commits={"engine": "aaa", "late": "newer"})
-    assert (
-        rig.plan.stable.pod.annotations == {"setpoint.dev/commit": "aaa"} and rig.events[-1] == "CommitPinned"
-    )
+    assert rig.plan.stable.pod.annotations == {"setpoint.dev/commit": "aaa"} and "CommitPinned" in rig.events
     assert rig.step(OLD) is None
 
 
@@ -206,3 +213,21 @@ def test_a_canary_with_enough_requests_says_why_it_still_waits():
     assert rig.step(NEW, canaries=[CANARY], arms=Arms(canary, stable), seconds=109) == "Canary"
     message = rig.status.rollout.candidate.message
     assert "not yet beyond chance" in message and "p95 latency 2.5s" in message
+
+
+@pytest.mark.parametrize(("gpus", "stage"), [(1, "Replacing"), (0, "Checking")])
+def test_a_check_that_no_node_takes_holds_up_no_rollout_on_gpus(gpus, stage):
+    rig, fields = Rig(), NEW | {"rollout": {}, "resources": {"limits": {"nvidia.com/gpu": gpus}}}
+    unplaced = Member("check", None, False, problem="it can't be scheduled", awaits_node=True)
+    assert rig.step(fields, checks=[unplaced]) == "Checking"
+    assert rig.step(fields, checks=[unplaced], seconds=60) == stage
+    assert ("CheckSkipped" in rig.events, "CheckPassed" in rig.events) == (bool(gpus), False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "commit"), [(OLD, "aaa"), (OLD | {"engine": {"maxModelLen": 64}}, "aaa"), (NEW, None)]
+)
+def test_a_new_up_keeps_the_commit_of_the_same_model(fields, commit):
+    spec = parse_spec(fields)
+    status = Status(rollout=steps.resumed(Rig().status.rollout, spec))
+    assert plan_pass(spec, status, 0).rollout.commit == commit

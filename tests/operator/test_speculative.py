@@ -4,15 +4,15 @@ import json
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.speculation import Method, Speculation
+from setpoint_operator.control.workloads import live_variables
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.runtimes import policy_of, runtime_of
 from setpoint_operator.status import EngineDefaults
-from setpoint_operator.workloads import live_variables
 from setpoint_tuner.controller import decide, follow_spec
 from setpoint_tuner.observation import Observation, Replica
 from setpoint_tuner.offline.report import render_report
+from testkit.manifests import DRAFT, NGRAM
 from tests.support.docs import parse_setpoint
-from tests.support.manifests import DRAFT, NGRAM
 from tests.support.scheduling import make_scheduler
 
 FOUR = ["maxNumSeqs", "maxNumBatchedTokens", "chunkSize", "gpuMemoryUtilization"]

@@ -7,10 +7,10 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 
-from setpoint_cli.status_view import show
+from setpoint_cli.views.status import show
 from setpoint_operator.local.store import StateError, Store
+from testkit.processes import ROOT
 from tests.support.damage import misfilled, spliced
-from tests.support.processes import ROOT
 
 RELEASED = ROOT / "tests/fixtures/state-v1.json"
 SAMPLES = [path.read_bytes() for path in sorted(RELEASED.parent.glob("state-*.json"))]
@@ -39,7 +39,7 @@ def test_state_from_a_released_version_opens_whole(path, tmp_path, sample):
 
 @pytest.mark.parametrize(
     "damage",
-    [b"", b"{", b"[]", b"\xff\x00", RELEASED.read_bytes().replace(b"maxNumSeqs", b"x")],
+    [b"", b"{", b"[]", b"\xff\x00", RELEASED.read_bytes().replace(b"resource", b"x")],
     ids=range(5),
 )
 def test_damaged_state_is_set_aside_not_overwritten(path, tmp_path, damage, caplog):

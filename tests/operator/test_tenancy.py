@@ -2,10 +2,11 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from setpoint_gateway.config import GatewayConfig, key_digest
+from setpoint_operator.control.routes import own_config, pool_of, with_keys
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.routes import own_config, pool_of
-from setpoint_operator.spec.tenancy import AutoscalingSpec, Tenants, tenant_keys
+from setpoint_operator.spec.tenancy import AutoscalingSpec, TenantKeys, Tenants, tenant_keys
 from setpoint_tuner.controller import follow_spec
+from testkit.manifests import TENANT
 
 
 def tenants(*names, **fields):
@@ -56,6 +57,7 @@ def test_a_bad_secret_locks_out_its_tenant_alone():
         ({}, None, False),
         ({}, 1.0, True),
         ({"tuning": {"mode": "Disabled"}}, None, True),
+        ({"tuning": {"mode": "Recommend"}}, 1.0, False),
         ({"tuning": {"bounds": {"maxNumSeqs": {"min": 4, "max": 4}}}}, None, True),
         ({"tenants": [{"name": "a", "keySecretRef": {"name": "a", "key": "k"}}]}, None, True),
         ({"gateway": {"shedding": "Always"}}, None, True),
@@ -75,3 +77,10 @@ def test_contradictions_are_refused():
         tenants("a", "a")
     with pytest.raises(ValidationError, match=r"minReplicas \(3\) must be at most maxReplicas \(2\)"):
         AutoscalingSpec(minReplicas=3, maxReplicas=2)
+
+
+def test_while_suspended_tenants_come_and_one_that_goes_leaves_the_door_shut():
+    config = with_keys(
+        GatewayConfig(), parse_spec({"model": "m", "tenants": [TENANT]}).tenants, TenantKeys({}, {})
+    )
+    assert [each.name for each in with_keys(config, [], TenantKeys({}, {})).tenants] == [TENANT["name"]]

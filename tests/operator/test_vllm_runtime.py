@@ -11,17 +11,17 @@ from aiohttp import web
 
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.records import FixedKnobs
-from setpoint_operator.kube.children import Installation, preview
+from setpoint_operator.control.reconcile import Reconciler
+from setpoint_operator.control.workloads import Member, Workloads, explain_exit
+from setpoint_operator.kube.objects.children import Installation, preview
 from setpoint_operator.manifest import parse_spec
-from setpoint_operator.reconcile import Reconciler
 from setpoint_operator.runtimes import policy_of
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import CPU_IMAGE, CUDA_IMAGE
 from setpoint_operator.status import EngineDefaults, Status
-from setpoint_operator.workloads import Member, Workloads, explain_exit
-from tests.support.gateways import fake_server
-from tests.support.manifests import TENANT, write_manifest
-from tests.support.processes import ADMIN_TOKEN, SETPOINT
+from testkit.engines.gateways import fake_server
+from testkit.manifests import TENANT, write_manifest
+from testkit.processes import ADMIN_TOKEN, SETPOINT
 
 H100 = Knobs(1024, 8192, 8192, 0.92)
 
@@ -61,7 +61,10 @@ def test_the_plugin_imports_with_the_standard_library_alone(tmp_path):
     ("capacity", "flags"),
     [
         ({}, []),
-        ({"maxNumSeqs": 1024, "maxNumBatchedTokens": 32768}, []),  # as the first release's CRD stored it
+        (
+            {"maxNumSeqs": 1024, "maxNumBatchedTokens": 32768},
+            ["--max-num-seqs=1024", "--max-num-batched-tokens=32768"],
+        ),
         ({"maxNumSeqs": 1024}, ["--max-num-seqs=1024"]),
         (
             {"maxNumSeqs": 8, "maxNumBatchedTokens": 32768},
@@ -134,7 +137,7 @@ def test_plan_replays_vllms_rules_from_its_defaults(tmp_path):
     rows = "".join(f"{second},900,20\n" for second in range(60))
     (tmp_path / "t.csv").write_text(f"time_s,prompt_tokens,output_tokens\n{rows}")
     command = [*SETPOINT, "plan", manifest, f"--trace={tmp_path}/t.csv", "--profile=llama2-70b-8xh100"]
-    text = subprocess.check_output([*command, "--settings=10", "--price=7"], text=True)
+    text = subprocess.check_output([*command, "--settings=10", "--price=7", "--stands-in"], text=True)
     table = {
         line.rsplit(maxsplit=2)[0]: line.split()[-2] for line in text.splitlines() if len(line.split()) > 2
     }

@@ -11,15 +11,17 @@ from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport
 from setpoint_operator.runtimes.plugin import write_plugin
+from setpoint_operator.runtimes.vllm import VERSION
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.twin.cost import CostModel
-from tests.support.processes import ROOT
-from tests.support.vllm import LOOPBACK_ONLY, WHEEL_ENVIRONMENT
+from testkit.engines.vllm import LOOPBACK_ONLY, WHEEL_ENVIRONMENT
+from testkit.processes import ROOT
 
 # About an 8B model on one GPU.
 COST = CostModel(step=0.012, token=4e-5, decode=3e-5, prefill_position=2e-9, decode_position=4e-8)
 ROOMY, TIGHT = 40_000, 1100  # blocks of 16 tokens
 SEEDS = range(3)
+IS_PINNED = WHEEL_ENVIRONMENT.name.endswith(VERSION)
 
 _SHORT = SyntheticMix(between(32, 256), between(20, 200))
 _MIXED = SyntheticMix(one_of((0.8, between(32, 256)), (0.2, between(3000, 6000))), between(20, 200))
@@ -39,6 +41,16 @@ TWIN_CASES = {
     "light load, long prompts": (_LONG, 0.4, knobs(64, 8192, 512), ROOMY),
     "tight KV": (_HUNGRY, 2.0, knobs(64, 2048, 512), TIGHT),
     "few sequences": (_SHORT, 9, knobs(16, 2048, 512), ROOMY),
+}
+# Models whose layers differ. Only the pinned vLLM is put through these, since its classes for them change.
+HYBRIDS = {"windows": {"window": 512}, "Mamba": {"mamba": 784}} if IS_PINNED else {}
+TWIN_CASES |= {
+    name: settings
+    for name, settings in {
+        "windows": (_LONG, 2.2, knobs(64, 2048, 512), 5 * TIGHT),
+        "Mamba": (_MIXED, 7, knobs(64, 256, 256), 2000),
+    }.items()
+    if name in HYBRIDS
 }
 
 
@@ -66,7 +78,7 @@ def twin_case(name, seed, ahead):
     *_, start, blocks = TWIN_CASES[name]
     requests = enumerate(twin_workload(name, seed).requests)
     events = [arrive(each.arrival, str(i), each.prompt_tokens, each.output_tokens) for i, each in requests]
-    return case(events, start, blocks=blocks, ahead=ahead)
+    return case(events, start, blocks=blocks, ahead=ahead, **HYBRIDS.get(name, {}))
 
 
 def random_case(seed, ahead):

@@ -3,6 +3,7 @@
 It runs in vLLM's own environment: drive_scheduler.py MODEL CASES RESULTS, the last two being JSON files.
 """
 
+import gc
 import json
 import os
 import random
@@ -24,6 +25,7 @@ CpuPlatform.check_and_update_config = classmethod(lambda *_: None)
 
 from vllm import SamplingParams  # noqa: E402
 from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig  # noqa: E402
+from vllm.lora.request import LoRARequest  # noqa: E402
 from vllm.utils.hashing import sha256  # noqa: E402
 from vllm.v1 import kv_cache_interface as kv  # noqa: E402
 from vllm.v1.core import single_type_kv_cache_manager as managers  # noqa: E402
@@ -60,21 +62,40 @@ def full_attention():
     return kv.KVCacheGroup.from_layers({"layer": layer})
 
 
+def groups_of(case, block):
+    sizes = {"block_size": block, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
+    if window := case.get("window"):  # as Gemma 3
+        specs = [kv.FullAttentionSpec(**sizes), *[kv.SlidingWindowSpec(**sizes, sliding_window=window)] * 5]
+    elif case.get("mamba"):  # as Qwen3-Next
+        state = kv.MambaSpec(block, shapes=((1,),), dtypes=(torch.float32,), mamba_cache_mode="align")
+        specs = [kv.FullAttentionSpec(**sizes), *[state] * 3]
+    else:
+        return [full_attention()]
+    return [kv.KVCacheGroupSpec([f"layer{index}"], each) for index, each in enumerate(specs)]
+
+
 def build(base, case, clock):
     """As vLLM's engine core does."""
-    config = copy(base)
+    config, block = copy(base), case.get("mamba", BLOCK)
     config.scheduler_config, config.cache_config = copy(base.scheduler_config), copy(base.cache_config)
     config.scheduler_config.async_scheduling = case["ahead"]
-    config.cache_config.num_gpu_blocks = case["blocks"] + 1
+    config.cache_config.num_gpu_blocks, config.cache_config.block_size = case["blocks"] + 1, block
+    if case.get("mamba"):
+        config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", block
     os.environ["SETPOINT_KNOBS"] = json.dumps(case["knobs"])
-    return config.scheduler_config.get_scheduler_cls()(
+    scheduler = config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,
-        kv_cache_config=kv.KVCacheConfig(case["blocks"] + 1, [], [full_attention()]),
+        kv_cache_config=kv.KVCacheConfig(case["blocks"] + 1, [], groups_of(case, block)),
         structured_output_manager=StructuredOutputManager(config),
-        block_size=BLOCK,
-        hash_block_size=BLOCK,
+        block_size=block,
+        hash_block_size=block,
         clock=clock,
     )
+    if case.get("connector"):  # all that a consumer of KV changes in preemption
+        scheduler.defer_block_free = case["ahead"]
+    if most := case.get("most_adapters"):
+        scheduler.lora_config = SimpleNamespace(max_loras=most)
+    return scheduler
 
 
 class Run:
@@ -83,6 +104,7 @@ class Run:
     def __init__(self, base, case):
         self.now, self.cost, self.rng = 0.0, CostModel(**case["cost"]), random.Random(0)
         self.scheduler = build(base, case, lambda: self.now)
+        self.block = case.get("mamba", BLOCK)
         self.events, self.depth = deque(case["events"]), 1 + case["ahead"]
         self.arrivals, self.token_times, self.steps, self.answers = {}, {}, [], []
 
@@ -103,10 +125,10 @@ class Run:
                     continue
             if in_flight:
                 self.complete(*in_flight.popleft())
-            assert len(self.steps) < 200_000, "it makes no progress"
+            assert len(self.steps) < 60_000, f"it makes no progress: {self.steps[-1]}"
         return {name: getattr(self, name) for name in ("arrivals", "token_times", "steps", "answers")}
 
-    def arrive(self, moment, name, prompt, output, headers=None, text=None):
+    def arrive(self, moment, name, prompt, output, headers=None, text=None, adapter=None):
         rng = random.Random(text) if text else self.rng
         asked = SimpleNamespace(request_id=f"cmpl-{name}", cache_salt=None, priority=0, trace_headers=None)
         Caller({"x-request-id": name} | (headers or {})).tag(asked)
@@ -115,7 +137,8 @@ class Run:
             sampling_params=SamplingParams(max_tokens=output, ignore_eos=True),
             pooling_params=None,
             arrival_time=1e9 + moment,
-            block_hasher=get_request_block_hasher(BLOCK, sha256),
+            block_hasher=get_request_block_hasher(self.block, sha256),
+            lora_request=adapter and LoRARequest(f"{adapter}", adapter, "/nowhere"),
             **vars(asked),
         )
         self.arrivals[name], self.token_times[name] = moment, []
@@ -175,6 +198,8 @@ class Run:
 
 def main(model, cases, results):
     base, found = base_config(model), {}
+    gc.freeze()  # vLLM's imports, as its engine does
+    gc.set_threshold(100_000)
     init_none_hash(sha256)
     if register := getattr(managers, "register_all_kvcache_specs", None):
         register(base)

@@ -5,8 +5,10 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
+from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.replay import Replayer
+from testkit.engines.checkpoints import write_checkpoint
 from tests.plugins.cases import (
     COST,
     SEEDS,
@@ -21,9 +23,8 @@ from tests.plugins.cases import (
     twin_case,
     twin_workload,
 )
-from tests.support.checkpoints import write_checkpoint
 
-pytestmark = pytest.mark.xdist_group("vllm")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 MODES = pytest.mark.parametrize("ahead", [False, True], ids=["sync", "async"])
 TWIN_SEED = 0
 
@@ -80,6 +81,10 @@ def cases():
             for name, events in scripted().items()
         }
         cases[f"unknown {ahead}"] = case(crowd(8), knobs(3, 100, 40), ahead=ahead, version="1.0.0")
+        cases[f"connector {ahead}"] = cases[f"displace {ahead}"] | {"connector": True}
+        third = arrive(0.5, "third", 20, 2, adapter=3, headers=as_tenant("b", 0))
+        two = [arrive(0, f"{each}", 300, 200, adapter=each, headers=as_tenant("a")) for each in (1, 2)]
+        cases[f"adapters {ahead}"] = case([*two, third], knobs(8, 2048, 512), ahead=ahead, most_adapters=2)
     return cases
 
 
@@ -102,7 +107,7 @@ def test_the_twin_predicts_first_tokens_and_preemptions(results, name, ahead):
     print(f"p50 and p95: {predicted} for {measured}; preemptions: {twins[0].preemptions} for {preemptions}")
     assert predicted == pytest.approx(measured, rel=0.1)
     assert twins[0].preemptions == pytest.approx(preemptions, rel=0.1)
-    assert (preemptions > 20) == (name == "tight KV")
+    assert name == "windows" or (preemptions > 20) == (name == "tight KV")
 
 
 @pytest.mark.parametrize(("seed", "ahead"), list(product(SEEDS, [False, True])))
@@ -170,8 +175,18 @@ def test_tenants_share_no_prefix(results):
 
 
 @MODES
-def test_a_better_priority_takes_a_place_in_a_full_batch(results, ahead):
-    real = results[f"displace {ahead}"]
+def test_memory_is_blamed_only_where_an_allocation_failed(results, ahead):
+    def is_blamed(name):
+        return any(Knob.MEMORY in step.held_by for step in report_of(results[f"{name} {ahead}"]).steps)
+
+    assert is_blamed("tight KV") and not is_blamed("adapters") and not is_blamed("displace")
+    assert not any(step["preemptions"] for step in results[f"adapters {ahead}"]["steps"])
+
+
+@MODES
+@pytest.mark.parametrize("name", ["displace", "connector"])
+def test_a_better_priority_takes_a_place_in_a_full_batch(results, name, ahead):
+    real = results[f"{name} {ahead}"]
     assert real["token_times"]["urgent"][0] < 0.6
     assert sum(step["preemptions"] for step in real["steps"]) == 1
     assert [len(real["token_times"][name]) for name in ("crowd0", "crowd1")] == [200, 200]

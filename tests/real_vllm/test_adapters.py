@@ -6,10 +6,10 @@ import pytest
 
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_vllm import MIDDLEWARE, SCHEDULER
-from tests.support.checkpoints import write_adapter, write_checkpoint
-from tests.support.engines import Http
-from tests.support.processes import ADMIN_TOKEN, running
-from tests.support.vllm import VLLM, serving_variables
+from testkit.engines.checkpoints import write_adapter, write_checkpoint
+from testkit.engines.serving import Http
+from testkit.engines.vllm import VLLM, serving_variables
+from testkit.processes import ADMIN_TOKEN, running
 
 pytestmark = pytest.mark.timeout(1800)
 PROMPT, TOKENS = list(range(10, 210)), 8

@@ -7,13 +7,13 @@ import subprocess
 import pytest
 
 from setpoint_operator.runtimes.plugin import write_plugin
+from testkit.engines.serving import Http
+from testkit.engines.vllm import LOOPBACK_ONLY, WHEEL_ENVIRONMENT, vllm_spec
+from testkit.manifests import gateway, resource
+from testkit.processes import REAL_MODEL
 from tests.fleet.conftest import cluster, platform  # noqa: F401
 from tests.fleet.test_adapters import adapters_come_and_go
 from tests.plugins.test_check import model_of
-from tests.support.engines import Http
-from tests.support.manifests import gateway, resource
-from tests.support.processes import REAL_MODEL
-from tests.support.vllm import LOOPBACK_ONLY, WHEEL_ENVIRONMENT, vllm_spec
 
 pytestmark = pytest.mark.timeout(1800)
 

@@ -11,13 +11,13 @@ import pytest
 from openai import OpenAI
 
 from setpoint_tuner.state import Phase
-from tests.support.background import in_background
-from tests.support.engines import Http
-from tests.support.load import crowd
-from tests.support.manifests import secret, tenant, write_manifest
-from tests.support.processes import REAL_MODEL, SETPOINT, wait_for
-from tests.support.sites import site
-from tests.support.vllm import VLLM, serving_variables, vllm_spec
+from testkit.background import in_background
+from testkit.engines.serving import Http
+from testkit.engines.vllm import VLLM, serving_variables, vllm_spec
+from testkit.load import crowd
+from testkit.manifests import secret, tenant, write_manifest
+from testkit.processes import REAL_MODEL, SETPOINT, wait_for
+from testkit.sites import site
 
 pytestmark = pytest.mark.timeout(1800)
 SPEC = vllm_spec(REAL_MODEL, "--enable-auto-tool-choice", "--tool-call-parser=hermes", dtype="float32")
@@ -111,7 +111,7 @@ def shared(served):
 
 
 def billed(where):
-    gateway = Http(where.url)
+    gateway = Http(where.url, admin_token=where.admin_token)
     wait_for(lambda: not gateway.metric("setpoint_gateway_open_requests"), "requests to be settled")
     name = "setpoint_gateway_tenant_tokens_total"
     return [gateway.metric(name, tenant="a", kind=kind) for kind in ("prompt", "output")]
@@ -141,7 +141,11 @@ def test_tenants_share_no_prefix(shared):
     ],
 )
 def test_each_route_is_billed_by_vllms_own_count_streamed_or_not(shared, path, body):
-    gateway, body, start = Http(shared.url), body | {"model": "smol"}, billed(shared)
+    gateway, body, start = (
+        Http(shared.url, admin_token=shared.admin_token),
+        body | {"model": "smol"},
+        billed(shared),
+    )
     usage = gateway.call("POST", path, body, token="sk-a").json["usage"]
     prompt = usage.get("prompt_tokens") or usage["input_tokens"]
     used = [prompt, usage.get("completion_tokens") or usage["output_tokens"]]

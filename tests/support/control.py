@@ -1,6 +1,6 @@
-from benchmarks.control.audit import contradictions
-from benchmarks.control.run import run
-from benchmarks.control.scenario import FOLDER, ControlScenario
+from testkit.scenarios.audit import contradictions
+from testkit.scenarios.control import FOLDER, ControlScenario
+from testkit.scenarios.run import run
 
 
 def simulate(name, spec=None, **options):

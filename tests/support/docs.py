@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from typer.main import get_command
 
 from setpoint_cli.main import app
-from tests.support.processes import ROOT
+from testkit.processes import ROOT
 
 SUBCOMMANDS = get_command(app).commands
 

@@ -10,9 +10,9 @@ import yaml
 
 from setpoint_operator.local.store import Store
 from setpoint_operator.status import Status
-from tests.support.cluster import NAMESPACE
-from tests.support.processes import SETPOINT, kill_tree, running, wait_for
-from tests.support.vllm import VLLM
+from testkit.cluster.chart import NAMESPACE
+from testkit.engines.vllm import VLLM
+from testkit.processes import SETPOINT, kill_tree, running, wait_for
 
 
 class Platform:

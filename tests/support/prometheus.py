@@ -7,8 +7,8 @@ import urllib.request
 from contextlib import contextmanager
 from urllib.parse import urlencode
 
-from tests.support.control_plane import TOOLS
-from tests.support.processes import free_port, kill_tree, status_of, wait_for
+from testkit.cluster.control_plane import TOOLS
+from testkit.processes import free_port, kill_tree, status_of, wait_for
 
 
 def scrape_config(monitor, kubeconfig):

@@ -23,12 +23,11 @@ def bucket(folder):
             if f"Credential={CREDENTIALS['AWS_ACCESS_KEY_ID']}/" not in self.headers.get("Authorization", ""):
                 self.answer(403, b"<Error><Code>InvalidAccessKeyId</Code></Error>")
             elif url.query:
-                files = Path(folder).iterdir() if parse_qs(url.query).get("prefix") == ["tiny/"] else []
-                self.answer(
-                    200, f"<ListBucketResult>{''.join(map(entry, files))}</ListBucketResult>".encode()
-                )
+                files = Path(folder).rglob("*") if parse_qs(url.query).get("prefix") == ["tiny/"] else []
+                listed = (entry(each, each.relative_to(folder)) for each in files if each.is_file())
+                self.answer(200, f"<ListBucketResult>{''.join(listed)}</ListBucketResult>".encode())
             else:
-                downloads.append(Path(url.path).name)
+                downloads.append(url.path.removeprefix("/models/tiny/"))
                 self.answer(200, Path(folder, downloads[-1]).read_bytes())
 
         def answer(self, status, body):
@@ -50,9 +49,9 @@ def bucket(folder):
             thread.join()
 
 
-def entry(file):
+def entry(file, name):
     return (
-        f"<Contents><Key>tiny/{file.name}</Key><Size>{file.stat().st_size}</Size>"
+        f"<Contents><Key>tiny/{name}</Key><Size>{file.stat().st_size}</Size>"
         f"<ETag>{sha256(file.read_bytes()).hexdigest()}</ETag>"
         "<LastModified>2025-01-01T00:00:00Z</LastModified></Contents>"
     )

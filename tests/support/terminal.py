@@ -11,10 +11,10 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from tests.support.control_plane import TOOLS, control_plane
+from testkit.cluster.control_plane import TOOLS, control_plane
+from testkit.cluster.process_node import running_node
+from testkit.processes import REAL_MODEL, ROOT, kill_tree, running
 from tests.support.docs import programs_in
-from tests.support.node import running_node
-from tests.support.processes import REAL_MODEL, ROOT, kill_tree, running
 
 # The last of a repeated flag counts. These keep long work short, and make an HTTP error a failure.
 ADDED_FLAGS = {

@@ -153,6 +153,7 @@ def test_engines_that_never_get_room_hold_nothing_up():
 def test_idle_goes_to_zero_and_a_waiting_request_wakes_it():
     fleet = Fleet(1)
     assert fleet.run(290) == 1
+    assert fleet.run(600, edit=lambda seen: replace(seen, can_hold=False)) == 1
     assert fleet.run(600) == 0
     refused = Outcome(fleet.now, fleet.now, "rejected")
     assert fleet.run(10, edit=lambda seen: replace(seen, outcomes=[refused])) == 0

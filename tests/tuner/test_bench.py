@@ -15,7 +15,7 @@ from setpoint_tuner.offline.bench.sweep import PRECISION, next_rate, sweep
 from setpoint_tuner.offline.bench.waits import is_lost_cause, judge
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.workload import Arrival, Workload
-from tests.support.gateways import fake_server
+from testkit.engines.gateways import fake_server
 
 ROLE, EMPTY = {"delta": {"role": "assistant", "content": ""}}, {"text": ""}
 FOUR_TOKENS, LAST = {"delta": {"content": "a b c d"}}, {"delta": {}, "finish_reason": "length"}

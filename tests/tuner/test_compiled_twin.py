@@ -14,7 +14,7 @@ from setpoint_tuner.slo import Slo
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.workload import Arrival, Workload
-from simulation.engine import Engine
+from testkit.simulation.engine import Engine
 
 COST = CostModel(0.01, 1e-4, ((16, 2e-4),), 0.003, 3e-4, 2e-4, experts=0.004, expert_share=0.25, tile=8)
 WITH_CONTEXT = replace(COST, prefill_position=1e-7, decode_position=2e-6)

@@ -20,7 +20,7 @@ from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.slo import Slo, Target, Verdict, judge
 from setpoint_tuner.state import MOST_TRIALS_KEPT, Phase, Result
 from setpoint_tuner.workload import Arrival
-from simulation.plant import NAME, START, URL, Plant
+from testkit.simulation.plant import NAME, START, URL, Plant
 
 POOR = Policy(slo=Slo(95, {Target.LATENCY: 10}), given={Knob.SEQUENCES: 1, Knob.BUDGET: 32})
 CRAMPED = Policy(

@@ -14,8 +14,8 @@ from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.drafting import Drafting, DraftSample
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.window import latest_traffic
-from simulation.engine import Drafter
-from simulation.plant import Plant
+from testkit.simulation.engine import Drafter
+from testkit.simulation.plant import Plant
 
 # Rows are nearly free up to 8, as on a CPU whose step reads all the weights.
 COST = CostModel(0.1, 0.001, ((8, 0.01),), noise=0.03)

@@ -7,9 +7,9 @@ from aiohttp import web
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.live.monitor import Monitor
-from tests.support.engines import Gate, serving
-from tests.support.gateways import fake_server, gateway_for
-from tests.support.processes import ADMIN_TOKEN, eventually
+from testkit.engines.gateways import fake_server, gateway_for
+from testkit.engines.serving import Gate, serving
+from testkit.processes import ADMIN_TOKEN, eventually
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,8 @@ from setpoint_tuner.deciding.promotion import compare
 from setpoint_tuner.deciding.search import Problem, out_of_reach, search, trust_region
 from setpoint_tuner.forecast import Check, Range
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
-from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import FinishedTrial, Result
 from setpoint_tuner.twin.calibration import Calibration, Slice
@@ -25,7 +25,7 @@ from setpoint_tuner.twin.fitting import fit
 from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.twin.worlds import Speed, Twin, World
 from setpoint_tuner.workload import Arrival, Workload
-from simulation.plant import Plant
+from testkit.simulation.plant import Plant
 
 H100 = load_profile("llama2-70b-8xh100")
 COST = CostModel(0.05, 1e-4, decode=2e-4)

@@ -5,16 +5,17 @@ from datetime import datetime, timedelta
 import pytest
 from hypothesis import HealthCheck, given, settings
 
-from setpoint_tuner.offline.profiles import (
+from setpoint_tuner.profiles import (
     ProfileError,
     bundled_names,
     load_profile,
     parse_profile,
     save_profile,
 )
-from setpoint_tuner.offline.traces import TraceError, read_trace, table
+from setpoint_tuner.traces import TraceError, read_trace, table
+from testkit.processes import ROOT
 from tests.support.damage import misfilled, spliced
-from tests.support.processes import ROOT
+from tests.support.stored import is_within
 
 ROWS = [(0.0, 374, 44), (4.25, 1396, 109), (9.5, 12879, 55), (70.75, 91, 1016)]
 START = datetime(2024, 3, 14, 23, 59, 30)
@@ -86,9 +87,8 @@ SAVED_FORMS = {
     "utf-16": csv().encode("utf-16"),
     "gzip": gzip.compress(csv().encode()),
     "title-and-blanks": "sep=,\nRequests, caf\xe9\n\n" + csv().replace("\n", "\n,,\n\n"),
-    "fenced": f"```csv\n{csv()}# the end\nTotal,9,9\n```",
+    "remarks": f"# requests\n{csv()}# the end\nTotal,9,9\n",
     "units-row": csv(HEADER + "\n(ms),tokens,tokens", lambda t: str(1000 * t)),
-    "trailing-commas": lines(records()).replace("}", ",}"),
     "joined": csv(rows=ROWS[2:]) + "\ufeff" + csv(rows=ROWS[:2]),
     "day-first": dated("%d/%m/%Y %H:%M:%S.%f"),
     "month-first": dated("%m/%d/%y %I:%M:%S.%f %p"),
@@ -241,6 +241,7 @@ def test_a_long_line_that_is_cut_short_is_refused_in_one_pass(read, monkeypatch)
         (dated("%a %b %d %Y %T GMT+0100 (Central European Standard Time)"), "times such as 'Thu Mar 14"),
         (steady(0, 1) + steady(10, 0.5, time="2024-03-14 09:00:{}".format), "times such as '"),
         (f"{HEADER}\n2024-11-03 01:59:00 PDT,1,1\n2024-11-03 01:00:00 PST,1,1", "in PDT and PST"),
+        (lines(records()).replace("}", ",}"), "its JSON is damaged"),
         (b"PK\x03\x04....", "it is a workbook"),
     ],
 )
@@ -269,9 +270,20 @@ def test_a_damaged_trace_is_read_or_refused_in_words(read, content):
 PROFILE = ROOT / "tests/fixtures/profile-v1.json"
 
 
-def test_a_released_profile_opens_whole(tmp_path):
-    save_profile(load_profile(PROFILE), tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(PROFILE.read_text())
+@pytest.mark.parametrize("path", sorted(PROFILE.parent.glob("profile-*.json")), ids=lambda path: path.name)
+def test_a_released_profile_opens_whole(path, tmp_path):
+    save_profile(load_profile(path), tmp_path / "again.json")
+    assert is_within(json.loads(path.read_text()), json.loads((tmp_path / "again.json").read_text()))
+
+
+def test_a_trace_that_a_release_exported_opens_whole():
+    path = ROOT / "tests/fixtures/trace-519f385.jsonl"
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    read = read_trace(path).requests
+    assert sorted((each.prompt_tokens, each.output_tokens) for each in read) == sorted(
+        (row["prompt_tokens"], row["output_tokens"]) for row in rows
+    )
+    assert read[-1].arrival == pytest.approx(rows[-1]["timestamp"] - rows[0]["timestamp"], abs=0.01)
 
 
 def test_a_damaged_profile_is_set_aside_and_a_sound_one_replaced(tmp_path):
@@ -300,3 +312,13 @@ def test_a_damaged_profile_is_read_or_refused_in_words(content):
         assert parse_profile(content).cost.seconds(1, 1, 1, 1, 1) > 0
     except ProfileError as error:
         assert "\n" not in str(error)
+
+
+def test_a_time_of_zero_among_epoch_seconds_is_skipped_and_named(tmp_path):
+    rows = [f"{1_700_000_000 + index},10,5" for index in range(20)]
+    (path := tmp_path / "t.csv").write_text("\n".join(["time,prompt_tokens,output_tokens", "0,10,5", *rows]))
+    trace = read_trace(path)
+    assert (trace.requests[-1].arrival, trace.describe_skipped()) == (
+        19,
+        "1 with a time that is years from the rest",
+    )

@@ -10,9 +10,9 @@ from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.mixes import MIXES, SyntheticMix, between
 from setpoint_tuner.observation import Replica
-from setpoint_tuner.offline.profiles import load_profile
 from setpoint_tuner.outcomes import Outcome, Requests
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.calibration import Calibration
 from setpoint_tuner.twin.capacity import capacity
@@ -22,7 +22,7 @@ from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.window import FEWEST_REQUESTS, latest_traffic, since_last_shift
 from setpoint_tuner.twin.worlds import resampled_costs
 from setpoint_tuner.workload import Workload
-from simulation.plant import Plant
+from testkit.simulation.plant import Plant
 
 H100 = load_profile("llama2-70b-8xh100")
 NO_SLO = Slo()

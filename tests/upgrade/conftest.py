@@ -1,4 +1,4 @@
-"""`make check-upgrade`: the first release, really running, gives way to this checkout."""
+"""`make check-upgrade`: the last release, really running, gives way to this checkout."""
 
 import os
 import sys
@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
-from tests.support.load import POOR_START
-from tests.support.manifests import secret, tenant
-from tests.support.processes import ROOT
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.load import POOR_START
+from testkit.manifests import secret, tenant
+from testkit.processes import ROOT
 
-RELEASE = ROOT / ".tools/release"
+RELEASE = ROOT / f".tools/release-{os.environ['SETPOINT_TEST_RELEASE']}"
 AS_RELEASED = {
     "PYTHONPATH": str(RELEASE / "site"),
     "PATH": f"{RELEASE / 'site/bin'}:{Path(sys.executable).parent}:{os.defpath}",

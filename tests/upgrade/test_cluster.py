@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cluster import installed
-from tests.support.engines import Http
-from tests.support.images import Installation
-from tests.support.load import crowd
-from tests.support.manifests import resource
+from testkit.cluster.chart import installed
+from testkit.cluster.containers import Installation
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.manifests import resource
 from tests.upgrade.conftest import AS_RELEASED, KEY, RELEASE, SECRETS, results
 
 NAMES = ("tuned", "trying")

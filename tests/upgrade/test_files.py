@@ -2,10 +2,10 @@ import json
 import os
 import subprocess
 
-from tests.support.engines import Http
-from tests.support.load import crowd
-from tests.support.manifests import write_manifest
-from tests.support.processes import SETPOINT, running, wait_for
+from testkit.engines.serving import Http
+from testkit.load import crowd
+from testkit.manifests import write_manifest
+from testkit.processes import SETPOINT, running, wait_for
 from tests.upgrade.conftest import AS_RELEASED, KEY, RELEASE, SECRETS, results
 
 OLD_SETPOINT = [RELEASE / "site/bin/setpoint"]

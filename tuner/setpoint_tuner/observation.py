@@ -49,6 +49,7 @@ class Observation:
     is_routable: bool = True  # a gateway has an engine to send requests to
     fixed: Mapping[str, FixedKnobs] = field(default_factory=dict)  # by name, engines that can't be tuned
     starting: frozenset[str] = frozenset()  # members that aren't ready, and so aren't expected to answer
+    can_hold: bool = True  # every gateway knows to hold requests while there is no engine
     earlier_arrivals: ArrayLike = ()  # of judged requests whose outcomes are no longer kept
 
     @cached_property

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 from pydantic.alias_generators import to_camel
 
 from setpoint_engine.core.knobs import Knobs
@@ -36,6 +36,7 @@ StoredKnobs = Annotated[
 Timestamp = Annotated[
     float,
     BeforeValidator(lambda time: datetime.fromisoformat(time).timestamp() if isinstance(time, str) else time),
+    Field(ge=-1e10, le=1e11),  # so that it can be written as a date
     PlainSerializer(format_timestamp),
 ]
 

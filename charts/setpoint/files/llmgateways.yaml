@@ -112,10 +112,27 @@ spec:
                               - key
                               type: object
                               description: An entry in a ConfigMap.
+                            fieldRef:
+                              properties:
+                                fieldPath:
+                                  description: A field of the pod, such as metadata.name or status.podIP.
+                                  maxLength: 512
+                                  pattern: ^([!-~]+)$
+                                  type: string
+                                apiVersion:
+                                  type: string
+                                  description: Of the Pod.
+                                  enum:
+                                  - v1
+                              required:
+                              - fieldPath
+                              type: object
+                              description: A field of the pod.
                           type: object
                           x-kubernetes-validations:
-                          - message: must have one of secretKeyRef and configMapKeyRef
-                            rule: has(self.secretKeyRef) != has(self.configMapKeyRef)
+                          - message: must have one of secretKeyRef, configMapKeyRef, fieldRef
+                            rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef)].exists_one(x,
+                              x)'
                           description: Where its value is kept. A running engine keeps the value that it started
                             with.
                       required:
@@ -129,6 +146,50 @@ spec:
                     maxItems: 64
                     type: array
                     description: More environment variables, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  envFrom:
+                    items:
+                      properties:
+                        secretRef:
+                          properties:
+                            name:
+                              description: An object in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - name
+                          type: object
+                          description: Every entry of a Secret.
+                        configMapRef:
+                          properties:
+                            name:
+                              description: An object in this namespace.
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                              type: string
+                            optional:
+                              type: boolean
+                              description: Whether the pod starts without it.
+                          required:
+                          - name
+                          type: object
+                          description: Every entry of a ConfigMap.
+                        prefix:
+                          maxLength: 253
+                          pattern: ^([-._a-zA-Z][-._a-zA-Z0-9]*)$
+                          type: string
+                          description: Put before each entry's name.
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must have one of secretRef, configMapRef
+                        rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(x, x)'
+                    maxItems: 16
+                    type: array
+                    description: Secrets and ConfigMaps whose entries are variables. env overrules them, as do the
+                      operator's own.
                   labels:
                     maxProperties: 32
                     type: object
@@ -889,6 +950,94 @@ spec:
                     pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                     type: string
                     description: The pods' PriorityClass.
+                  schedulerName:
+                    maxLength: 253
+                    pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                    type: string
+                    description: The scheduler that places them. By default, the cluster's own.
+                  terminationGracePeriodSeconds:
+                    maximum: 86400
+                    minimum: 0
+                    type: integer
+                    description: How long a pod that is told to stop may finish its requests. By default 300.
+                  securityContext:
+                    properties:
+                      runAsUser:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: By default 65532, and on OpenShift the one that it assigns. 0 is root.
+                      runAsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: By default, the image's.
+                      runAsNonRoot:
+                        type: boolean
+                        description: By default true, unless runAsUser is 0.
+                      readOnlyRootFilesystem:
+                        type: boolean
+                        description: By default true for engines and gateways.
+                      allowPrivilegeEscalation:
+                        type: boolean
+                        description: It is never allowed.
+                        enum:
+                        - false
+                      capabilities:
+                        properties:
+                          add:
+                            items:
+                              enum:
+                              - IPC_LOCK
+                              - SYS_NICE
+                              - NET_BIND_SERVICE
+                              type: string
+                            maxItems: 3
+                            type: array
+                            description: Those to keep. RDMA needs IPC_LOCK, and vLLM on a CPU binds its memory
+                              with SYS_NICE.
+                          drop:
+                            items:
+                              type: string
+                              enum:
+                              - ALL
+                            maxItems: 1
+                            type: array
+                            description: All others are dropped in any case.
+                        type: object
+                        description: By default, none.
+                      fsGroup:
+                        maximum: 2147483647
+                        minimum: 0
+                        type: integer
+                        description: The group that owns its volumes.
+                      fsGroupChangePolicy:
+                        enum:
+                        - Always
+                        - OnRootMismatch
+                        type: string
+                        description: When a volume's files are given to that group.
+                      supplementalGroups:
+                        items:
+                          maximum: 2147483647
+                          minimum: 0
+                          type: integer
+                        maxItems: 32
+                        type: array
+                        description: More groups.
+                      seccompProfile:
+                        properties:
+                          type:
+                            description: The only one.
+                            type: string
+                            enum:
+                            - RuntimeDefault
+                        required:
+                        - type
+                        type: object
+                        description: Always the container runtime's own.
+                    type: object
+                    description: A Pod's and its container's, in one. By default, the pods pass the restricted level.
                   resources:
                     properties:
                       requests:
@@ -926,7 +1075,8 @@ spec:
                     description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has
                       no limits.
                 type: object
-                description: The gateway pods' resources, environment and placement. Locally, only env applies.
+                description: The gateway pods' resources, environment and placement. Locally, only env and envFrom
+                  apply.
               service:
                 properties:
                   type:
@@ -1012,6 +1162,11 @@ spec:
                     description: For the HTTPRoute.
                     additionalProperties:
                       type: string
+                  timeouts:
+                    default: true
+                    description: Whether the route turns its Gateway's time limit off. Set false on GKE, which has
+                      no such field.
+                    type: boolean
                 required:
                 - parentRefs
                 type: object
@@ -1112,7 +1267,7 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, NamesUnique and TenantsReady.
+                description: Ready, Reconciling, Stalled, NamesUnique, TenantsReady and RouteAccepted.
               readyReplicas:
                 type: integer
                 description: Gateways that take requests.

@@ -18,22 +18,25 @@ spec:
     - port: http
       # A deployment's series keep their own namespace, not the operator's.
       honorLabels: true
+{{- range $component, $port := dict "engine" "http" "gateway" "metrics" }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  name: {{ .Release.Name }}-deployments
-  namespace: {{ .Release.Namespace }}
+  name: {{ $.Release.Name }}-{{ $component }}s
+  namespace: {{ $.Release.Namespace }}
   labels:
     {{- toYaml $labels | nindent 4 }}
 spec:
   namespaceSelector:
-    {{- toYaml (empty .Values.namespaces | ternary (dict "any" true) (dict "matchNames" .Values.namespaces)) | nindent 4 }}
+    {{- toYaml (empty $.Values.namespaces | ternary (dict "any" true) (dict "matchNames" $.Values.namespaces)) | nindent 4 }}
   selector:
+    matchLabels:
+      app.kubernetes.io/component: {{ $component }}
     matchExpressions:
       - {key: setpoint.dev/deployment, operator: Exists}
   podMetricsEndpoints:
-    - port: http
+    - port: {{ $port }}
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_label_setpoint_dev_deployment]
           targetLabel: deployment
@@ -42,6 +45,7 @@ spec:
         - sourceLabels: [pool]
           regex: (.+)
           targetLabel: deployment
+{{- end }}
 {{- end }}
 {{- if $monitoring.alerts }}
 ---
@@ -53,7 +57,7 @@ metadata:
   labels:
     {{- toYaml $labels | nindent 4 }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- .Files.Get "files/alerts.yaml" | replace "docs/runbook.md" ($monitoring.runbook | default "docs/runbook.md") | nindent 2 }}
 {{- end }}
 {{- if $monitoring.dashboard }}
 ---

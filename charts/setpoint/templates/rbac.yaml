@@ -11,7 +11,7 @@ rules:
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
+    verbs: [create, list]  # some evictions show only there
   # A resource's children. One is deleted when the spec stops asking for it, as a canary is once it has ended.
   - apiGroups: [""]
     resources: [configmaps, secrets, services, serviceaccounts]
@@ -81,7 +81,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [{{ .Release.Name }}-operator]
-    verbs: [get, patch]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -52,6 +52,11 @@ class SchedulerConfig:
     schedules_ahead: bool = False  # a step is planned while the one before it runs
     chunks_lone_prompts: bool = True
     window: int | None = None  # the most positions that a token sees, if every layer has a limit
+    # On vLLM: the share of layers that have that window, what a request holds of Mamba's state, and the
+    # tokens at whose multiples alone a prompt can be cut.
+    windowed_share: float = 1
+    state_blocks: int = 0
+    cuts_prompts_at: int = 0
     long_rope_after: int | None = None  # a sequence with more tokens than this takes another RoPE throughout
     # In each layer of a mixture of experts. A step reads only those in use, which the twin prices.
     experts: int = 0
@@ -68,6 +73,8 @@ class SchedulerConfig:
 
     def longest_request(self, knobs: Knobs) -> int:
         """The most tokens, prompt and output together, that a new request may have."""
+        if self.runtime is Runtime.VLLM and self.window:  # it wouldn't have started if the longest didn't fit
+            return self.max_model_len
         return min(self.max_model_len, self.memory.blocks(knobs) * self.memory.block_size)
 
     def check_fits(self, knobs: Knobs, prompt_length: int, max_tokens: int) -> None:

@@ -122,3 +122,21 @@ class KVCache:
 def cache_scope(salt: str, family: int | None, adapter: int = 0) -> bytes:
     """The root of a hash chain. With a `family`, only that request's siblings can match it."""
     return blake2b(f"{family}:{adapter}:{salt}".encode(errors="surrogatepass"), digest_size=16).digest()
+
+
+class WindowedKVCache(KVCache):
+    """For a model whose every layer has a window: what falls behind it goes back to the pool."""
+
+    def __init__(self, config: SchedulerConfig, limit: int, window: int) -> None:
+        super().__init__(config, limit)
+        self._window = window
+
+    def publish(self, request: Request, *, since: int) -> None:
+        super().publish(request, since=since)
+        filled = request.computed // self._block_size * self._block_size
+        if (behind := (filled + 1 - self._window) // self._block_size) > request.first_block:
+            behind = min(behind, len(request.blocks) - 1)
+            for block in request.blocks[request.first_block : behind]:
+                self.pool.release(block)
+            request.first_block = behind
+            request.blocks = request.blocks[-1:] * behind + request.blocks[behind:]

@@ -1,5 +1,6 @@
 """What an engine remembers of its requests and steps, and tells the tuner. Never any text."""
 
+import uuid
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Generic, Literal, Self, TypeVar
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
+from setpoint_engine.core.lease import KnobsInForce, query_number
 from setpoint_engine.core.plan import StepPlan
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
-STEP_RING, REQUEST_RING, RECORDS_PER_REPORT = 16384, 2048, 4096
+_STEPS_KEPT, _REQUESTS_KEPT, _RECORDS_PER_REPORT = 16384, 2048, 4096
 _RATE_MEMORY = 0.9  # for each step
 
 
@@ -106,7 +108,7 @@ class Ring(Generic[Record]):
         self._records: deque[tuple[int, Record]] = deque(maxlen=size)  # each with the cursor past it
 
     def append(self, record: Record) -> None:
-        self._records.append((self._appended + 1, record))
+        self._records.append((self._records[-1][0] + 1 if self._records else 1, record))
 
     def since(self, cursor: int, limit: int) -> tuple[list[Record], int]:
         """The newest `limit` records past the cursor, and the cursor to pass next."""
@@ -114,10 +116,6 @@ class Ring(Generic[Record]):
         appended = records[-1][0] if records else 0
         unread = islice(reversed(records), min(max(0, appended - cursor), limit))
         return [record for _, record in unread][::-1], appended
-
-    @property
-    def _appended(self) -> int:
-        return self._records[-1][0] if self._records else 0
 
 
 class PrefillRate:
@@ -134,3 +132,36 @@ class PrefillRate:
     @property
     def value(self) -> float:
         return self._tokens / self._seconds if self._seconds else 0.0
+
+
+class Ledger:
+    """An engine's recent records, on either runtime."""
+
+    def __init__(self) -> None:
+        self.requests: Ring[RequestRecord] = Ring(_REQUESTS_KEPT)
+        self.prefill_rate = PrefillRate()
+        self._steps: Ring[StepRecord] = Ring(_STEPS_KEPT)
+        self._instance = uuid.uuid4().hex
+
+    def add_step(self, step: StepRecord) -> None:
+        self._steps.append(step)
+        self.prefill_rate.observe(step)
+
+    def report(
+        self,
+        query: Mapping[str, str],
+        config: SchedulerConfig,
+        knobs: KnobsInForce,
+        first_tokens: dict[str, float],
+        now: float,
+    ) -> EngineReport:
+        """With `request` in the query, it has no steps, and all the records that have that trace id."""
+        steps, step_cursor = self._steps.since(int(query_number(query, "steps")), _RECORDS_PER_REPORT)
+        requests, cursor = self.requests.since(int(query_number(query, "requests")), _RECORDS_PER_REPORT)
+        if (only := query.get("request")) is not None:
+            steps, kept = [], self.requests.since(0, _REQUESTS_KEPT)[0]
+            requests = [each for each in kept if each.trace_id == only]
+        in_force = knobs.current, knobs.revision, knobs.revision_start, knobs.lease
+        return EngineReport(
+            self._instance, now, config, *in_force, steps, step_cursor, requests, cursor, first_tokens
+        )

@@ -21,6 +21,8 @@ class Request:
     cache_salt: str = ""
     reads_cache: bool = True  # False when every prompt token must run, to be scored
     displaces: bool = False  # rather than wait, it preempts a running request of worse priority
+    tenant: str = field(default="", kw_only=True)
+    tenant_class: int = field(default=0, kw_only=True)  # from 0, the best; see `rationing`
 
     prompt_length: int = field(init=False)
     stage: Stage = Stage.NEW
@@ -29,6 +31,7 @@ class Request:
     most_computed: int = 0  # stays put when preemption takes `computed` back
     cached_tokens: int | None = None  # the prefix hit, once admitted
     last_step: int = 0
+    sits_out: bool = False  # of the next step, if it is decoding: its masks have had their share of time
     preemptions: int = 0
     followers: list["Request"] = field(default_factory=list)
 

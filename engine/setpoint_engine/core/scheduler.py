@@ -2,6 +2,7 @@
 
 Decodes go first, then running prefills, then admissions, and what is left goes to drafts of the tokens to
 come. Chunking, prefix hits, resuming after preemption and speculation all follow from that one rule.
+With `rationing`, lower classes of tenant come after the best one's prefills, and get only a ration.
 """
 
 from bisect import insort
@@ -11,11 +12,11 @@ from operator import attrgetter
 
 from setpoint_engine.core.config import Admission, SchedulerConfig
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_engine.core.kv import KVCache, cache_scope
+from setpoint_engine.core.kv import KVCache, WindowedKVCache, cache_scope
 from setpoint_engine.core.plan import Chunk, StepPlan
+from setpoint_engine.core.rationing import Rationing
 from setpoint_engine.core.request import Request, Stage
 from setpoint_engine.core.waiting import WaitingQueue
-from setpoint_engine.core.windowed import WindowedKVCache
 
 # Long prompts halve the room until this share of the budget is left, so a few advance at once, not dozens.
 SMALLEST_SPLIT = 1 / 8
@@ -23,14 +24,14 @@ _NONE: Mapping[int, int] = {}
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
+    def __init__(self, config: SchedulerConfig, knobs: Knobs, rationing: Rationing | None = None) -> None:
         config.check(knobs)
+        self.rationing = rationing
         self.config = config
         self.knobs = knobs
         blocks = config.memory.blocks(knobs)
         self.kv = WindowedKVCache(config, blocks, config.window) if config.window else KVCache(config, blocks)
         self.running: list[Request] = []  # best rank first
-        self._stepping = self.running  # those that each step looks at: all, unless a subclass lets some coast
         self._waiting = WaitingQueue()
         self._unfinished: dict[int, Request] = {}
         self._arrivals = count()
@@ -62,17 +63,20 @@ class Scheduler:
             request.arrival_order = next(self._arrivals)
             request.stage = Stage.HELD
             self._unfinished[request.id] = request
+            if self.rationing:
+                self.rationing.presence.enter(request.tenant_class)
         leader.followers = list(siblings)
         self._enqueue(leader)
 
     def finish(self, request: Request) -> None:
         """Ends a request at any stage. Not to be called between `schedule` and `complete`."""
         if request.stage is Stage.RUNNING:
-            self._stop(request)
+            self.running.remove(request)
         elif request.stage is Stage.WAITING:
             self._waiting.remove(request)
         request.stage = Stage.FINISHED
-        self._unfinished.pop(request.id, None)
+        if self._unfinished.pop(request.id, None) and self.rationing:
+            self.rationing.presence.leave(request.tenant_class)
         self.kv.free(request)
         self._release_followers(request)
 
@@ -84,8 +88,14 @@ class Scheduler:
         if self.config.admission is Admission.STATIC and not self.running:
             for _ in self._admit(plan):
                 pass
-        self._schedule_decodes(plan)
-        self._schedule_prefills(plan)
+        if (rule := self.rationing) and rule.begin_step():
+            leading = [request for request in self.running if not rule.yields(request)]
+            self._schedule_decodes(leading, plan)
+            self._schedule_prefills(leading, self._admit_leading(rule, plan), plan)
+            self._schedule_yielding(rule, plan)
+        else:
+            self._schedule_decodes(self.running, plan)
+            self._schedule_prefills(self.running, self._admit(plan), plan)
         self._schedule_lookahead(plan)
         if self._waiting and len(self.running) >= self.knobs.max_num_seqs:
             plan.held_by.add(Knob.SEQUENCES)
@@ -115,7 +125,7 @@ class Scheduler:
                 if request.output_length >= request.max_tokens:
                     self.finish(request)
                 elif len(request.tokens) == self._first_long_length:
-                    self._stop(request)
+                    self.running.remove(request)
                     self._take_long_rope(request)
                     self._enqueue(request)
 
@@ -135,38 +145,38 @@ class Scheduler:
 
     def _preempt_last(self, plan: StepPlan) -> None:
         victim = self.running[-1]
-        self._stop(victim)
+        self.running.remove(victim)
         victim.preemptions += 1
         self.kv.preempt(victim, plan)
         self._enqueue(victim)
 
     def _make_room_to_grow(self, plan: StepPlan) -> None:
         index = 0
-        while index < len(self._stepping):
-            if self.kv.try_grow(self._stepping[index]):
+        while index < len(self.running):
+            if self.kv.try_grow(self.running[index]):
                 index += 1
                 continue
             self._preempt_last(plan)
             plan.held_by.add(Knob.MEMORY)
 
-    def _schedule_decodes(self, plan: StepPlan) -> None:
-        decodes = [request for request in self._stepping if request.is_decoding]
+    def _schedule_decodes(self, running: Sequence[Request], plan: StepPlan) -> None:
+        decodes = [request for request in running if request.is_decoding and not request.sits_out]
         if len(decodes) > self.knobs.max_num_batched_tokens:
             # The budget was cut below what is running. Taking turns keeps every stream moving.
             decodes = sorted(decodes, key=attrgetter("last_step"))[: self.knobs.max_num_batched_tokens]
         for request in decodes:
-            self._grant(request, 1, plan)
-            plan.decode_context += len(request.tokens)
-        plan.decodes = len(decodes)
+            self._grant_decode(request, plan)
 
-    def _schedule_prefills(self, plan: StepPlan) -> None:
+    def _schedule_prefills(
+        self, running: Sequence[Request], admitted: Iterator[Request], plan: StepPlan
+    ) -> None:
         room = self.knobs.max_num_batched_tokens - plan.decodes
         # A step that had to preempt for memory has none to admit into.
         admits = self.config.admission is not Admission.STATIC and Knob.MEMORY not in plan.held_by
-        prefills = [request for request in self._stepping if not request.is_decoding]
+        prefills = [request for request in running if not request.is_decoding]
         if room and not prefills and not self._waiting:
             return
-        candidates = chain(prefills, self._admit(plan) if admits else ())
+        candidates = chain(prefills, admitted if admits else ())
 
         grants: dict[Request, int] = {}
         while room and (request := next(candidates, None)):
@@ -183,6 +193,24 @@ class Scheduler:
         if not room:
             plan.held_by.add(Knob.BUDGET)
 
+    def _schedule_yielding(self, rule: Rationing, plan: StepPlan) -> None:
+        left = rule.ration.tokens(plan.tokens)
+        for request in rule.in_line(self.running):
+            if left <= 0 or not (room := self.knobs.max_num_batched_tokens - plan.tokens):
+                break
+            if request.sits_out and request.is_decoding:
+                continue
+            if request.is_decoding:
+                tokens = 1
+                self._grant_decode(request, plan)
+            elif tokens := self._first_grant(
+                request, min(left, room) if self.config.chunked_prefill else room
+            ):
+                self._grant_prefill(request, tokens, plan)
+            if tokens:
+                rule.take_turn(request, tokens)
+                left -= tokens
+
     def _schedule_lookahead(self, plan: StepPlan) -> None:
         if not (most := plan.decodes and self.knobs.num_speculative_tokens):
             return
@@ -193,6 +221,8 @@ class Scheduler:
 
     def _most_ahead(self, request: Request) -> int:
         """A step's last token is sampled, and may not pass the request's end or a change of RoPE."""
+        if self.rationing and self.rationing.yields(request):
+            return 0
         last = request.prompt_length + request.max_tokens
         if self._first_long_length and not request.rope_offset:
             last = min(last, self._first_long_length)
@@ -214,16 +244,23 @@ class Scheduler:
                 plan.held_by.add(Knob.MEMORY)
                 return
             request = self._waiting.pop()
-            self._start(request)
+            request.stage = Stage.RUNNING
+            insort(self.running, request, key=Request.rank)
             plan.admitted += 1
             yield request
 
-    def _start(self, request: Request) -> None:
-        request.stage = Stage.RUNNING
-        insort(self.running, request, key=Request.rank)
+    def _admit_leading(self, rule: Rationing, plan: StepPlan) -> Iterator[Request]:
+        """One that yields is admitted too, but gets its tokens later, from the ration."""
+        for request in self._admit(plan):
+            if not rule.yields(request):
+                yield request
+            elif not request.is_decoding and request.gap > 1:
+                return  # one new prompt a step, so that the next can find it in the prefix cache
 
-    def _stop(self, request: Request) -> None:
-        self.running.remove(request)
+    def _grant_decode(self, request: Request, plan: StepPlan) -> None:
+        self._grant(request, 1, plan)
+        plan.decodes += 1
+        plan.decode_context += len(request.tokens)
 
     def _grant_prefill(self, request: Request, tokens: int, plan: StepPlan) -> None:
         if tokens < request.gap and tokens == self.knobs.chunk_size:

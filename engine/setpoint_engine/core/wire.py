@@ -98,6 +98,7 @@ class OutcomeRecord:
     client_id: str | None = None  # the client's own X-Request-Id, which may not be unique
     model: str | None = None
     diverted: bool = False  # it was a canary's, which had no room for it or for another in its place
+    reason: str | None = None  # why it wasn't served: the code of the gateway's own error
 
 
 @dataclass(frozen=True)
@@ -112,3 +113,4 @@ class GatewayReport:
     ready_engines: int
     ended: list[OutcomeRecord]  # past the cursor that was given
     open: list[OutcomeRecord]  # all of them, since they may be the slowest
+    can_hold: bool = True  # requests, while its deployment has no engine

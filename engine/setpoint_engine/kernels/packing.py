@@ -68,10 +68,8 @@ class Packer:
         """Takes a pair for each of the operation's weights, or None for one that is left alone."""
         packed, lanes, first_output = native.LowRank(), self._library.lanes, 0
         shrinks = [_padded(each.shrink, _STRIP_INPUTS) for each in low_ranks if each]
-        packed.shrink, first_ranks = (
-            self._strips(torch.cat(shrinks)),
-            accumulate(map(len, shrinks), initial=0),
-        )
+        packed.shrink = self._strips(torch.cat(shrinks))
+        first_ranks = accumulate(map(len, shrinks), initial=0)
         for place, (weight, each) in enumerate(zip(operation.weights, low_ranks, strict=True)):
             if each:
                 first_vector, skipped = divmod(first_output, lanes)

@@ -12,11 +12,11 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.interface import DecoderShape
 from setpoint_engine.kernels.operations import Operation, Program
 from setpoint_engine.kernels.ranks import ALONE, Ranks
-from setpoint_engine.model.checkpoint import Checkpoint
-from setpoint_engine.model.quantized import find_format
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from setpoint_engine.model.loading.quantized import find_format
+from setpoint_engine.model.loading.tensors import Spellings, Tensors
+from setpoint_engine.model.loading.weights import Reader
 from setpoint_engine.model.rope import Rope, RotationTables
-from setpoint_engine.model.tensors import Spellings, Tensors
 
 
 class Architecture(BaseModel):

@@ -4,8 +4,8 @@ import torch
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.kernels.interface import FlatBatch, Span
-from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.shard import Shard
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.parallel.shard import Shard
 
 
 def check_first_step(model: LoadedModel, block_size: int) -> None:

@@ -1,6 +1,5 @@
 """Decides where a model runs and on which kernels, from what was asked for and what the machine has."""
 
-import logging
 import re
 import warnings
 from dataclasses import dataclass
@@ -11,8 +10,6 @@ from typing import Self
 import torch
 
 from setpoint_engine.core.errors import SettingError
-
-logger = logging.getLogger(__name__)
 
 _LOWEST_CAPABILITY = (8, 0)
 _OLDEST_DRIVER = {"12": 525, "13": 580}  # for each major version of CUDA
@@ -60,8 +57,8 @@ def place(machine: Machine, *, device: str, kernels: str, ranks: int, quantizati
     if kernels == "triton" and not on_gpu and not machine.interprets:
         interpreter = "; to run them slowly on the CPU, set TRITON_INTERPRET=1" if machine.has_triton else ""
         raise SettingError(f"--kernels triton needs a GPU, but {obstacle or '--device is cpu'}{interpreter}")
-    if machine.cuda_failure and device == kernels == "auto":
-        logger.warning("Running on the CPU, because %s.", machine.cuda_failure)
+    if obstacle and (machine.gpus or machine.cuda_failure) and device == kernels == "auto":
+        raise SettingError(f"there is a GPU, but {obstacle}. To serve from the CPU, give --device cpu")
     if on_gpu and ranks > machine.gpus:
         raise SettingError(f"--tensor-parallel-size {ranks} needs {ranks} GPUs, but there are {machine.gpus}")
     if quantization and (on_gpu or kernels not in ("auto", "cpu")):

@@ -12,13 +12,13 @@ from setpoint_engine.core.memory import MIB
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.kernels.interface import Decoder, FlatBatch
 from setpoint_engine.kernels.weights import AdapterWeights
-from setpoint_engine.model.batch_sampling import Outcome
-from setpoint_engine.model.sampling import Sampler
-from setpoint_engine.model.shard import Shard
-from setpoint_engine.model.shards import Shards
-from setpoint_engine.model.slabs import SlabPool
+from setpoint_engine.model.memory.device_blocks import SlabPool
+from setpoint_engine.model.memory.host_blocks import BlockStorage
+from setpoint_engine.model.parallel.group import ShardGroup
+from setpoint_engine.model.parallel.shard import Shard
+from setpoint_engine.model.sampling.batch import Outcome
+from setpoint_engine.model.sampling.row import Sampler
 from setpoint_engine.model.step import Accept, Step, Workings
-from setpoint_engine.model.storage import BlockStorage
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Adapter:
 
 class Runner:
     def __init__(
-        self, shards: Shards, vocab_size: int, workspace_bytes: tuple[int, int] = (0, 0), threads: int = 1
+        self, shards: ShardGroup, vocab_size: int, workspace_bytes: tuple[int, int] = (0, 0), threads: int = 1
     ) -> None:
         """`workspace_bytes` is what a step needs: for sampling, and for each token."""
         self.shards = shards
@@ -76,10 +76,8 @@ class Runner:
     def attach(self, adapter: Adapter) -> None:
         """Its memory comes out of the KV pool at the next `resize`."""
         block_bytes, allowed = self.cache.tensor[0].nbytes, self._blocks_allowed
-        needed, taken = (
-            math.ceil(_ADAPTER_PADDING * adapter.bytes / block_bytes),
-            sum(self._adapter_blocks.values()),
-        )
+        needed = math.ceil(_ADAPTER_PADDING * adapter.bytes / block_bytes)
+        taken = sum(self._adapter_blocks.values())
         no_room = f"adapter {adapter.source!r} needs {math.ceil(needed * block_bytes / MIB)} MiB"
         if taken + needed > allowed / 2:
             raise SettingError(

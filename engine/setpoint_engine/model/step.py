@@ -10,10 +10,10 @@ from torch import Tensor
 
 from setpoint_engine.core.plan import Chunk
 from setpoint_engine.kernels.interface import FlatBatch
-from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling, Outcome
-from setpoint_engine.model.sampling import Sampler, Token
-from setpoint_engine.model.shard import Shard
-from setpoint_engine.model.shards import Shards
+from setpoint_engine.model.parallel.group import ShardGroup
+from setpoint_engine.model.parallel.shard import Shard
+from setpoint_engine.model.sampling.batch import DeviceSampling, HostSampling, Outcome
+from setpoint_engine.model.sampling.row import Sampler, Token
 
 # Takes a request's token that was drafted rightly, before its next is drawn. False if the request has ended.
 Accept = Callable[[int, Token], bool]
@@ -24,7 +24,7 @@ _Ending = tuple[Chunk, int]  # a chunk, and the row of the batch that follows it
 class Workings:
     """What all of a runner's steps share."""
 
-    shards: Shards
+    shards: ShardGroup
     vocab_size: int
     workspace_bytes: tuple[int, int]
     threads: int

@@ -9,9 +9,9 @@ from typing import TypeVar
 
 from setpoint_engine.adapter_set import AdapterSet, Entry
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.model.adapters import read_adapter
-from setpoint_engine.model.host import return_freed_memory
-from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.model.loading.adapters import read_adapter
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.memory.host import return_freed_memory
 from setpoint_engine.server.settings import EngineSettings
 from setpoint_engine.server.step_loop import StepLoop
 

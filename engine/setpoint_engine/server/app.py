@@ -1,6 +1,7 @@
 """Puts an engine together from its settings, and the FastAPI app around it."""
 
 import logging
+import time
 from functools import partial
 
 from fastapi import FastAPI
@@ -9,14 +10,16 @@ from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.memory import MIB, MemoryPlan
-from setpoint_engine.model.checkpoint import Checkpoint
+from setpoint_engine.core.rationing import Rationing
+from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.model.drafting import Drafter
 from setpoint_engine.model.drafting.draft_model import ModelDrafter
 from setpoint_engine.model.drafting.loading import load_draft, open_draft
 from setpoint_engine.model.drafting.ngram import NgramDrafter
-from setpoint_engine.model.host import read_host_limits
-from setpoint_engine.model.loading import LoadedModel, load_model
-from setpoint_engine.model.sizing import build_runner, most_blocks, plan_memory
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from setpoint_engine.model.loading.model import LoadedModel, load_model
+from setpoint_engine.model.memory.host import read_host_limits
+from setpoint_engine.model.memory.host_sizing import build_runner, most_blocks, plan_memory
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import HANDLED, respond_to_error
 from setpoint_engine.server.metrics import Metrics
@@ -24,7 +27,6 @@ from setpoint_engine.server.routes.admin import AdminRoutes
 from setpoint_engine.server.routes.auth import BearerAuth
 from setpoint_engine.server.routes.openai import OpenAiRoutes
 from setpoint_engine.server.settings import EngineSettings
-from setpoint_engine.server.sharing.yielding import YieldingScheduler
 from setpoint_engine.server.step_loop import StepLoop
 from setpoint_engine.tracing import traced
 
@@ -79,7 +81,8 @@ def build_engine(settings: EngineSettings) -> Engine:
         experts=model.shape.experts,
         experts_per_token=model.shape.experts_per_token,
     )
-    scheduler = YieldingScheduler(config, knobs)
+    rationing = Rationing(time.monotonic)
+    scheduler = Scheduler(config, knobs, rationing)
     metrics = Metrics(settings.names[0], config, speculates=bool(settings.speculation))
 
     dtype, blocks = str(model.dtype).removeprefix("torch."), memory.blocks(knobs)

@@ -1,27 +1,19 @@
 """The engine as HTTP sees it. Everything here runs on the event loop, and nothing waits for a step."""
 
 import asyncio
+import faulthandler
+import logging
 import time
-import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
-from setpoint_engine.core.records import (
-    RECORDS_PER_REPORT,
-    REQUEST_RING,
-    STEP_RING,
-    EngineReport,
-    PrefillRate,
-    RequestRecord,
-    Ring,
-    StepRecord,
-)
+from setpoint_engine.core.records import EngineReport, Ledger
 from setpoint_engine.core.wire import NOT_READY, Load, Usage
-from setpoint_engine.model.loading import LoadedModel
+from setpoint_engine.model.loading.model import LoadedModel
 from setpoint_engine.server.adapters import starting_adapters
 from setpoint_engine.server.chat.dialect import recognise
 from setpoint_engine.server.errors import ApiError
@@ -35,6 +27,8 @@ from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.visits import Visits
 from setpoint_engine.server.sharing.workers import Workers
 from setpoint_engine.server.step_loop import Results, StepLoop
+
+logger = logging.getLogger(__name__)
 
 _WORKER_THREADS = 2
 # For bodies, and again for jobs. On a CPU they come out of what the memory plan sets aside for serving.
@@ -68,14 +62,11 @@ class Engine:
         self.adapters = starting_adapters(settings, model, steps)
         self.draining = False
         self.gateway_only = settings.gateway_only
-        self._instance = uuid.uuid4().hex
         self._open: dict[int, Job] = {}  # by request id, as is the next
         self._in_step_loop: dict[int, Job] = {}  # also those that are cancelled, until it has heard
         self._open_by_rank: Counter[int] = Counter()
         self._stalled = False
-        self._step_records: Ring[StepRecord] = Ring(STEP_RING)
-        self._request_records: Ring[RequestRecord] = Ring(REQUEST_RING)
-        self._prefill_rate = PrefillRate()
+        self._ledger = Ledger()
         self._is_short_of_memory = False
 
     @property
@@ -140,9 +131,7 @@ class Engine:
 
     def submit(self, job: Job, model: str | None) -> None:
         self.check_room(job.caller, len(job.generations))
-        adapter = self.adapter_named(
-            model
-        )  # only now, since it may have been dropped while the job was built
+        adapter = self.adapter_named(model)  # again: it may have been dropped while the job was built
         for each in job.generations:
             each.request.adapter = adapter
         if job.length_gives_way:
@@ -184,45 +173,24 @@ class Engine:
             gateway_only=self.gateway_only,
             max_num_seqs=knobs.max_num_seqs,
             token_budget=knobs.max_num_batched_tokens,
-            prefill_tokens_per_second=self._prefill_rate.value,
+            prefill_tokens_per_second=self._ledger.prefill_rate.value,
             kv_tokens=pool.limit * self.config.memory.block_size,
             kv_usage=pool.used / pool.limit,
             is_short_of_memory=self._is_short_of_memory and not self.is_idle,
             requests=[job.progress() for job in set(self._open.values())],
         )
 
-    def report(self, step_cursor: int, request_cursor: int, only: str | None = None) -> EngineReport:
-        """With `only`, it has no steps, and all the records that have that trace id."""
-        steps, step_cursor = self._step_records.since(step_cursor, RECORDS_PER_REPORT)
-        requests, request_cursor = self._request_records.since(request_cursor, RECORDS_PER_REPORT)
-        if only is not None:
-            steps, kept = [], self._request_records.since(0, REQUEST_RING)[0]
-            requests = [each for each in kept if each.trace_id == only]
-        leaders = (job.generations[0] for job in self._open.values())
-        return EngineReport(
-            instance=self._instance,
-            now=time.monotonic(),
-            config=self.config,
-            knobs=self.knobs.current,
-            revision=self.knobs.in_force.revision,
-            revision_start=self.knobs.in_force.revision_start,
-            lease=self.knobs.in_force.lease,
-            steps=steps,
-            step_cursor=step_cursor,
-            requests=requests,
-            request_cursor=request_cursor,
-            first_tokens={
-                each.trace_id: each.token_times[0] - each.arrival for each in leaders if each.token_times
-            },
-        )
+    def report(self, query: Mapping[str, str]) -> EngineReport:
+        begun = (each for job in self._open.values() if (each := job.generations[0]).token_times)
+        first_tokens = {each.trace_id: each.token_times[0] - each.arrival for each in begun}
+        return self._ledger.report(query, self.config, self.knobs.in_force, first_tokens, time.monotonic())
 
     def _deliver(self, results: Results) -> None:
         # Records first: whoever sees a response end can then find its record.
         for record in results.requests:
-            self._request_records.append(replace(record, lease=self.knobs.lease_since(record.arrival)))
+            self._ledger.requests.append(replace(record, lease=self.knobs.lease_since(record.arrival)))
         if results.step:
-            self._step_records.append(results.step)
-            self._prefill_rate.observe(results.step)
+            self._ledger.add_step(results.step)
             self._is_short_of_memory = Knob.MEMORY in results.step.held_by
         for delta in results.deltas:
             if job := self._open.get(delta.request_id):
@@ -251,5 +219,8 @@ class Engine:
             has_work = self._open or self.steps.scheduler.running
             unchanged = unchanged + 1 if has_work and progress == seen else 0
             seen, self._stalled = progress, unchanged >= checks
+            if unchanged == checks:
+                faulthandler.dump_traceback(2)  # where each thread is
+                logger.error("%s", self.problem)
             if self.problem:
                 self.cancel_all(self.problem)

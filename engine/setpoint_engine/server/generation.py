@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from setpoint_engine.core.records import Ending, RequestRecord
 from setpoint_engine.core.request import Request
-from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
-from setpoint_engine.model.sampling import Sampler, Token
+from setpoint_engine.model.grammar.effort import Effort
+from setpoint_engine.model.sampling.row import Sampler, Token
+from setpoint_engine.model.text.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.server.chat.reader import CallPiece, Phase, Reader, Reading
 from setpoint_engine.server.sharing.caller import Caller
 
@@ -34,6 +35,7 @@ class Generation:
     detokenizer: Detokenizer
     stop_strings: StopStrings
     reader: Reader | None = None  # where an answer may hold more than its text
+    effort: Effort | None = None  # of its grammars, shared with the other choices of its request
     keeps_stop_token: bool = False
     eos_token_ids: frozenset[int] = frozenset()
     caller: Caller = field(default_factory=Caller)
@@ -52,7 +54,7 @@ class Generation:
         last = stopped or self.output_tokens >= request.max_tokens
         if not (last or self.reader or self.stop_strings):
             return Delta(request.id, self.detokenizer.push(token.id), token)
-        read = self._read(None if stopped and not self.keeps_stop_token else token.id, last)
+        read = self._read(None if stopped and not self.keeps_stop_token else token.id, last, stopped)
 
         # Stop strings bear on the text alone, so that none cuts a thought or a call short.
         text = self.stop_strings.push(read.text, may_stop=self.output_tokens >= params.min_tokens)
@@ -63,7 +65,7 @@ class Generation:
         ending, detail = self._ending(token.id, stopped) if last else (None, None)
         return Delta(request.id, text, token, ending, detail, reasoning=read.reasoning, calls=read.calls)
 
-    def _read(self, token: int | None, is_last: bool) -> Reading:
+    def _read(self, token: int | None, is_last: bool, has_stopped: bool) -> Reading:
         reader, detokenizer = self.reader, self.detokenizer
         if token is None:
             text = ""
@@ -76,7 +78,7 @@ class Generation:
         if not reader:
             return Reading(text=text)
         was_thinking = reader.phase is Phase.THINKING
-        reading = reader.read(text, is_last=is_last)
+        reading = reader.read(text, is_last=is_last, has_stopped=has_stopped)
         self.reasoning_tokens += was_thinking or reader.phase is Phase.THINKING
         return reading
 

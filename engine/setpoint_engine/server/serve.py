@@ -47,8 +47,10 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or (self._engine.draining and self._engine.is_idle)
 
 
-def serve(settings: EngineSettings, listener: socket.socket) -> None:
-    server = Server(build_engine(settings))
+def serve(settings: EngineSettings, listener: socket.socket) -> str | None:
+    """Returns what was wrong with the engine when it was stopped, if anything."""
+    server = Server(engine := build_engine(settings))
     gc.freeze()  # a full collection would otherwise walk all of torch in the middle of a step
     logger.info("Serving on http://%s:%d", *listener.getsockname()[:2])
     server.run([listener])
+    return engine.problem

@@ -16,15 +16,16 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.records import DraftRecord, Ending, RequestRecord, StepRecord
-from setpoint_engine.model.batch_sampling import Outcome
+from setpoint_engine.core.scheduler import Scheduler
 from setpoint_engine.model.drafting import Drafter
-from setpoint_engine.model.host import return_freed_memory
+from setpoint_engine.model.memory.host import return_freed_memory
 from setpoint_engine.model.runner import Adapter, Runner
-from setpoint_engine.model.sampling import BrokenModelError, Sampler, Token
+from setpoint_engine.model.sampling.batch import Outcome
+from setpoint_engine.model.sampling.row import BrokenModelError, Sampler, Token
 from setpoint_engine.model.step import Step
 from setpoint_engine.server.generation import Delta, Generation
+from setpoint_engine.server.mask_turns import MaskTurns
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.sharing.yielding import YieldingScheduler
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class StepLoop:
     """From `submit` to `stop`, its methods may be called from any thread, and act between two steps."""
 
     def __init__(
-        self, scheduler: YieldingScheduler, runner: Runner, metrics: Metrics, drafter: Drafter | None = None
+        self, scheduler: Scheduler, runner: Runner, metrics: Metrics, drafter: Drafter | None = None
     ) -> None:
         self.drafter = drafter
         self.scheduler = scheduler
@@ -68,6 +69,7 @@ class StepLoop:
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._generations: dict[int, Generation] = {}
         self._retired: set[int] = set()  # adapters that are kept only until their last requests end
+        self._mask_turns = MaskTurns()
         self._results = Results()
         self._in_flight: tuple[_Planned, Step] | None = None
         self._endings: dict[int, Ending] = {}  # known, but the scheduler can't be told in mid-step
@@ -95,8 +97,12 @@ class StepLoop:
             for family in families:
                 for generation in family:
                     generation.revision = self._revision
-                    self._generations[generation.request.id] = generation
-                self.scheduler.add_for(family[0].caller, [each.request for each in family])
+                    request, caller = generation.request, generation.caller
+                    request.tenant, request.tenant_class = caller.tenant, caller.rank
+                    self._generations[request.id] = generation
+                    if generation.effort:
+                        self._mask_turns.efforts[request] = generation.effort
+                self.scheduler.add(family[0].request, [each.request for each in family[1:]])
 
         self._commands.put(command)
 
@@ -162,7 +168,7 @@ class StepLoop:
                 if self._stopping:
                     break
                 publish(results)
-                if results.step is None:
+                if results.step is None and not self.scheduler.running:
                     self._commands.get()()
         except Exception as error:
             logger.exception("The step loop failed")
@@ -190,7 +196,11 @@ class StepLoop:
         for _ in range(self._commands.qsize()):
             self._commands.get()()
         self._detach_the_unused()
+        self._mask_turns.assign(scheduler.running, start)
         plan = scheduler.schedule()
+        has_work = plan.chunks or plan.preemptions or plan.give_back or plan.swap_in
+        if not has_work and self._mask_turns.fill_idle_step(scheduler.running, start):
+            plan = scheduler.schedule()
         self._metrics.observe_scheduler(scheduler)
         for chunk in plan.chunks if plan.prefill_tokens else ():
             if (generation := self._generations[chunk.request_id]).first_scheduled is None:
@@ -291,7 +301,8 @@ class StepLoop:
             out_of_memory=planned.out_of_memory,
             drafts=planned.drafts,
         )
-        self.scheduler.observe_step(plan, end - start)
+        if self.scheduler.rationing:
+            self.scheduler.rationing.observe_step(plan, end - start)
         self._metrics.observe_step(plan, planned.knobs)
         if planned.drafts:
             self._metrics.observe_drafts(planned.drafts)
@@ -313,11 +324,12 @@ class StepLoop:
     def _end(self, generation: Generation, ending: Ending) -> None:
         self.scheduler.finish(request := generation.request)
         del request.tokens[request.prompt_length + generation.output_tokens :]  # a placeholder
-        del self._generations[generation.request.id]
+        del self._generations[request.id]
+        self._mask_turns.efforts.pop(request, None)
         now = time.monotonic()
         record = generation.record(ending, now, self._revision)
-        if ending != "abort" and generation.first_scheduled is not None:
-            self.scheduler.observe_answer(generation.caller, now - generation.first_scheduled)
+        if self.scheduler.rationing and ending != "abort" and generation.first_scheduled is not None:
+            self.scheduler.rationing.observe_answer(request, now - generation.first_scheduled)
         self._results.ended.append(generation.request.id)
         self._results.requests.append(record)
         self._metrics.observe_end(record)

@@ -25,6 +25,7 @@ class Backend:
     load: Load | None = None  # None from a server that doesn't tell
     window: Window | None = None  # in place of the load, where tenants compete
     adapters: Mapping[str, str] | None = field(default_factory=dict)  # states; None if it can load none
+    dropped_adapters: frozenset[str] = frozenset()  # that it had, and was told to let go
     adapters_read_at: float = -math.inf
     prefixes: PrefixIndex = field(default_factory=PrefixIndex)
     tickets: dict[str, Ticket] = field(default_factory=dict)

@@ -53,6 +53,8 @@ class Fleet:
         self._tasks = tasks
         self._timing = timing
         self._backends: dict[str, Backend] = {}
+        self._context: int | None = None
+        self._asked_for_context: Backend | None = None
 
     @property
     def ready(self) -> list[Backend]:
@@ -73,6 +75,17 @@ class Fleet:
         """To load, on every engine."""
         failures = [each.adapters is None or each.adapters.get(adapter) == "Failed" for each in self.ready]
         return bool(failures) and all(failures)
+
+    def has_dropped(self, adapter: str) -> bool:
+        """On a cluster, engines hear of its removal before we do."""
+        return bool(self.ready) and all(adapter in each.dropped_adapters for each in self.ready)
+
+    async def context(self) -> int | None:
+        """Asked of the newest engine once, and remembered while there is none."""
+        if (newest := next(reversed(self.ready), None)) and newest is not self._asked_for_context:
+            self._asked_for_context = newest
+            self._context = await self._link.context_of(newest.url) or self._context
+        return self._context
 
     @property
     def occupancy(self) -> float:
@@ -95,7 +108,7 @@ class Fleet:
         canaries, self.canary_percent = (canary.engines, canary.percent) if canary else ([], 0)
         urls = {*stable, *canaries}
         blocks = self.most_prefix_blocks and self.most_prefix_blocks // max(1, len(urls))
-        for url in urls - self._backends.keys():
+        for url in sorted(urls - self._backends.keys()):  # so that a seeded simulation repeats
             self._backends[url] = Backend(url)
             self._tasks.create_task(self._follow(self._backends[url]))
         for backend in self._backends.values():
@@ -168,7 +181,9 @@ class Fleet:
         if self.has_adapters and (
             not backend.ready or now - backend.adapters_read_at >= self._timing.interval
         ):
+            had = backend.dropped_adapters.union(backend.adapters or ()) if backend.ready else frozenset()
             backend.adapters, backend.adapters_read_at = await self._link.adapters_of(backend.url), now
+            backend.dropped_adapters = had.difference(had if backend.adapters is None else backend.adapters)
 
     async def _ask_if_ready(self, backend: Backend) -> tuple[int, bytes]:
         known, backend.readiness_path = backend.readiness_path, None

@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 
 from setpoint_engine.core.wire import GATEWAY_HEADER, PRIORITY_HEADER, REQUEST_ID_HEADER, TENANT_HEADER, Usage
+from setpoint_gateway.config import AUDIO
 from setpoint_gateway.ticket import Ticket
 
 # Another kind of server may lack the first ones.
@@ -18,6 +19,7 @@ _CLIENT_HEADERS = ("Accept", "Anthropic-Version", "Anthropic-Beta")
 KEY_HEADERS = ("Authorization", "X-Api-Key")
 _USAGE_SECONDS = 60  # an engine answers once the request's work has stopped
 _RECORDS_SECONDS = 5
+_BRIEF = aiohttp.ClientTimeout(total=1)
 _PAST_EVERY_STEP = str(10**12)  # as a cursor
 
 
@@ -40,7 +42,9 @@ class Link:
         passed = _CLIENT_HEADERS if ticket.tenant.name else _CLIENT_HEADERS + KEY_HEADERS
         headers = {name: request.headers[name] for name in passed if name in request.headers}
         headers |= self._identity | {REQUEST_ID_HEADER: ticket.outcome.id, **ticket.trace_headers}
-        headers["Content-Type"] = "application/json"  # vLLM insists, and curl says otherwise by default
+        # vLLM insists on JSON's, and curl says otherwise by default.
+        is_form = request.path in AUDIO
+        headers["Content-Type"] = request.headers.get("Content-Type", "") if is_form else "application/json"
         if ticket.tenant.name:
             headers |= self._admin  # in place of the tenant's key
             headers[TENANT_HEADER] = ticket.tenant.name
@@ -68,6 +72,19 @@ class Link:
         except (TypeError, LookupError, ValueError):
             return None
 
+    async def context_of(self, url: str) -> int | None:
+        """Its model's `max_model_len`."""
+        try:
+            async with self._session.get(
+                f"{url}/v1/models",
+                headers=self._identity | self._admin,
+                allow_redirects=False,
+                timeout=_BRIEF,
+            ) as reply:
+                return int((await reply.json(content_type=None))["data"][0]["max_model_len"])
+        except (aiohttp.ClientError, TimeoutError, TypeError, LookupError, ValueError):
+            return None
+
     async def usage_of(self, url: str, request_id: str) -> Usage | None:
         """Of a request whose answer didn't say."""
         try:
@@ -77,9 +94,9 @@ class Link:
             return None
 
     async def records_of(self, url: str, request_id: str) -> list[Any]:
-        """One for each choice. An older engine sends all that it has."""
+        """One for each choice."""
         report = await self.report_of(url, request=request_id)
-        return [each for each in (report or {}).get("requests", ()) if each["trace_id"] == request_id]
+        return list((report or {}).get("requests", ()))
 
     async def report_of(self, url: str, **query: str) -> dict[str, Any] | None:
         """Without its steps."""

@@ -34,7 +34,7 @@ class Dispatcher:
         if not ticket.demand.sequences:
             while not (backends := [each for each in self._fleet.ready if each.url not in ticket.tried]):
                 if not self._fleet.awaits_newcomer(now):
-                    raise RefusalError(503, "no engine is ready")
+                    raise RefusalError(503, "no engine is ready", code="no_engine")
                 await asyncio.sleep(_SWEEP_SECONDS)
             return self._start(ticket, choose(backends, ticket.demand), now)
 

@@ -1,5 +1,7 @@
 """Decides which waiting requests are refused, lowest class first. One that found room never comes here."""
 
+from collections.abc import Sequence
+
 from setpoint_gateway.config import GatewayConfig, PoolConfig, Waking
 from setpoint_gateway.engines.backend import Backend, eligible
 from setpoint_gateway.engines.fleet import Fleet
@@ -21,13 +23,14 @@ class Shedder:
     def __init__(self, queue: FairQueue, fleet: Fleet, shares: FairShare) -> None:
         self.budget = WaitBudget()
         self.waking: Waking | None = None
+        self._adapters: Sequence[str] = ()
         self._queue = queue
         self._fleet = fleet
         self._shares = shares
         self._last_sheds: dict[int, float] = {}  # by rank
 
     def configure(self, config: GatewayConfig | PoolConfig) -> None:
-        self.waking = config.waking
+        self.waking, self._adapters = config.waking, config.adapters
         self.budget.configure(config.targets)
 
     def judge_arrival(self, lane: Lane, ticket: Ticket, now: float) -> None:
@@ -93,16 +96,22 @@ class Shedder:
             self._refuse(lane, newest, self._overloaded(lane, newest, now, "so is the gateway's queue"))
 
     def _hold_or_refuse(self, lane: Lane, ticket: Ticket, now: float) -> None:
-        if ticket.adapter and self._fleet.ready and not ticket.tried:
+        if ticket.adapter and (
+            ticket.adapter not in self._adapters or self._fleet.has_dropped(ticket.adapter)
+        ):
+            gone = RefusalError(404, f"adapter {ticket.adapter} has been removed", code="model_not_found")
+            ticket.is_held = True  # so that this is its answer, whatever an engine said before
+            self._refuse(lane, ticket, gone)
+        elif ticket.adapter and self._fleet.ready and not ticket.tried:
             self._hold_for_adapter(lane, ticket, ticket.adapter, now)
         # It is held only once, in case it is what brings engines down.
         elif not self.waking or self._fleet.ready or (ticket.is_held and ticket.tried):
             ticket.stranded_at = ticket.stranded_at or now
             if not self._fleet.awaits_newcomer(ticket.stranded_at):
-                self._refuse(lane, ticket, RefusalError(503, "no engine is ready"))
+                self._refuse(lane, ticket, RefusalError(503, "no engine is ready", code="no_engine"))
         elif now - ticket.outcome.arrival > self.waking.hold_seconds:
             message = f"no engine became ready within {self.waking.hold_seconds:g} s"
-            self._refuse(lane, ticket, RefusalError(503, message))
+            self._refuse(lane, ticket, RefusalError(503, message, code="wake_timeout"))
         else:
             ticket.is_held = True
             ticket.tried.clear()  # the engine that wakes may have the address of the one that left

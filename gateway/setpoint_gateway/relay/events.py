@@ -3,6 +3,7 @@
 Completions end with `[DONE]`. Responses and Messages name their events, and end with one of `_ENDINGS`.
 """
 
+import re
 from typing import Any
 
 from pydantic_core import from_json
@@ -21,6 +22,7 @@ _ENDINGS: dict[str, OutcomeEnding] = {
     "response.failed": "failed",
 }
 _CLIENTS_FAULTS = ("invalid_request_error", "BadRequestError")
+_WRAPPED_4XX = re.compile(r"'code': 4\d\d\}")  # vLLM's /v1/messages quotes it in an internal_error
 _NOT_OUTPUT = ("role", "type", "id", "signature")
 
 
@@ -93,7 +95,8 @@ class EventReader:
 def _is_clients_fault(error: object) -> bool:
     if not isinstance(error, dict):
         return False
-    return error.get("type") in _CLIENTS_FAULTS or error.get("code") in range(400, 500)
+    is_wrapped = _WRAPPED_4XX.search(str(error.get("message")))
+    return bool(is_wrapped) or error.get("type") in _CLIENTS_FAULTS or error.get("code") in range(400, 500)
 
 
 def _tokens_in(output: object) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -12,19 +13,26 @@ from aiohttp import web
 from setpoint_engine.core.wire import NOT_READY, USAGE_HEADER, OutcomeEnding, OutcomeRecord, Usage
 from setpoint_gateway.demand import asking_for_usage
 from setpoint_gateway.engines.backend import Backend
+from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_gateway.errors import RefusalError, error_response
 from setpoint_gateway.pool import Pool
 from setpoint_gateway.relay.client import Stream, send
 from setpoint_gateway.relay.events import EventReader
 from setpoint_gateway.relay.usage import UsageScanner
+from setpoint_gateway.tenancy.retries import Attempts
 from setpoint_gateway.ticket import Ticket
 
 logger = logging.getLogger(__name__)
 
 _RESPONSE_HEADERS = ("Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate")
-_NOT_READY = f'"code":"{NOT_READY}"'.encode()
+_MOST_ADAPTER_WAITS = 3
+_NO_SUCH_MODEL = re.compile(b"model_not_found|The model .* does not exist")  # ours, and vLLM's
 _BUFFERED_BYTES = 64 << 10  # a longer answer passes in parts, at the client's pace
 _LAST_BYTES_SECONDS = 0.05
+
+
+class _BeganWithErrorError(aiohttp.ClientPayloadError):
+    """A stream did, from an engine that is still there."""
 
 
 class Exchange:
@@ -40,6 +48,8 @@ class Exchange:
         self._started: web.StreamResponse | None = None
         self._events: EventReader | None = None
         self._canary_attempt: OutcomeRecord | None = None
+        self._attempts = Attempts(ticket.tenant.retries)
+        self._adapter_waits = 0
 
     async def run(self, pool: Pool) -> web.StreamResponse:
         self._dispatcher, self._link = pool.dispatcher, pool.link
@@ -60,18 +70,35 @@ class Exchange:
                 self.engine_keeps_usage = bool(backend.load)
                 response = await self._try(backend)
             except RefusalError as refusal:
-                return self.ended(refusal.response() if failure is None or ticket.is_held else failure)
+                return self.refused(refusal) if failure is None or ticket.is_held else self._failed(failure)
             finally:
                 self._dispatcher.release(ticket)
             if self._started is not None:
                 return self._started
+            if await self._has_waited_for_adapter(backend, response):
+                continue
             # What a canary refuses is its own fault if a stable engine takes it.
             has_second_opinion = backend.is_canary and backend not in pool.fleet.ready
             if response.status < (400 if has_second_opinion else 500):
-                return self.ended(response)
+                return self._ended(response)
             if has_second_opinion:
                 self._note_canary_attempt("failed" if response.status >= 500 else "rejected")
             failure = response
+            if not self._attempts.may_go_on:
+                return self._failed(failure)
+
+    async def _has_waited_for_adapter(self, backend: Backend, response: web.StreamResponse) -> bool:
+        """The engine may be replacing it, and have said so before our next probe."""
+        is_missing = response.status == 404 and _NO_SUCH_MODEL.search(getattr(response, "body", b""))
+        is_loading = (
+            self._ticket.adapter and backend.adapters and (is_missing or _has_code(response, "model_loading"))
+        )
+        if not is_loading or self._adapter_waits == _MOST_ADAPTER_WAITS:
+            return False
+        self._adapter_waits += 1
+        self._ticket.tried.remove(backend.url)
+        await asyncio.sleep(ProbeTiming.interval)
+        return True
 
     def _note_canary_attempt(self, ending: OutcomeEnding) -> None:
         outcome = self._ticket.outcome
@@ -84,7 +111,15 @@ class Exchange:
             counted=False,
         )
 
-    def ended(self, response: web.StreamResponse) -> web.StreamResponse:
+    def refused(self, refusal: RefusalError) -> web.StreamResponse:
+        self._ticket.outcome.reason = refusal.code or "invalid_request"
+        return self._ended(refusal.response())
+
+    def _failed(self, response: web.StreamResponse) -> web.StreamResponse:
+        self._ticket.outcome.reason = "engine_refused" if response.status == 503 else "engine_failed"
+        return self._ended(response)
+
+    def _ended(self, response: web.StreamResponse) -> web.StreamResponse:
         if response.status < 500:
             self.ending = "ok" if response.status < 400 else "rejected"
         else:
@@ -96,7 +131,10 @@ class Exchange:
         ticket = self._ticket
         try:
             async with backend.serving() as ticket.deadline:
-                return await self._forward(backend)
+                response = await self._forward(backend)
+            if response.status >= 500 and not _has_code(response, NOT_READY, "model_loading"):
+                self._attempts.note_failure(is_crash=False)
+            return response
         except (aiohttp.ClientError, TimeoutError) as error:
             if ticket.recall:
                 raise ticket.recall from None
@@ -105,6 +143,8 @@ class Exchange:
                 backend.ready = False  # until a probe finds otherwise
             if self._started is not None:
                 return await self._break_off(self._started)
+            if not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                self._attempts.note_failure(is_crash=not isinstance(error, _BeganWithErrorError))
             self.usage = None  # an attempt that gave the client nothing is free
             return error_response(502, "the engine failed before it answered")
         finally:
@@ -140,10 +180,9 @@ class Exchange:
             return await self._relay_events(reply, self._events, Stream(headers=headers))
         self._count(usage)
         if reply.status != 200:
-            body = await reply.read()
-            if reply.status == 503 and _NOT_READY in body:
-                backend.ready = False
-            return web.Response(status=reply.status, body=body, headers=headers)
+            refusal = web.Response(status=reply.status, body=await reply.read(), headers=headers)
+            backend.ready &= not _has_code(refusal, NOT_READY)
+            return refusal
         scanner, began = UsageScanner(), time.monotonic()
         response: web.StreamResponse
         if (reply.content_length or 0) <= _BUFFERED_BYTES:
@@ -171,7 +210,7 @@ class Exchange:
             if not (data or reader.ending):
                 raise aiohttp.ClientPayloadError("the stream was cut short")
             if self._started is None and reader.ending == "failed" and not reader.tokens:
-                raise aiohttp.ClientPayloadError("the stream began with an error")
+                raise _BeganWithErrorError
             if reader.usage:
                 self._ticket.prompt_tokens = reader.usage.prompt_tokens
             if reader.tokens > seen:
@@ -210,6 +249,7 @@ class Exchange:
     async def _break_off(self, response: web.StreamResponse) -> web.StreamResponse:
         if self.ending != "abandoned":
             return response
+        self._ticket.outcome.reason = "engine_failed"
         if self._events:
             await self._send(
                 response, self._events.failure("the engine failed in mid-answer"), ending="failed"
@@ -222,8 +262,12 @@ class Exchange:
     def _sign(self, response: web.StreamResponse) -> None:
         ticket = self._ticket
         ticket.status = response.status
-        response.headers["X-Request-Id"] = ticket.outcome.client_id or ticket.outcome.id
         response.headers.update(ticket.tenant.rate_limit_headers(time.monotonic()))
+
+
+def _has_code(response: web.StreamResponse, *codes: str) -> bool:
+    body = getattr(response, "body", None) if response.status == 503 else None
+    return isinstance(body, bytes) and any(f'"code":"{each}"'.encode() in body for each in codes)
 
 
 async def _read_to_end(reply: aiohttp.ClientResponse) -> None:

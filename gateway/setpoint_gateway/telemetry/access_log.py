@@ -39,6 +39,7 @@ class AccessLog:
             "path": ticket.path,
             "status": ticket.status,
             "ending": ticket.ending,
+            "reason": outcome.reason,
             "tenant": outcome.tenant,
             "model": outcome.model,
             "engine": outcome.engine,

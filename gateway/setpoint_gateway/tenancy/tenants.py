@@ -1,13 +1,14 @@
 """Who is asking, and whether their quotas let them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from setpoint_gateway.config import GatewayConfig, PriorityClass, TenantConfig, key_digest
+from setpoint_gateway.config import GatewayConfig, PriorityClass, TenantConfig, key_digest, keys_version
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.tenancy.quota import Quota
+from setpoint_gateway.tenancy.retries import RetryBudget
 
 _LEARNING_RATE = 0.2
 
@@ -22,6 +23,7 @@ class Tenant:
         self.models: frozenset[str] | None = None  # None for all
         self.open_requests = 0
         self.tokens = Quota()
+        self.retries = RetryBudget()
         self._requests = Quota()
         self._most_open = math.inf
         self._typical_output = 256.0
@@ -82,20 +84,33 @@ class Tenants:
     def __init__(self) -> None:
         self._anyone = Tenant("")
         self._by_name: dict[str, Tenant] = {}
-        self._by_digest: dict[str, Tenant] = {}
+        self._configured: dict[str, Tenant] = {}
+        self._by_digest = self._configured
 
     @property
     def all(self) -> list[Tenant]:
         return list(self._by_name.values()) or [self._anyone]
 
+    @property
+    def need_keys(self) -> bool:
+        return bool(self._by_name)
+
+    @property
+    def keys_version(self) -> str:
+        return keys_version(self._by_digest)
+
+    def revoke_all_but(self, digests: Collection[str]) -> None:
+        """Of those that it was configured with, so that a later call can bring one back."""
+        self._by_digest = {each: tenant for each, tenant in self._configured.items() if each in digests}
+
     def configure(self, config: GatewayConfig, now: float) -> None:
         self._by_name = {
             each.name: self._by_name.get(each.name) or Tenant(each.name) for each in config.tenants
         }
-        self._by_digest = {}
+        self._by_digest = self._configured = {}
         for each in config.tenants:
             self._by_name[each.name].configure(each, config.replicas, now)
-            self._by_digest |= dict.fromkeys(each.key_digests, self._by_name[each.name])
+            self._configured |= dict.fromkeys(each.key_digests, self._by_name[each.name])
 
     def identify(self, authorization: str, api_key: str = "") -> Tenant | None:
         """Looks up a digest, so the time that it takes says nothing of any key."""

@@ -1,92 +1,160 @@
 """Reads the Deployments, StatefulSets and Pods that run vLLM into drafts."""
 
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import PurePosixPath
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
 
 from setpoint_operator.importing.command import VllmCommand
-from setpoint_operator.importing.draft import Draft
+from setpoint_operator.importing.draft import Draft, Object, told_apart
+from setpoint_operator.importing.pod import add_pod, quantities
+from setpoint_operator.importing.shell import Variables
+from setpoint_operator.importing.storage import Storage
+from setpoint_operator.importing.variables import ConfigMaps, add_key, add_variables, expanded, variables_of
 from setpoint_operator.manifest import ManifestError
-from setpoint_operator.spec.pod import PLACEMENT_FIELDS
+from setpoint_operator.manifest.documents import read_documents
 from setpoint_vllm.compatibility import KNOWN, OLDEST
 
-Object = dict[str, Any]
-
+_PORT = 8000
 _KINDS = ("Deployment", "StatefulSet", "Pod")
-_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
-_VARIABLES_LEFT_OUT = {
-    "VLLM_API_KEY": "set spec.tenants",
-    **dict.fromkeys(
-        ("HOME", *_CACHE_VARIABLES), "pods have their own folders; spec.source.cacheClaimName keeps one"
-    ),
+# By kind: the fields for the fewest and the most replicas, each with its default.
+_SCALERS = {
+    "ScaledObject": (("minReplicaCount", 0), ("maxReplicaCount", 100)),
+    "HorizontalPodAutoscaler": (("minReplicas", 1), ("maxReplicas", 1)),
 }
-# What is read, what the operator does in its own way, and what the API server fills in.
-_POD_FIELDS = {"containers", "volumes", "restartPolicy", "enableServiceLinks", "dnsPolicy", "schedulerName"}
-_POD_FIELDS |= {"terminationGracePeriodSeconds", "automountServiceAccountToken", "serviceAccount"}
-_CONTAINER_FIELDS = {"name", "image", "command", "args", "env", "resources", "volumeMounts", "ports"}
-_CONTAINER_FIELDS |= {"livenessProbe", "readinessProbe", "startupProbe", "imagePullPolicy"}
-_CONTAINER_FIELDS |= {"terminationMessagePath", "terminationMessagePolicy"}
+_VLLMS_OWN = re.compile("vllm(-(openai|cpu|cuda|rocm|gpu|xpu|tpu)(-(cpu|rocm|release|repo|rhel\\d+))*)?")
+_BESIDE_VLLM = re.compile("router|proxy|gateway|exporter|bench|operator|client")
 
 
 def import_workloads(objects: list[Object]) -> list[Draft]:
     try:
-        found = [(each, draft) for each in objects if each.get("kind") in _KINDS for draft in _drafts(each)]
+        found = [
+            (each, draft)
+            for each in objects
+            if each.get("kind") in _KINDS
+            for draft in _drafts(each, objects)
+        ]
         others = [each for each in objects if not any(each is workload for workload, _ in found)]
         names = [f"{each.get('kind')} {each.get('metadata', {}).get('name')}" for each in others]
     except (AttributeError, TypeError, LookupError) as error:
         raise ManifestError(f"it isn't laid out as Kubernetes objects are: {error!r}") from None
     if not found:
-        raise ManifestError("no Deployment, StatefulSet or Pod in it runs `vllm serve` or vLLM's api_server")
+        raise ManifestError(
+            "no Deployment, StatefulSet or Pod in it runs `vllm serve` or vLLM's api_server. "
+            "Where an image of your own starts that, give the container its `command`"
+        )
     if names:
         why = "keep those that pods refer to; the operator makes a Service, and spec.autoscaling scales"
         found[0][1].leave_out(", ".join(names), why)
+    uses = Counter(tuple(draft.metadata.values()) for _, draft in found)
+    for index, (_, draft) in enumerate(found):
+        if uses[tuple(draft.metadata.values())] > 1:
+            draft.metadata["name"] = told_apart(draft.metadata["name"], str(index))
     return [draft for _, draft in found]
 
 
-def _drafts(workload: Object) -> Iterator[Draft]:
+def import_command(words: list[str], name: str | None) -> Draft | None:
+    if not (command := VllmCommand.find(words, Variables(is_whole=False))):
+        return None
+    command.add_flags(draft := command.draft(name))
+    add_key({}, command, command.exported, draft)
+    add_variables({}, command, draft, keeps_cache=False)
+    return draft
+
+
+def _drafts(workload: Object, objects: list[Object]) -> Iterator[Draft]:
+    namespace = (workload.get("metadata") or {}).get("namespace")
+    beside = [each for each in objects if (each.get("metadata") or {}).get("namespace") in (None, namespace)]
+    config_maps = {
+        each["metadata"]["name"]: each.get("data") or {} for each in beside if each.get("kind") == "ConfigMap"
+    }
     template = workload if workload["kind"] == "Pod" else workload["spec"]["template"]
-    for container in template["spec"]["containers"]:
-        if command := VllmCommand.find(_command_of(container)):
-            yield _draft(workload, template, container, command)
-            return
+    containers = template["spec"]["containers"]
+    commands = [_command_in(each, variables_of(each, config_maps)) for each in containers]
+    others = [each for each, command in zip(containers, commands, strict=True) if not command]
+    for container, command in zip(containers, commands, strict=True):
+        if command:  # each that runs vLLM becomes a deployment of its own
+            alone = template | {"spec": template["spec"] | {"containers": [container, *others]}}
+            draft = _draft(workload, alone, container, command, config_maps)
+            _add_scaler(workload, beside, draft)
+            yield draft
 
 
-def _command_of(container: Object) -> list[str]:
-    """With the variables that the kubelet, or a shell, would put in."""
-    known = {each["name"]: str(each["value"]) for each in container.get("env") or () if "value" in each}
-    entry_point = ["vllm", "serve"] if "vllm" in container.get("image", "") and container.get("args") else []
-    words = [*(container.get("command") or entry_point), *(container.get("args") or ())]
-
-    def value(use: re.Match[str]) -> str:
-        return known.get(use[1] or use[2] or use[4], use[0] if use[3] is None else use[3])
-
-    return [re.sub(r"\$(?:\((\w+)\)|\{(\w+)(?::-([^}]*))?\}|(\w+))", value, str(word)) for word in words]
+def _command_in(container: Object, variables: Variables) -> VllmCommand | None:
+    return VllmCommand.find([expanded(str(each), variables) for each in _command_of(container)], variables)
 
 
-def _draft(workload: Object, template: Object, container: Object, command: VllmCommand) -> Draft:
-    metadata, pod = workload.get("metadata") or {}, template["spec"]
-    if command.model and "$" in command.model:
-        raise ManifestError(f"the model is {command.model}, a variable whose value isn't in the file")
-    mounts = _mounts(pod, container)
-    model, claimed = _model_on_a_claim(command.model or "", mounts)
-    draft = command.draft(metadata.get("name"), model=model)
+def _command_of(container: Object) -> list[object]:
+    """An image's entry point is taken for vLLM's only where its name, or that and a --model, says so."""
+    name, arguments = (
+        re.split("[:@]", container.get("image", "").rpartition("/")[2])[0],
+        container.get("args") or [],
+    )
+    has_model = any(str(each).partition("=")[0] == "--model" for each in arguments)
+    is_vllm = _VLLMS_OWN.fullmatch(name) or ("vllm" in name and has_model and not _BESIDE_VLLM.search(name))
+    return [*(container.get("command") or (["vllm", "serve"] if is_vllm and arguments else [])), *arguments]
+
+
+def _draft(
+    workload: Object, template: Object, container: Object, command: VllmCommand, config_maps: ConfigMaps
+) -> Draft:
+    metadata, variables = workload.get("metadata") or {}, variables_of(container, config_maps).values
+    variables |= command.exported
+    storage = Storage(template["spec"], container, command, variables)
+    if text := storage.config_file(command.value_of("--config") or "", config_maps):
+        command = command.with_config(_settings_in(str(text)))
+        storage = Storage(template["spec"], container, command, variables)
+    folder = command.folder or container.get("workingDir")
+    if command.model and not command.model.startswith("/") and folder and storage.is_mounted(folder):
+        raise ManifestError(
+            f"{command.model} may be a folder in {folder}, or a model on the hub; "
+            "give its whole path, or remove the `cd` or workingDir"
+        )
+    draft = command.draft(metadata.get("name"), model=storage.model_on_a_claim)
     draft.metadata |= {"namespace": metadata["namespace"]} if metadata.get("namespace") else {}
     if workload["spec"].get("replicas") is not None:
         draft.set("replicas", workload["spec"]["replicas"], "replicas")
-    for section in ("requests", "limits"):
-        if quantities := (container.get("resources") or {}).get(section):
-            draft.set(
-                f"resources.{section}", {k: str(v) for k, v in quantities.items()}, f"resources.{section}"
-            )
+    for section, amounts in quantities(container.get("resources") or {}).items():
+        draft.set(f"resources.{section}", amounts, f"resources.{section}")
+    add_key(container, command, variables, draft)
     command.add_flags(draft)
     _add_image(container.get("image", ""), draft)
-    _add_variables(container, draft)
-    _add_mounts({path: each for path, each in mounts.items() if path != claimed}, container, draft)
+    storage.add_mounts(draft)
+    add_variables(container, command, draft, keeps_cache=storage.keeps_cache)
     _add_rollout(workload["spec"].get("strategy") or {}, draft)
-    _add_pod(template, container, draft)
+    add_pod(template, container, storage, draft)
+    storage.check_paths(draft)
+    _check_ports(command, draft)
     return draft
+
+
+def _check_ports(command: VllmCommand, draft: Draft) -> None:
+    for sidecar in draft.get("pod.sidecars") or ():
+        if any(each["containerPort"] == _PORT for each in sidecar.get("ports", ())):
+            draft.wont_start.append(f"container {sidecar['name']} has port {_PORT}, which vLLM now needs")
+        elif command.value_of("--port") not in (None, str(_PORT)):
+            draft.to_check.append(f"container {sidecar['name']} must now find vLLM on port {_PORT}")
+
+
+def _settings_in(text: str) -> Object:
+    try:
+        (settings,) = read_documents(text.encode(), for_cluster=False, last_key_wins=True)
+    except ValueError as error:
+        raise ManifestError(f"the --config file must be one YAML document: {error}") from None
+    if not isinstance(settings, dict):
+        raise ManifestError("the --config file must be a mapping")
+    return settings
+
+
+def _add_scaler(workload: Object, objects: list[Object], draft: Draft) -> None:
+    for each in objects:
+        if (bounds := _SCALERS.get(each.get("kind", ""))) and (
+            each["spec"]["scaleTargetRef"]["name"] == workload["metadata"]["name"]
+        ):
+            fewest, most = (each["spec"].get(*bound) for bound in bounds)
+            if draft.set("autoscaling", {"minReplicas": fewest, "maxReplicas": most}, each["kind"]):
+                draft.to_check.append(
+                    f"autoscaling has the {each['kind']}'s bounds, but scales by load and the SLO"
+                )
 
 
 def _add_image(image: str, draft: Draft) -> None:
@@ -100,73 +168,7 @@ def _add_image(image: str, draft: Draft) -> None:
             draft.to_check.append(f"pod.image must have `vllm` on its PATH, and only {KNOWN} is tuned")
 
 
-def _add_variables(container: Object, draft: Draft) -> None:
-    for variable in container.get("env") or ():
-        name, secret = variable["name"], (variable.get("valueFrom") or {}).get("secretKeyRef")
-        if why := _VARIABLES_LEFT_OUT.get(name):
-            draft.leave_out(f"env {name}", why)
-        elif name in _TOKEN_VARIABLES and secret and not secret.get("optional"):
-            draft.set("source.tokenSecretRef", {"name": secret["name"], "key": secret["key"]}, f"env {name}")
-        else:
-            draft.extend("pod.env", [variable], f"env {name}")
-
-
-def _mounts(pod: Object, container: Object) -> dict[str, Object]:
-    """Each mount together with its volume, by path."""
-    volumes = {each["name"]: each for each in pod.get("volumes") or ()}
-    return {
-        each["mountPath"]: volumes.get(each["name"], {}) | each
-        for each in container.get("volumeMounts") or ()
-    }
-
-
-def _model_on_a_claim(model: str, mounts: Mapping[str, Object]) -> tuple[str | None, str | None]:
-    """Its pvc:// name, and the path of the mount."""
-    for path in sorted(mounts, key=len, reverse=True):
-        claim = mounts[path].get("persistentVolumeClaim")
-        if claim and PurePosixPath(model).is_relative_to(path):
-            folder = PurePosixPath(claim["claimName"], mounts[path].get("subPath", ""))
-            return f"pvc://{folder / PurePosixPath(model).relative_to(path)}", path
-    return None, None
-
-
-def _add_mounts(mounts: Mapping[str, Object], container: Object, draft: Draft) -> None:
-    caches = [
-        each.get("value") or "" for each in container.get("env") or () if each["name"] in _CACHE_VARIABLES
-    ]
-    for path, mount in mounts.items():
-        is_cache = ".cache" in path or any(PurePosixPath(each).is_relative_to(path) for each in caches)
-        if (
-            is_cache
-            and (claim := mount.get("persistentVolumeClaim"))
-            and not draft.get("source.cacheClaimName")
-        ):
-            draft.set("source.cacheClaimName", claim["claimName"], f"volume {mount['name']}")
-        elif path.rstrip("/") != "/dev/shm":  # engine pods have that
-            draft.leave_out(
-                f"volume {mount['name']} at {path}", "engine pods mount only the model and a cache"
-            )
-
-
 def _add_rollout(strategy: Object, draft: Draft) -> None:
     recreate = {"maxSurge": 0, "maxUnavailable": "100%"} if strategy.get("type") == "Recreate" else None
     if rollout := recreate or strategy.get("rollingUpdate"):
         draft.set("rollout", {"maxSurge": "25%", "maxUnavailable": "25%"} | rollout, "strategy")
-
-
-def _add_pod(template: Object, container: Object, draft: Draft) -> None:
-    pod, metadata = template["spec"], template.get("metadata") or {}
-    if labels := metadata.get("labels"):
-        why = "the old Service would select the new pods; add any that you need to spec.pod.labels"
-        draft.leave_out(f"labels {', '.join(labels)}", why)
-    if annotations := metadata.get("annotations"):
-        draft.set("pod.annotations", annotations, "annotations")
-    for name, value in pod.items():
-        if name in PLACEMENT_FIELDS:
-            draft.set(f"pod.{name}", value, name)
-        elif value and name not in _POD_FIELDS:
-            draft.leave_out(name, "engine pods have no such field")
-    for name in (name for name, value in container.items() if value and name not in _CONTAINER_FIELDS):
-        draft.leave_out(f"the container's {name}", "engine pods have no such field")
-    for other in (each for each in pod["containers"] if each is not container):
-        draft.leave_out(f"container {other.get('name')}", "engine pods run vLLM alone")

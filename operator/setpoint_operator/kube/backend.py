@@ -1,41 +1,51 @@
-"""Runs a deployment as Kubernetes objects that its resource owns, so that deleting it needs no finalizer."""
+"""Runs a resource as Kubernetes objects that it owns, so that deleting it needs no finalizer."""
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import PoolConfig
-from setpoint_operator.kube import pods
-from setpoint_operator.kube.children import Situation, children
-from setpoint_operator.kube.exposure import service_url
-from setpoint_operator.kube.family import Cluster, Family
-from setpoint_operator.kube.joining import claims_at
-from setpoint_operator.kube.objects import CANARY, CHECK, ENGINE, GATEWAY, KNOBS, Owner
-from setpoint_operator.routes import joining_of, pool_of
-from setpoint_operator.spec import GATEWAY_KIND, Spec
-from setpoint_operator.status import Status
-from setpoint_operator.summary import account_of
-from setpoint_operator.workloads import NO_ROLLOUT, Rollout, Workloads
-from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_operator.control.events import Event
+from setpoint_operator.control.routes import joining_of, keys_of, pool_of, shared_config, with_keys
+from setpoint_operator.control.workloads import NO_ROLLOUT, GatewayWorkloads, Rollout, Workloads
+from setpoint_operator.kube.objects.children import Situation, children, gateway_children
+from setpoint_operator.kube.objects.common import CANARY, CHECK, ENGINE, GATEWAY, KNOBS, Owner
+from setpoint_operator.kube.objects.engines import Running
+from setpoint_operator.kube.objects.exposure import service_url
+from setpoint_operator.kube.objects.gateways import config_secret
+from setpoint_operator.kube.sync import drift, pods
+from setpoint_operator.kube.sync.family import Cluster, Family
+from setpoint_operator.kube.sync.incidents import Incidents
+from setpoint_operator.kube.sync.joining import claims_at, config_at, joined_pools
+from setpoint_operator.spec import SharedGatewaySpec, Spec
+from setpoint_operator.spec.names import GATEWAY_KIND
+from setpoint_operator.status import ResourceStatus
 
 
-class KubeBackend:
-    def __init__(self, cluster: Cluster, owner: Owner, status: Status) -> None:
-        self._cluster = cluster
-        self._family = self._front = Family(cluster, owner, status)  # the second has its gateways
+class _OnACluster:
+    def __init__(self, cluster: Cluster, owner: Owner) -> None:
+        self._cluster, self._family = cluster, Family(cluster, owner)
+
+    async def save(self, status: ResourceStatus) -> None:
+        await self._family.save(status)
+
+    async def record(self, event: Event) -> None:
+        await self._family.record(event)
+
+
+class KubeBackend(_OnACluster):
+    def __init__(self, cluster: Cluster, owner: Owner) -> None:
+        super().__init__(cluster, owner)
+        self._front = self._family  # whose gateways serve it
         self._pool: PoolConfig | None = None  # while it joins an LLMGateway
-        self._scaling = status.autoscaling
+        self._keys: str | None = None
+        self._incidents = Incidents(cluster)
 
     async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
-        family = self._front = self._family
-        self._pool = None
-        if name := spec.gateway.ref:
-            gateway = Owner(name, family.owner.namespace, "", kind=GATEWAY_KIND)
-            self._front, self._pool = (
-                Family(self._cluster, gateway, Status()),
-                pool_of(family.owner.name, spec, ""),
-            )
-        await family.read_secrets(spec.tenants)
+        family = self._family
+        await self._prepare(spec)
+        self._keys = family.keys.version if spec.tenants else None
         engines = family.members(ENGINE)
         works = any(not engine.problem for engine in engines)
-        running = family.deployment(ENGINE) if works else None  # a default image that fails isn't kept
+        deployment = family.deployment(ENGINE) if works else None  # a template that fails isn't kept
+        running = Running(deployment, drift.has_edited_template(deployment)) if deployment else None
         settings = family.held("ConfigMap", family.owner.child_name(KNOBS)) or {}
         may_roll = any(not engine.is_current for engine in engines) or rollout.is_replacing
         situation = Situation(
@@ -45,12 +55,30 @@ class KubeBackend:
             (spec, situation), lambda: children(family.owner, spec, situation, self._cluster.installation)
         )
 
+    async def ensure_keys(self, spec: Spec) -> None:
+        family = self._family
+        await self._prepare(spec)
+        if held := config_at(self._cluster.mirror, family.owner):
+            config = with_keys(held, spec.tenants, family.keys)
+            self._keys = keys_of(config)
+            if config != held:
+                await family.put_in_place([config_secret(family.owner, config)])
+
+    async def _prepare(self, spec: Spec) -> None:
+        family = self._front = self._family
+        self._pool = None
+        if name := spec.gateway.ref:
+            gateway = Owner(name, family.owner.namespace, "", kind=GATEWAY_KIND)
+            self._front, self._pool = Family(self._cluster, gateway), pool_of(family.owner.name, spec, "")
+        await family.read_secrets(spec.tenants)
+
     async def workloads(self) -> Workloads:
         family, front = self._family, self._front
         gateway, joining = front.deployment(GATEWAY), None
         if self._pool:
             claims = claims_at(self._cluster.mirror, front.owner) if gateway else None
             joining = joining_of(self._pool, front.owner.name, claims)
+        incidents = await self._incidents.of(family, front)
         return Workloads(
             url=service_url(front.owner),
             admin_token=family.token,
@@ -60,27 +88,35 @@ class KubeBackend:
             problem=family.refusal(ENGINE, GATEWAY),
             locked_out=family.keys.locked_out,
             gateways_wanted=gateway["spec"]["replicas"] if gateway else 1,
-            eviction=pods.latest_eviction(
-                [*family.pods(ENGINE), *front.pods(GATEWAY)], self._cluster.clock()
-            ),
+            eviction=pods.latest_eviction(incidents, self._cluster.clock()),
             checks=family.members(CHECK),
             canaries=family.members(CANARY),
             candidate_problem=family.refusal(CHECK, CANARY),
             joining=joining,
+            incidents=incidents,
+            route=family.route,
+            keys=self._keys,
         )
 
-    async def save(self, status: Status) -> None:
-        await self._family.save(status)
-        last, self._scaling = self._scaling, status.autoscaling
-        if last and self._scaling and self._scaling.replicas != last.replicas:
-            await self.note("Scaled", f"To {self._scaling.replicas}. {self._scaling.reason}")
 
-    async def announce(self, trial: FinishedTrial) -> None:
-        is_warning = trial.result in (Result.CRASHED, Result.ROLLED_BACK)
-        await self._family.record(f"Trial{trial.result}", account_of(trial), is_warning=is_warning)
-
-    async def note(self, reason: str, message: str) -> None:
-        await self._family.record(reason, message)
-
-    async def warn(self, reason: str, message: str) -> None:
-        await self._family.record(reason, message, is_warning=True)
+class KubeGatewayBackend(_OnACluster):
+    async def ensure(self, spec: SharedGatewaySpec) -> GatewayWorkloads:
+        family, mirror = self._family, self._cluster.mirror
+        await family.read_secrets(spec.tenants)
+        pools, claims = joined_pools(mirror, family.owner), claims_at(mirror, family.owner)
+        config = shared_config(pools, claims, spec, family.keys, spec.replicas)
+        await family.ensure(
+            (spec, config),
+            lambda: gateway_children(family.owner, spec, config, family.token, self._cluster.installation),
+        )
+        return GatewayWorkloads(
+            url=service_url(family.owner),
+            admin_token=family.token,
+            keys=keys_of(config),
+            route=family.route,
+            gateways=family.members(GATEWAY),
+            gateways_wanted=spec.replicas,
+            claims=claims,
+            locked_out=family.keys.locked_out,
+            problem=family.refusal(GATEWAY),
+        )

@@ -17,7 +17,7 @@ from prometheus_client import (
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from setpoint_operator.kube.objects import Owner
+from setpoint_operator.kube.objects.common import Owner
 from setpoint_operator.spec.units import seconds
 from setpoint_operator.status import Status
 from setpoint_tuner.forecast import Range
@@ -30,6 +30,8 @@ _SERIES = {
     "condition": "A condition: 1 if true, 0 if false, -1 if unknown.",
     "replicas": "Engines that exist.",
     "ready_replicas": "Engines that take requests.",
+    "ready_gateways": "Gateways that take its requests.",
+    "engine_restarts": "Engines that have crashed or hung, since the resource was created.",
     "autoscaled_replicas": "Engines that the autoscaler wants.",
     "locked_out_tenants": "Tenants with no usable key, up to 16.",
     "tokens_per_second": "Observed: output tokens a second.",
@@ -120,6 +122,8 @@ def _samples(status: Status, price: float | None) -> Iterator[_Sample]:
         yield "condition", {"condition": condition.type}, _TRUTH[condition.status]
     yield "replicas", {}, status.replicas
     yield "ready_replicas", {}, status.ready_replicas
+    yield "ready_gateways", {}, status.ready_gateways
+    yield "engine_restarts", {}, status.engine_restarts or 0
     yield "autoscaled_replicas", {}, status.autoscaling.replicas if status.autoscaling else None
     yield "locked_out_tenants", {}, len(status.locked_out_tenants or {})
     yield "tokens_per_second", {}, status.tokens_per_second

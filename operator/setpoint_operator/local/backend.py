@@ -2,27 +2,26 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import aiohttp
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import Canary, PoolConfig
-from setpoint_operator.backend import StalledError
+from setpoint_operator.control.backend import StalledError
+from setpoint_operator.control.events import Event
+from setpoint_operator.control.routes import joining_of, own_config, pool_of, with_keys
+from setpoint_operator.control.workloads import NO_ROLLOUT, Rollout, Workloads
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.engines import Downloads, Engines
 from setpoint_operator.local.environment import Secrets
 from setpoint_operator.local.gateway import CONFIG_FILE, TOKEN_FILE, GatewayProcess, LocalGateway
 from setpoint_operator.local.store import Saved, Store
-from setpoint_operator.routes import joining_of, own_config, pool_of
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.tenancy import TenantKeys, tenant_keys
-from setpoint_operator.status import Status
-from setpoint_operator.workloads import NO_ROLLOUT, Rollout, Workloads
-from setpoint_tuner.controller import describe
+from setpoint_operator.status import Incident, Status
 from setpoint_tuner.files import write_atomically
-from setpoint_tuner.state import FinishedTrial
 
 
 class LocalBackend:
@@ -74,10 +73,15 @@ class LocalBackend:
             self._engines.ensure(spec, knobs, rollout.commit, self.secrets)
             self._ensure_candidate(rollout)
         finally:  # whatever is wrong with a new engine, a revoked key must stop working
-            self._ensure_gateway(spec, rollout)
-        for child in [child for child in self._draining if not child.is_alive]:
+            await self._ensure_gateway(spec, rollout)
+        for child in [child for child in self._draining if child.has_drained]:
             child.close()
             self._draining.remove(child)
+
+    async def ensure_keys(self, spec: Spec) -> None:
+        self._keys = tenant_keys(spec.tenants, self.secrets)
+        if self._gateway and self._gateway.config:
+            await self._gateway.tell(with_keys(self._gateway.config, spec.tenants, self._keys))
 
     def leave(self) -> None:
         if joined := self._joined:
@@ -87,13 +91,11 @@ class LocalBackend:
     async def workloads(self) -> Workloads:
         engines = (*self._engines.children, *self._canaries.children, *self._checks.children)
         probes = [engine.probe(self._session) for engine in engines if engine.url]
-        await asyncio.gather(*probes, *([self._gateway.probe(self._session)] if self._gateway else []))
+        await asyncio.gather(*probes, *([self._gateway.probe()] if self._gateway else []))
         gateway, joining = self._gateway, None
         if joined := self._joined:
-            gateway, joining = (
-                joined.process,
-                joining_of(joined.pools[self.saved.name], joined.name, joined.claims),
-            )
+            gateway = joined.process
+            joining = joining_of(joined.pools[self.saved.name], joined.name, joined.claims)
         return Workloads(
             url=gateway.child.url if gateway else "",
             admin_token=self._token,
@@ -105,21 +107,33 @@ class LocalBackend:
             canaries=self._canaries.members,
             candidate_problem=self._candidate_problem or self._checks.problem or self._canaries.problem,
             joining=joining,
+            incidents=list(self._incidents(gateway)),
+            keys=self._gateway.keys if self._gateway else None,
         )
+
+    def _incidents(self, gateway: GatewayProcess | None) -> Iterator[Incident]:
+        for child in (
+            *self._engines.children,
+            *self._canaries.children,
+            *([gateway.child] if gateway else []),
+        ):
+            if child.last_exit:
+                is_gateway, (time, cause) = gateway and child is gateway.child, child.last_exit
+                yield Incident(
+                    time=time,
+                    member=child.name,
+                    reason="GatewayRestarted" if is_gateway else "EngineRestarted",
+                    cause=cause,
+                )
 
     async def save(self, status: Status) -> None:
         saved = replace(self.saved, status=status)
         await asyncio.to_thread(self._store.save, saved)
         self.saved = saved
 
-    async def announce(self, trial: FinishedTrial) -> None:
-        self._say(describe(trial))
-
-    async def note(self, reason: str, message: str) -> None:
-        self._say(f"{reason}: {message}")
-
-    async def warn(self, reason: str, message: str) -> None:
-        self._say(f"Warning: {message}")
+    async def record(self, event: Event) -> None:
+        if event.line:
+            self._say(event.line)
 
     def _ensure_candidate(self, rollout: Rollout) -> None:
         """What stops it from starting is its own problem, and stalls nothing else."""
@@ -133,7 +147,7 @@ class LocalBackend:
         if not canary:
             self._canaries.ensure(None, None, None, self.secrets)
 
-    def _ensure_gateway(self, spec: Spec, rollout: Rollout) -> None:
+    async def _ensure_gateway(self, spec: Spec, rollout: Rollout) -> None:
         pool, shared = self._pool(spec, rollout), self.shared if spec.gateway.ref else None
         if self._gateway and (shared or self._gateway.port != self.port):
             self._gateway.child.drain()
@@ -146,8 +160,10 @@ class LocalBackend:
             self._joined = shared
             shared.publish(self.saved.name, pool)
         else:
-            self._gateway = self._gateway or GatewayProcess(self._folder, self._host, self.port, self._token)
-            self._gateway.ensure(own_config(pool, spec, self._keys, 1), spec.gateway, self.secrets)
+            self._gateway = self._gateway or GatewayProcess(
+                self._folder, self._session, self._host, self.port, self._token
+            )
+            await self._gateway.ensure(own_config(pool, spec, self._keys, 1), spec.gateway, self.secrets)
 
     def _pool(self, spec: Spec, rollout: Rollout) -> PoolConfig:
         stable, canaries = (

@@ -15,12 +15,14 @@ import psutil
 
 from setpoint_engine.core.wire import SUPERVISED_VARIABLE
 from setpoint_gateway.config import pod_url
-from setpoint_operator.workloads import LOAD_SECONDS, Member, explain_exit
+from setpoint_operator.control.workloads import LOAD_SECONDS, Member, explain_exit
 
 Command = Callable[[Sequence[str]], Sequence[str]]  # given the flags that say where to listen
 
+_LONGEST_DRAIN_SECONDS = 300  # as for a pod
 _FAILED_PROBES_UNTIL_KILL = 5
 _FROZEN_SECONDS = 60  # of loading with no processor time used; even a download uses some
+_FROZEN_DRAINING_SECONDS = 30
 _LONGEST_BACKOFF_SECONDS = 30
 _MOST_LOG_BYTES = 32 << 20
 
@@ -41,6 +43,7 @@ class Child:
         self.name = name
         self.ready = False
         self.problem: str | None = None
+        self.last_exit: tuple[int, str] | None = None  # when, and why
         self.refused_settings = False
         self.url = ""
         self._command, self._log, self._host, self._port = command, log, host, port
@@ -50,7 +53,7 @@ class Child:
         self._has_answered = self._is_draining = False
         self._failed_probes = 0
         self._crashes = 0
-        self._next_start = self._started_at = 0.0
+        self._next_start = self._started_at = self._drain_ends = 0.0
         self._last_work = (0.0, 0.0)  # the processor time used, and when that last changed
 
     @property
@@ -71,10 +74,8 @@ class Child:
             self._rotate_log()
 
     async def probe(self, session: aiohttp.ClientSession, path: str = "/health", token: str = "") -> None:
-        headers, timeout = (
-            {"Authorization": f"Bearer {token}"} if token else {},
-            aiohttp.ClientTimeout(total=2),
-        )
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        timeout = aiohttp.ClientTimeout(total=2)
         try:
             async with session.get(self.url + path, headers=headers, timeout=timeout) as reply:
                 self.ready = reply.status == 200 and self.is_alive
@@ -85,14 +86,19 @@ class Child:
         elif self._process and self.is_alive:
             self._failed_probes += self._has_answered
             is_hung = self._failed_probes >= _FAILED_PROBES_UNTIL_KILL
-            if is_hung or (not self._has_answered and self._is_stuck_loading(self._process.pid)):
+            if is_hung or (not self._has_answered and self._is_stuck(self._started_at + LOAD_SECONDS)):
                 self._process.kill()
 
     def drain(self) -> None:
         """Asks it to finish its open requests and exit."""
         if self._process and not self._is_draining:  # a second signal would tell it not to wait
-            self._is_draining = True
+            self._is_draining, self._drain_ends = True, time.monotonic() + _LONGEST_DRAIN_SECONDS
             self._process.terminate()
+
+    @property
+    def has_drained(self) -> bool:
+        """Or never will."""
+        return not self.is_alive or self._is_stuck(self._drain_ends)
 
     def close(self) -> None:
         if self._process:
@@ -107,14 +113,16 @@ class Child:
             os.truncate(self._log, 0)
             self._log_start = 0
 
-    def _is_stuck_loading(self, pid: int) -> bool:
+    def _is_stuck(self, deadline: float) -> bool:
         now, used = time.monotonic(), 0.0
         with suppress(psutil.Error):
-            family = [leader := psutil.Process(pid), *leader.children(recursive=True)]
+            leader = psutil.Process(self._process.pid if self._process else None)
+            family = [leader] if self._is_draining else [leader, *leader.children(recursive=True)]
             used = sum(sum(member.cpu_times()[:2]) for member in family)
         if used != self._last_work[0]:
             self._last_work = (used, now)
-        return now - self._last_work[1] > _FROZEN_SECONDS or now - self._started_at > LOAD_SECONDS
+        longest = _FROZEN_DRAINING_SECONDS if self._is_draining else _FROZEN_SECONDS
+        return now - self._last_work[1] > longest or now > deadline
 
     def _start(self, environment: Mapping[str, str]) -> None:
         listening = []
@@ -139,6 +147,7 @@ class Child:
     def _note_exit(self, code: int) -> None:
         self.refused_settings = code in self._refusal_codes and not self._has_answered
         self.problem = explain_exit(code, self._log.read_bytes()[self._log_start :].decode(errors="replace"))
+        self.last_exit = int(time.time()), self.problem
         self._next_start = time.monotonic() + min(_LONGEST_BACKOFF_SECONDS, 2**self._crashes - 1)
         self._crashes += 1
 

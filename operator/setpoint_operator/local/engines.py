@@ -8,7 +8,8 @@ from typing import Literal
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
-from setpoint_operator.backend import StalledError
+from setpoint_operator.control.backend import StalledError
+from setpoint_operator.control.workloads import Member, live_variables
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.environment import Secrets, engine_environment, fetch_environment
 from setpoint_operator.runtimes import runtime_of
@@ -17,7 +18,6 @@ from setpoint_operator.runtimes.interface import MissingRuntimeError
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.source import claim_of, download_name, is_in_s3
-from setpoint_operator.workloads import Member, live_variables
 
 
 class Downloads:
@@ -91,7 +91,7 @@ class Engines:
             if download := self._downloads.unfinished(spec, secrets):
                 self._download = download
                 return
-            self._commit = commit
+            self._commit = commit if runtime_of(spec).can_pin(spec) else None
             environment = variables | live_variables(spec, knobs) | {ADMIN_TOKEN_VARIABLE: self._token}
             for name in self._wanted:
                 self._running[name] = self._running.get(name) or self._new_process(name, spec)
@@ -100,7 +100,7 @@ class Engines:
 
     def _names(self, spec: Spec) -> list[str]:
         # As on a cluster, a new reference restarts engines, and a new value behind it doesn't.
-        references = spec.pod.env, spec.pod.annotations, spec.source.token_secret_ref
+        references = spec.pod.env, spec.pod.env_from, spec.pod.annotations, spec.source.token_secret_ref
         arguments = runtime_of(spec).arguments(spec, self._downloads.folder_of(spec), ())
         revision = sha256(repr((arguments, references)).encode()).hexdigest()[:6]
         return [f"{self._role}-{revision}-{index}" for index in range(spec.replicas)]
@@ -134,10 +134,10 @@ class Engines:
 def with_runtime(spec: Spec, variables: Mapping[str, str], folder: Path) -> dict[str, str]:
     """The user's variables, and the runtime's. A plugin is written to the folder."""
     runtime = runtime_of(spec)
-    environment = runtime.environment(spec, is_local=True)
+    environment = runtime.environment(spec, None)
     defaults = {name: value for name, value in environment.defaults.items() if name not in os.environ}
     merged = {**defaults, **variables, **environment.fixed}
-    if not runtime.is_ours:
+    if runtime.needs_plugin:
         theirs = merged.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
         merged["PYTHONPATH"] = os.pathsep.join(filter(None, [str(write_plugin(folder)), theirs]))
     return merged

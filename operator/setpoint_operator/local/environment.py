@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from setpoint_operator.backend import StalledError
+from setpoint_operator.control.backend import StalledError
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.pod import AnyPod
 from setpoint_operator.spec.source import S3Spec
@@ -18,15 +18,23 @@ def engine_environment(spec: Spec, secrets: Secrets) -> dict[str, str]:
 
 
 def variables_of(pod: AnyPod, secrets: Secrets) -> dict[str, str]:
-    variables = {}
+    variables: dict[str, str] = {}
+    for source in pod.env_from or []:
+        if not (whole := source.secret_ref):
+            raise StalledError("InvalidSpec", "pod.envFrom names a ConfigMap, which needs a cluster")
+        entries = secrets.get(whole.name, {}) if whole.optional else _secret(whole.name, secrets)
+        variables |= {
+            (source.prefix or "") + name: _text(each) for name, each in entries.items() if "=" not in name
+        }
     for variable in pod.env or []:
         if not variable.value_from:
             variables[variable.name] = variable.value or ""
         elif reference := variable.value_from.secret_key_ref:
             variables[variable.name] = _entry(reference, secrets)
         else:
+            origin = "the pod's fields" if variable.value_from.field_ref else "a ConfigMap"
             raise StalledError(
-                "InvalidSpec", f"pod.env {variable.name} is from a ConfigMap, which needs a cluster"
+                "InvalidSpec", f"pod.env {variable.name} is from {origin}, which needs a cluster"
             )
     return variables
 

@@ -3,24 +3,28 @@
 import json
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import aiohttp
 
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 from setpoint_gateway.config import GatewayConfig, PoolConfig
+from setpoint_operator.control.events import Event
+from setpoint_operator.control.routes import Claims, claims_of, keys_of, shared_config
+from setpoint_operator.control.workloads import GatewayWorkloads
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.environment import Secrets, variables_of
-from setpoint_operator.routes import Claims, claims_of, shared_config
 from setpoint_operator.runtimes.bundled import SETPOINT
-from setpoint_operator.shared_gateway import GatewayWorkloads
-from setpoint_operator.spec import API_VERSION, GATEWAY_KIND, SharedGatewaySpec
+from setpoint_operator.spec import SharedGatewaySpec
 from setpoint_operator.spec.gateway import FrontSpec
+from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND
 from setpoint_operator.spec.tenancy import tenant_keys
 from setpoint_operator.status import GatewayStatus
 from setpoint_tuner.files import write_atomically
 
 CONFIG_FILE, TOKEN_FILE, STATUS_FILE = "gateway.json", "admin-token", "status.json"
+_TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 
 def gateway_folder(state_dir: Path, name: str) -> Path:
@@ -29,9 +33,14 @@ def gateway_folder(state_dir: Path, name: str) -> Path:
 
 
 class GatewayProcess:
-    def __init__(self, folder: Path, host: str, port: int | None, token: str) -> None:
+    def __init__(
+        self, folder: Path, session: aiohttp.ClientSession, host: str, port: int | None, token: str
+    ) -> None:
         self.port = port
         self.config: GatewayConfig | None = None
+        self.keys: str | None = None  # the version that it should have
+        self._session = session
+        self._is_file_behind = False
         self._path, self._token = folder / CONFIG_FILE, token
         self.child = Child(
             "gateway",
@@ -41,23 +50,40 @@ class GatewayProcess:
             port,
         )
 
-    def ensure(self, config: GatewayConfig, spec: FrontSpec, secrets: Secrets) -> None:
+    async def ensure(self, config: GatewayConfig, spec: FrontSpec, secrets: Secrets) -> None:
         try:
-            self.write(config)
+            await self.tell(config)
         finally:
             if self.config:  # on a full disk, one that has died comes back with the last that was written
                 variables: Mapping[str, str] = variables_of(spec.pod, secrets) if spec.pod else {}
                 self.child.keep_running({**variables, ADMIN_TOKEN_VARIABLE: self._token})
+
+    async def tell(self, config: GatewayConfig) -> None:
+        """A revoked key stops working even if the file can't be written."""
+        self.keys, was_behind, self._is_file_behind = keys_of(config), self._is_file_behind, True
+        try:
+            self.write(config)
+            self._is_file_behind = False
+        finally:
+            if (was_behind or self._is_file_behind) and self.child.url:
+                await self._keep_only(config.key_digests)
+
+    async def _keep_only(self, digests: set[str]) -> None:
+        url, headers = f"{self.child.url}/admin/keys", {"Authorization": f"Bearer {self._token}"}
+        with suppress(aiohttp.ClientError, TimeoutError):  # the next pass tries again
+            (
+                await self._session.put(url, data=" ".join(digests), headers=headers, timeout=_TIMEOUT)
+            ).release()
 
     def write(self, config: GatewayConfig) -> None:
         if config != self.config:
             write_atomically(self._path, config.model_dump_json(), is_private=True)
             self.config = config
 
-    async def probe(self, session: aiohttp.ClientSession) -> None:
+    async def probe(self) -> None:
         """By a route that needs our token, since another `up` may have won the port."""
         if self.child.url:
-            await self.child.probe(session, "/admin/health", self._token)
+            await self.child.probe(self._session, "/admin/health", self._token)
 
 
 class LocalGateway:
@@ -69,10 +95,10 @@ class LocalGateway:
         self.name = name
         self.secrets: Secrets = {}
         self.pools: dict[str, PoolConfig] = {}
-        self._folder, self._session = gateway_folder(state_dir, name), session
+        self._folder = gateway_folder(state_dir, name)
         self._token = secrets.token_urlsafe(32)
         self._spec = SharedGatewaySpec()
-        self.process = GatewayProcess(self._folder, host, port, self._token)
+        self.process = GatewayProcess(self._folder, session, host, port, self._token)
 
     @property
     def claims(self) -> Claims:
@@ -82,12 +108,14 @@ class LocalGateway:
         if not self.process.config:
             write_atomically(self._folder / TOKEN_FILE, self._token, is_private=True)
         self._spec, claims, keys = spec, self.claims, tenant_keys(spec.tenants, self.secrets)
-        self.process.ensure(
+        await self.process.ensure(
             shared_config(list(self.pools.values()), claims, spec, keys, 1), spec, self.secrets
         )
-        await self.process.probe(self._session)
+        await self.process.probe()
         child = self.process.child
-        return GatewayWorkloads(child.url, [child.as_member()], 1, claims, keys.locked_out)
+        return GatewayWorkloads(
+            child.url, self._token, [child.as_member()], 1, claims, keys.locked_out, self.process.keys
+        )
 
     def publish(self, name: str, pool: PoolConfig | None) -> None:
         """At once, since an engine may be about to stop. With None, that deployment leaves."""
@@ -110,3 +138,6 @@ class LocalGateway:
             "status": status.as_json(),
         }
         write_atomically(self._folder / STATUS_FILE, json.dumps(resource, indent=2))
+
+    async def record(self, event: Event) -> None:
+        """It has only stalls, which the narrator tells of."""

@@ -44,10 +44,12 @@ class Narrator:
     def _tell_of_health(self, status: Status | GatewayStatus) -> None:
         tenants, ready, stalled = map(status.condition, ("TenantsReady", "Ready", "Stalled"))
         self.say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
-        if not ready or ready.reason in ("Checking", "Canary", "Replacing"):  # those have their own lines
+        is_stalled = stalled and stalled.status == "True"
+        is_rolling = isinstance(status, Status) and status.rollout and status.rollout.candidate
+        if not ready or (is_rolling and status.ready_replicas and not is_stalled):  # it has its own lines
             self._said["ready"] = None
         elif ready.status == "True":
             self.has_served = True
             self.say_once("ready", f"Ready at {status.url}/v1")
-        elif self.has_served or (stalled and stalled.status == "True"):
+        elif self.has_served or is_stalled:
             self.say_once("ready", f"Not ready: {ready.message}")

@@ -8,21 +8,21 @@ from pathlib import Path
 
 import aiohttp
 
+from setpoint_operator.control.reconcile import Reconciler
+from setpoint_operator.control.rollout.steps import resumed
+from setpoint_operator.control.shared_gateway import GatewayReconciler
 from setpoint_operator.local.backend import LocalBackend
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.gateway import LocalGateway, gateway_folder
 from setpoint_operator.local.narration import Narrator
 from setpoint_operator.local.store import Saved, Store
-from setpoint_operator.manifest import GatewayManifest, Manifest
-from setpoint_operator.reconcile import Reconciler
-from setpoint_operator.rollout.steps import resumed
-from setpoint_operator.shared_gateway import GatewayReconciler
+from setpoint_operator.manifest import Manifest
+from setpoint_operator.spec import SharedGatewaySpec, Spec
 from setpoint_operator.status import GatewayStatus, Status
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.live.pool import SearchPool
 
 _STARTING_PASS_SECONDS = 0.5
-_LONGEST_DRAIN_SECONDS = 300  # for one that has left the file, as for a pod
 
 
 class StartError(Exception):
@@ -64,23 +64,24 @@ class Run:
         for child in children:
             child.drain()
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_LONGEST_DRAIN_SECONDS):
-                    while any(child.is_alive for child in children) and not self._site.out_of_time.is_set():  # noqa: ASYNC110
-                        await asyncio.sleep(0.05)
+            while not (all(child.has_drained for child in children) or self._site.out_of_time.is_set()):  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
         finally:
             for child in children:
                 child.close()
 
 
 class GatewayRun(Run):
-    def __init__(self, site: Site, manifest: GatewayManifest, say: Callable[[str], None]) -> None:
+    def __init__(self, site: Site, manifest: Manifest[SharedGatewaySpec], say: Callable[[str], None]) -> None:
         super().__init__(site, say)
         self.manifest = manifest
         self.backend = LocalGateway(site.store.folder, manifest.name, site.session, site.host, site.port)
 
     async def run(self) -> None:
-        reconciler, child = GatewayReconciler(self.backend, GatewayStatus()), self.backend.process.child
+        reconciler, child = (
+            GatewayReconciler(self.backend, self._site.session, GatewayStatus()),
+            self.backend.process.child,
+        )
         spec, generation = None, 0
         with self._site.store.claim(gateway_folder(Path(), self.manifest.name).name):
             try:
@@ -99,12 +100,12 @@ class GatewayRun(Run):
 
 
 class DeploymentRun(Run):
-    def __init__(self, site: Site, manifest: Manifest, say: Callable[[str], None]) -> None:
+    def __init__(self, site: Site, manifest: Manifest[Spec], say: Callable[[str], None]) -> None:
         super().__init__(site, say)
         self.manifest = manifest
         self.shared: LocalGateway | None = None  # the LLMGateway in its file, which has the port
 
-    def follow(self, manifest: Manifest, shared: LocalGateway | None) -> None:
+    def follow(self, manifest: Manifest[Spec], shared: LocalGateway | None) -> None:
         if (manifest, shared) != (self.manifest, self.shared):
             self.manifest, self.shared = manifest, shared
             self._woken.set()

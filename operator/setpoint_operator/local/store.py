@@ -4,15 +4,17 @@ import fcntl
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from setpoint_operator.spec import API_VERSION, KIND
+from setpoint_operator.control.events import loss
+from setpoint_operator.control.summary import Stamp
+from setpoint_operator.spec.names import API_VERSION, KIND
 from setpoint_operator.status import Status
-from setpoint_operator.summary import Stamp
+from setpoint_operator.status.salvage import salvaged
 from setpoint_tuner.files import set_aside, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Saved:
     generation: int
     spec: dict[str, Any]
     status: Status
+    lost: Sequence[str] = ()  # the fields of its status that couldn't be read
 
     def as_resource(self) -> dict[str, Any]:
         metadata = {"name": self.name, "generation": self.generation}
@@ -49,7 +52,10 @@ class Saved:
         status = Stamp(self.status, self.generation, time.time()).halted(
             None, "Stopped", "`setpoint up` isn't running."
         )
-        return replace(self, status=status.model_copy(update={"replicas": 0, "ready_replicas": 0}))
+        return replace(
+            self,
+            status=status.model_copy(update={"replicas": 0, "ready_replicas": 0, "ready_gateways": None}),
+        )
 
 
 class Store:
@@ -92,8 +98,8 @@ class Store:
             if content["formatVersion"] > FORMAT_VERSION:
                 raise StateError(f"{path} is from a newer Setpoint; upgrade, or use another --state-dir")
             resource = content["resource"]
-            status = Status.model_validate(resource["status"])
-            saved = Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status)
+            status, lost = salvaged(Status, resource["status"])
+            saved = Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status, lost)
             _check(saved)
             return saved
         except FileNotFoundError:
@@ -105,11 +111,16 @@ class Store:
 
     def load_or_set_aside(self, name: str) -> Saved | None:
         try:
-            return self.load(name)
+            saved = self.load(name)
         except DamagedStateError as error:
             aside = set_aside(self._path(name))
             logger.warning("%s. It is kept as %s, and tuning starts over.", error, aside.name)
             return None
+        if saved and saved.lost:
+            aside = set_aside(self._path(name))
+            self.save(saved)
+            logger.warning("%s The file as it was is kept as %s.", loss(saved.lost).message, aside)
+        return saved
 
     def save(self, saved: Saved) -> None:
         content = {"formatVersion": FORMAT_VERSION, "resource": saved.as_resource()}

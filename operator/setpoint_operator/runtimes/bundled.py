@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
-from setpoint_operator.runtimes.interface import Environment, Images, as_flags
+from setpoint_operator.runtimes.interface import Environment, Platform, PodFolders, PodNeeds, as_flags
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.units import amount
-from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import Profile
 
 SETPOINT = [sys.executable, "-P", "-m", "setpoint_cli"]  # -P keeps the working folder off its import path
 _MOST_THREADS = 1024
@@ -18,11 +18,28 @@ _MOST_THREADS = 1024
 
 class Bundled:
     program = check_program = "setpoint"
-    is_ours = True
+    needs_plugin = False
     refusal_codes: tuple[int, ...] = (2,)
 
-    def image(self, spec: Spec, ours: Images) -> str:
-        return ours.cuda if spec.resources.gpus else ours.cpu
+    def pod_needs(self, spec: Spec, platform: Platform) -> PodNeeds:
+        """In a pod, it takes 0.0.0.0 for both address families."""
+        return PodNeeds(
+            platform.cuda_image if spec.resources.gpus else platform.cpu_image,
+            # An image without CUDA should fail, and not serve from the CPU while it holds GPUs.
+            flags=["--device=cuda"] if spec.resources.gpus else [],
+            shared_memory=spec.engine.tensor_parallel_size > 1,
+            memory=PodNeeds.memory if spec.resources.gpus else "4Gi",
+        )
+
+    def can_pin(self, spec: Spec) -> bool:
+        return spec.is_on_hub
+
+    def allowed_origins(self, spec: Spec) -> list[str]:
+        """With no key to ask for, any page that a user opens could use the model."""
+        return ["*"] if spec.is_shared else []
+
+    def fixed_at_start(self, spec: Spec) -> object:
+        return None
 
     def local_program(self) -> list[str]:
         return SETPOINT
@@ -62,7 +79,7 @@ class Bundled:
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         return ["serve", *flags, "--", model]  # after `--`, a model's name can't be taken for a flag
 
-    def environment(self, spec: Spec, *, is_local: bool) -> Environment:
+    def environment(self, spec: Spec, folders: PodFolders | None) -> Environment:
         return Environment()
 
     def policy(self, spec: Spec, reported: Knobs | None) -> Policy:

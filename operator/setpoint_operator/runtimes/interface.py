@@ -7,8 +7,8 @@ from typing import Protocol
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.spec import Spec
-from setpoint_tuner.offline.profiles import Profile
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import Profile
 
 
 class MissingRuntimeError(Exception):
@@ -16,11 +16,33 @@ class MissingRuntimeError(Exception):
 
 
 @dataclass(frozen=True)
-class Images:
-    """The bundled engine's, which the operator is installed with."""
+class Platform:
+    """What the operator is installed with: the bundled engine's images, and its pods' address family."""
 
-    cpu: str
-    cuda: str
+    cpu_image: str
+    cuda_image: str
+    is_ipv6: bool = False
+    assigns_users: bool = False  # as OpenShift does
+
+
+@dataclass(frozen=True)
+class PodNeeds:
+    image: str  # unless the spec names one
+    fetch_image: str | None = None  # one that has `setpoint`, if the engine's hasn't
+    host: str = "0.0.0.0"
+    flags: Sequence[str] = ()  # for an engine, and not for its check
+    commit_flag: str | None = None  # None if it reads the commit's variable by itself
+    shared_memory: bool = False
+    writes_tmp: bool = False  # whatever TMPDIR says
+    assigns_users: bool = False  # its platform does
+    memory: str = "8Gi"  # that it asks for, unless the spec says
+    security: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PodFolders:
+    scratch: str
+    cache: str | None  # that outlives the pod
 
 
 @dataclass(frozen=True)
@@ -32,10 +54,19 @@ class Environment:
 class EngineRuntime(Protocol):
     program: str  # in its image
     check_program: str
-    is_ours: bool  # otherwise it needs the plugin, and its image has no `setpoint`
+    needs_plugin: bool  # on its PYTHONPATH
     refusal_codes: tuple[int, ...]  # exits, before it has served, that starting again won't mend
 
-    def image(self, spec: Spec, ours: Images) -> str: ...
+    def pod_needs(self, spec: Spec, platform: Platform) -> PodNeeds: ...
+
+    def can_pin(self, spec: Spec) -> bool:
+        """Whether its engines can be held to one commit of the model."""
+
+    def allowed_origins(self, spec: Spec) -> list[str]:
+        """The web pages that may read its answers."""
+
+    def fixed_at_start(self, spec: Spec) -> object:
+        """What needs a new process on this runtime alone, as JSON. It must not change between releases."""
 
     def local_program(self) -> list[str]:
         """Raises MissingRuntimeError."""
@@ -51,7 +82,8 @@ class EngineRuntime(Protocol):
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         """The arguments for an engine that has the user's own flags in place of a spec."""
 
-    def environment(self, spec: Spec, *, is_local: bool) -> Environment: ...
+    def environment(self, spec: Spec, folders: PodFolders | None) -> Environment:
+        """With no `folders`, on this machine."""
 
     def policy(self, spec: Spec, reported: Knobs | None) -> Policy:
         """`reported` has the capacity and the memory share that its engines were last seen to start with."""

@@ -7,12 +7,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from setpoint_engine.core.config import Runtime, SchedulerConfig
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
-from setpoint_operator.runtimes.interface import Environment, Images, MissingRuntimeError, as_flags
+from setpoint_operator.runtimes.interface import (
+    Environment,
+    MissingRuntimeError,
+    Platform,
+    PodFolders,
+    PodNeeds,
+    as_flags,
+)
 from setpoint_operator.spec import Spec
-from setpoint_tuner.offline.profiles import Profile
+from setpoint_operator.spec.extra_args import value_in
+from setpoint_operator.spec.units import amount
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.profiles import Profile
 from setpoint_vllm import MIDDLEWARE, SCHEDULER
 
 VERSION = "0.32.0"
@@ -27,17 +38,51 @@ _OWN_FLAGS = (
 )
 _FOR_ADAPTERS = ("--enable-lora", "--max-loras=8")  # before extraArgs, which may say otherwise
 _ON_AN_H100, _ON_OTHER_GPUS, _ON_A_CPU = Capacity(1024, 8192), Capacity(256, 2048), Capacity(128, 2048)
-_LOCAL_CPU_CACHE_GIB = 4  # by default, vLLM on a CPU takes nearly all of the machine's memory
+_CPU_CACHE_GIB = 4
+_ORIGINS = TypeAdapter(list[str])
 
 
 class Vllm:
     program = "vllm"
     check_program = "python3"
-    is_ours = False
+    needs_plugin = True
     refusal_codes: tuple[int, ...] = (1, 2)
 
-    def image(self, spec: Spec, ours: Images) -> str:
-        return CUDA_IMAGE if spec.resources.gpus else CPU_IMAGE
+    def pod_needs(self, spec: Spec, platform: Platform) -> PodNeeds:
+        return PodNeeds(
+            CUDA_IMAGE if spec.resources.gpus else CPU_IMAGE,
+            fetch_image=platform.cpu_image,
+            host="::" if platform.is_ipv6 else "0.0.0.0",
+            flags=_for_another_tokenizer(spec) if self.can_pin(spec) else (),
+            commit_flag="--revision",
+            shared_memory=True,
+            writes_tmp=True,
+            security={"runAsGroup": 0},  # its image supports any user who is in that group
+        )
+
+    def can_pin(self, spec: Spec) -> bool:
+        """vLLM would look for the model's commit in the config's repository too, or on the other hub."""
+        config = value_in(spec.engine.extra_args, "--hf-config-path") or spec.model
+        is_modelscope = any(
+            each.name == "VLLM_USE_MODELSCOPE" and (each.value or "").lower() in ("true", "1")
+            for each in spec.pod.env or ()
+        )
+        return spec.is_on_hub and not is_modelscope and (config == spec.model or config.startswith("/"))
+
+    def allowed_origins(self, spec: Spec) -> list[str]:
+        try:
+            return _ORIGINS.validate_json(value_in(spec.engine.extra_args, "--allowed-origins") or '["*"]')
+        except ValueError:  # vLLM will refuse it, and say why
+            return []
+
+    def fixed_at_start(self, spec: Spec) -> object:
+        engine = spec.engine
+        return [
+            engine.capacity.given,
+            engine.knobs.get(Knob.MEMORY),
+            _draft_length(spec),
+            spec.adapters is None,
+        ]
 
     def local_program(self) -> list[str]:
         named = os.environ.get(PROGRAM_VARIABLE)
@@ -69,6 +114,8 @@ class Vllm:
             "speculative-config": _speculative_config(spec),
         }
         extra = [*(() if spec.adapters is None else _FOR_ADAPTERS), *(engine.extra_args or ())]
+        if spec.source.revision and self.can_pin(spec):
+            extra += _for_another_tokenizer(spec)
         return self.by_hand(folder or spec.model, [*extra, *listening, *as_flags(flags)])
 
     def local_check_program(self) -> list[str]:
@@ -90,12 +137,21 @@ class Vllm:
     def by_hand(self, model: str, flags: Sequence[str]) -> list[str]:
         return ["serve", model, *flags, *_OWN_FLAGS]
 
-    def environment(self, spec: Spec, *, is_local: bool) -> Environment:
+    def environment(self, spec: Spec, folders: PodFolders | None) -> Environment:
         defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "620"}
-        if is_local:
+        if folders:
+            # Its image has no entry for our user, so nothing can look up a name or a home.
+            defaults |= {"HOME": f"{folders.scratch}/", "TMPDIR": folders.scratch, "USER": "setpoint"}
+            defaults["FLASHINFER_WORKSPACE_BASE"] = folders.scratch
+            if folders.cache:  # what it compiles at start is worth keeping too
+                defaults["VLLM_CACHE_ROOT"] = f"{folders.cache}/vllm"
+        else:
             defaults |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-            if Knob.MEMORY not in spec.engine.knobs:
-                defaults["VLLM_CPU_KVCACHE_SPACE"] = str(_LOCAL_CPU_CACHE_GIB)
+        is_sized = Knob.MEMORY in spec.engine.knobs or value_in(
+            spec.engine.extra_args, "--kv-cache-memory-bytes"
+        )
+        if not (is_sized or (folders and spec.resources.gpus)):
+            defaults["VLLM_CPU_KVCACHE_SPACE"] = str(_cpu_cache_gib(spec))
         # That front end would skip the plugin, and with it the check on who may come in.
         return Environment(defaults, {"VLLM_USE_RUST_FRONTEND": "0"})
 
@@ -119,8 +175,25 @@ class Vllm:
         )
 
 
+def _for_another_tokenizer(spec: Spec) -> list[str]:
+    """Unless told, vLLM takes the model's revision for the tokenizer's too."""
+    tokenizer, revision = (
+        value_in(spec.engine.extra_args, flag) for flag in ("--tokenizer", "--tokenizer-revision")
+    )
+    return [] if revision or tokenizer in (None, spec.model) else ["--tokenizer-revision=main"]
+
+
+def _cpu_cache_gib(spec: Spec) -> int:
+    """By default, vLLM on a CPU wants nearly all of the machine's memory."""
+    limit = spec.resources.limits.get("memory")
+    return max(1, int(amount(limit) / 4 / 2**30)) if limit else _CPU_CACHE_GIB
+
+
+def _draft_length(spec: Spec) -> float:
+    return spec.engine.knobs.get(Knob.SPECULATION, Knob.SPECULATION.default) if spec.engine.speculative else 0
+
+
 def _speculative_config(spec: Spec) -> str | None:
     """vLLM fixes the length of its drafts at start, and takes no 0."""
-    tokens = spec.engine.knobs.get(Knob.SPECULATION, Knob.SPECULATION.default)
-    drafts = spec.engine.speculative
+    drafts, tokens = spec.engine.speculative, _draft_length(spec)
     return drafts.as_config(num_speculative_tokens=tokens) if drafts and tokens else None

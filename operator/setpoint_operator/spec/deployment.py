@@ -12,7 +12,9 @@ from setpoint_operator.spec.adapters import Adapters
 from setpoint_operator.spec.extra_args import ExtraArgs
 from setpoint_operator.spec.gateway import GatewaySpec
 from setpoint_operator.spec.knobs import Bounds, StartingKnobs
-from setpoint_operator.spec.pod import GPU, PodSpec, Resources, RolloutSpec
+from setpoint_operator.spec.pod import PodSpec
+from setpoint_operator.spec.pod.resources import GPU, Resources
+from setpoint_operator.spec.rollout import RolloutSpec
 from setpoint_operator.spec.section import Count, Section
 from setpoint_operator.spec.source import Model, SourceSpec, Word
 from setpoint_operator.spec.speculative import SpeculativeSpec
@@ -47,6 +49,9 @@ NOT_WHEN_JOINED = (
 ADAPTER_NAMED_AS_MODEL = "an adapter must not have the model's own name"
 INT8_ON_A_GPU = "engine.quantization is for CPUs; remove it, or ask for no GPU"
 NOT_ON_THE_HUB = "source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id"
+NO_IMAGE_FOR_IT = (
+    "the default images are for CPUs and NVIDIA's GPUs; set pod.image to one for this accelerator"
+)
 NOT_IN_S3 = "source.s3 is for an s3:// model; remove it, or give such a model"
 
 
@@ -87,12 +92,6 @@ class CapacitySpec(Section):
 
     @property
     def given(self) -> tuple[int | None, int | None]:
-        """Both defaults together count as neither: the first release's CRD stored them in every resource."""
-        if (
-            Capacity(self.max_num_seqs, self.max_num_batched_tokens) == Capacity()
-            and len(self.model_fields_set) != 1
-        ):
-            return None, None
         return (
             self.max_num_seqs if "max_num_seqs" in self.model_fields_set else None,
             self.max_num_batched_tokens if "max_num_batched_tokens" in self.model_fields_set else None,
@@ -160,11 +159,11 @@ class Spec(Section):
     gateway: GatewaySpec = GatewaySpec()
     """The gateway in front of the engines: its own, or an LLMGateway that it joins."""
     resources: Resources = Resources()
-    """For each engine."""
+    """For each engine. By default a pod asks for 2 cores and 8Gi, or 4Gi for our engine on a CPU."""
     price_per_hour: float | None = Field(None, ge=0, le=1_000_000, strict=True)
     """What one replica costs, in any currency. Status then gives the cost of a million tokens."""
     pod: PodSpec = PodSpec()
-    """The engine pods' image, environment and placement. Locally, only env applies."""
+    """The engine pods' image, environment and placement. Locally, only env and envFrom apply."""
     rollout: RolloutSpec = RolloutSpec()
     """How a change that needs new engines is checked, tried and rolled out."""
     suspend: bool = Field(False, strict=True)

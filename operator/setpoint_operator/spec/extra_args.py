@@ -1,6 +1,8 @@
 """`engine.extraArgs`: flags for vLLM, except those that a field or the operator sets."""
 
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -53,6 +55,16 @@ def owned_flag(argument: str) -> str | None:
     is_long = name.startswith("--")
     matches = (flag for flag in OWNED_FLAGS if (flag.startswith(name) if is_long else name.startswith(flag)))
     return min(matches, key=len, default=None)
+
+
+def value_in(arguments: Sequence[str] | None, flag: str) -> str | None:
+    """Of the last that is this flag."""
+    found = None
+    for argument, following in pairwise([*(arguments or ()), ""]):
+        name, has_value, value = argument.partition("=")
+        if name.replace("_", "-") == flag:
+            found = value if has_value else following
+    return found
 
 
 def _check_not_owned(argument: str) -> str:

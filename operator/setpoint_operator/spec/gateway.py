@@ -8,9 +8,10 @@ from pydantic import Field
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.spec.adapters import ModelName
 from setpoint_operator.spec.names import NAME_PATTERN, NAME_RULE
-from setpoint_operator.spec.pod import AnyPod, Resources
+from setpoint_operator.spec.pod import AnyPod
+from setpoint_operator.spec.pod.resources import Resources
 from setpoint_operator.spec.rules import SUBDOMAIN, ObjectName, matching, named_items, shaped
-from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.section import Flag, Section
 from setpoint_operator.spec.tenancy import MOST_TENANTS, TenantSpec
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import TunerState
@@ -56,6 +57,8 @@ class HttpRouteSpec(Section):
     """The names that clients use. By default, those of the listeners."""
     annotations: Annotations | None = None
     """For the HTTPRoute."""
+    timeouts: Flag = True
+    """Whether the route turns its Gateway's time limit off. Set false on GKE, which has no such field."""
 
 
 class GatewayPod(AnyPod):
@@ -69,7 +72,7 @@ class FrontSpec(Section):
     replicas: int = Field(1, ge=1, le=64, strict=True)
     """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
     pod: GatewayPod | None = None
-    """The gateway pods' resources, environment and placement. Locally, only env applies."""
+    """The gateway pods' resources, environment and placement. Locally, only env and envFrom apply."""
     service: ServiceSpec | None = None
     """The Service in front of the gateway pods."""
     ingress: IngressSpec | None = None
@@ -91,14 +94,18 @@ class GatewaySpec(FrontSpec):
     ) = None
     """An LLMGateway in this namespace to join, in place of a gateway of its own."""
     shedding: Shedding = Shedding.AUTO
-    """Whether too long a wait for the SLO gets a 503. With no tenants, Auto lets the tuner settle first."""
+    """Whether too long a wait for the SLO gets a 503. With no tenants, Auto waits for Apply to settle."""
 
     def resolved(self, policy: Policy, tuner: TunerState, *, has_tenants: bool) -> Self:
-        """Until the tuner has settled, a queue may be what it is about to fix, so requests wait."""
+        """A queue may be what the tuner is about to fix, so requests wait. Recommend changes no answer."""
         least, most = policy.bounds(Knob.SEQUENCES)
-        may_add_room = policy.mode is Mode.APPLY and least < most and not tuner.settled_at
         is_hopeless = tuner.forecast and tuner.forecast.is_beyond_knobs
-        if self.shedding is Shedding.AUTO and may_add_room and not (has_tenants or is_hopeless):
+        may_add_room = policy.mode is Mode.APPLY and least < most and not (tuner.settled_at or is_hopeless)
+        if (
+            self.shedding is Shedding.AUTO
+            and not has_tenants
+            and (may_add_room or policy.mode is Mode.RECOMMEND)
+        ):
             return self.model_copy(update={"shedding": Shedding.NEVER})
         return self
 

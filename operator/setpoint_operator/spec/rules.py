@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 SUBDOMAIN = rf"{LABEL}(\.{LABEL})*"
@@ -15,6 +15,16 @@ LABEL_KEY = f"({SUBDOMAIN}/)?{LABEL_VALUE}"
 def cel(*rules: tuple[str, str]) -> dict[str, Any]:
     """Rules, each with its message, as a field's or a section's `json_schema_extra`."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message} for rule, message in rules]}
+
+
+def one_of(*fields: str) -> tuple[str, str]:
+    has = ", ".join(f"has(self.{each})" for each in fields)
+    return f"[{has}].exists_one(x, x)", f"must have one of {', '.join(fields)}"
+
+
+def check_one_of(section: BaseModel, *fields: str) -> None:
+    if len(section.model_dump(exclude_none=True).keys() & fields) != 1:
+        raise ValueError(one_of(*fields)[1])
 
 
 def matching(pattern: str, message: str) -> AfterValidator:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 Count = Annotated[int, Field(ge=1, le=1 << 24, strict=True)]
+Flag = Annotated[bool, Field(strict=True)]
 Share = Annotated[float, Field(gt=0, le=1, strict=True)]
 
 

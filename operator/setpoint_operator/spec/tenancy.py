@@ -1,5 +1,6 @@
 """The spec's sections on tenants and autoscaling, and the tenants' keys."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from setpoint_gateway.config import (
     TENANT_NAME_PATTERN,
     PriorityClass,
     key_digest,
+    keys_version,
 )
 from setpoint_operator.spec.rules import named_items
 from setpoint_operator.spec.section import Count, Section, Share
@@ -87,6 +89,10 @@ class TenantKeys:
     digests: Mapping[str, Sequence[str]]  # by tenant
     locked_out: Mapping[str, str]  # why, by tenant; fit for status
 
+    @property
+    def version(self) -> str:
+        return keys_version(digest for each in self.digests.values() for digest in each)
+
 
 def tenant_keys(tenants: Sequence[TenantSpec], secrets: Mapping[str, Mapping[str, bytes]]) -> TenantKeys:
     """`secrets` has the decoded entries of each Secret that exists, by its name."""
@@ -109,8 +115,7 @@ def _read_keys(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes
         raise ValueError(f"Secret {reference.name} is missing")
     if (value := secrets[reference.name].get(reference.key)) is None:
         raise ValueError(f"Secret {reference.name} has no entry {reference.key}")
-    # As a file may have been saved: with a byte-order mark, in UTF-16, with a line end.
-    text = value.decode("utf-16" if value[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = value.decode(json.detect_encoding(value), "replace")  # as a file may have been saved
     keys = [line.strip() for line in text.splitlines() if line.strip()]
     fit_a_header = all(key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY for key in keys)
     if not (1 <= len(keys) <= _MOST_KEYS and fit_a_header):

@@ -15,7 +15,7 @@ from setpoint_engine.kernels.device import Device
 from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.weights import LowRank
-from tests.support.decoders import RandomModel
+from testkit.engines.decoders import RandomModel
 
 CASES = [
     *((dtype, head_dim) for dtype in (torch.float16, torch.bfloat16) for head_dim in (64, 96, 128)),

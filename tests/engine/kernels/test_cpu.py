@@ -13,8 +13,8 @@ from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.library import KernelsUnavailableError, load_library
 from setpoint_engine.kernels.reference import ReferenceDecoder
 from setpoint_engine.kernels.weights import Codes, widened
-from setpoint_engine.model.storage import BlockStorage
-from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
+from setpoint_engine.model.memory.host_blocks import BlockStorage
+from testkit.engines.decoders import TOLERANCES, RandomModel, feed_raggedly
 from tests.support.products import PackedMatrix
 
 LONGEST = 80

@@ -19,8 +19,8 @@ from setpoint_engine.kernels.gpu.decoder import TritonDecoder
 from setpoint_engine.kernels.gpu.graphs import ladder
 from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.reference import ReferenceDecoder, paged_attention
-from tests.support.decoders import TOLERANCES, RandomModel, feed_raggedly
-from tests.support.processes import ROOT
+from testkit.engines.decoders import TOLERANCES, RandomModel, feed_raggedly
+from testkit.processes import ROOT
 
 SMALL = RandomModel(DecoderShape(30, 24, 20, 2, 2, 1, 16, 1e-5), torch.float32, 16)
 MAP_NORESERVE = 0x4000
@@ -155,8 +155,13 @@ def test_a_padded_graph_does_what_a_plain_step_does_and_touches_no_other_block()
 
 # Each limit is the least of its generation: sm_86 and sm_89 run sm_80's code in 99 KiB, not its 163.
 @pytest.mark.parametrize(("architecture", "shared_kib"), [(80, 99), (90, 227)])
-def test_every_kernel_compiles_within_shared_memory(architecture, shared_kib, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+@pytest.mark.slow
+def test_every_kernel_compiles_within_shared_memory(architecture, shared_kib):
+    """Triton keys its cache by a kernel's source."""
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(ROOT / ".tools/cache/triton"),
+    }
     command = [sys.executable, "-m", "tests.engine.kernels.compile_ahead", str(architecture)]
     kernels = list(map(json.loads, subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()))
     variants = Counter(kernel["name"] for kernel in kernels)
@@ -165,31 +170,3 @@ def test_every_kernel_compiles_within_shared_memory(architecture, shared_kib, tm
     )
     assert all(kernel["cubin"] for kernel in kernels)
     assert max(kernel["shared"] for kernel in kernels) <= shared_kib << 10
-
-
-def test_the_gpu_check_runs_whole_at_toy_size_on_only_what_it_may_need(tmp_path):
-    for stray in ("tests", "benchmarks"):  # which some wheels install
-        (tmp_path / stray).mkdir()
-        (tmp_path / stray / "__init__.py").touch()
-    barred = ["pydantic", "safetensors", "tokenizers", "psutil", "fastapi", "huggingface_hub", "llguidance"]
-    script = (
-        f"import sys; sys.modules.update(dict.fromkeys({[*barred, 'transformers', 'jinja2']}));"
-        f"sys.path.append({str(tmp_path)!r});"
-        "from benchmarks.gpu.__main__ import main; main()"
-    )
-    check = subprocess.run([sys.executable, "-c", script, "--toy"], cwd=ROOT, capture_output=True, text=True)
-    assert check.returncode == 0, check.stdout + check.stderr
-    assert check.stdout.count("of memory bandwidth") == 3 and "tokens equal" in check.stdout
-    assert "of torch's speed" in check.stdout and "MISS streams over http: NOT MEASURED" in check.stdout
-
-
-def test_the_gpu_check_times_its_peer():
-    from benchmarks.gpu import rig, speeds
-
-    assert "times Transformers'" in speeds.throughput(rig.ToyDevice(), rig.TOY)[0]
-
-
-def test_the_gpu_check_times_streams_over_http():
-    from benchmarks.gpu import rig, speeds
-
-    assert "for 2 streams with penalties and top-p" in speeds.streams_over_http(rig.ToyDevice(), rig.TOY)[0]

@@ -6,14 +6,15 @@ import shutil
 import pytest
 import torch
 import transformers
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from setpoint_engine.core.config import Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity
-from setpoint_engine.model.adapters import read_adapter
-from tests.support.checkpoints import edit_json, greedy_tokens, write_adapter, write_checkpoint
-from tests.support.engines import make_engine, output_of, run_until_idle, submit
+from setpoint_engine.model.loading.adapters import read_adapter
+from testkit.engines.checkpoints import edit_json, greedy_tokens, write_adapter, write_checkpoint
+from testkit.engines.serving import make_engine, output_of, run_until_idle, submit
 
 PROMPT = list(range(3, 80, 3))
 SETTINGS = [
@@ -114,6 +115,39 @@ def test_they_come_and_go_between_steps_and_take_their_memory_from_the_pool(tiny
     assert runner.resize(60) > full >= 30
     run_until_idle(engine)
     assert output_of(generation) == greedy_tokens(adapters[second], PROMPT, 10)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"target_modules": ["q_proj", "down_proj"]},
+        {"target_modules": r".*\.1\..*_proj"},
+        {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": 0},
+        {"exclude_modules": ["v_proj", "up_proj"]},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:.*unexpected adapter keys")
+def test_only_the_modules_that_its_config_targets_are_applied(tiny_model, adapters, tmp_path, changes):
+    (source, whole), engine = next(iter(adapters.items())), make_engine(tiny_model)
+    edit_json((folder := shutil.copytree(source, tmp_path / "adapter")) / "adapter_config.json", **changes)
+    reference = PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(tiny_model), folder
+    )
+    (generation,), _ = run(engine, [attach(engine, folder)])
+    assert output_of(generation) == greedy_tokens(reference, PROMPT, 10) != greedy_tokens(whole, PROMPT, 10)
+
+
+def test_embeddings_that_were_saved_unchanged_are_passed_over(tiny_model, adapters, tmp_path):
+    reference, engine = next(iter(adapters.values())), make_engine(tiny_model)
+    reference.save_pretrained(tmp_path, save_embedding_layers=True)
+    saved = load_file(tmp_path / "adapter_model.safetensors")
+    name = next(each for each in saved if "embed_tokens" in each)
+    (generation,), _ = run(engine, [attach(engine, tmp_path)])
+    assert output_of(generation) == greedy_tokens(reference, PROMPT, 10)
+    with_tensor(name, saved[name] + 0.01)(tmp_path)
+    with pytest.raises(SettingError, match=r"embed_tokens\.weight, but only"):
+        attach(engine, tmp_path)
 
 
 def configured(**changes):

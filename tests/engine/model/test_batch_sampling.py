@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from setpoint_engine.kernels.device import Device
-from setpoint_engine.model import batch_sampling
-from setpoint_engine.model.batch_sampling import DeviceSampling, HostSampling
-from setpoint_engine.model.sampling import BrokenModelError, Sampler, SamplingParams
-from tests.support.checkpoints import VOCAB
-from tests.support.engines import make_engine
+from setpoint_engine.model.sampling import batch as batch_sampling
+from setpoint_engine.model.sampling.batch import DeviceSampling, HostSampling
+from setpoint_engine.model.sampling.row import BrokenModelError, Sampler, SamplingParams
+from testkit.engines.checkpoints import VOCAB
+from testkit.engines.serving import make_engine
 
 CHOICES = {
     "temperature": [0, 0.3, 1, 2],

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers
 
-from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
-from setpoint_engine.model.tokenizer import Tokenizer
-from tests.support.checkpoints import byte_level_tokenizer
+from setpoint_engine.model.text.detokenizer import Detokenizer, StopStrings
+from setpoint_engine.model.text.tokenizer import Tokenizer
+from testkit.engines.checkpoints import byte_level_tokenizer
 
 
 def sentencepiece_tokenizer():

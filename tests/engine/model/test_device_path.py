@@ -8,10 +8,11 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity, Knob
 from setpoint_engine.core.speculation import Method, Speculation
 from setpoint_engine.kernels.device import Device, Usage
-from setpoint_engine.model import device_sizing, loading
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http, generate, make_engine, output_of, run_until_idle, submit
-from tests.support.processes import running
+from setpoint_engine.model.loading import model as loading
+from setpoint_engine.model.memory import device_sizing
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.serving import Http, generate, make_engine, output_of, run_until_idle, submit
+from testkit.processes import running
 
 MIB = 1 << 20
 REQUESTS = [
@@ -39,6 +40,7 @@ def interpreted(model, **settings):
     return make_engine(model, kernels="triton", seqs=4, capacity=Capacity(4), max_model_len=16, **settings)
 
 
+@pytest.mark.slow
 def test_setpoint_serve_on_interpreted_kernels_gives_the_references_tokens(tiny_model):
     reference = make_engine(tiny_model, kernels="reference")
     (expected,), _ = generate(reference, [{"prompt": "Hello", "max_tokens": 6}])

@@ -9,10 +9,10 @@ from setpoint_engine.core.config import Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity
 from setpoint_engine.kernels.library import KernelsUnavailableError
-from setpoint_engine.model import loading
+from setpoint_engine.model.loading import model as loading
 from setpoint_engine.server.step_loop import Results
-from tests.support.checkpoints import edit_config, greedy_tokens, write_checkpoint
-from tests.support.engines import generate, make_engine, output_of, run_until_idle, submit
+from testkit.engines.checkpoints import edit_config, greedy_tokens, write_checkpoint
+from testkit.engines.serving import generate, make_engine, output_of, run_until_idle, submit
 
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5000.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -99,6 +99,7 @@ def test_each_family_matches_transformers_batched_chunked_and_preempted(saved, n
 
 
 @pytest.mark.parametrize("name", INTERPRETED)
+@pytest.mark.slow
 def test_so_it_does_on_triton(saved, name):
     folder, reference = saved(name)
     small = {"capacity": Capacity(2), "seqs": 2, "max_model_len": 16, "block_size": 4, "max_blocks": 4}

@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from setpoint_engine.core.memory import MemoryPlan
-from setpoint_engine.model.host import HostLimits, read_host_limits
-from setpoint_engine.model.sizing import default_budget
+from setpoint_engine.model.memory.host import HostLimits, read_host_limits
+from setpoint_engine.model.memory.host_sizing import default_budget
 
 GIB = 1 << 30
 V1 = {

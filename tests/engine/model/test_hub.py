@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import SETPOINT, running
+from testkit.processes import SETPOINT, running
 
 COMMIT = "a" * 40
 
@@ -70,6 +70,7 @@ def test_a_gated_model_loads_with_its_token_at_a_pinned_revision(hub):
         ("org/typo", "", "doesn't exist"),
     ],
 )
+@pytest.mark.slow
 def test_a_model_that_the_hub_refuses_gets_one_clear_message(hub, model, token, message):
     env = os.environ | hub[0] | {"HF_TOKEN": token}
     result = subprocess.run(

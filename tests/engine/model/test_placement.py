@@ -23,9 +23,8 @@ DEFAULTS = {"device": "auto", "kernels": "auto", "ranks": 1, "quantization": Non
         (SERVER, {"ranks": 2}, True, "triton"),
         (SERVER, {"device": "cpu"}, False, "auto"),
         (SERVER, {"kernels": "reference"}, False, "reference"),
-        (NO_TRITON, {}, False, "auto"),
+        (NO_TRITON, {"device": "cpu"}, False, "auto"),
         (MIXED, {}, True, "triton"),
-        (MIXED, {"ranks": 2}, False, "auto"),
         (INTERPRETING, {"kernels": "triton"}, False, "triton"),
     ],
 )
@@ -43,6 +42,8 @@ def test_it_takes_the_best_that_is_there(machine, asked, on_gpu, kernels):
         (SERVER, {"device": "cuda", "kernels": "cpu"}, "--kernels cpu runs only on the CPU"),
         (SERVER, {"device": "cpu", "kernels": "triton"}, "--device is cpu"),
         (MIXED, {"device": "cuda", "ranks": 2}, "GPU 1 has compute capability 7.5, and the kernels need 8.0"),
+        (NO_TRITON, {}, "there is a GPU, but Triton is not installed. .*--device cpu"),
+        (MIXED, {"ranks": 2}, "there is a GPU, but GPU 1 has"),
         (SERVER, {"ranks": 4}, "needs 4 GPUs, but there are 2"),
         (SERVER, {"quantization": "int8"}, "runs only on the CPU kernels"),
     ],
@@ -74,7 +75,7 @@ def test_dtype_auto_is_16_bits_on_a_gpu(machine, saved_as, runs_as):
         ("Error 803: unsupported display driver (Triggered internally at x)", r"display driver\)$"),
     ],
 )
-def test_when_cuda_does_not_start_the_cause_is_named(monkeypatch, caplog, complaint, cause):
+def test_when_cuda_does_not_start_the_cause_is_named(monkeypatch, complaint, cause):
     def is_available():
         warnings.warn(f"CUDA initialization: {complaint}", stacklevel=1)
         return False
@@ -84,5 +85,6 @@ def test_when_cuda_does_not_start_the_cause_is_named(monkeypatch, caplog, compla
     machine = Machine.detect("auto")
     with pytest.raises(SettingError, match=cause):
         place(machine, **DEFAULTS | {"device": "cuda"})
-    assert not place(machine, **DEFAULTS).on_gpu
-    assert machine.cuda_failure in caplog.text
+    with pytest.raises(SettingError, match="there is a GPU, but"):
+        place(machine, **DEFAULTS)
+    assert not place(machine, **DEFAULTS | {"device": "cpu"}).on_gpu

@@ -14,11 +14,11 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Capacity
 from setpoint_engine.kernels.ranks import Ranks
 from setpoint_engine.kernels.weights import Quantized, widened
-from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.families import read_architecture
-from tests.support.checkpoints import edit_config, editing_tensors
-from tests.support.engines import make_engine, output_of, run_until_idle, submit
-from tests.support.processes import ROOT
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from testkit.engines.checkpoints import edit_config, editing_tensors
+from testkit.engines.serving import make_engine, output_of, run_until_idle, submit
+from testkit.processes import ROOT
 
 FIXTURES = ROOT / "tests/fixtures/quantized"
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
@@ -82,6 +82,20 @@ def test_gptqs_second_version_saves_zeros_as_they_are(saved):
             del tensors[name]
     config = {"quant_method": "gptq", "bits": 4, "group_size": 64, "checkpoint_format": "gptq_v2"}
     edit_config(folder, quantization_config=config)
+    assert_computes_what_its_library_does(folder)
+
+
+def test_symmetric_zeros_that_were_saved_as_they_are_under_the_first_label(saved):
+    with editing_tensors(folder := saved("gptq-4-fused")) as tensors:
+        tensors |= {name: each + 0x11111111 for name, each in tensors.items() if name.endswith("qzeros")}
+    assert_computes_what_its_library_does(folder)
+
+
+def test_compressed_tensors_that_say_they_are_frozen(saved):
+    config = json.loads(((folder := saved("compressed-4")) / "config.json").read_text())[
+        "quantization_config"
+    ]
+    edit_config(folder, quantization_config=config | {"quantization_status": "frozen"})
     assert_computes_what_its_library_does(folder)
 
 

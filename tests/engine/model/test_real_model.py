@@ -9,14 +9,14 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.perplexity import losses
 from setpoint_engine.core.config import Preemption
-from setpoint_engine.model.checkpoint import Checkpoint
-from tests.support.checkpoints import edit_json
-from tests.support.engines import generate, make_engine
-from tests.support.processes import REAL_MODEL
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from testkit.engines.checkpoints import edit_json
+from testkit.engines.losses import losses
+from testkit.engines.serving import generate, make_engine
+from testkit.processes import REAL_MODEL
 
-pytestmark = [pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
+pytestmark = [pytest.mark.slow, pytest.mark.real_model, pytest.mark.xdist_group("real_model")]
 
 NEW_TOKENS = 20
 TEXTS = [

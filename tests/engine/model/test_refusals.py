@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.model.checkpoint import Checkpoint
-from setpoint_engine.model.description import describe
-from setpoint_engine.model.loading import check_model
-from tests.support.checkpoints import edit_config, edit_json, editing_tensors
-from tests.support.engines import make_engine
-from tests.support.processes import SETPOINT
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from setpoint_engine.model.loading.description import describe
+from setpoint_engine.model.loading.model import check_model
+from testkit.engines.checkpoints import edit_config, edit_json, editing_tensors
+from testkit.engines.serving import make_engine
+from testkit.processes import SETPOINT
 
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 

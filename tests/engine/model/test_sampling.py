@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 import torch
 
-from setpoint_engine.model.sampling import Sampler, SamplingError, SamplingParams
+from setpoint_engine.model.sampling.row import Sampler, SamplingError, SamplingParams
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
 

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from setpoint_engine.kernels.interface import FlatBatch, Span
-from tests.support.checkpoints import (
+from testkit.engines.checkpoints import (
     TEMPLATE,
     edit_config,
     edit_json,
@@ -17,7 +17,7 @@ from tests.support.checkpoints import (
     llama2_tokenizer,
     write_checkpoint,
 )
-from tests.support.engines import generate, make_engine
+from testkit.engines.serving import generate, make_engine
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 PROMPT = list(range(3, 120, 3))

@@ -15,10 +15,9 @@ import pytest
 from llguidance import LLTokenizer
 from pydantic import UUID4, BaseModel, Field, StringConstraints, create_model
 
-from setpoint_engine.model import grammar
-from setpoint_engine.model.schema_narrowing import narrow
-from setpoint_engine.model.schema_trial import compile_schema
-from tests.support.engines import make_engine
+from setpoint_engine.model.grammar import matching as grammar
+from setpoint_engine.model.grammar.trial import compile_grammar, schema_grammar
+from testkit.engines.serving import make_engine
 
 BYTES = LLTokenizer("byte")
 FLAG = {"type": "boolean"}
@@ -44,17 +43,16 @@ class Branch(BaseModel):
 
 
 def matcher_for(schema, strict=False):
-    narrow(schema := json.loads(json.dumps(schema)), strict=strict)
-    return compile_schema(json.dumps(schema), BYTES)
+    return compile_grammar(schema_grammar(schema, strict=strict), BYTES)
 
 
 def answers(schema):
-    start, rng = matcher_for(schema), random.Random(0)
+    start, rng = matcher_for(schema, strict=True), random.Random(0)
     for _ in range(20):
         matcher, text = start.deep_copy(), b""
         while not matcher.is_accepting():
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-            allowed = [byte for byte in range(127) if bits[byte] and byte not in b"\\eE"] or [ord("e")]
+            allowed = [byte for byte in range(127) if bits[byte] and byte not in b"\\eE \t\r\n"] or [ord("e")]
             allowed += [ord("e")] * int(bits[ord("e")] and not text[-1:].isdigit())
             closing = [byte for byte in allowed if byte in b'"]},']
             text += bytes([rng.choice(closing if closing and rng.random() < 0.4 else allowed)])
@@ -144,6 +142,51 @@ def test_what_zod_writes(schema, good, bad):
     assert (allows(schema, good), allows(schema, bad)) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "enum": ["a"], "nullable": True}, None, "b"),
+        ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 1e-9, 0),
+        ({"type": "number", "maximum": 1, "exclusiveMaximum": False}, 1, 1.01),
+        ({"type": "number", "minimum": -1.797e308, "maximum": 1.797e308}, -1e300, "1"),
+        ({"type": "integer", "multipleOf": 5, "minimum": 7, "maximum": 2**63}, 10, 5),
+        ({"type": "array", "items": [FLAG], "additionalItems": False}, [True], [True, True]),
+        ({"type": "OBJECT", "properties": {"a": {"type": "STRING"}}}, {"a": ""}, {"a": 1}),
+        ({"type": "dict", "properties": {"a": {"type": "float", "required": True}}}, {"a": 1.5}, {}),
+        (having(a=FLAG) | {"required": None}, {}, {"a": 1}),
+        ({"definitions": {"a b": FLAG}, "$ref": "#/definitions/a%20b"}, True, 1),
+        ({"$defs": {"a": FLAG | {"$anchor": "flag"}}, "items": {"$ref": "#flag"}}, [True], [1]),
+        ({"type": "string", "pattern": r"^\p{Lu}\u{e9}\d$"}, "Äé1", "äé1"),
+        ({"type": "string", "format": "date-time"}, "2024-02-29T10:00:00", "2023-02-29T10:00:00Z"),
+        ({"type": "string", "pattern": r"^\w+$"}, "Zürich", "a-b"),
+        ({"type": "string", "pattern": r"^\pL+$"}, "bcd", "p1"),
+        ({"type": "string", "format": "email"}, "root@localhost", "root"),
+        ({"enum": [0, -2.5, 1e-07]}, 1e-07, 2.5),
+        (having(a=FLAG) | {"unevaluatedProperties": {"type": "null"}}, {"b": None}, {"b": 1}),
+        (having(a={"type": "integer", "multipleOf": 10, "minimum": 1, "maximum": 5}), {}, {"a": 10}),
+        ({"$defs": {"a": {"$id": "a", "$defs": {"n": FLAG}, "$ref": "#/$defs/n"}}, "$ref": "a"}, True, 1),
+        ({"$id": "https://x/y", "$defs": {"a": FLAG | {"$id": "https://x/a"}}, "$ref": "a"}, True, 1),
+        ({"$defs": {"a": {"$id": "a", "$ref": "#/$defs/n"}, "n": FLAG}, "$ref": "#/$defs/a"}, True, 1),
+        ({"type": "string", "format": "ipv6"}, "fe80::1", "fe80:::1"),
+        (
+            {"patternProperties": {"^a": FLAG}, "additionalProperties": {"type": "null"}},
+            {"b": None},
+            {"ab": None},
+        ),
+    ],
+)
+def test_each_common_dialect_is_read_as_its_authors_mean_it(schema, good, bad):
+    assert (allows(schema, good), allows(schema, bad)) == (True, False)
+
+
+def test_past_64_required_keys_the_rest_follow_in_groups_and_none_can_be_left_out():
+    names = [f"k{index}" for index in range(100)]
+    schema = having(**dict.fromkeys([*names, "optional"], FLAG)) | {"required": names}
+    order = [*reversed(names[:64]), "optional", *reversed(names[64:])]
+    assert allows(schema, dict.fromkeys(order, True), strict=True)
+    assert not any(allows(schema, dict.fromkeys(each, True)) for each in (order[1:], order[:-1]))
+
+
 BASE = {"$defs": {"Base": having(a=FLAG)}}
 
 
@@ -155,6 +198,7 @@ BASE = {"$defs": {"Base": having(a=FLAG)}}
         ({"anyOf": [having(a=FLAG), having(b=FLAG)]}, {"b": True}),
         (BASE | {"allOf": [{"$ref": "#/$defs/Base"}, having(b=FLAG)]}, {"a": True, "b": True}),
         (BASE | {"allOf": [{"$ref": "#/$defs/Base"}]} | having(b=FLAG), {"a": True, "b": True}),
+        (having(a=FLAG) | {"anyOf": [having(b=FLAG), having(c=FLAG)]}, dict.fromkeys("abc", True)),
         (having(a=FLAG) | {"required": ["b"]}, {"a": True, "b": 1}),
     ],
 )
@@ -190,7 +234,9 @@ def test_a_matcher_that_has_grown_is_replaced_without_losing_its_place(compiler,
     masks, matchers = follow()
     assert matchers == 1
     monkeypatch.setattr(grammar, "time", SimpleNamespace(thread_time=count().__next__))
-    assert follow() == (masks, 30)
+    monkeypatch.setattr(grammar.Effort, "spend", lambda *_: None)
+    later_masks, matchers = follow()
+    assert later_masks == masks and matchers > 10
 
 
 @pytest.mark.parametrize(
@@ -198,7 +244,10 @@ def test_a_matcher_that_has_grown_is_replaced_without_losing_its_place(compiler,
     [
         ({"type": "array", "items": {"type": "integer"}, "uniqueItems": True}, "use a plain list"),
         ({"oneOf": [{"type": "integer"}, {"$ref": "#/$defs/Number"}]}, "use anyOf"),
-        ({"type": "string", "pattern": "^(?!admin).*$"}, "write it without"),
+        ({"type": "string", "pattern": "(?<!admin)x"}, "write it without"),
+        ({"type": "string", "pattern": "[a-z&&[^aeiou]]"}, "write it without"),
+        ({"type": "string", "pattern": "a{3,1}"}, "wrong way round"),
+        ({"type": "number", "minimum": False}, "isn't valid"),
         ({"if": FLAG, "then": FLAG}, "simplify that part"),
     ],
 )
@@ -206,3 +255,54 @@ def test_what_cannot_be_honoured_is_named_with_a_way_round(compiler, part, advic
     schema = having(fine=FLAG, outer=having(culprit=part)) | {"$defs": {"Number": {"type": "number"}}}
     with pytest.raises(grammar.GrammarError, match=f"at properties.outer.properties.culprit, .*{advice}"):
         compiler.compile(json.dumps(schema))
+
+
+def test_an_unknown_format_is_refused_by_name_only_under_strict(compiler):
+    schema = json.dumps(having(when={"type": "string", "format": "phone"}))
+    compiler.compile(schema)
+    with pytest.raises(grammar.GrammarError, match=r"at properties\.when, its format, phone"):
+        compiler.compile(schema, strict=True)
+
+
+def follows(compiler, start, text):
+    place = start.copy()
+    for token in compiler.spell(text):
+        if not np.unpackbits(place.allowed_bits(), bitorder="little")[token] or place.accept(token):
+            return False
+    return True
+
+
+def test_wide_schemas_within_the_limit_of_size_are_served(compiler):
+    choices = compiler.compile(json.dumps([f"choice {index}" for index in range(5000)]), kind="choice")
+    assert [follows(compiler, choices, f"choice {each}") for each in (4999, 5000)] == [True, False]
+    fields = {f"field_{index}": {"type": "string", "maxLength": index} for index in range(1500)}
+    form = compiler.compile(json.dumps(having(**fields)))
+    assert follows(compiler, form, '{"field_1499": "a", "field_1": "b", "other": 1}')
+    assert not follows(compiler, form, '{"field_1": "ab"}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "good"),
+    [
+        ({"oneOf": [{"const": f"name {index}", "title": "x"} for index in range(1000)]}, '"name 999"'),
+        ({"oneOf": [having(k={"const": index}) | {"required": ["k"]} for index in range(300)]}, '{"k": 299}'),
+        ({"enum": list(range(10_000, 13_000))}, "12999"),
+        ({"enum": [index / 100 for index in range(1, 1000)]}, "9.99"),
+    ],
+    ids=["titled", "tagged", "integers", "fractions"],
+)
+def test_long_enums_and_unions_are_served(compiler, schema, good):
+    assert follows(compiler, compiler.compile(json.dumps(schema)), good)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "why"),
+    [
+        ("regex", "[ab]{99}" + "a?" * 30_000, "optional parts"),
+        ("grammar", f'start: "{"x" * 99}" B\nB: {"A " * 100}\nA: /{"a?" * 300}/', "takes more than"),
+    ],
+    ids=["regex", "grammar"],
+)
+def test_what_would_take_gigabytes_to_follow_is_refused(compiler, kind, text, why):
+    with pytest.raises(grammar.GrammarError, match=why):
+        compiler.compile(text, kind=kind)

@@ -5,7 +5,7 @@ import torch
 
 from setpoint_engine.kernels.device import Device
 from setpoint_engine.kernels.interface import FlatBatch, Span
-from setpoint_engine.model.slabs import SlabPool
+from setpoint_engine.model.memory.device_blocks import SlabPool
 
 SLAB = 32
 

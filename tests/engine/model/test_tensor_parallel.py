@@ -15,17 +15,17 @@ from setpoint_engine.kernels.interface import DecoderShape, FlatBatch, Span
 from setpoint_engine.kernels.library import load_library
 from setpoint_engine.kernels.ranks import Ranks
 from setpoint_engine.kernels.weights import widened
-from setpoint_engine.model.adapters import read_adapter
-from setpoint_engine.model.checkpoint import Checkpoint
-from setpoint_engine.model.description import describe
 from setpoint_engine.model.families import read_architecture
-from setpoint_engine.model.reader import shard_shape
+from setpoint_engine.model.loading.adapters import read_adapter
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from setpoint_engine.model.loading.description import describe
+from setpoint_engine.model.loading.weights import shard_shape
+from setpoint_engine.model.parallel.group import ShardGroup
+from setpoint_engine.model.parallel.shard import Shard
 from setpoint_engine.model.runner import Runner
-from setpoint_engine.model.shard import Shard
-from setpoint_engine.model.shards import Shards
-from tests.support.checkpoints import write_adapter, write_checkpoint
-from tests.support.engines import Http, make_engine, serving
-from tests.support.processes import running, status_of, wait_for
+from testkit.engines.checkpoints import write_adapter, write_checkpoint
+from testkit.engines.serving import Http, make_engine, serving
+from testkit.processes import running, status_of, wait_for
 
 REQUEST = {
     "prompt": [[5, 200, 9], [260, 7]],
@@ -62,6 +62,7 @@ def has_ended(process):
         ("triton", {"attention_bias": True, "num_hidden_layers": 1}),
     ],
 )
+@pytest.mark.slow
 def test_two_ranks_answer_as_one_does_until_one_dies(tmp_path, kernels, overrides):
     model = write_checkpoint(tmp_path, **overrides)
     with serving(model) as alone:
@@ -94,7 +95,7 @@ def test_two_ranks_answer_as_one_does_until_one_dies(tmp_path, kernels, override
         wait_for(lambda: "rank 1 has exited" in http.call("GET", "/health").text, "the rank to be named")
         assert list(tmp_path.glob("setpoint-ranks-*"))
         engine.process.terminate()
-        assert engine.process.wait(60) == 0
+        assert engine.process.wait(60) == 2 and "error: " in engine.log
         assert not list(tmp_path.glob("setpoint-ranks-*"))
 
 
@@ -141,7 +142,7 @@ def test_two_ranks_divide_experts_fused_matrices_and_adapters(tmp_path, family, 
 
 def test_a_rank_that_dies_while_starting_is_not_waited_for():
     process, collective = SimpleNamespace(poll=lambda: None), threading.Event()
-    shards = Shards(None, (SimpleNamespace(rank=1, process=process, stop=collective.set),))
+    shards = ShardGroup(None, (SimpleNamespace(rank=1, process=process, stop=collective.set),))
     assert shards.while_starting(lambda: 7) == 7
     with pytest.raises(ZeroDivisionError):
         shards.while_starting(lambda: 1 / 0)
@@ -191,7 +192,7 @@ def test_a_pool_that_fills_the_device_leaves_a_step_its_workspace(monkeypatch):
         add_slab(blocks)
 
     monkeypatch.setattr(shard.cache, "_add_slab", until_full)
-    assert 500 < Runner(Shards(shard), 1, (399, 1)).resize(room + 1) <= room - 400
+    assert 500 < Runner(ShardGroup(shard), 1, (399, 1)).resize(room + 1) <= room - 400
     assert not device.pieces
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.engines import serving
+from testkit.engines.serving import serving
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ import torch
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.server import adapters
-from tests.support.checkpoints import write_adapter
-from tests.support.engines import Gate, make_engine, serving
-from tests.support.processes import ADMIN_TOKEN, wait_for
+from testkit.engines.checkpoints import write_adapter
+from testkit.engines.serving import Gate, make_engine, serving
+from testkit.processes import ADMIN_TOKEN, wait_for
 
 PROMPT, TOKENS = list(range(10, 50)), 12
 

@@ -1,8 +1,8 @@
 import pytest
 
 from setpoint_engine.core.config import Preemption
-from tests.support.engines import Gate, serving
-from tests.support.processes import ADMIN_TOKEN, wait_for
+from testkit.engines.serving import Gate, serving
+from testkit.processes import ADMIN_TOKEN, wait_for
 
 GAUGES = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
 COUNTERS = [
@@ -47,7 +47,7 @@ def test_all_four_knobs_change_under_running_streams(tiny_model):
             )
         gate.open()
         assert list(map(text, streams)) == expected
-        steps = server.engine.report(0, 0).steps
+        steps = server.engine.report({}).steps
         assert {step.prefill_tokens + step.decodes for step in steps if step.revision == 3} == {1}
 
 

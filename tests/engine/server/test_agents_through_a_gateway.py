@@ -7,10 +7,10 @@ import threading
 import pytest
 
 from setpoint_engine.server.sharing.visits import SCHEMA_BYTES_PER_TOKEN
-from tests.support.agents import FAMILIES, Script, events_of, flat, function, write_agent
-from tests.support.engines import Http, serving
-from tests.support.gateways import gateway_for, tenant
-from tests.support.processes import ADMIN_TOKEN, eventually
+from testkit.engines.agents import FAMILIES, Script, events_of, flat, function, write_agent
+from testkit.engines.gateways import gateway_for, tenant
+from testkit.engines.serving import Http, serving
+from testkit.processes import ADMIN_TOKEN, eventually
 
 CLOCK, ASK = function("clock", zone={"type": "string"}), [{"role": "user", "content": "Time?"}]
 BODIES = {

@@ -8,14 +8,14 @@ from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.bodies.generation import CompletionBody
 from setpoint_engine.server.bodies.limits import MAX_BODY_BYTES
 from setpoint_engine.server.bodies.responses import ResponsesBody
-from tests.support.checkpoints import VOCAB
-from tests.support.engines import Gate, serving
+from testkit.engines.checkpoints import VOCAB
+from testkit.engines.serving import Gate, serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 REFERENCE_CHAIN = {
     "$ref": "#/$defs/0",
-    "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(2500)} | {"2500": {}},
+    "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(2500)} | {"2500": {}},
 }
 
 
@@ -40,7 +40,8 @@ def schema(definition):
         ({"prompt": ["x" * 4000] * 8, "n": 128}, "prompt tokens times n must be at most"),
         ({"logprobs": 20, "n": 128, "max_tokens": 4000}, "at most 2097152 logprobs"),
         ({"response_format": schema(REFERENCE_CHAIN)}, "its schema is too deep"),
-        ({"response_format": schema({"type": "string", "pattern": f"^{'a?' * 30000}$"})}, "takes more than"),
+        ({"response_format": schema({"type": "string", "pattern": "a?" * 30000})}, "1024 quantifiers"),
+        ({"guided_regex": "a?" * 30000}, "1024 optional parts"),
         ({"max_tokens": 4095}, "maximum context length is 4096"),
         ({"max_tokens": 0}, "max_tokens must be at least 1"),
         ({"max_tokens": 2, "min_tokens": 3}, "min_tokens must be at most max_tokens"),
@@ -138,6 +139,7 @@ ODD_VALUES = [
 ]
 
 
+@pytest.mark.slow
 def test_odd_values_in_every_field_leave_a_running_stream_unharmed(tiny_model):
     with serving(tiny_model) as server:
         expected = server.complete(max_tokens=300, ignore_eos=True).json["choices"][0]["text"]

@@ -10,8 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.support.agents import FAMILIES, THINKING, Script, events_of, flat, function, write_agent
-from tests.support.engines import serving
+from testkit.engines.agents import FAMILIES, THINKING, Script, events_of, flat, function, write_agent
+from testkit.engines.serving import serving
 
 SEEDS, LONGEST_TOKEN = range(12), 6
 TOOLS = [function(name, note={"type": "string"}, more={}) for name in ("get", "get_all", "a.b-c")]
@@ -127,6 +127,7 @@ def respond_both_ways(server, **fields):
 
 @pytest.mark.parametrize("tags_are_tokens", [True, False], ids=["tokens", "spelled"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_no_cut_between_tokens_changes_an_answer(tmp_path, family, tags_are_tokens):
     tags, rng = FAMILIES[family].tags if tags_are_tokens else (), random.Random(family)
     cases = [make_case(family, seed) for seed in SEEDS for _ in range(2)]

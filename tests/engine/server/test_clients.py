@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from safetensors.torch import load_file, save_file
 
 from setpoint_engine.server.bodies.chat import ChatBody
-from tests.support.engines import serving
+from testkit.engines.serving import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -85,7 +85,7 @@ def test_what_would_change_a_turn_is_refused_by_name(server, field):
 def test_strict_keeps_an_answer_to_the_listed_keys(server, strict, has_other_keys):
     (comma,) = server.call("POST", "/tokenize", {"prompt": ",", "add_special_tokens": False}).json["tokens"]
     wanted = {"type": "json_schema", "json_schema": {"schema": Verdict.model_json_schema()} | strict}
-    answer = chat(server, response_format=wanted, logit_bias={comma: 100}, max_tokens=30).json["choices"][0]
+    answer = chat(server, response_format=wanted, logit_bias={comma: 100}, max_tokens=300).json["choices"][0]
     assert ("," in answer["message"]["content"]) == has_other_keys
     assert answer["finish_reason"] == ("length" if has_other_keys else "stop")
 

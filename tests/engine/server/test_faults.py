@@ -4,8 +4,8 @@ import time
 import openai
 import pytest
 
-from tests.support.engines import Gate, serving
-from tests.support.processes import wait_for
+from testkit.engines.serving import Gate, serving
+from testkit.processes import wait_for
 
 LONG = {"prompt": "Hello", "max_tokens": 4000, "ignore_eos": True}
 
@@ -53,7 +53,7 @@ def test_priority_orders_the_queue(tiny_model):
             wait_for(lambda: server.load()[:2] == (1, len(connections) - 1), "it to arrive")
         gate.open()
         assert all(connection.getresponse().status == 200 for connection in connections)
-        assert [record.output_tokens for record in server.engine.report(0, 0).requests] == [2, 4, 3]
+        assert [record.output_tokens for record in server.engine.report({}).requests] == [2, 4, 3]
 
 
 def test_a_request_that_can_never_fit_is_refused_and_the_next_is_served(tiny_model):
@@ -72,12 +72,12 @@ def test_a_runner_that_raises_fails_health_and_its_open_requests(tiny_model):
         assert server.complete().status == 503
 
 
-def test_a_runner_that_blocks_fails_health_and_its_open_requests(tiny_model):
+def test_a_runner_that_blocks_fails_health_and_its_open_requests(tiny_model, caplog):
     with serving(tiny_model, stall_seconds=0.3) as server:
         gate = Gate(server.engine)
         response = server.complete()
         assert (response.status, "no progress" in response.text) == (500, True)
-        assert server.call("GET", "/health").status == 503
+        assert server.call("GET", "/health").status == 503 and "a step has made no progress" in caplog.text
         gate.open()
         wait_for(lambda: server.call("GET", "/health").status == 200, "it to recover")
 

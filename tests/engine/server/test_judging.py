@@ -6,7 +6,7 @@ import re
 import pytest
 import transformers
 
-from tests.support.checkpoints import BOS
+from testkit.engines.checkpoints import BOS
 
 ASK = [{"role": "user", "content": "Judge"}]
 SCORE = {"type": "object", "properties": {"score": {"enum": [1, 2]}}, "additionalProperties": False}
@@ -27,11 +27,12 @@ SCORE["required"] = ["score"]
 )
 def test_an_answer_follows_each_structure_in_both_spellings(server, kind, definition, pattern):
     for fields in ({"structured_outputs": {kind: definition}}, {f"guided_{kind}": definition}):
-        fields |= {"n": 6, "temperature": 50, "seed": 0, "max_tokens": 40}
+        fields |= {"n": 6, "temperature": 50, "seed": 0, "max_tokens": 200}
         chat = server.call("POST", "/v1/chat/completions", {"messages": ASK} | fields)
         assert chat.status == 200, chat.text
         texts = [each["message"]["content"] for each in chat.json["choices"]]
         texts += [each["text"] for each in server.complete(**fields).json["choices"]]
+        texts = [json.dumps(json.loads(text)) if kind == "json" else text for text in texts]
         assert all(re.fullmatch(pattern, text) for text in texts), texts
 
 

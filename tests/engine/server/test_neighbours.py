@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 from setpoint_engine.core.wire import USAGE_HEADER, Usage
-from setpoint_engine.model import grammar
+from setpoint_engine.model.grammar import matching as grammar
 from setpoint_engine.server.answers import answer
 from setpoint_engine.server.bodies.limits import MAX_LOGPROB_ENTRIES
 from setpoint_engine.server.jobs import job
-from tests.support.engines import Gate, serving
-from tests.support.processes import ADMIN_TOKEN, wait_for
+from testkit.engines.serving import Gate, serving
+from testkit.processes import ADMIN_TOKEN, wait_for
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -10,8 +10,8 @@ import pytest
 import transformers
 from pydantic import BaseModel
 
-from tests.support.checkpoints import BOS, EOS, SECOND_EOS, VOCAB
-from tests.support.engines import serving
+from testkit.engines.checkpoints import BOS, EOS, SECOND_EOS, VOCAB
+from testkit.engines.serving import serving
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -34,8 +34,8 @@ def tokenize(server, text):
 
 
 def spelling(text):
-    """A schema that makes the random model write this text, in quotes."""
-    return {"type": "json_schema", "json_schema": {"name": "text", "schema": {"const": text}}}
+    """What makes the random model write this text, in quotes."""
+    return {"structured_outputs": {"choice": [f'"{text}"']}}
 
 
 def test_a_stream_adds_up_to_the_whole_answer(server):
@@ -47,7 +47,7 @@ def test_a_stream_adds_up_to_the_whole_answer(server):
 
 
 def test_characters_split_across_tokens_stream_whole(server):
-    chunks = list(chat(server, response_format=spelling("naïve 🦊 東京 ok"), stream=True))
+    chunks = list(chat(server, extra_body=spelling("naïve 🦊 東京 ok"), stream=True))
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == '"naïve 🦊 東京 ok"'
     assert [chunk.choices[0].delta.role for chunk in chunks[:2]] == ["assistant", None]
 
@@ -57,7 +57,7 @@ def test_characters_split_across_tokens_stream_whole(server):
     [({}, '"one ', "stop"), ({"max_completion_tokens": 7}, '"one EN', "length")],
 )
 def test_a_stop_string_across_tokens(server, fields, text, reason):
-    fields = fields | {"response_format": spelling("one END two"), "stop": "END"}
+    fields = fields | {"extra_body": spelling("one END two"), "stop": "END"}
     choice = chat(server, **fields).choices[0]
     assert (choice.message.content, choice.finish_reason) == (text, reason)
     assert "".join(chunk.choices[0].delta.content for chunk in chat(server, **fields, stream=True)) == text
@@ -168,7 +168,7 @@ def test_choices_share_one_scoring_of_their_prompt(server):
 
 def test_chat_logprobs_give_each_tokens_bytes(server):
     content = (
-        chat(server, response_format=spelling("é"), logprobs=True, top_logprobs=3).choices[0].logprobs.content
+        chat(server, extra_body=spelling("é"), logprobs=True, top_logprobs=3).choices[0].logprobs.content
     )
     assert bytes(byte for entry in content[:4] for byte in entry.bytes).decode() == '"é"'
     assert all(
@@ -241,3 +241,8 @@ def test_an_api_key_guards_all_but_probes_and_metrics(tiny_model):
             ]
         assert guarded.openai.with_options(api_key="sesame").models.list().data
         assert guarded.call("GET", "/admin/knobs", token="sesame").status == 401
+
+
+def test_tokenize_counts_far_past_the_context_up_to_its_own_limit(server):
+    assert len(tokenize(server, "a b " * 25_000)) >= 50_000
+    assert "/tokenize counts up to" in server.call("POST", "/tokenize", {"prompt": "a b " * 500_000}).text

@@ -5,13 +5,15 @@ import re
 import signal
 
 import psutil
+import pytest
 
 from setpoint_engine.core.memory import MIB
-from tests.support.checkpoints import write_checkpoint
-from tests.support.engines import Http
-from tests.support.processes import running, wait_for
+from testkit.engines.checkpoints import write_checkpoint
+from testkit.engines.serving import Http
+from testkit.processes import running, wait_for
 
 
+@pytest.mark.slow
 def test_sigterm_lets_a_stream_end_whole(tiny_model):
     # Kubernetes sets this variable when a Service is named setpoint.
     with running(
@@ -37,6 +39,7 @@ def test_an_old_engine_that_restarts_in_a_rollout_takes_what_it_can_of_the_new_k
         assert list(Http(engine.url).knobs().values()) == [8, 128, 128, 0.8]
 
 
+@pytest.mark.slow
 def test_lowering_the_memory_knob_gives_memory_back(tmp_path):
     # 1 MiB a block, so that a few short prompts fill hundreds.
     model = write_checkpoint(

@@ -1,7 +1,7 @@
 import asyncio
 from itertools import count
 
-from setpoint_engine.model.sampling import Token
+from setpoint_engine.model.sampling.row import Token
 from setpoint_engine.server import relay
 from setpoint_engine.server.chat.reader import CallPiece
 from setpoint_engine.server.generation import Delta

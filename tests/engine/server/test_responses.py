@@ -8,9 +8,9 @@ import pytest
 from openai.types.responses import Response, ResponseErrorEvent
 from pydantic import BaseModel
 
-from setpoint_engine.model.sampling import BrokenModelError
-from tests.support.agents import FAMILIES, Script, events_of, flat, function, write_agent
-from tests.support.engines import serving
+from setpoint_engine.model.sampling.row import BrokenModelError
+from testkit.engines.agents import FAMILIES, Script, events_of, flat, function, write_agent
+from testkit.engines.serving import serving
 
 CLOCK = function("clock", zone={"type": "string"})
 CALLS = [("clock", '{"zone": "CET"}'), ("clock", '{"zone": "UTC"}')]
@@ -134,3 +134,8 @@ def test_a_stream_that_fails_ends_with_an_error_event(server, monkeypatch):
     assert ResponseErrorEvent.model_validate(last).message == "it broke"
     with pytest.raises(openai.APIError, match="it broke"):
         list(server.openai.responses.create(model="tiny", input="Hi", stream=True))
+
+
+def test_a_clients_own_metadata_is_passed_over(server):
+    server.script.wish("Hello")
+    assert server.call("POST", "/v1/responses", {"input": "Hi", "client_metadata": {"a": "b"}}).status == 200

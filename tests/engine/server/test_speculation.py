@@ -15,9 +15,9 @@ from setpoint_engine.core.config import Preemption
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.speculation import Method, Speculation
-from tests.support.agents import Script, write_agent
-from tests.support.checkpoints import editing_tensors, llama2_tokenizer, write_adapter, write_checkpoint
-from tests.support.engines import generate, make_engine, output_of, run_until_idle, serving, submit
+from testkit.engines.agents import Script, write_agent
+from testkit.engines.checkpoints import editing_tensors, llama2_tokenizer, write_adapter, write_checkpoint
+from testkit.engines.serving import generate, make_engine, output_of, run_until_idle, serving, submit
 
 NGRAM = Speculation(Method.NGRAM)
 FEW = dict.fromkeys(("70", "71", "72"), 30)  # a bias that makes an answer repeat itself

@@ -7,7 +7,7 @@ import pytest
 
 from setpoint_engine.core.config import Admission, Preemption
 from setpoint_engine.core.knobs import Knobs
-from tests.support.engines import generate, make_engine, output_of, run_until_idle, submit
+from testkit.engines.serving import generate, make_engine, output_of, run_until_idle, submit
 
 
 @pytest.mark.parametrize(

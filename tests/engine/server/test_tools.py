@@ -5,12 +5,12 @@ import json
 import pytest
 import transformers
 
-from setpoint_engine.model.chat_template import ChatTemplate
+from setpoint_engine.model.text.chat_template import ChatTemplate
 from setpoint_engine.server.chat import formats
 from setpoint_engine.server.chat.dialect import recognise
-from tests.support.agents import FAMILIES, Script, function, template, write_agent
-from tests.support.engines import Gate, serving
-from tests.support.processes import wait_for
+from testkit.engines.agents import FAMILIES, Script, function, template, write_agent
+from testkit.engines.serving import Gate, serving
+from testkit.processes import wait_for
 
 WEATHER = function(
     "weather", city={"enum": ["Oslo", "Rome"]}, days={"type": "integer", "minimum": 1, "maximum": 3}
@@ -76,7 +76,13 @@ def history(*ids, arguments=OSLO, result="Rain"):
 def test_random_weights_make_only_valid_calls(tmp_path, family, tags_are_tokens):
     with serving(write_agent(tmp_path, family, tags_are_tokens=tags_are_tokens)) as server:
         choices = ask(
-            server, tool_choice="required", n=8, seed=1, temperature=100, reasoning_effort="none"
+            server,
+            tool_choice="required",
+            n=8,
+            seed=1,
+            temperature=100,
+            parallel_tool_calls=False,
+            reasoning_effort="none",
         ).json["choices"]
         whole = [each["message"] for each in choices if each["finish_reason"] == "tool_calls"]
         assert len(whole) > 4
@@ -116,13 +122,14 @@ def test_each_tool_choice(server):
 def test_beside_a_schema_the_answer_is_a_call_or_fits_it(server):
     call = [("clock", "{}")]
     assert answer(server, hermes(call), response_format=VERDICT) == (None, None, call, "tool_calls")
-    assert answer(server, "No.", response_format=VERDICT) == (None, '{"name": "<tool_call>"}', [], "stop")
+    _, text, calls, _ = answer(server, "No.", response_format=VERDICT)
+    assert (json.loads(text), calls) == ({"name": "<tool_call>"}, [])
 
 
 def test_a_schema_may_force_text_that_a_special_token_spells(server):
     decoy = "</tool_call></s><tool_call>"
     calls = answer(server, "", tools=[function("say", text={"const": decoy})], tool_choice="required")[2]
-    assert calls == [("say", json.dumps({"text": decoy}))]
+    assert [(name, json.loads(given)) for name, given in calls] == [("say", {"text": decoy})]
 
 
 def test_a_stop_string_ends_only_text_and_a_stop_token_leaves_no_call_passed_off_as_whole(server):
@@ -174,14 +181,117 @@ def test_what_looks_like_a_call_in_a_message_or_an_argument_is_text_to_the_model
     assert (text.count(decoy), text.count(json.dumps(decoy))) == (2, 1)
 
 
-def test_a_keyword_that_cannot_be_enforced_is_refused_unless_the_tool_is_not_strict(server):
+def test_a_keyword_that_cannot_be_enforced_is_passed_over_unless_the_tool_is_strict(server):
     tags = {"type": "array", "items": {"type": "string", "pattern": "^(?!x)"}, "uniqueItems": True}
-    tool = function("tag", tags=tags)
+    odd = function("odd", a={"type": "nonsense"}, b={"$ref": "#/nowhere"}, c={"maximum": 1.797e308})
+    odd["function"]["parameters"]["required"] = None
+    tool, calls = (
+        function("tag", tags=tags),
+        [("tag", '{"tags": ["a"]}'), ("odd", '{"c": 1e9, "a": 1, "b": []}')],
+    )
+    assert answer(server, hermes(calls), tools=[CLOCK, odd, tool])[2] == calls
+    tool["function"]["strict"] = True
     error = ask(server, tools=[CLOCK, tool]).json["error"]
     assert (error["param"], "in tag, at properties.tags" in error["message"]) == ("tools", True), error
-    tool["function"]["strict"] = False
-    call = [("tag", '{"tags": ["a"]}')]
-    assert answer(server, hermes(call), tools=[tool])[2] == call
+
+
+def test_arguments_keep_their_escapes_and_their_order(server):
+    mail = function("mail", **{name: {"type": "string"} for name in ("body", "cc", "subject", "to")})
+    mail["function"]["parameters"]["required"] = ["to"]
+    call = [("mail", json.dumps({"to": "Zürich", "subject": "🙂", "body": "Hi"}, indent=2))]
+    assert answer(server, hermes(call), tools=[mail])[2] == call
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_result_goes_with_its_call_in_whatever_order_it_came(tmp_path, family):
+    ask, turn, first, second, third = history("a", "b", "c")
+    for call, city in zip(turn["tool_calls"], ("Oslo", "Rome", "Bern"), strict=True):
+        call["function"]["arguments"] = json.dumps({"city": city})
+    with serving(write_agent(tmp_path, family)) as server:
+
+        def prompt(*results):
+            return prompt_of(server, [ask, turn, *results, ask, turn, *results], tools=[WEATHER])[1]
+
+        assert prompt(third, first, second) == prompt(first, second, third)
+        assert prompt(third).index("Bern") < prompt(third).rindex("Oslo")
+        assert prompt(third).partition("[assistant]")[2].partition("city")[2].startswith('": "Bern')
+
+
+def test_a_result_that_comes_after_another_turn_stays_there(server):
+    ask, turn, result = history("a")
+    waiting = {"role": "assistant", "content": "One moment."}
+    prompt = prompt_of(server, [ask, turn, waiting, result | {"content": "Rain"}], tools=[WEATHER])[1]
+    assert prompt.index("One moment.") < prompt.index("Rain")
+
+
+def test_a_tool_that_takes_any_object_keeps_its_arguments(server):
+    tool = {"type": "function", "function": {"name": "run", "parameters": {"type": "object"}}}
+    assert answer(server, hermes([("run", OSLO)]), tools=[tool])[2] == [("run", OSLO)]
+
+
+def test_a_call_that_had_no_arguments_may_be_sent_back_in_several_ways(server):
+    prompts = {
+        prompt_of(server, history("a", arguments=each), tools=[CLOCK])[1] for each in ("{}", "", "null")
+    }
+    assert len(prompts) == 1
+
+
+LLAMA_CALL = f'{{"name": "weather", "parameters": {OSLO}}}'
+HERMES_CALL = hermes([("weather", OSLO)])
+WRITTEN = {
+    "llama3": [
+        (f'{{"type": "function", "name": "weather", "parameters": {OSLO}}}', 1),
+        (f'{{"type": "function", "function": {LLAMA_CALL}}}', 1),
+        (f'{{"name":"weather","arguments":{OSLO}}}', 1),
+        (f'{{"name": "weather", "type": "function", "parameters": {OSLO}}}', 1),
+        *((LLAMA_CALL + after, 1) for after in (";", ", done", "\n{city} is next", " and so on" * 99)),
+        *((between.join([LLAMA_CALL] * 2), 2) for between in ("\n", "\n\n", ";", "; ", ";\n")),
+    ],
+    "hermes": [
+        (f"{HERMES_CALL}\n\n{HERMES_CALL}", 2),
+        (f"{HERMES_CALL}\nAnd again:\n{HERMES_CALL} Done.", 2),
+        (HERMES_CALL.replace("\n", "") * 2, 2),
+        (f'<tool_call>\n{{"arguments": {OSLO}, "name": "weather"}}\n</tool_call>\n{HERMES_CALL}', 2),
+    ],
+    "granite": [
+        (f'<tool_call>[{{"name": "weather", "arguments": {OSLO}}}]\n' * 2, 2),
+        (f'<tool_call>[\n  {{\n    "name": "weather",\n    "arguments": {OSLO}\n  }}\n]', 1),
+    ],
+    "mistral-list": [(f'[TOOL_CALLS][{{"name": "weather", "arguments": {OSLO}, "id": "abcdefghi"}}]', 1)],
+}
+
+
+@pytest.mark.parametrize("family", WRITTEN)
+def test_calls_are_read_as_each_family_really_writes_them(tmp_path, family):
+    with serving(write_agent(tmp_path, family)) as server:
+        server.script = Script(server.engine)
+        for written, calls in WRITTEN[family]:
+            assert answer(server, written, max_tokens=400) == (
+                None,
+                None,
+                [("weather", OSLO)] * calls,
+                "tool_calls",
+            ), written
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_calls_that_end_a_thought_which_is_never_closed_are_made(server, choice):
+    calls, thought = [("weather", OSLO), ("clock", "{}")], "Use <tool_call> now. "
+    wish = f"<think>{thought}{hermes(calls)}"
+    assert answer(server, wish, tool_choice=choice) == (thought, None, calls, "tool_calls")
+    tokens = len(server.engine.model.tokenizer.encode(wish, add_special_tokens=False))
+    assert answer(server, max_tokens=tokens, tool_choice=choice) == (wish[7:], None, [], "length")
+    assert answer(server, f"{wish}</think>No.") == (wish[7:], "No.", [], "stop")
+
+
+def test_the_tags_around_granites_response_are_left_out(tmp_path):
+    model = write_agent(tmp_path, "granite")
+    source = FAMILIES["granite"].template + "{# <think></think> and <response></response> #}"
+    (model / "chat_template.jinja").write_text(source)
+    with serving(model) as server:
+        server.script = Script(server.engine)
+        assert answer(server, "<think>Hm</think><response>Hi</response>") == ("Hm", "Hi", [], "stop")
+        assert answer(server, "Write </response>.")[1] == "Write </response>."
 
 
 def nested(depth):
@@ -228,7 +338,6 @@ def test_requests_with_the_same_tools_claim_their_memory_once_if_it_fits(model, 
         ({"tools": [{"type": "function"}]}, "tools.0.function is required"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "custom is not supported"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}, 'type is "object"'),
-        ({"tools": [function("f", x={"type": "nonsense"})]}, "tools can't be used: in f, at properties.x"),
         ({"tool_choice": {"type": "function", "function": {"name": "rm"}}}, "'rm', which isn't among tools"),
         ({"tool_choice": "required", "tools": []}, "tools must have at least one"),
         ({"tool_choice": "any"}, 'tool_choice must be "none"'),

@@ -9,12 +9,13 @@ import pytest
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.memory import MemoryPlan
+from setpoint_engine.core.rationing import LINGER_SECONDS, STEP_SHARE, Presence, Ration, Rationing
 from setpoint_engine.core.request import Request, Stage
-from setpoint_engine.server.sharing import presence, workers
+from setpoint_engine.core.scheduler import Scheduler
+from setpoint_engine.server.sharing import workers
 from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
-from setpoint_engine.server.sharing.yielding import STEP_SHARE, Ration, YieldingScheduler
-from tests.support.engines import make_engine, output_of, run_until_idle, submit
+from testkit.engines.serving import make_engine, output_of, run_until_idle, submit
 
 BEST, BATCH, OTHER_BATCH = Caller(True, "best", 0), Caller(True, "batch", 4), Caller(True, "other", 4)
 FIXED_SECONDS, TOKEN_SECONDS = 0.010, 0.001
@@ -32,21 +33,31 @@ class Steps:
             bytes_per_block=1 << 14,
             block_size=16,
         )
-        self.scheduler = YieldingScheduler(SchedulerConfig(memory, 4096), Knobs())
+        self.rationing = Rationing(lambda: self.now)
+        self.scheduler = Scheduler(SchedulerConfig(memory, 4096), Knobs(), self.rationing)
         self.now, self.tokens, self._ids = 0.0, 0, count()
 
     def add(self, caller, prompt, output, n=1):
         tokens = [next(self._ids)] * prompt
         family = [
-            Request(next(self._ids), list(tokens), output, caller.priority, displaces=True) for _ in range(n)
+            Request(
+                next(self._ids),
+                list(tokens),
+                output,
+                caller.priority,
+                displaces=True,
+                tenant=caller.tenant,
+                tenant_class=caller.rank,
+            )
+            for _ in range(n)
         ]
-        self.scheduler.add_for(caller, family)
+        self.scheduler.add(family[0], family[1:])
         return family[-1]
 
     def step(self):
         plan = self.scheduler.schedule()
         self.scheduler.complete(plan, {chunk.request_id: 1 for chunk in plan.chunks})
-        self.scheduler.observe_step(plan, seconds := FIXED_SECONDS + TOKEN_SECONDS * plan.tokens)
+        self.rationing.observe_step(plan, seconds := FIXED_SECONDS + TOKEN_SECONDS * plan.tokens)
         self.now += seconds
         self.tokens += plan.tokens
         return plan
@@ -59,7 +70,7 @@ class Steps:
         request = self.add(caller, 20, 8)
         while request.stage is not Stage.FINISHED:
             self.step()
-        self.scheduler.observe_answer(caller, self.now - start)
+        self.rationing.observe_answer(request, self.now - start)
         return self.now - start
 
 
@@ -73,12 +84,12 @@ def test_a_lower_class_slows_the_best_by_less_than_twice_and_still_moves(prompts
     assert steps.tokens > 2 * 41 * (20 + 8)
 
 
-def test_once_the_best_class_has_left_steps_are_full_again(monkeypatch):
+def test_once_the_best_class_has_left_steps_are_full_again():
     steps = Steps()
     steps.latency(BEST)
     steps.add(BATCH, 4000, 1)
     assert steps.step().tokens < 10
-    monkeypatch.setattr(presence, "LINGER_SECONDS", 0)
+    steps.now += LINGER_SECONDS
     assert steps.step().tokens == Knobs().chunk_size
 
 
@@ -136,7 +147,7 @@ async def test_a_gate_keeps_room_from_no_better_class_and_half_from_no_tenant():
 
 @pytest.mark.parametrize(("caller", "rest"), [(BATCH, 9), (BEST, 1), (Caller(), 0)])
 async def test_a_tenant_rests_in_proportion_to_its_work(monkeypatch, caller, rest):
-    clock, present = SimpleNamespace(now=0.0), presence.Presence()
+    clock, present = SimpleNamespace(now=0.0), Presence(lambda: 0)
 
     async def sleep(seconds):
         clock.now += seconds

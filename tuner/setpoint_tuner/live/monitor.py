@@ -91,8 +91,15 @@ class Monitor:
         is_routable = any(page.ready_engines for page, _ in filter(None, pages))
         fixed = {name: found for name, url in urls.items() if (found := self._sources[url].fixed)}
         answered, earlier = list(filter(None, replicas)), self._earlier_arrivals
+        can_hold = all(page.can_hold for page, _ in filter(None, pages))
         return Observation(
-            frozenset(engines), answered, outcomes, is_routable, fixed, earlier_arrivals=earlier
+            frozenset(engines),
+            answered,
+            outcomes,
+            is_routable,
+            fixed,
+            can_hold=can_hold,
+            earlier_arrivals=earlier,
         )
 
     def forget_all_but(self, outcomes: int) -> None:

@@ -77,6 +77,7 @@ def scale(
     if (
         is_known
         and not policy.min_replicas
+        and observation.can_hold
         and _last_activity(state, seen) <= now - policy.scale_to_zero_seconds
     ):
         return _resized(state, 0, "No request has come for a while.", now, policy)

@@ -30,14 +30,18 @@ class Settings(Structure):
         (c_int64, "sequences budget chunk most_drafts blocks block_size window prefix_caching"),
         (c_int64, "admission preemption swap_blocks"),
         (c_double, "swap_block_cost"),
-        (c_int64, "chunked_prefill is_vllm schedules_ahead chunks_lone_prompts"),
+        (
+            c_int64,
+            "chunked_prefill is_vllm schedules_ahead chunks_lone_prompts state_blocks cuts_at widest_step",
+        ),
+        (c_double, "windowed_share"),
     )
 
     def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
         super().__init__(
             sequences=knobs.max_num_seqs,
             budget=knobs.max_num_batched_tokens,
-            chunk=knobs.chunk_size,
+            chunk=max(knobs.chunk_size, config.cuts_prompts_at),
             most_drafts=knobs.num_speculative_tokens or 0,
             blocks=min(config.memory.blocks(knobs), (1 << 60) // config.memory.block_size),
             block_size=config.memory.block_size,
@@ -51,6 +55,10 @@ class Settings(Structure):
             is_vllm=config.runtime is Runtime.VLLM,
             schedules_ahead=config.schedules_ahead,
             chunks_lone_prompts=config.chunks_lone_prompts,
+            state_blocks=config.state_blocks,
+            cuts_at=config.cuts_prompts_at,
+            widest_step=config.capacity.max_num_batched_tokens * (1 + config.schedules_ahead),
+            windowed_share=config.windowed_share,
         )
 
 

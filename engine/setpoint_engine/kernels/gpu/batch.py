@@ -57,11 +57,9 @@ class DeviceBatch:
 def lay_out(
     batch: FlatBatch, block_size: int, tile_tokens: int, *, padded: Layout | None = None
 ) -> tuple[Layout, NDArray[np.int64]]:
-    positions, starts, tables = (
-        batch.positions.numpy(),
-        batch.query_starts.numpy(),
-        batch.block_starts.numpy(),
-    )
+    positions = batch.positions.numpy()
+    starts = batch.query_starts.numpy()
+    tables = batch.block_starts.numpy()
     sequence_of, blocks = batch.sequence_of.numpy(), batch.blocks.numpy()
 
     rows = np.arange(len(positions))

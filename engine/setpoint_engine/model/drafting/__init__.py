@@ -5,7 +5,7 @@ from typing import Protocol
 
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.request import Request
-from setpoint_engine.model.sampling import Sampler
+from setpoint_engine.model.sampling.row import Sampler
 
 
 class Drafter(Protocol):

@@ -14,10 +14,10 @@ from torch import Tensor
 from setpoint_engine.core.plan import Chunk, StepPlan
 from setpoint_engine.core.request import Request
 from setpoint_engine.kernels.interface import FlatBatch, Span
-from setpoint_engine.model.batch_sampling import HostSampling
-from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.sampling import Sampler, SamplingError, apply_edits
-from setpoint_engine.model.storage import BlockStorage
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.memory.host_blocks import BlockStorage
+from setpoint_engine.model.sampling.batch import HostSampling
+from setpoint_engine.model.sampling.row import Sampler, SamplingError, apply_edits
 
 # A draft ends once the draft model itself gives all of it less than this probability.
 _LEAST_CONFIDENCE = 0.2

@@ -8,9 +8,9 @@ from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.speculation import Speculation
 from setpoint_engine.kernels.cpu import CpuDecoder
 from setpoint_engine.kernels.interface import CapturingDecoder
-from setpoint_engine.model.checkpoint import Checkpoint
 from setpoint_engine.model.families import find_family
-from setpoint_engine.model.loading import LoadedModel, check_model, load_model
+from setpoint_engine.model.loading.checkpoint import Checkpoint
+from setpoint_engine.model.loading.model import LoadedModel, check_model, load_model
 
 
 def open_draft(speculation: Speculation | None, served: Checkpoint) -> Checkpoint | None:

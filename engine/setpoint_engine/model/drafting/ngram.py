@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 from setpoint_engine.core.plan import StepPlan
 from setpoint_engine.core.request import Request
-from setpoint_engine.model.sampling import Sampler
+from setpoint_engine.model.sampling.row import Sampler
 
 # A short match is often chance, so a draft is at most this many times as long as its match.
 _DRAFT_FOR_MATCH = 2

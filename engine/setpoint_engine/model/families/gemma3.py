@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import model_validator
 
 from setpoint_engine.model.families import gemma3_text
-from setpoint_engine.model.tensors import Spellings
+from setpoint_engine.model.loading.tensors import Spellings
 
 
 class Config(gemma3_text.Config):

@@ -9,7 +9,7 @@ from pydantic import AliasPath, Field, PositiveFloat
 
 from setpoint_engine.kernels.operations import Activation, Add, Attention, Operation, Program
 from setpoint_engine.model.architecture import Architecture
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.weights import Reader
 from setpoint_engine.model.rope import Rope
 
 

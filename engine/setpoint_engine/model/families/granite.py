@@ -7,7 +7,7 @@ from pydantic import FiniteFloat, PositiveFloat
 
 from setpoint_engine.kernels.operations import Add, Attention, Operation, Program
 from setpoint_engine.model.architecture import Architecture
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.weights import Reader
 
 
 class Config(Architecture):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from setpoint_engine.kernels.operations import Add, Attention, Operation
 from setpoint_engine.model.architecture import Architecture
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.weights import Reader
 
 
 class Config(Architecture):

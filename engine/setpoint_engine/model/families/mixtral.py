@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from setpoint_engine.kernels.operations import Add, Attention, Experts, Operation
 from setpoint_engine.model.architecture import MixtureArchitecture
-from setpoint_engine.model.reader import Reader
-from setpoint_engine.model.tensors import Spellings
+from setpoint_engine.model.loading.tensors import Spellings
+from setpoint_engine.model.loading.weights import Reader
 
 
 class Config(MixtureArchitecture):

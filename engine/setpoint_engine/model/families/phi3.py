@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from setpoint_engine.kernels.operations import Add, Attention, Operation
 from setpoint_engine.model.architecture import Architecture
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.weights import Reader
 from setpoint_engine.model.rope import PhiRope
 
 

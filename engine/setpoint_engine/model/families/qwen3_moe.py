@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 
 from setpoint_engine.kernels.operations import Add, Attention, Experts, Operation
 from setpoint_engine.model.architecture import MixtureArchitecture
-from setpoint_engine.model.reader import Reader
+from setpoint_engine.model.loading.weights import Reader
 
 
 class Config(MixtureArchitecture):

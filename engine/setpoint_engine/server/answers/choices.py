@@ -10,9 +10,9 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from setpoint_engine.model.detokenizer import Detokenizer
-from setpoint_engine.model.sampling import Token
-from setpoint_engine.model.tokenizer import Tokenizer
+from setpoint_engine.model.sampling.row import Token
+from setpoint_engine.model.text.detokenizer import Detokenizer
+from setpoint_engine.model.text.tokenizer import Tokenizer
 from setpoint_engine.server.answers.json_pieces import Lazy, pieces
 from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.bodies.generation import CompletionBody, GenerationBody

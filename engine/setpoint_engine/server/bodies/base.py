@@ -12,7 +12,7 @@ _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "session_id"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_prompt"),
     *("parallel_tool_calls", "prediction", "include_reasoning", "keep_alive", "usage", "timeout"),
-    *("guided_decoding_backend", "max_tool_calls"),
+    *("guided_decoding_backend", "max_tool_calls", "client_metadata", "litellm_metadata"),
 }
 # Not supported, but clients send them with values that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {

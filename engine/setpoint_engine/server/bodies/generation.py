@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from setpoint_engine.model.schema_trial import Kind
+from setpoint_engine.model.grammar.trial import Kind
 from setpoint_engine.server.bodies.base import (
     Body,
     Int64,

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.model.schema_trial import Kind
+from setpoint_engine.model.grammar.trial import Kind
 from setpoint_engine.server.bodies.base import Body, Items
 
 ANY_OBJECT = {"type": "object"}

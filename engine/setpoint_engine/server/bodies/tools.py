@@ -29,7 +29,7 @@ class Function(Body):
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}
-    strict: bool | None = None  # only `false` lets a keyword that can't be enforced go unenforced
+    strict: bool | None = None  # without it, a keyword that can't be enforced is passed over
 
     @field_validator("name")
     @classmethod
@@ -41,7 +41,7 @@ class Function(Body):
     @field_validator("parameters")
     @classmethod
     def _describe_an_object(cls, parameters: dict[str, Any]) -> dict[str, Any]:
-        if parameters.get("type", "object") != "object":
+        if str(parameters.get("type") or "object").lower() not in ("object", "dict"):
             raise ValueError('must be a JSON schema whose type is "object"')
         return parameters
 

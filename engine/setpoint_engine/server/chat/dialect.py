@@ -7,9 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.model.chat_template import ChatTemplate
-from setpoint_engine.model.tokenizer import Tokenizer
-from setpoint_engine.server.chat.formats import CALL_FORMATS, THINKING_FORMATS, CallFormat, ThinkingFormat
+from setpoint_engine.model.text.chat_template import ChatTemplate
+from setpoint_engine.model.text.tokenizer import Tokenizer
+from setpoint_engine.server.chat.formats import (
+    CALL_FORMATS,
+    RESPONSE_TAGS,
+    THINKING_FORMATS,
+    CallFormat,
+    ThinkingFormat,
+)
 
 _FIRST_SURROGATE = 0xD800
 _OFFERED, _CALLED = "offered_in_a_probe", "called_in_a_probe"
@@ -21,6 +27,7 @@ _TOOL = {"type": "function", "function": {"name": _OFFERED, "description": "x", 
 class Dialect:
     calls: CallFormat | None = None
     thinking: ThinkingFormat | None = None
+    response_tags: tuple[str, ...] = ()
     shows_tools: bool = False  # of the template, as are the next two
     writes_calls: bool = False
     writes_parallel_calls: bool = False
@@ -66,12 +73,15 @@ def recognise(
     )
     thinking = THINKING_FORMATS[reasoning_parser] if reasoning_parser else next(in_template, None)
 
+    response_tags = RESPONSE_TAGS if thinking and RESPONSE_TAGS[0] in template.source else ()
+
     added = tokenizer.added_tokens
-    tags = {*(calls.tags if calls else ()), *(thinking or ())}
+    tags = {*(calls.tags if calls else ()), *(thinking or ()), *response_tags}
     in_prompts = {*tags, *template.special_tokens.values(), *filter(template.source.__contains__, added)}
     return Dialect(
         calls=calls,
         thinking=thinking,
+        response_tags=response_tags,
         shows_tools=_OFFERED in offered,
         writes_calls=_CALLED in one_call,
         writes_parallel_calls=two_calls.count(_CALLED) > one_call.count(_CALLED),
@@ -88,9 +98,7 @@ def _fitting(formats: Sequence[CallFormat], with_call: str | None, source: str) 
     written, heads = without_spaces(with_call), {each: each.opening + each.head(_CALLED) for each in formats}
     yield from (each for each in formats if without_spaces(each.markers[0] + heads[each]) in written)
     # One of Mistral's templates puts the call's id between the name and the arguments. Its model doesn't.
-    yield from (
-        each for each in formats if each.call.startswith("NAME") and each.markers[0] + _CALLED in written
-    )
+    yield from (each for each in formats if not each.is_an_object and each.markers[0] + _CALLED in written)
     yield from (each for each in formats if each.may_omit_marker and without_spaces(heads[each]) in written)
 
 

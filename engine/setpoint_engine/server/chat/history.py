@@ -10,8 +10,8 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.model.chat_template import ChatTemplate
-from setpoint_engine.model.tokenizer import TOKEN_BREAK
+from setpoint_engine.model.text.chat_template import ChatTemplate
+from setpoint_engine.model.text.tokenizer import TOKEN_BREAK
 from setpoint_engine.server.bodies.chat import Conversation, Message
 from setpoint_engine.server.bodies.parsing import check_parts
 from setpoint_engine.server.bodies.tools import CalledFunction
@@ -33,7 +33,7 @@ def render(template: ChatTemplate, dialect: Dialect, conversation: Conversation)
     # Beside tools, what a user or a tool wrote could otherwise pass for a call, or for the end of a turn.
     tags = dialect.control_tags if conversation.tools else ()
     turns = []
-    for message in messages:
+    for message in _with_results_in_order(messages):
         turns.append(_turn_of(message, dialect, tags))
         yield
     if dialect.writes_calls and not dialect.writes_parallel_calls:
@@ -45,6 +45,27 @@ def render(template: ChatTemplate, dialect: Dialect, conversation: Conversation)
 def new_call_id(dialect: Dialect) -> str:
     length = dialect.calls and dialect.calls.id_length
     return secrets.token_hex(length)[:length] if length else f"call_{secrets.token_hex(12)}"
+
+
+def _with_results_in_order(messages: Sequence[Message]) -> Iterator[Message]:
+    """Many templates print no ids, so results must follow their turn in the order of its calls."""
+    turns: list[tuple[Message, list[list[Message]]]] = []  # each with the results of each of its calls
+    awaited: dict[str, list[list[Message]]] = {}
+    for message in messages:
+        if message.role == "tool" and (places := awaited.get(message.tool_call_id or "")):
+            next((each for each in places if not each), places[-1]).append(message)
+            continue
+        results: list[list[Message]] = [[] for _ in message.tool_calls]
+        turns.append((message, results))
+        if message.role != "tool":  # a result that comes after another turn stays where it is
+            awaited = {call.id: [] for call in message.tool_calls}
+        for call, place in zip(message.tool_calls, results, strict=True):
+            awaited[call.id].append(place)
+    for message, results in turns:
+        answered_first = sorted(zip(message.tool_calls, results, strict=True), key=lambda each: not each[1])
+        calls = [call for call, _ in answered_first]
+        yield message.model_copy(update={"tool_calls": calls}) if calls else message
+        yield from (result for _, each in answered_first for result in each)
 
 
 def _turn_of(message: Message, dialect: Dialect, tags: Sequence[str]) -> Turn:
@@ -78,9 +99,11 @@ def _as_text(text: str, tags: Sequence[str]) -> str:
 
 def _parsed(function: CalledFunction, tags: Sequence[str]) -> Any:
     try:
-        arguments = from_json(function.arguments.strip() or "{}")
+        arguments = from_json(function.arguments.strip() or "null")
     except ValueError:
-        arguments = None
+        arguments = function.arguments
+    if arguments in (None, [], ""):  # as clients write a call that had none
+        return {}
     if not isinstance(arguments, dict):
         problem = f"a call to {function.name!r} whose arguments aren't a JSON object"
         raise RequestError(f"messages has {problem}; leave out a call that was cut off", "messages")

@@ -3,12 +3,14 @@
 Free text and thinking have none, so they cost what they would without tools.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from setpoint_engine.model.grammar import AnyOf, Grammar
-from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.sampling import Sampler
+from setpoint_engine.model.grammar.effort import Effort
+from setpoint_engine.model.grammar.matching import AnyOf, CompiledGrammar, Grammar
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.sampling.row import Sampler
 from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.chat.dialect import Dialect
 from setpoint_engine.server.chat.reader import Expected, Phase, Reader
@@ -18,6 +20,14 @@ from setpoint_engine.server.chat.reader import Expected, Phase, Reader
 class Grammars:
     answer: Grammar | None = None
     calls: Grammar | None = None
+    effort: Effort | None = None
+
+    def for_one_request(self) -> "Grammars":
+        if not (self.answer or self.calls):
+            return self
+        effort = Effort()
+        answer, calls = (each and each.charged_to(effort) for each in (self.answer, self.calls))
+        return Grammars(answer, calls, effort)
 
 
 def without_calls(model: LoadedModel, dialect: Dialect) -> Grammar:
@@ -42,6 +52,7 @@ def expectation(model: LoadedModel, dialect: Dialect, body: ChatBody, prompt: st
         _first_phase(dialect, body, prompt),
         functions,
         must_call=body.tool_choice.mode == "required",
+        may_call_again=body.parallel_tool_calls,
         is_structured=bool(body.structures()),
         hidden_tags=frozenset(hidden if body.skip_special_tokens else ()),
     )
@@ -104,11 +115,32 @@ class GrammarSteering:
             self._sampler.grammar = grammar
         return bool(grammar)
 
+    def call_in_thought(self, written: str) -> None:
+        """One that owes an answer may end once this call is whole."""
+        if self._beginnings and self._calls and (call := self._after(self._calls, written)):
+            self._sampler.grammar = AnyOf([self._model.grammars.avoiding(self._model.eos_token_ids), call])
+
+    def is_whole_call(self, written: str) -> bool:
+        call = self._calls and self._after(self._calls, written)
+        return call is not None and not call.accept(min(self._model.eos_token_ids))
+
+    def let_go(self) -> bool:
+        """An answer that owes a call or a structure is held to its end."""
+        grammar = self._sampler.grammar
+        if self._beginnings or not (isinstance(grammar, CompiledGrammar) and grammar.is_complete):
+            return False
+        self._sampler.grammar = None
+        return True
+
+    def end(self) -> None:
+        self._sampler.grammar = self._model.grammars.exactly([min(self._model.eos_token_ids)])
+
     def _after(self, start: Grammar, written: str) -> Grammar | None:
+        grammar = start.copy()
+        return None if any(map(grammar.accept, self._tokens_of(written))) else grammar
+
+    def _tokens_of(self, written: str) -> Iterator[int]:
         token_of = {sign: token for token, sign in self._expected.dialect.signs.items()}
-        tokens: list[int] = []
         for tag, letters in groupby(written, token_of.get):
             text = "".join(letters)
-            tokens += self._model.grammars.spell(text) if tag is None else [tag] * len(text)
-        grammar = start.copy()
-        return None if any(map(grammar.accept, tokens)) else grammar
+            yield from self._model.grammars.spell(text) if tag is None else [tag] * len(text)

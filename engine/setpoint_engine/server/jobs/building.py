@@ -7,9 +7,9 @@ from typing import Any
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.request import Request
-from setpoint_engine.model.detokenizer import Detokenizer, StopStrings
-from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.sampling import Sampler, SamplingParams
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.sampling.row import Sampler, SamplingParams
+from setpoint_engine.model.text.detokenizer import Detokenizer, StopStrings
 from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.bodies.generation import CompletionBody, GenerationBody
 from setpoint_engine.server.bodies.limits import MAX_CHOICES, MAX_LOGPROB_ENTRIES, MAX_PROMPT_TOKENS
@@ -129,6 +129,7 @@ class JobBuilder:
             sampler,
             Detokenizer(self.model.tokenizer, after, skip_special=body.skip_special_tokens),
             StopStrings(body.stop, keep=body.include_stop_str_in_output),
+            effort=self.grammars.effort,
             keeps_stop_token=body.include_stop_str_in_output,
             eos_token_ids=self.model.eos_token_ids,
             caller=self.caller,

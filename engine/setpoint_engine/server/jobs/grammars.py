@@ -11,9 +11,10 @@ from threading import Event
 from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.model.grammar import CompiledGrammar, Grammar, GrammarCompiler, GrammarError
-from setpoint_engine.model.host import return_freed_memory
-from setpoint_engine.model.schema_trial import Kind
+from setpoint_engine.core.rationing import Presence
+from setpoint_engine.model.grammar.matching import CompiledGrammar, Grammar, GrammarCompiler, GrammarError
+from setpoint_engine.model.grammar.trial import Kind
+from setpoint_engine.model.memory.host import return_freed_memory
 from setpoint_engine.server.bodies.chat import ChatBody
 from setpoint_engine.server.bodies.generation import GenerationBody
 from setpoint_engine.server.bodies.limits import MAX_SCHEMA_BYTES
@@ -21,7 +22,6 @@ from setpoint_engine.server.bodies.structure import ANY_OBJECT
 from setpoint_engine.server.chat.dialect import Dialect
 from setpoint_engine.server.chat.steering import Grammars
 from setpoint_engine.server.metrics import Metrics
-from setpoint_engine.server.sharing.presence import Presence
 from setpoint_engine.server.sharing.visits import Visit
 from setpoint_engine.server.sharing.workers import Workers, in_thread
 
@@ -66,7 +66,8 @@ class GrammarCache:
         elif not body.structures():
             return Grammars()
         keys = await self._workers.call(visit.caller, partial(_keys_of, body, visit.caller.tenant))
-        return Grammars(*[await self._grammar_for(key, visit) if key else None for key in keys])
+        answer, calls = [await self._grammar_for(key, visit) if key else None for key in keys]
+        return Grammars(answer, calls)
 
     def bytes_to_claim(self, grammars: Grammars, visit: Visit, choices: int) -> int:
         """If each request claimed a whole grammar, only a few with the same tools could run at once."""
@@ -143,10 +144,8 @@ class GrammarCache:
 
 
 def _keys_of(body: GenerationBody, tenant: str) -> tuple[_Key | None, _Key | None]:
-    answer, calls = (
-        _answer_key(body, tenant),
-        _calls_key(body, tenant) if isinstance(body, ChatBody) else None,
-    )
+    answer = _answer_key(body, tenant)
+    calls = _calls_key(body, tenant) if isinstance(body, ChatBody) else None
     if (key := answer or calls) and (body.ignore_eos or body.min_tokens):
         problem = f"with {key.param}, a grammar decides where the answer ends: drop ignore_eos and min_tokens"
         raise RequestError(problem, key.param)
@@ -172,6 +171,6 @@ def _answer_key(body: GenerationBody, tenant: str) -> _Key | None:
 def _calls_key(body: ChatBody, tenant: str) -> _Key | None:
     if not (functions := body.callable_functions()):
         return None
-    schemas = to_json({each.name: (each.parameters, each.strict is False) for each in functions}).decode()
+    schemas = to_json({each.name: (each.parameters, bool(each.strict)) for each in functions}).decode()
     parallel = body.parallel_tool_calls and not body.tool_choice.is_one_call
     return _Key(tenant, "tools", schemas, "tools", parallel=parallel)

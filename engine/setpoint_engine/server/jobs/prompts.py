@@ -4,8 +4,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from setpoint_engine.core.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
-from setpoint_engine.model.loading import LoadedModel
-from setpoint_engine.model.tokenizer import Tokenizer
+from setpoint_engine.model.loading.model import LoadedModel
+from setpoint_engine.model.text.tokenizer import Tokenizer
 from setpoint_engine.server.bodies.chat import Conversation
 from setpoint_engine.server.bodies.generation import GenerationBody
 from setpoint_engine.server.sharing.workers import Work
@@ -96,14 +96,12 @@ def encode_text(
 
 def _refuse_if_far_too_long(model: LoadedModel, text: str, param: str, most: int) -> Work[None]:
     """Before encoding it whole, at 200 bytes a token."""
-    check_length(model, len(text) // model.tokenizer.longest_token, param)
+    check_length(model, len(text) // model.tokenizer.longest_token, param, most)
     if len(text) > _PIECE_CHARACTERS and len(text.encode()) > most:
         fewest = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
-            if (
-                fewest := fewest + _fewest_tokens(model.tokenizer, text[start : start + _PIECE_CHARACTERS])
-            ) > most:
-                check_length(model, fewest, param)
+            fewest += _fewest_tokens(model.tokenizer, text[start : start + _PIECE_CHARACTERS])
+            check_length(model, fewest, param, most)
             yield
 
 
@@ -120,11 +118,14 @@ def checked_ids(model: LoadedModel, ids: list[Any], param: str) -> list[int]:
     return list(map(_shared_ids(size).__getitem__, ids))
 
 
-def check_length(model: LoadedModel, fewest_tokens: int, param: str) -> None:
-    if fewest_tokens > model.max_model_len:
+def check_length(model: LoadedModel, fewest_tokens: int, param: str, most: int = 0) -> None:
+    """`most` is for /tokenize, which goes past a short context."""
+    if fewest_tokens > max(most, model.max_model_len):
+        limit = f"this model's maximum context length is {model.max_model_len} tokens"
+        if most > model.max_model_len:
+            limit = f"/tokenize counts up to {most} tokens"
         raise RequestError(
-            f"this model's maximum context length is {model.max_model_len} tokens, "
-            f"but {param} has at least {fewest_tokens}",
+            f"{limit}, but {param} has at least {fewest_tokens}",
             param,
             CONTEXT_LENGTH_EXCEEDED,
         )

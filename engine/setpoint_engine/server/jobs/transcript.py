@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from pydantic_core import from_json, to_json
 
-from setpoint_engine.model.sampling import PackedTokens
+from setpoint_engine.model.sampling.row import PackedTokens
 from setpoint_engine.server.chat.reader import CallPiece
 from setpoint_engine.server.generation import Delta
 

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.core.lease import Lease, query_number
+from setpoint_engine.core.lease import Lease
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.routes.auth import is_from_gateway
@@ -55,8 +55,7 @@ class AdminRoutes:
         return await self.knobs()
 
     async def records(self, request: Request) -> Response:
-        steps, requests = (int(query_number(request.query_params, name)) for name in ("steps", "requests"))
-        return _json(self._engine.report(steps, requests, only=request.query_params.get("request")))
+        return _json(self._engine.report(request.query_params))
 
     async def model(self) -> Response:
         return _json({"commit": self._engine.commit})

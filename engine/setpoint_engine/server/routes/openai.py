@@ -122,7 +122,12 @@ class OpenAiRoutes:
         engine = self._engine
         grammars = await engine.grammars.grammars_for(body, visit)
         builder = JobBuilder(
-            self._model, engine.dialect, grammars, visit.trace_id, visit.arrival, visit.caller
+            self._model,
+            engine.dialect,
+            grammars.for_one_request(),
+            visit.trace_id,
+            visit.arrival,
+            visit.caller,
         )
         work = builder.chat(body) if isinstance(body, ChatBody) else builder.completion(body)
         job = await engine.workers.run(visit.caller, work)

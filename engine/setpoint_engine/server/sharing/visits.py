@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
+from setpoint_engine.core.rationing import Presence
 from setpoint_engine.core.wire import Usage
-from setpoint_engine.model.host import return_freed_memory
+from setpoint_engine.model.memory.host import return_freed_memory
 from setpoint_engine.server.jobs.job import Job
 from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
-from setpoint_engine.server.sharing.presence import Presence
 
 BODY_BYTES_PER_TOKEN, SCHEMA_BYTES_PER_TOKEN = 1024, 4
 # The length of the queue bounds the sum of such claims.
@@ -53,7 +53,7 @@ class Visits:
     def __init__(self, memory_bytes: int) -> None:
         """There is that much for bodies, and as much again for jobs. Jobs never wait for bodies."""
         self.bodies, self.jobs = Gate(memory_bytes), Gate(memory_bytes)
-        self.presence = Presence()
+        self.presence = Presence(time.monotonic)
         self._open: dict[str, asyncio.Future[Usage]] = {}
         self._closed: OrderedDict[str, asyncio.Future[Usage]] = OrderedDict()
         self._untrimmed_bytes = 0

@@ -9,9 +9,9 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from setpoint_engine.core.rationing import Presence
 from setpoint_engine.server.sharing.caller import Caller
 from setpoint_engine.server.sharing.gate import Gate
-from setpoint_engine.server.sharing.presence import Presence
 
 T = TypeVar("T")
 Work = Generator[None, None, T]  # it yields wherever it can be set aside
@@ -68,10 +68,8 @@ class Workers:
 
     def charge(self, caller: Caller, seconds: float) -> None:
         """For work that has just ended."""
-        account, share = (
-            self._account_of(caller.tenant),
-            OUTRANKED_SHARE if self.is_outranked(caller) else SHARE,
-        )
+        account = self._account_of(caller.tenant)
+        share = OUTRANKED_SHARE if self.is_outranked(caller) else SHARE
         account.rested_at = max(account.rested_at, time.monotonic() - seconds) + seconds / share
 
     def is_outranked(self, caller: Caller) -> bool:

@@ -76,10 +76,8 @@ async def send_all(
 
 
 def summarise(samples: Sequence[Sample], slo: Slo | None = None) -> Summary:
-    good, errors = (
-        [each for each in samples if not each.error],
-        [each.error for each in samples if each.error],
-    )
+    good = [each for each in samples if not each.error]
+    errors = [each.error for each in samples if each.error]
     seconds = max(each.ended or 0 for each in samples) - min(each.sent for each in samples)
     tokens = sum(each.output_tokens for each in good)
     return Summary(

@@ -13,7 +13,8 @@ struct Settings {
   Preemption preemption;
   int64_t swap_blocks;
   double swap_block_cost;
-  int64_t chunked_prefill, is_vllm, schedules_ahead, chunks_lone_prompts;
+  int64_t chunked_prefill, is_vllm, schedules_ahead, chunks_lone_prompts, state_blocks, cuts_at, widest_step;
+  double windowed_share;
 };
 
 // A `CostModel`, or any other clock by a call back into Python.

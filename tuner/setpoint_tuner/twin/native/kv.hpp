@@ -42,6 +42,13 @@ class KvCache {
     return blocks_for(settings_.admission == kMaxUtilization ? request.tokens : request.most_tokens() - 1);
   }
 
+  // vLLM counts no more of a windowed layer than one step can need.
+  int64_t blocks_to_admit(const Request& request) const {
+    int64_t blocks = blocks_to_fit(request), widest = blocks_for(settings_.window + settings_.widest_step);
+    int64_t spared = settings_.is_vllm && settings_.window ? std::max<int64_t>(0, blocks - widest) : 0;
+    return blocks - released(spared) + settings_.state_blocks;
+  }
+
   // Adds the blocks that it copies back from the swap pool to `swapped_in`.
   bool try_admit(Request& request, int64_t& swapped_in) {
     int64_t spans = 0, revived = 0;
@@ -52,7 +59,7 @@ class KvCache {
     }
     int64_t hits = span_end(request, spans);
     // An empty pool takes any request: each one fitted when it was accepted.
-    if (used_ && blocks_to_fit(request) - hits - request.behind + revived > spare()) return false;
+    if (used_ && blocks_to_admit(request) - hits - request.behind + revived > spare()) return false;
 
     while (spans--) share_next_span(request);
     if (hits == request.left_after) hits += request.left.blocks;
@@ -70,7 +77,8 @@ class KvCache {
 
   bool try_hold(Request& request, int64_t tokens) {
     if (tokens <= request.blocks * settings_.block_size) return true;
-    if (blocks_for(tokens) - request.blocks > spare() && used_ > request.blocks) return false;
+    bool is_alone = used_ <= std::max(request.blocks, request.own);
+    if (blocks_for(tokens) - request.blocks > spare() && !is_alone) return false;
     request.blocks = blocks_for(tokens);
     recount(request);
     return true;
@@ -124,6 +132,8 @@ class KvCache {
   }
 
  private:
+  int64_t released(int64_t behind) const { return static_cast<int64_t>(behind * settings_.windowed_share); }
+
   int64_t span_count(const Request& request) const { return settings_.prefix_caching * request.row->name_count; }
 
   // In blocks, of so many spans.
@@ -151,7 +161,8 @@ class KvCache {
   }
 
   void recount(Request& request) {
-    int64_t own = std::max<int64_t>(0, request.blocks - std::max(request.shared, request.behind));
+    int64_t own = std::max<int64_t>(0, request.blocks - std::max(request.shared, released(request.behind)));
+    if (request.blocks) own += settings_.state_blocks;
     used_ += own - request.own;
     request.own = own;
     while (evictable_ > std::max<int64_t>(0, spare())) {

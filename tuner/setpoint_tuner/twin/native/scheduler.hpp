@@ -31,6 +31,7 @@ class Scheduler {
     if (running.empty() || !settings_.schedules_ahead) hear_news();
     Plan plan;
     is_exact_ = false;
+    vllm_budget_ = std::max<int64_t>(settings_.budget, settings_.cuts_at ? settings_.cuts_at + running.size() : 0);
     for (Request* request : prefills) request->grant = 0;
     make_room_to_grow(plan);
     if (settings_.admission == kStatic && running.empty()) {
@@ -116,13 +117,13 @@ class Scheduler {
   }
 
   void make_room_to_grow(Plan& plan) {
-    is_exact_ = surely_spare() * settings_.block_size < settings_.is_vllm * settings_.budget;
+    is_exact_ = surely_spare() * settings_.block_size < settings_.is_vllm * vllm_budget_;
     if (!is_exact_ && !settings_.is_vllm) return;  // a prompt got all its blocks at admission
     const std::vector<Request*>& growing = is_exact_ ? running : prefills;
     if (is_exact_) {
       for (Request* request : running) catch_up(*request);
     }
-    int64_t room = settings_.budget - decodes;
+    int64_t room = vllm_budget_ - decodes;
     for (size_t index = 0; index < growing.size();) {
       Request& request = *growing[index];
       int64_t grant = settings_.is_vllm && !request.is_decoding ? vllm_grant(request, room) : 0;
@@ -154,7 +155,7 @@ class Scheduler {
   }
 
   void grant_as_vllm(Plan& plan) {
-    int64_t room = settings_.budget - decodes;
+    int64_t room = vllm_budget_ - decodes;
     for (const Request* request : prefills) room -= request->grant;
     while (!plan.preemptions && !waiting_.empty() && vllm_grant(*waiting_.front(), room) && admit(plan)) {
       Request& request = *prefills.back();
@@ -170,7 +171,12 @@ class Scheduler {
   int64_t vllm_grant(const Request& request, int64_t room) const {
     if (!settings_.chunked_prefill) return request.gap() <= room ? request.gap() : 0;
     bool is_whole = seats_taken() + waiting_.size() == 1 && !settings_.chunks_lone_prompts;
-    return std::min(is_whole ? request.gap() : next_chunk(request), room);
+    int64_t end = request.computed + std::min(is_whole ? request.gap() : next_chunk(request), room);
+    if (int64_t block = settings_.cuts_at) {  // Mamba's state is kept at whole blocks, and always at the last
+      int64_t last = (request.tokens - 1) / block * block;
+      if (end < request.tokens || request.computed < last) end = std::min(end / block * block, last);
+    }
+    return std::max<int64_t>(0, end - request.computed);
   }
 
   int64_t seats_taken() const { return running.size() + unheard_endings_.size(); }
@@ -178,7 +184,7 @@ class Scheduler {
   bool admit(Plan& plan) {
     if (waiting_.empty() || seats_taken() >= settings_.sequences) return false;
     Request& request = *waiting_.front();
-    if (!is_exact_ && kv_.blocks_to_fit(request) > surely_spare()) {
+    if (!is_exact_ && kv_.blocks_to_admit(request) > surely_spare()) {
       for (Request* each : running) {
         catch_up(*each);
         if (each->is_decoding) kv_.try_hold(*each, each->tokens);
@@ -248,6 +254,6 @@ class Scheduler {
   std::vector<Request*> unheard_arrivals_, unheard_endings_;
   std::priority_queue<Due, std::vector<Due>, IsLater> due_;
   double part_done_ = 0;
-  int64_t uncounted_tokens_ = 0;
+  int64_t uncounted_tokens_ = 0, vllm_budget_ = 0;
   bool has_news_ = false, is_exact_ = false;
 };

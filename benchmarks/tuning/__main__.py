@@ -1,0 +1,3 @@
+from benchmarks.tuning.poor_start import main
+
+main()

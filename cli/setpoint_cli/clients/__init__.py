@@ -1,0 +1,1 @@
+"""Reaches what is running: under `setpoint up`, or on a cluster."""

@@ -1,0 +1,106 @@
+"""`setpoint profile`."""
+
+import asyncio
+import re
+import secrets
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from setpoint_cli.options.traffic import check_writable
+from setpoint_cli.support import CommandError, explained, require_runtime
+from setpoint_cli.views.progress import progress_bar
+from setpoint_engine.core.config import Runtime
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+
+if TYPE_CHECKING:
+    from setpoint_operator.spec import Spec
+    from setpoint_tuner.profiles import Profile
+
+
+def profile(
+    context: Context,
+    model: Annotated[str, Argument(help="A Hugging Face id, or a folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The profile to write.")],
+    seconds: Annotated[
+        int, Option(min=1, max=3600, help="How long to measure, once the model has loaded.")
+    ] = 60,
+    runtime: Annotated[Runtime, Option(help="Which engine to measure.")] = Runtime.SETPOINT,
+) -> None:
+    """Measure what a model's steps cost here, for `plan`.
+
+    Leave the machine otherwise idle. Other flags, such as --dtype, go to `setpoint serve` or `vllm serve`.
+
+    \b
+    Examples:
+      setpoint profile HuggingFaceTB/SmolLM2-135M-Instruct -o smol.json
+      setpoint profile Qwen/Qwen3-0.6B -o qwen.json --quantization int8
+      setpoint profile Qwen/Qwen3-8B -o qwen.json --runtime vllm --max-model-len 8192
+    """
+    from setpoint_operator.manifest import ManifestError, parse_spec
+    from setpoint_operator.spec.extra_args import owned_flag
+
+    with explained(ManifestError):
+        # The flag itself is passed on. This only keeps the runtime from setting the memory in its place.
+        has_share = any(owned_flag(each) == "--gpu-memory-utilization" for each in context.args)
+        engine = {"gpuMemoryUtilization": 1} if has_share else {}
+        spec = parse_spec({"model": model, "runtime": runtime, "engine": engine})
+    require_runtime(spec)
+    check_writable(output)
+    from setpoint_tuner.offline.bench.client import BenchError
+    from setpoint_tuner.offline.records import RecordsError
+    from setpoint_tuner.profiles import save_profile
+
+    with tempfile.TemporaryDirectory() as folder, explained(BenchError, RecordsError, OSError):
+        measured, error = asyncio.run(_measure(spec, context.args, seconds, Path(folder) / "engine.log"))
+        if aside := save_profile(measured, output):
+            print(f"{output} wasn't a profile that this version can read. It is kept as {aside.name}.")
+    print(
+        f"Wrote {output}: {measured.hardware}. It fits steps of up to {measured.largest_step} tokens and "
+        f"{measured.most_decodes} sequences to within {error:.1%}."
+    )
+
+
+async def _measure(spec: "Spec", flags: list[str], seconds: int, log: Path) -> tuple["Profile", float]:
+    from setpoint_operator.local.child import Child
+    from setpoint_operator.local.engines import with_runtime
+    from setpoint_operator.runtimes import runtime_of
+    from setpoint_tuner.offline.bench.client import Client
+    from setpoint_tuner.offline.bench.run import open_session
+    from setpoint_tuner.profiles.measuring import measure_profile
+
+    token = secrets.token_urlsafe()
+    runtime, program = runtime_of(spec), runtime_of(spec).local_program()
+    engine = Child(
+        "engine",
+        lambda listening: [*program, *runtime.by_hand(spec.model, [*flags, *listening])],
+        log,
+        "127.0.0.1",
+        None,
+    )
+    keys = dict.fromkeys((ADMIN_TOKEN_VARIABLE, "SETPOINT_API_KEY", "VLLM_API_KEY"), token)
+    environment = with_runtime(spec, keys, log.parent)
+    try:
+        async with open_session(token, patience=3600) as session:
+            with progress_bar("Loading and measuring", seconds) as advance:
+                while not engine.ready:
+                    engine.keep_running(environment)
+                    if engine.problem:
+                        raise CommandError(engine.problem)
+                    await asyncio.sleep(0.2)
+                    await engine.probe(session)
+                client = await Client(session, engine.url).adapted()
+                hardware = _hardware(log)
+                measured, error = await measure_profile(client, spec.model, hardware, seconds, advance)
+                return measured.model_copy(update={"on_cpu": " on the CPU." in hardware}), error
+    finally:
+        engine.close()
+
+
+def _hardware(log: Path) -> str:
+    from setpoint_engine.model.memory.host import cpu_name
+
+    engine = re.search(r"Loaded .* in (\w+ on .*)\.", log.read_text(errors="replace"))
+    return f"{cpu_name()}{f', {engine[1]}' if engine else ''}"

@@ -1,0 +1,118 @@
+"""`setpoint status`."""
+
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from setpoint_cli.clients.resources import (
+    Name,
+    Namespace,
+    Resource,
+    StateDir,
+    load_gateway,
+    load_resource,
+    reader,
+)
+from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
+
+Readings = AsyncIterator[tuple[Resource, str | None]]
+
+
+def status(
+    name: Name = None,
+    state_dir: StateDir = DEFAULT_STATE_DIR,
+    namespace: Namespace = None,
+    as_json: Annotated[bool, Option("--json", help="Print the resource with its status.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", "-w", help="A live view, until Ctrl-C. With --json, a line a change.")
+    ] = False,
+) -> None:
+    """Show the SLO, the knobs, and the reasons for them.
+
+    \b
+    Examples:
+      setpoint status --watch
+      setpoint status chat -n default
+      setpoint status --json
+    """
+    if not watch:
+        _show_once(name, state_dir, namespace, as_json=as_json)
+        return
+    from setpoint_cli.views.live_status import show_live
+    from setpoint_cli.views.status import show
+
+    readings = _every_second(name, state_dir, namespace)
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            asyncio.run(_on_change(readings, lambda resource: print(json.dumps(resource), flush=True)))
+        elif sys.stdout.isatty():
+            asyncio.run(show_live(readings))
+        else:
+            asyncio.run(_on_change(readings, lambda resource: show(resource, "")))
+
+
+def _show_once(name: str | None, state_dir: Path, namespace: str | None, *, as_json: bool) -> None:
+    try:
+        resource = load_resource(name, state_dir, namespace)
+    except CommandError:
+        if not (name and (gateway := load_gateway(name, state_dir, namespace))):
+            raise
+        print(json.dumps(gateway, indent=2) if as_json else _describe_gateway(gateway))
+        return
+    if as_json:
+        print(json.dumps(resource, indent=2))
+    else:
+        from setpoint_cli.views.status import show
+
+        show(resource)
+
+
+def _describe_gateway(resource: Resource) -> str:
+    status = resource.get("status", {})
+    rows = [("Name", resource["metadata"]["name"]), ("URL", f"{status['url']}/v1" if "url" in status else "")]
+    conditions = (
+        each for each in status.get("conditions", ()) if each["type"] not in ("Reconciling", "Stalled")
+    )
+    rows += [(each["type"], f"{each['status']}. {each['message']}") for each in conditions]
+    rows += [("Model", f"{model}, by {deployment}") for model, deployment in status.get("models", {}).items()]
+    return "\n".join(f"{label:<14}{value}" for label, value in rows)
+
+
+async def _every_second(name: str | None, state_dir: Path, namespace: str | None) -> Readings:
+    """The last good reading, and why there is no newer one. Only the first must succeed."""
+    resource = None
+    while True:
+        try:
+            async with reader(state_dir, namespace) as read:  # anew after a failure: a token may have expired
+                while True:
+                    resource = await read(resource["metadata"]["name"] if resource else name)
+                    yield resource, None
+                    await asyncio.sleep(1)
+        except CommandError as error:
+            if not resource:
+                raise
+            yield resource, str(error)
+        await asyncio.sleep(2)
+
+
+async def _on_change(readings: Readings, show: Callable[[Resource], None]) -> None:
+    shown, said = None, None
+    async for resource, problem in readings:
+        if problem and problem != said:
+            print(f"Still trying: {problem}", file=sys.stderr)
+        if _content(resource) != shown:
+            show(resource)
+        shown, said = _content(resource), problem
+
+
+def _content(resource: Resource) -> object:
+    """Without transition times: the status of a killed `setpoint up` is stamped anew at each reading."""
+    status = resource.get("status", {})
+    conditions = [each | {"lastTransitionTime": None} for each in status.get("conditions", [])]
+    return resource["spec"], status | {"conditions": conditions}

@@ -1,0 +1,1 @@
+"""Constrained output. Start at `matching`."""

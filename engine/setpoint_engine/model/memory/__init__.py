@@ -1,0 +1,1 @@
+"""How much room there is for KV blocks, and where they are kept: on the host, or on a GPU."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: a model as a group of shards, one for each rank."""

@@ -1,0 +1,146 @@
+"""A deployment's control loop. Each pass ensures, observes, decides, saves, and only then sets knobs."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import aiohttp
+
+from setpoint_operator.control.backend import Backend, StalledError
+from setpoint_operator.control.decision import next_status
+from setpoint_operator.control.events import UNREADABLE, events, loss
+from setpoint_operator.control.keys import KeyWatch
+from setpoint_operator.control.observer import Observer
+from setpoint_operator.control.plan import Plan, plan_pass
+from setpoint_operator.control.rollout.revisions import digest_of_spec
+from setpoint_operator.control.summary import Stamp, counted, suspended, without_measurements
+from setpoint_operator.control.workloads import Workloads
+from setpoint_operator.spec import Spec
+from setpoint_operator.status import Status
+from setpoint_operator.status.salvage import has_lost_its_rollout
+from setpoint_tuner.live.advisor import Advisor
+
+PASS_SECONDS = 2.0
+_ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
+_QUIET_PASSES_A_SECOND, _LONGEST_PASS_SECONDS = 30, 6.0
+_HOLD = "Its stable revision was lost, and the spec may be one that was rolled back. Edit the spec to go on."
+
+
+class Reconciler:
+    """One for each deployment. It can be rebuilt at any moment from the last saved status."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        session: aiohttp.ClientSession,
+        status: Status,
+        clock: Callable[[], float] = time.time,
+        *,
+        advisor: Advisor | None = None,
+        measurement_seconds: float = 5.0,
+        deployments: Callable[[], int] = lambda: 1,
+        slow_lane: Executor | None = None,
+        lost: Sequence[str] = (),
+    ) -> None:
+        """A status that differs only in its measurements is saved at most once in `measurement_seconds`.
+
+        `deployments` counts those in this process, which share its time, and its memory for past requests.
+        Passes with no trial to guard think in the `slow_lane`, where no guard queues behind them.
+        `lost` are the fields of the saved status that couldn't be read.
+        """
+        self.status = status
+        self._backend = backend
+        self._observer = Observer(session, deployments)
+        self._keys = KeyWatch(session)
+        self._lost = lost
+        self._advisor = advisor
+        self._clock = clock
+        self._measurement_seconds = measurement_seconds
+        self._deployments = deployments
+        self._slow_lane = slow_lane
+        self._saved_at = 0.0
+        self._planned: tuple[Spec, Status, Plan] | None = None
+
+    @property
+    def interval(self) -> float:
+        """The seconds from one pass to the next."""
+        if scaling := self.status.autoscaling:
+            return PASS_SECONDS if scaling.replicas else _ASLEEP_PASS_SECONDS
+        ready, tuning = self.status.condition("Ready"), self.status.tuning
+        if not (ready and ready.status == "True") or (tuning and tuning.trial):
+            return PASS_SECONDS
+        # With nothing to guard or to scale, it gives way when the operator has many.
+        return min(max(PASS_SECONDS, self._deployments() / _QUIET_PASSES_A_SECOND), _LONGEST_PASS_SECONDS)
+
+    async def reconcile(self, spec: Spec, generation: int) -> None:
+        """One pass."""
+        if self._lost:
+            await self._tell_of_loss(spec)
+        try:
+            if spec.suspend:  # a running trial's lease ends by itself
+                await self._backend.ensure_keys(spec)
+                await self._save(suspended(self._stamp(generation), spec, await self._workloads()))
+            elif self.status.awaits_edit_of and self.status.awaits_edit_of == digest_of_spec(spec):
+                await self._backend.ensure_keys(spec)
+                await self.stall(StalledError(UNREADABLE, _HOLD), generation)
+            else:
+                await self._run(spec, generation)
+        except StalledError as error:
+            await self.stall(error, generation)
+
+    async def stall(self, error: StalledError, generation: int) -> None:
+        status = self._stamp(generation).halted("Stalled", error.reason, str(error))
+        await self._save(counted(status, self.status, await self._backend.workloads()))
+
+    async def _tell_of_loss(self, spec: Spec) -> None:
+        if has_lost_its_rollout(self._lost):
+            self.status = self.status.model_copy(update={"awaits_edit_of": digest_of_spec(spec)})
+        await self._backend.save(self.status)
+        await self._backend.record(loss(self._lost))
+        self._lost = ()
+
+    async def _workloads(self) -> Workloads:
+        found = await self._backend.workloads()
+        behind = await self._keys.count_behind(found.gateways, found.admin_token, found.keys)
+        return replace(found, gateways_behind=behind)
+
+    async def _run(self, spec: Spec, generation: int) -> None:
+        ensured = plan = self._plan(spec, self.status)
+        await self._backend.ensure(plan.stable, plan.knobs, plan.rollout)
+        workloads = await self._workloads()
+        seen = await self._observer.observe(plan, workloads, self.status.adapters or [])
+        if seen.defaults not in (None, self.status.engine_defaults):  # they bound the knobs
+            plan = self._plan(spec, self.status.model_copy(update={"engine_defaults": seen.defaults}))
+
+        lane = None if plan.tuner.trial or plan.rollout.canary else self._slow_lane
+        status, actions = await asyncio.get_running_loop().run_in_executor(
+            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor)
+        )
+        await self._save(status, plan)  # first, so that no trial runs unrecorded
+        await self._observer.set_knobs(actions, workloads)
+
+        # Neither a request that waits for an engine nor a harmful canary is left until the next pass.
+        following = self._plan(spec, self.status)
+        if (following.stable, following.rollout) != (ensured.stable, ensured.rollout):
+            await self._backend.ensure(following.stable, following.knobs, following.rollout)
+
+    def _plan(self, spec: Spec, status: Status) -> Plan:
+        """The one that ends a pass also starts the next, unless the spec has changed."""
+        if not (self._planned and self._planned[0] is spec and self._planned[1] is status):
+            self._planned = spec, status, plan_pass(spec, status, self._clock())
+        return self._planned[2]
+
+    def _stamp(self, generation: int) -> Stamp:
+        return Stamp(self.status, generation, self._clock())
+
+    async def _save(self, status: Status, plan: Plan | None = None) -> None:
+        last, now = self.status, self._clock()
+        is_due = now - self._saved_at >= self._measurement_seconds
+        if status == last or (without_measurements(status) == without_measurements(last) and not is_due):
+            return
+        await self._backend.save(status)
+        self.status, self._saved_at = status, now
+        for event in events(last, status, plan):
+            await self._backend.record(event)

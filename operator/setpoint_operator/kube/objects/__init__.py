@@ -1,0 +1,1 @@
+"""Kubernetes objects, as pure functions of a spec. Start at `children`."""

@@ -1,0 +1,1 @@
+"""Tiny checkpoints, and real engines and gateways to run them on."""

@@ -1,0 +1,1 @@
+"""Scenario files, and running the whole system through one on a virtual clock."""
