@@ -87,7 +87,8 @@ class Watch:
             self._relisted.clear()
             if await self.resync():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._relisted.wait(), RESYNC_SECONDS)
+                    async with asyncio.timeout(RESYNC_SECONDS):
+                        await self._relisted.wait()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def resync(self) -> bool:
