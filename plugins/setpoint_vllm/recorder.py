@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.lease import KnobsInForce
-from setpoint_engine.core.records import Ending, Ledger, RequestRecord, StepRecord
+from setpoint_engine.core.records import Ending, Ledger, RequestRecord, StepRecord, salted_prefixes
 from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage
 from setpoint_vllm.limits import Limits
 from setpoint_vllm.tagging import REPEAT_TAG
@@ -51,6 +51,14 @@ class Track:
     @property
     def is_queued(self) -> bool:
         return self.request.status.name in _QUEUED
+
+    @property
+    def prefixes(self) -> str:
+        """Up to its first image, since all images have the same tokens."""
+        request = self.request
+        images = (each.mm_position.offset for each in request.mm_features or ())
+        tokens = request.all_token_ids[: min([self.most_computed, *images])]
+        return salted_prefixes(tokens, (request.cache_salt or "").encode(errors="surrogatepass"))
 
     @property
     def usage(self) -> Usage:
@@ -188,6 +196,7 @@ class Recorder(Ledger):
             queued=track.queued,
             preemptions=track.preemptions,
             lease=self._lease[0] if self._lease[1] >= track.arrival else None,
+            prefixes=track.prefixes,
         )
         self.requests.append(record)
         before = self._usages.get(track.trace_id, (0, 0, 0))

@@ -3,9 +3,11 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from itertools import count, pairwise
 
 from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.fingerprints import HASH_BYTES, marks
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, Lease
 from setpoint_engine.core.plan import StepPlan
@@ -75,6 +77,7 @@ class Engine:
         self.jobs: dict[int, Job] = {}
         self._clock, self._rng, self._drafter = clock, rng, drafter
         self._prefill_rate = PrefillRate()
+        self._salt = b"%d" % next(_ids)
         self._is_short_of_memory = False
 
     def set_knobs(self, knobs: Knobs, lease: Lease | None, now: float) -> None:
@@ -89,6 +92,15 @@ class Engine:
         self.scheduler.add(request)
         job = self.jobs[request.id] = Job(request, now, trace_id)
         return job
+
+    def prefixes_of(self, job: Job) -> bytes:
+        """As in a record, but from the names of its blocks."""
+        names, size = job.request.block_hashes, self.scheduler.config.memory.block_size
+        known = marks(min(job.request.most_computed, len(names) * size))
+        return b"".join(
+            blake2b(names[(mark - 1) // size], digest_size=HASH_BYTES, key=self._salt).digest()
+            for mark in known
+        )
 
     def drop(self, job: Job) -> None:
         """Not in the middle of a step that has it."""
@@ -163,8 +175,8 @@ class Engine:
 
 def _name_blocks(what: Arrival, unique: int, block_size: int) -> list[bytes]:
     """Stands in for hashes of tokens."""
-    shared = min(what.prompt_tokens, len(what.prefix) * what.prefix_span) // block_size
-    spans = (what.prefix[((index + 1) * block_size - 1) // what.prefix_span] for index in range(shared))
+    names = []
+    for name, end in what.spans:
+        names += [b"%d/%d" % (name, index) for index in range(len(names), end // block_size)]
     blocks = (what.prompt_tokens + what.output_tokens) // block_size
-    names = [b"%d/%d" % (span, index) for index, span in enumerate(spans)]
-    return names + [b"%d:%d" % (unique, index) for index in range(shared, blocks)]
+    return names + [b"%d:%d" % (unique, index) for index in range(len(names), blocks)]

@@ -96,7 +96,17 @@ class Member:
             return Outcome(job.arrival, None, None, self.url, first, last, dispatch=job.arrival)
         lengths = (request.prompt_length, request.output_length, request.cached_tokens or 0)
         return Outcome(
-            job.arrival, self.now, ending, self.url, first, last, job.gaps_ms, job.arrival, True, *lengths
+            job.arrival,
+            self.now,
+            ending,
+            self.url,
+            first,
+            last,
+            job.gaps_ms,
+            job.arrival,
+            True,
+            *lengths,
+            prefixes=self.engine.prefixes_of(job),
         )
 
 

@@ -94,6 +94,7 @@ class Pod:
             latency=job.stamps[-1] - job.arrival,
             ending="length",
             revision=self.engine.in_force.revision,
+            prefixes=self.engine.prefixes_of(job).hex(),
         )
 
     def _report(self, now: float) -> EngineReport:

@@ -4,7 +4,7 @@ import math
 import struct
 from array import array
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 from zlib import crc32
@@ -42,6 +42,7 @@ class Outcome:
     cached_tokens: int = 0
     choices: int = 1
     diverted: bool = False  # it was a canary's, which had no room for it
+    prefixes: bytes = b""  # its record's hashes
     row: bytes = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -66,8 +67,9 @@ class Outcome:
 class Requests:
     """Outcomes as columns, in order of arrival. The time of what hasn't happened is infinite."""
 
-    def __init__(self, rows: NDArray[np.void], gaps_ms: NDArray[np.object_]) -> None:
-        self._rows, self._gaps_ms = rows, gaps_ms
+    def __init__(self, rows: NDArray[np.void], outcomes: NDArray[np.object_]) -> None:
+        self._rows, self._outcomes = rows, outcomes
+        self.engine: NDArray[np.int64] = rows["engine"]  # a number for its URL
         self.arrival: Floats = rows["arrival"]
         self.sent: Floats = rows["sent"]  # its arrival at the gateway, which `in_engine` keeps
         self.dispatch: Floats = rows["dispatch"]
@@ -90,15 +92,14 @@ class Requests:
         if isinstance(outcomes, Requests):
             return outcomes
         rows = np.frombuffer(b"".join([each.row for each in outcomes]), _COLUMNS)
-        gaps_ms = np.fromiter([each.gaps_ms for each in outcomes], object, len(outcomes))
-        return cls(rows, gaps_ms)[rows["arrival"].argsort(kind="stable")]
+        return cls(rows, np.fromiter(outcomes, object, len(outcomes)))[rows["arrival"].argsort(kind="stable")]
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, chosen: Mask | NDArray[np.intp] | slice) -> Self:
         rows = self._rows.view(f"V{_COLUMNS.itemsize}")[chosen]  # whole rows copy far faster than fields
-        return type(self)(rows.view(_COLUMNS), self._gaps_ms[chosen])
+        return type(self)(rows.view(_COLUMNS), self._outcomes[chosen])
 
     @property
     def is_open(self) -> Mask:
@@ -123,15 +124,20 @@ class Requests:
 
     def went_to(self, urls: Collection[str | None]) -> Mask:
         """None stands for those that never left the gateway."""
-        return np.isin(self._rows["engine"], [_number_of(url) for url in urls])
+        return np.isin(self.engine, [_number_of(url) for url in urls])
 
     def gaps_over(self, seconds: float) -> Floats:
         limit = 1000 * seconds
-        return np.array([len(each) - bisect_right(each, limit) for each in self._gaps_ms.tolist()], float)
+        return np.array([len(each) - bisect_right(each, limit) for each in self._gaps_ms()], float)
 
     def all_gaps(self) -> Floats:
-        streams: Iterable[bytes] = self._gaps_ms.tolist()
-        return np.divide(np.frombuffer(b"".join(streams), np.float32), 1000, dtype=np.float64)
+        return np.divide(np.frombuffer(b"".join(self._gaps_ms()), np.float32), 1000, dtype=np.float64)
+
+    def _gaps_ms(self) -> "list[array[float]]":
+        return [each.gaps_ms for each in self._outcomes.tolist()]
+
+    def prefixes(self) -> list[bytes]:
+        return [each.prefixes for each in self._outcomes.tolist()]
 
     def whole(self) -> Self:
         """Those before the first that is still open. Slow ones end last, so later ones would flatter."""
@@ -143,7 +149,7 @@ class Requests:
         """As if each had arrived when it left the gateway's queue."""
         rows = self._rows.copy()
         rows["arrival"] = np.where(np.isfinite(self.dispatch), self.dispatch, self.arrival)
-        return type(self)(rows, self._gaps_ms)[rows["arrival"].argsort(kind="stable")]
+        return type(self)(rows, self._outcomes)[rows["arrival"].argsort(kind="stable")]
 
     def mean_open(self, starts: Floats, since: float, now: float) -> float:
         """How many had started and not yet ended, on average."""

@@ -20,6 +20,13 @@ class Arrival:
     prefix: tuple[int, ...] = ()
     prefix_span: int = 512
     cached_tokens: int = 0  # known to have been in the cache, from a request that isn't at hand
+    prefix_ends: tuple[int, ...] = ()  # in tokens, where spans differ in size. They may run into the answer.
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Each name, with the token at which its span ends."""
+        ends = (min(self.prompt_tokens, self.prefix_span * count) for count in range(1, len(self.prefix) + 1))
+        return list(zip(self.prefix, self.prefix_ends or ends, strict=True))
 
 
 @dataclass(frozen=True)

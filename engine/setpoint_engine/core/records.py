@@ -1,5 +1,6 @@
 """What an engine remembers of its requests and steps, and tells the tuner. Never any text."""
 
+import secrets
 import uuid
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from itertools import accumulate, islice
 from typing import Generic, Literal, Self, TypeVar
 
 from setpoint_engine.core.config import SchedulerConfig
+from setpoint_engine.core.fingerprints import fingerprint
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, query_number
 from setpoint_engine.core.plan import StepPlan
@@ -16,6 +18,7 @@ Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
 _STEPS_KEPT, _REQUESTS_KEPT, _RECORDS_PER_REPORT = 16384, 2048, 4096
 _RATE_MEMORY = 0.9  # for each step
+_SALT = secrets.token_bytes(16)  # it never leaves the process, so no reader of records can test a guess
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,11 @@ class RequestRecord:
     queued: float | None = None  # seconds from arrival to the first step that ran it
     preemptions: int = 0
     lease: str | None = None  # the trial that was in force while it was open
+    prefixes: str = ""  # the `fingerprint` of what it left in the prefix cache
+
+
+def salted_prefixes(tokens: Sequence[int], scope: bytes) -> str:
+    return fingerprint(tokens, scope, _SALT)
 
 
 @dataclass(frozen=True, slots=True)

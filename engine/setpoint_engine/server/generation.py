@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from setpoint_engine.core.records import Ending, RequestRecord
+from setpoint_engine.core.records import Ending, RequestRecord, salted_prefixes
 from setpoint_engine.core.request import Request
 from setpoint_engine.model.grammar.effort import Effort
 from setpoint_engine.model.sampling.row import Sampler, Token
@@ -97,6 +97,7 @@ class Generation:
 
     def record(self, ending: Ending, now: float, revision: int) -> RequestRecord:
         times: Sequence[float] = self.token_times
+        scope, computed = self.request.cache_scope, self.request.tokens[: self.request.most_computed]
         return RequestRecord(
             trace_id=self.trace_id,
             arrival=self.arrival,
@@ -110,4 +111,5 @@ class Generation:
             revision=revision if revision == self.revision else None,
             queued=None if self.first_scheduled is None else max(0.0, self.first_scheduled - self.arrival),
             preemptions=self.request.preemptions,
+            prefixes=salted_prefixes(computed, scope) if scope else "",
         )

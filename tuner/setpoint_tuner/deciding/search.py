@@ -195,10 +195,8 @@ def _budget_within_a_gap(world: World, most: float) -> float:
 
 def _without_needless_changes(problem: Problem, best: Knobs) -> Knobs:
     """A knob goes back to its present value, or to the least doubling of it, where that loses nothing."""
-    present, bar, rows = problem.present, problem.score(best) + math.log(_TIE), problem.worlds[0].traffic.rows
-    # More memory brings more prefix hits than a window can show, so there it is no tie.
-    is_shared = rows["name_count"].any() or rows["cached"].any()
-    for knob in reversed([each for each in best if not (each is Knob.MEMORY and is_shared)]):
+    present, bar = problem.present, problem.score(best) + math.log(_TIE)
+    for knob in reversed(list(best)):
         doublings = int(best[knob] / present[knob]).bit_length() if knob is Knob.SEQUENCES else 1
         for value in (present[knob] * 2**times for times in range(max(1, doublings))):
             tied = problem.policy.nearest({each: best[each] for each in best} | {knob: value})

@@ -236,4 +236,5 @@ def _join(
         cached_tokens=sum(each.cached_tokens for each in records) // choices,
         choices=choices,
         diverted=seen.diverted,
+        prefixes=bytes.fromhex(records[0].prefixes) if records else b"",
     )

@@ -93,7 +93,7 @@ class Costs(Structure):
 
 class Run(Structure):
     _fields_ = _fields(
-        (c_void_p, "rows names"),
+        (c_void_p, "rows spans"),
         (c_int64, "row_count engines most_open"),
         (c_double, "stretch"),
         (c_int64, "is_once filling_steps gives_up"),
@@ -107,7 +107,7 @@ class Result(Structure):
         (c_void_p, "histograms"),
         (c_double * 3, "samples misses total_seconds"),
         (c_double, "seconds"),
-        (c_int64, "sent backlog was_cut_short preemptions work"),
+        (c_int64, "sent backlog was_cut_short preemptions work prompt_tokens cached_tokens"),
     )
 
 

@@ -33,6 +33,7 @@ class Replay:
     preemptions: int = 0
     mean_seconds: Mapping[Target, float] = field(default_factory=dict)
     missed_share: float = 1.0  # at the target that most requests, or gaps, miss
+    hit_rate: float = 0.0  # the share of the prompts' tokens that came from the prefix cache
 
     def strain(self, slo: Slo) -> float:
         """The worst percentile, as a share of its target."""
@@ -97,7 +98,7 @@ class Replayer:
         traffic = self.traffic
         return compiled.Run(
             rows=traffic.rows.ctypes.data,
-            names=traffic.names.ctypes.data,
+            spans=traffic.spans.ctypes.data,
             row_count=len(traffic),
             engines=1 if clients else self.engines,
             most_open=clients or _ANY_NUMBER,
@@ -141,6 +142,7 @@ class Replayer:
             result.preemptions,
             dict(zip(Target, means, strict=True)),
             _missed(result),
+            result.cached_tokens / max(1, result.prompt_tokens),
         )
 
 

@@ -1,7 +1,6 @@
 """A workload as the compiled twin reads it, and other traffic that could as well have come."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -9,39 +8,45 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from setpoint_tuner.twin.sharing import Counts, Spans
 from setpoint_tuner.workload import Workload
 
-_COUNTS = "prompt output cached first_name name_count span copy is_scored most_open"  # native/interface.hpp
+_COUNTS = "prompt output cached first_span span_count copy is_scored most_open engine"  # native/interface.hpp
 ROW = np.dtype([("pause", np.float64), *((name, np.int64) for name in _COUNTS.split())])
 _SHORTEST_RUN, _RUNS = 16, 40  # in a resample
 _RHYTHM = 10  # requests, over which bursts that come like clockwork count as steady
+_LEAST_REUSE = 0.03  # of the prompts' tokens, for which their order is worth more than a bootstrap
 
 
 @dataclass(frozen=True, eq=False)
 class Traffic:
     rows: NDArray[np.void]
-    names: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    spans: Counts = field(default_factory=lambda: np.zeros((0, 2), np.int64))  # each a name and an end
     clients: int | None = None  # of one replica, in a closed loop
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
-        requests = workload.requests
-        uses = Counter(name for each in requests for name in each.prefix)
-        # Each lap is new text, or all of it would be cached. Only system prompts stay the same.
-        common = 3 + len(requests) // 50
-        numbers = {name: -n if count >= common else n for n, (name, count) in enumerate(uses.items(), 1)}
+        requests, numbers = workload.requests, dict[int, int]()
         rows = np.zeros(len(requests), ROW)
         times = [each.arrival for each in requests]
-        rows["pause"] = np.diff([*times, times[0] + workload.period])
-        rows["prompt"], rows["output"], rows["cached"], rows["name_count"], rows["span"] = np.transpose(
-            [
-                (e.prompt_tokens, e.output_tokens, e.cached_tokens, len(e.prefix), e.prefix_span)
-                for e in requests
-            ]
+        rows["pause"], rows["is_scored"] = np.diff([*times, times[0] + workload.period]), 1
+        rows["prompt"], rows["output"], rows["cached"] = np.transpose(
+            [(each.prompt_tokens, each.output_tokens, each.cached_tokens) for each in requests]
         )
-        rows["first_name"], rows["is_scored"] = rows["name_count"].cumsum() - rows["name_count"], 1
-        names = np.array([numbers[name] for each in requests for name in each.prefix], np.int64)
-        return cls(rows, names, workload.clients)
+        spans = [
+            (index, numbers.setdefault(name, len(numbers)), end)
+            for index, each in enumerate(requests)
+            for name, end in each.spans
+        ]
+        return cls.sharing(rows, Spans(*np.array(spans, np.int64).reshape(-1, 3).T), workload.clients)
+
+    @classmethod
+    def sharing(cls, rows: NDArray[np.void], spans: Spans, clients: int | None = None) -> Self:
+        """Each lap is new text, or all of it would be cached. Only system prompts stay the same."""
+        rows["span_count"] = np.bincount(spans.request, minlength=len(rows))
+        rows["first_span"] = rows["span_count"].cumsum() - rows["span_count"]
+        is_common = np.bincount(spans.name)[spans.name] >= 3 + len(rows) // 50
+        return cls(rows, np.column_stack([np.where(is_common, -1, 1) * (spans.name + 1), spans.end]), clients)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -61,8 +66,18 @@ class Traffic:
         spans = times[_RHYTHM:] - times[:-_RHYTHM]
         return math.sqrt(_RHYTHM) * float(spans.std() / spans.mean()) if spans.any() else 0.0
 
+    @cached_property
+    def has_reuse(self) -> bool:
+        """Of prefixes other than system prompts, whose hits depend on how soon they come again."""
+        names, ends = self.spans.T
+        sizes = np.diff(ends, prepend=0)
+        firsts = self.rows["first_span"][self.rows["span_count"] > 0]
+        sizes[firsts] = ends[firsts]
+        sizes[np.unique(names, return_index=True)[1]] = 0
+        return bool(sizes[names > 0].sum() > _LEAST_REUSE * self.rows["prompt"].sum())
+
     def resampled(self, rng: np.random.Generator, size: int, share: float = 1) -> Self:
-        """A block bootstrap: unbroken runs of it, so that bursts and prefixes survive.
+        """A block bootstrap: unbroken runs of it, so that bursts survive.
 
         It is for engines that get this `share` of the arrivals, which a router deals out evenly.
         """
@@ -74,6 +89,10 @@ class Traffic:
         drawn = np.concatenate(laps, axis=None)
         # Where it must repeat itself, the same requests meet in new ways.
         chosen = np.concatenate([drawn[: runs.size], rng.permutation(drawn[runs.size :])])[:size]
+        if self.has_reuse:  # then only the pauses are drawn
+            engines = rng.permutation(np.unique(self.rows["engine"]))
+            theirs = np.isin(self.rows["engine"], engines[: max(1, round(share * len(engines)))])
+            chosen = np.resize(np.flatnonzero(theirs), size)
         rows = self.rows[chosen]
         times = np.concatenate([[0], self.rows["pause"][drawn].cumsum()])
         rows["pause"] = np.diff(times[(np.arange(size + 1) / share).astype(int)])

@@ -1,6 +1,8 @@
 """Turns the requests that came into traffic for the twin. Pure."""
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,13 +10,13 @@ from numpy.typing import ArrayLike
 from setpoint_tuner.demand import Demand
 from setpoint_tuner.evidence import Floats
 from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.twin.sharing import Spans
 from setpoint_tuner.twin.traffic import ROW, Traffic
 
 FEWEST_REQUESTS, WINDOW_REQUESTS = 20, 2400
 _TURNOVERS = 4  # of the batch
 _SHIFT_RATIO, _GREAT_SHIFT_RATIO, _SHIFT_ERRORS = 1.4, 3, 5
 _LULL_SECONDS = 300  # a longer pause is cut to this, or a night would hide how the rate moves by day
-_SHARED_BY = 3  # so many hits of one length are taken for a system prompt
 
 
 def since_last_shift(requests: Requests, most: int, *, is_urgent: bool = True) -> float:
@@ -40,7 +42,21 @@ def since_last_shift(requests: Requests, most: int, *, is_urgent: bool = True) -
     )
 
 
+class Window(NamedTuple):
+    lengths: Requests
+    pauses: Floats  # after each
+    clients: int | None  # of the whole fleet, in a closed loop
+
+
 def latest_traffic(requests: Requests, replicas: int, *, is_urgent: bool = True) -> Traffic | None:
+    if not (window := latest_window(requests, replicas, is_urgent=is_urgent)):
+        return None
+    traffic, clients = as_traffic(window.lengths, window.pauses), window.clients
+    choices = len(traffic) / len(window.pauses)
+    return replace(traffic, clients=clients and math.ceil(clients * choices / replicas))
+
+
+def latest_window(requests: Requests, replicas: int, *, is_urgent: bool = True) -> Window | None:
     """The rhythm of the latest arrivals, with the lengths of the latest requests to end.
 
     A request that is open or was shed is load all the same, but its own lengths aren't known. How the rate
@@ -56,24 +72,23 @@ def latest_traffic(requests: Requests, replicas: int, *, is_urgent: bool = True)
     times = recent.arrival[-most:]
     busy = np.minimum(np.diff(times, prepend=times[0]), _LULL_SECONDS).cumsum()
     pauses = np.diff(Demand.of(busy, busy[-1]).evened(busy))
-    traffic = as_traffic(served[np.arange(len(times)) * len(served) // len(times)], np.append(pauses, 1))
-    clients = _closed_loop_clients(load, times[len(times) // 2], times[-1])
-    choices = len(traffic) / len(times)
-    return Traffic(traffic.rows, traffic.names, clients and math.ceil(clients * choices / replicas))
+    lengths = served[np.arange(len(times)) * len(served) // len(times)]
+    return Window(
+        lengths, np.append(pauses, 1), _closed_loop_clients(load, times[len(times) // 2], times[-1])
+    )
 
 
 def as_traffic(lengths: Requests, pauses: Floats, **columns: ArrayLike) -> Traffic:
-    """Each choice of a request is a row of its own."""
-    rows = np.zeros(len(lengths), ROW)
-    rows["prompt"], rows["output"], rows["cached"] = lengths.prompt, lengths.output, lengths.cached
-    hits, rows["first_name"], counts = np.unique(lengths.cached, return_inverse=True, return_counts=True)
-    rows["name_count"] = (lengths.cached > 0) & (counts[rows["first_name"]] >= _SHARED_BY)
-    rows["span"], rows["is_scored"] = lengths.cached, 1
+    """Each choice of a request is a row of its own. The twin's own cache gives the hits that it can."""
+    rows, spans = np.zeros(len(lengths), ROW), Spans.of(lengths)
+    rows["prompt"], rows["output"], rows["engine"] = lengths.prompt, lengths.output, lengths.engine
+    rows["cached"], rows["is_scored"] = spans.unexplained(lengths.cached), 1
     for name, values in columns.items():
         rows[name] = values
-    rows = rows.repeat(lengths.choices)
+    traffic = Traffic.sharing(rows, spans)
+    rows = traffic.rows.repeat(lengths.choices)
     rows["pause"][lengths.choices.cumsum() - 1] = pauses
-    return Traffic(rows, -hits)
+    return replace(traffic, rows=rows)
 
 
 def _closed_loop_clients(requests: Requests, start: float, end: float) -> int | None:

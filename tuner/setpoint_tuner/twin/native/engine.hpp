@@ -24,7 +24,7 @@ class Tally {
   void clear() {
     if (result_.histograms) std::fill_n(result_.histograms, 3 * kBins, 0);
     for (double* sums : {result_.samples, result_.misses, result_.total_seconds}) std::fill_n(sums, 3, 0);
-    result_.preemptions = 0;
+    result_.preemptions = result_.prompt_tokens = result_.cached_tokens = 0;
   }
 
   void add(Target target, double seconds, double count) {
@@ -43,6 +43,11 @@ class Tally {
     }
   }
 
+  void add_hit(const Request& request) {
+    result_.prompt_tokens += request.row->is_scored * request.row->prompt;
+    result_.cached_tokens += request.row->is_scored * request.cached;
+  }
+
   void add_step(const Plan& plan, int64_t work) {
     result_.preemptions += plan.preemptions;
     result_.work += work;
@@ -59,12 +64,12 @@ class Engine {
   Scheduler scheduler;
   int64_t open = 0;
 
-  Engine(const Settings& settings, const Costs& costs, const int64_t* names, Tally& tally)
-      : scheduler(settings, names), settings_(settings), costs_(costs), tally_(tally) {}
+  Engine(const Settings& settings, const Costs& costs, const Span* spans, Tally& tally)
+      : scheduler(settings, spans), settings_(settings), costs_(costs), tally_(tally) {}
 
   // What the gateway routes by, in prompt tokens.
-  int64_t work_ahead() const {
-    int64_t work = unanswered_tokens_ + kSequenceCost * open;
+  int64_t cost_of(const Request& arrival) const {
+    int64_t work = unanswered_tokens_ + kSequenceCost * open - kHitWorth * scheduler.kv().match(arrival);
     for (const Request* request : scheduler.prefills) work -= request->last_token ? 0 : request->computed;
     return work;
   }
@@ -112,13 +117,14 @@ class Engine {
     };
     auto on_end = [&](const Request& request) {
       tally_.add(kLatency, scheduler.now - request.arrival, request.row->is_scored);
+      tally_.add_hit(request);
       --open;
     };
     scheduler.complete(static_cast<int64_t>(steps), on_start, on_end);
   }
 
  private:
-  static constexpr int64_t kSequenceCost = 128;
+  static constexpr int64_t kSequenceCost = 128, kHitWorth = 4;
   static constexpr int64_t kRequestsPerStep = 8, kStepsPerAdmission = 5;  // in the work of simulating them
   static constexpr double kAtOnce = 0.001;  // between two tokens of one step
 

@@ -32,15 +32,21 @@ struct Costs {
 struct Row {
   double pause;  // until the next arrival
   int64_t prompt, output, cached;
-  int64_t first_name, name_count, span;  // its prefix, in `Run::names`
-  int64_t copy;                          // of a request that a resample repeats, with new text
+  int64_t first_span, span_count;  // its prefix, in `Run::spans`
+  int64_t copy;                    // of a request that a resample repeats, with new text
   int64_t is_scored;
   int64_t most_open;  // if not 0, in place of `Run::most_open`
+  int64_t engine;     // that really served it, which only a resample reads
+};
+
+struct Span {
+  int64_t name;  // negative for a system prompt, which is the same text on every lap
+  int64_t end;   // in tokens, which may be past the prompt's
 };
 
 struct Run {
   const Row* rows;
-  const int64_t* names;  // negative for a system prompt, which is the same text on every lap
+  const Span* spans;
   int64_t row_count, engines;
   int64_t most_open;  // an arrival waits for room, and is timed from then
   double stretch;     // of the pauses
@@ -57,5 +63,5 @@ struct Result {
   double* histograms;  // of `kBins` for each target, or null
   double samples[3], misses[3], total_seconds[3];
   double seconds;
-  int64_t sent, backlog, was_cut_short, preemptions, work;
+  int64_t sent, backlog, was_cut_short, preemptions, work, prompt_tokens, cached_tokens;
 };

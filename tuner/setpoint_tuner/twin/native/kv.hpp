@@ -19,6 +19,7 @@ struct Request {
   int64_t tokens, computed;  // of a decode, as of step `since`
   bool is_decoding = false;
   int64_t since = 0, due = 0, grant = 0;
+  int64_t cached = -1;    // its prefix hit, once it has been admitted
   double last_token = 0;  // while it isn't decoding
 
   // Of its table of `blocks`, the first are shared or behind the window, and the rest its own.
@@ -33,7 +34,7 @@ struct Request {
 
 class KvCache {
  public:
-  KvCache(const Settings& settings, const int64_t* names) : settings_(settings), names_(names) {}
+  KvCache(const Settings& settings, const Span* spans) : settings_(settings), spans_(spans) {}
 
   int64_t spare() const { return settings_.blocks - used_; }
   int64_t blocks_for(int64_t tokens) const { return (tokens - 1 + settings_.block_size) / settings_.block_size; }
@@ -49,12 +50,22 @@ class KvCache {
     return blocks - released(spared) + settings_.state_blocks;
   }
 
+  // The tokens of its prompt that a router would find here.
+  int64_t match(const Request& request) const {
+    int64_t spans = 0;
+    for (; spans < span_count(request); ++spans) {
+      auto found = extents_.find(key_of(request, spans));
+      if (found == extents_.end() || !is_hit(request, spans, found->second)) break;
+    }
+    return span_end(request, spans) * settings_.block_size;
+  }
+
   // Adds the blocks that it copies back from the swap pool to `swapped_in`.
   bool try_admit(Request& request, int64_t& swapped_in) {
     int64_t spans = 0, revived = 0;
     for (; !request.behind && spans < span_count(request); ++spans) {
       const Extent& span = span_of(request, spans);
-      if (span.blocks < span_end(request, spans + 1) - span_end(request, spans)) break;
+      if (!is_hit(request, spans, span)) break;
       if (!span.holders) revived += span.blocks;
     }
     int64_t hits = span_end(request, spans);
@@ -69,6 +80,7 @@ class KvCache {
     swap_used_ -= request.swapped;
     request.swapped = 0;
     request.computed = std::max(request.computed, hits * settings_.block_size);
+    if (request.cached < 0) request.cached = request.computed;
     // vLLM admits a prompt that would fit, but takes its blocks a chunk at a time.
     request.blocks = settings_.is_vllm ? blocks_for(request.computed) : blocks_to_fit(request);
     publish(request);
@@ -92,10 +104,7 @@ class KvCache {
       int64_t behind = std::min((filled + 1 - settings_.window) / settings_.block_size, request.blocks - 1);
       request.behind = std::max(request.behind, behind);
     }
-    for (int64_t next = request.spans.size(); next < span_count(request); ++next) {
-      if (span_end(request, next + 1) * settings_.block_size > request.computed) break;
-      share_next_span(request);
-    }
+    share_computed_spans(request);
     recount(request);
   }
 
@@ -114,6 +123,7 @@ class KvCache {
   }
 
   void free(Request& request) {
+    share_computed_spans(request);  // those in its answer
     used_ -= request.own;
     if (settings_.prefix_caching && !request.behind) {
       request.left.blocks = std::max<int64_t>(0, request.computed / settings_.block_size - request.shared);
@@ -134,16 +144,30 @@ class KvCache {
  private:
   int64_t released(int64_t behind) const { return static_cast<int64_t>(behind * settings_.windowed_share); }
 
-  int64_t span_count(const Request& request) const { return settings_.prefix_caching * request.row->name_count; }
+  int64_t span_count(const Request& request) const { return settings_.prefix_caching * request.row->span_count; }
 
   // In blocks, of so many spans.
   int64_t span_end(const Request& request, int64_t spans) const {
-    return spans ? std::min(request.row->prompt, spans * request.row->span) / settings_.block_size : 0;
+    return spans ? spans_[request.row->first_span + spans - 1].end / settings_.block_size : 0;
   }
 
-  Extent& span_of(const Request& request, int64_t index) {
-    int64_t name = names_[request.row->first_name + index];
-    return spans_[{name, name < 0 ? 0 : request.lap << 20 | request.row->copy}];
+  bool is_hit(const Request& request, int64_t index, const Extent& cached) const {
+    int64_t end = span_end(request, index + 1);
+    return end * settings_.block_size <= request.tokens && cached.blocks >= end - span_end(request, index);
+  }
+
+  std::pair<int64_t, int64_t> key_of(const Request& request, int64_t index) const {
+    int64_t name = spans_[request.row->first_span + index].name;
+    return {name, name < 0 ? 0 : request.lap << 20 | request.row->copy};
+  }
+
+  Extent& span_of(const Request& request, int64_t index) { return extents_[key_of(request, index)]; }
+
+  void share_computed_spans(Request& request) {
+    for (int64_t next = request.spans.size(); next < span_count(request); ++next) {
+      if (span_end(request, next + 1) * settings_.block_size > request.computed) break;
+      share_next_span(request);
+    }
   }
 
   void share_next_span(Request& request) {
@@ -184,8 +208,8 @@ class KvCache {
   }
 
   const Settings& settings_;
-  const int64_t* names_;
+  const Span* spans_;
   int64_t used_ = 0, evictable_ = 0, swap_used_ = 0;
-  std::map<std::pair<int64_t, int64_t>, Extent> spans_;
+  std::map<std::pair<int64_t, int64_t>, Extent> extents_;
   std::deque<std::pair<Extent*, int64_t>> by_age_;  // each with its count of releases at the time
 };

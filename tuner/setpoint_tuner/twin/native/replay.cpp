@@ -10,7 +10,7 @@ class Replay {
   Replay(const Settings& settings, const Costs& costs, const Run& run, Result& result)
       : costs_(costs), run_(run), result_(result), tally_(run, costs.noise, result) {
     engines_.reserve(run.engines);
-    for (int64_t count = 0; count < run.engines; ++count) engines_.emplace_back(settings, costs, run.names, tally_);
+    for (int64_t count = 0; count < run.engines; ++count) engines_.emplace_back(settings, costs, run.spans, tally_);
     for (int64_t index = 0; index < run.row_count; ++index) gaps_ += run.rows[index].output - 1;
     tally_.clear();
   }
@@ -82,12 +82,24 @@ class Replay {
     const Row& row = next_row();
     int64_t cached = std::min(row.cached, row.prompt - 1);
     requests_.push_back({&row, sent_, sent_ / run_.row_count, now_ - costs_.request, row.prompt, cached});
-    auto has_less_work = [](const Engine& one, const Engine& other) { return one.work_ahead() < other.work_ahead(); };
-    std::min_element(engines_.begin(), engines_.end(), has_less_work)->add(requests_.back());
+    (engines_.size() > 1 ? route(requests_.back()) : engines_[0]).add(requests_.back());
     due_ = now_ + row.pause * run_.stretch;
     ++sent_;
   }
 
+  // As the gateway does: to the engine that has its prefix, unless that is much busier than another.
+  Engine& route(const Request& request) {
+    int64_t fewest = INT64_MAX, least_cost = INT64_MAX;
+    for (const Engine& engine : engines_) fewest = std::min(fewest, engine.open);
+    Engine* chosen = nullptr;
+    for (Engine& engine : engines_) {
+      if (engine.open > kMostImbalance * fewest + kFreeImbalance) continue;
+      if (int64_t cost = engine.cost_of(request); cost < least_cost) least_cost = cost, chosen = &engine;
+    }
+    return *chosen;
+  }
+
+  static constexpr double kMostImbalance = 1.5, kFreeImbalance = 4;
   static constexpr double kGiveUpMargin = 1.1;  // a lap may see a few more samples than it sends
   const Costs& costs_;
   const Run& run_;

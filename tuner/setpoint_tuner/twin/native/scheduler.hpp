@@ -22,7 +22,9 @@ class Scheduler {
   double now = 0;
   std::vector<Request*> running, prefills;  // oldest first
 
-  Scheduler(const Settings& settings, const int64_t* names) : settings_(settings), kv_(settings, names) {}
+  Scheduler(const Settings& settings, const Span* spans) : settings_(settings), kv_(settings, spans) {}
+
+  const KvCache& kv() const { return kv_; }
 
   // One that plans a step while the last runs hears of an arrival, and vLLM of an ending, a step later.
   void add(Request& request) { unheard_arrivals_.push_back(&request); }
