@@ -457,6 +457,74 @@ spec:
                     type: object
                     default: {}
                     description: Limits on what the tuner may choose.
+                  probes:
+                    enum:
+                    - Never
+                    - Spare
+                    - Extra
+                    type: string
+                    default: Never
+                    description: Whether load tests run unasked. Spare uses a replica that users can spare; Extra
+                      may add a pod.
+                  alternatives:
+                    items:
+                      properties:
+                        name:
+                          description: What its result is called.
+                          maxLength: 63
+                          pattern: ^([A-Za-z0-9][-A-Za-z0-9_.]*)$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must not be spec or promoted
+                            rule: '!(self in [''spec'', ''promoted''])'
+                        model:
+                          maxLength: 1024
+                          minLength: 1
+                          pattern: ^[^\x00-\x1f]+$
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a Hugging Face id, a folder, pvc://CLAIM/FOLDER or s3://BUCKET/FOLDER
+                            rule: '!self.contains(''://'') || self.matches(r''^((pvc)://([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(?:/.*)?|(s3)://[a-z0-9][-a-z0-9.]+(?:/.*)?)$'')
+                              && !(self + ''/'').contains(''/../'')'
+                          description: Another model, such as a quantized checkpoint of the same.
+                        runtime:
+                          enum:
+                          - setpoint
+                          - vllm
+                          type: string
+                          description: The other engine.
+                        source:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Fields of spec.source, laid over it.
+                        engine:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Fields of spec.engine, laid over it.
+                        resources:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Fields of spec.resources, laid over it.
+                        pod:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          description: Fields of spec.pod, laid over it.
+                        pricePerHour:
+                          maximum: 1000000
+                          minimum: 0
+                          type: number
+                          description: What its replica costs. By default the spec's price, in proportion to its
+                            GPUs.
+                      required:
+                      - name
+                      type: object
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    description: Settings that need a restart. A probe measures each on an extra pod, and ranks
+                      them by cost.
                 type: object
                 default: {}
                 description: How the knobs are tuned.

@@ -2,22 +2,35 @@
 
 import base64
 import json
+import os
 import signal
+import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from subprocess import PIPE
 
 import psutil
 
 from setpoint_operator.local.store import Store
 from setpoint_operator.status import Status
-from testkit.cluster.chart import installed
+from testkit.cluster.chart import NAMESPACE, installed
 from testkit.engines.vllm import VLLM
 from testkit.manifests import resource, write_manifest
-from testkit.processes import running, wait_for
+from testkit.processes import SETPOINT, running, wait_for
 
 NAME, READY_SECONDS = "demo", 900
 
 
 class Site:
+    def start(self, command, *arguments):
+        """One of the commands that find a deployment by --state-dir or -n."""
+        flags, variables = self.whereabouts
+        line = list(map(str, [*SETPOINT, command, *arguments, *flags]))
+        return subprocess.Popen(line, env=os.environ | variables, stdout=PIPE, stderr=PIPE, text=True)
+
+    def run(self, command, *arguments):
+        output, errors = (process := self.start(command, *arguments)).communicate()
+        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
     def wait_until_ready(self):
         """As of the latest spec, with no engine of an earlier one left."""
 
@@ -35,9 +48,10 @@ class Local(Site):
     def __init__(self, folder, stack, echo):
         self._folder, self._stack, self._echo = folder, stack, echo
         self._up, self._spec, self.generation = None, None, 0
+        self.manifest, self.whereabouts = folder / "demo.yaml", (["--state-dir", folder], {})
 
     def apply(self, spec, *beside):
-        path = self._folder / "demo.yaml"
+        path = self.manifest
         write_manifest(path.with_suffix(".draft"), NAME, beside, **spec).replace(path)
         self.generation, self._spec = self.generation + (spec != self._spec), spec
         if not self._up:
@@ -80,6 +94,7 @@ class OnCluster(Site):
 
     def __init__(self, cluster):
         self._cluster, self.logs = cluster, cluster.node.logs
+        self.whereabouts = [NAME, "-n", NAMESPACE], {"KUBECONFIG": str(cluster.plane.kubeconfig)}
 
     def apply(self, spec, *beside):
         self._cluster.apply(*beside, resource(NAME, **spec))

@@ -6,9 +6,9 @@ import random
 import time
 from contextlib import asynccontextmanager
 
-from setpoint_tuner.offline.bench.client import Client, Sample
-from setpoint_tuner.offline.bench.run import open_session, summarise
-from setpoint_tuner.offline.bench.waits import waits
+from setpoint_tuner.load.client import Client, Sample
+from setpoint_tuner.load.run import open_session, summarise
+from setpoint_tuner.load.waits import waits
 from setpoint_tuner.slo import format_seconds
 from setpoint_tuner.workload import Arrival
 

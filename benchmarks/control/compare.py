@@ -18,7 +18,7 @@ from testkit.scenarios.audit import contradictions
 from testkit.scenarios.control import ControlScenario
 from testkit.scenarios.run import Run, run
 
-_BLOCK_SECONDS, _ERRORS, _MOST_HOURS = 300, 2, 1.15
+_BLOCK_SECONDS, ERRORS, _MOST_HOURS = 300, 2, 1.15
 
 
 def measure(path: Path, seed: int) -> dict[str, object]:
@@ -26,7 +26,6 @@ def measure(path: Path, seed: int) -> dict[str, object]:
     fixed, tuned = (
         run(scenario.with_spec({"tuning": {"mode": mode}}), seed) for mode in ("Disabled", "Apply")
     )
-    differences = _missed_by_block(tuned) - _missed_by_block(fixed)
     return {
         "scenario": path.stem,
         "allowance": scenario.policy.slo.allowance,
@@ -35,11 +34,17 @@ def measure(path: Path, seed: int) -> dict[str, object]:
         "fixedAtWorstTarget": fixed.missed_at_worst_target,
         "fixed": {"missed": fixed.missed(), "replicaHours": fixed.replica_hours},
         "tuned": {"missed": tuned.missed(), "replicaHours": tuned.replica_hours},
-        "standardError": float(differences.std(ddof=1) * math.sqrt(len(differences))) / len(fixed.served),
+        "standardError": standard_error(tuned, fixed),
         "contradictions": sum(
             len(contradictions(status)) for each in (fixed, tuned) for _, status in each.statuses
         ),
     }
+
+
+def standard_error(one: Run, other: Run) -> float:
+    """Of the difference between the shares that they missed."""
+    differences = _missed_by_block(one) - _missed_by_block(other)
+    return float(differences.std(ddof=1) * math.sqrt(len(differences))) / len(other.served)
 
 
 def _missed_by_block(result: Run) -> np.ndarray:
@@ -49,7 +54,7 @@ def _missed_by_block(result: Run) -> np.ndarray:
 
 
 def _is_harmed(result: dict) -> bool:
-    return result["tuned"]["missed"] - result["fixed"]["missed"] > _ERRORS * result["standardError"]
+    return result["tuned"]["missed"] - result["fixed"]["missed"] > ERRORS * result["standardError"]
 
 
 def describe(result: dict) -> str:

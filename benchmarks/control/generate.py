@@ -15,10 +15,10 @@ from benchmarks.tuner.generate import CPU, generate_for, write_scenarios
 from testkit.scenarios import tables
 from testkit.scenarios.control import ControlScenario
 
-_PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
+PROFILES = ["llama2-70b-8xh100", "llama2-70b-8xa100", *tables.NAMES, CPU]
 _MOST_REQUESTS, _MOST_TOKENS, _MOST_STEPS = 100e3, 8e6, 2.5e6
 _DRAWS_PER_LIMIT = 50  # and then it doubles, since the largest fleets have no quick days
-_LEAST_BUSY = 0.05  # of a replica's time, at its capacity. Knobs that serve less are no deployment's.
+LEAST_BUSY = 0.05  # of a replica's time, at its capacity. Knobs that serve less are no deployment's.
 
 
 def generate(seed: int) -> dict[str, object]:
@@ -30,7 +30,7 @@ def generate(seed: int) -> dict[str, object]:
 
 def _draw(rng: random.Random, replicas: int, most_work: float) -> dict[str, object] | None:
     """None if it would take too long to simulate. A work of 1 takes a few minutes."""
-    stage = generate_for(rng, rng.choice(_PROFILES), is_open=True)
+    stage = generate_for(rng, rng.choice(PROFILES), is_open=True)
     seconds = rng.choice([3600, 5400, 7200] if replicas < 20 else [3600])
     spec = {"slo": stage["slo"], "autoscaling": {"maxReplicas": 2 * replicas + 2}}
     content = {name: stage[name] for name in ("profile", "traffic", "reality")} | {
@@ -50,7 +50,7 @@ def _draw(rng: random.Random, replicas: int, most_work: float) -> dict[str, obje
         return None
     oracle = Oracle(scenario)
     each = oracle.requests_per_second(1)
-    if each * output * step < _LEAST_BUSY or is_too_long(replicas * each):
+    if each * output * step < LEAST_BUSY or is_too_long(replicas * each):
         return None
 
     peak = oracle.requests_per_second(replicas) * rng.uniform(0.8, 0.98)

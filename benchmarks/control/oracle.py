@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.twin.capacity import capacity
 from setpoint_tuner.twin.replay import Replayer
 from setpoint_tuner.twin.traffic import Traffic
@@ -40,6 +41,12 @@ class Oracle:
         )
         each = capacity(replayer, scenario.policy.start, scenario.policy.slo, near=near, precision=1.01)
         return replicas * each * len(traffic) / traffic.output_tokens
+
+    def tokens_per_second(self, knobs: Knobs, near: float) -> float:
+        """That a lone replica serves within the SLO."""
+        scenario = self._scenario
+        replayer = Replayer(scenario.config, scenario.stand_in, self._traffic)
+        return capacity(replayer, knobs, scenario.policy.slo, near=near, precision=1.01)
 
     def needed(self) -> np.ndarray | None:
         """By the second. None if no fleet within the bounds meets the SLO throughout."""

@@ -23,9 +23,9 @@ from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_operator.control.reconcile import PASS_SECONDS
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import Vllm
+from setpoint_tuner.load.client import Client
+from setpoint_tuner.load.run import open_session, send_all, summarise
 from setpoint_tuner.mixes import MIXES
-from setpoint_tuner.offline.bench.client import Client
-from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
 from testkit import hardware
 from testkit.engines.vllm import VLLM, serving_variables
 from testkit.processes import ADMIN_TOKEN, REAL_MODEL, running, status_of, wait_for

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from setpoint_tuner.offline.bench.run import open_session
+from setpoint_tuner.load.run import open_session
 from testkit.engines.gateways import key_of
 
 TOKEN_IDS = range(3, 259)

@@ -14,7 +14,7 @@ from benchmarks.speed.table import Row, Server, Side
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.deciding.promotion import Question, find
 from setpoint_tuner.live.monitor import Monitor
-from setpoint_tuner.offline.bench.run import open_session
+from setpoint_tuner.load.run import open_session
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration

@@ -9,7 +9,7 @@ import random
 import sys
 import time
 
-from setpoint_tuner.offline.bench.run import open_session
+from setpoint_tuner.load.run import open_session
 from testkit.traffic import p95
 
 # How many requests, and the least and most tokens of a prompt.

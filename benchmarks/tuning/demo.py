@@ -16,9 +16,9 @@ from pathlib import Path
 import numpy as np
 
 from setpoint_operator.spec import SloSpec
+from setpoint_tuner.load.client import Client
+from setpoint_tuner.load.run import open_session, send_all
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.offline.bench.client import Client
-from setpoint_tuner.offline.bench.run import open_session, send_all
 from setpoint_tuner.state import Phase, Result
 from setpoint_tuner.workload import Arrival, Workload
 from testkit import hardware

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from setpoint_operator.spec import SloSpec
+from setpoint_tuner.load.run import summarise
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.offline.bench.run import summarise
 from testkit import hardware
 from testkit.engines.vllm import vllm_spec
 from testkit.processes import REAL_MODEL

@@ -15,9 +15,9 @@ from itertools import pairwise, product
 
 from benchmarks.twin.live import p95s, run_real, run_twin
 from setpoint_engine.core.knobs import Knobs
+from setpoint_tuner.load.client import Client
+from setpoint_tuner.load.run import Summary, open_session
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
-from setpoint_tuner.offline.bench.client import Client
-from setpoint_tuner.offline.bench.run import Summary, open_session
 from setpoint_tuner.profiles.measuring import Profiler
 from setpoint_tuner.twin.fitting import Timings, slowness
 from setpoint_tuner.workload import Workload

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from setpoint_tuner.offline.bench.client import Client
-from setpoint_tuner.offline.bench.run import open_session, send_all, summarise
+from setpoint_tuner.load.client import Client
+from setpoint_tuner.load.run import open_session, send_all, summarise
 from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.replay import Replayer

@@ -29,6 +29,7 @@ class Call(NamedTuple):
     query: Mapping[str, str]
     body: bytes = b""
     gateway_only: bool = False
+    lent_until_crowd: float | None = None
 
 
 class Reply(NamedTuple):

@@ -46,7 +46,7 @@ class Control:
     def _route(self, call: Call) -> Reply:
         match call.method, call.path:
             case "GET", "/ready":
-                return reply(self._load(gateway_only=call.gateway_only))
+                return reply(self._load(call))
             case "GET", "/admin/knobs":
                 return reply(self.knobs.current.by_name())
             case "PATCH", "/admin/knobs":
@@ -72,10 +72,10 @@ class Control:
             logger.info("Knobs%s: %s", " on trial" if lease else "", knobs)
         return knobs
 
-    def _load(self, *, gateway_only: bool) -> Load:
+    def _load(self, call: Call) -> Load:
         knobs, requests = self.knobs.current, self.recorder.progress()
         return Load(
-            gateway_only=gateway_only,
+            gateway_only=call.gateway_only,
             max_num_seqs=knobs.max_num_seqs,
             token_budget=knobs.max_num_batched_tokens,
             prefill_tokens_per_second=self.recorder.prefill_rate.value,
@@ -85,6 +85,7 @@ class Control:
             requests=requests,
             sends_usage=False,
             most_body_bytes=MEDIA_BODY_BYTES,
+            lent_until_crowd=call.lent_until_crowd,
         )
 
     def _usage(self, trace_id: str) -> Reply:

@@ -14,7 +14,10 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from setpoint_engine.adapter_set import sources_in
+from setpoint_engine.core.errors import RequestError, SettingError
+from setpoint_engine.core.lease import Lease
 from setpoint_engine.core.wire import GATEWAY_HEADER, GATEWAY_ONLY_VARIABLE, NOT_READY, TENANT_HEADER
+from setpoint_engine.lending import Lender, LoanEndedError, lendable, terms_in
 from setpoint_engine.supervision import admin_token, stop_with_supervisor
 from setpoint_engine.tracing import App, Message, Receive, Send, traced
 from setpoint_vllm.adapters import adapter_set
@@ -35,7 +38,8 @@ _DRAINING = error(503, "the engine takes no requests: it is shutting down", NOT_
 
 class Middleware:
     def __init__(self, app: App) -> None:
-        self._app = traced(app)
+        self._lender = Lender(self._set_knobs)
+        self._app = traced(lendable(app, self._lender))
         self._token = admin_token()
         self._gateway_only = os.environ.get(GATEWAY_ONLY_VARIABLE) == "true"
         self._knobs = KnobGauges(self._ask)
@@ -109,7 +113,9 @@ class Middleware:
             return error(503, "the engine takes no requests: it has failed", NOT_READY)
         if not tells_load:
             return reply({"status": "ok"})
-        load = await self._ask(Call("GET", "/ready", {}, gateway_only=self._gateway_only))
+        load = await self._ask(
+            Call("GET", "/ready", {}, gateway_only=self._gateway_only, lent_until_crowd=self._lender.crowd)
+        )
         return load if load.status == 200 else reply({"gateway_only": self._gateway_only})
 
     def _admin_refusal(self, headers: Mapping[str, str]) -> Reply | None:
@@ -134,11 +140,27 @@ class Middleware:
                 return reply(self._adapters.report())
             case "PUT", "/admin/adapters":
                 return self._set_adapters(body)
+            case "PUT", "/admin/probe":
+                return self._fixed or await self._lend(body)
         for _ in range(_USAGE_POLLS):  # a hang-up reaches the scheduler only after its step
             if (answer := await self._ask(call)).status != STILL_RUNNING:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         return answer
+
+    async def _lend(self, body: bytes) -> Reply:
+        try:
+            return reply(await self._lender.lend(terms_in(json.loads(body))))
+        except LoanEndedError as ended:
+            return error(409, str(ended))
+        except (RequestError, SettingError, ValueError, RecursionError) as refusal:
+            return error(400, str(refusal))
+
+    async def _set_knobs(self, changes: dict[str, float], lease: Lease) -> None:
+        query = {"lease": lease.name, "leaseSeconds": str(lease.seconds)}
+        answer = await self._ask(Call("PATCH", "/admin/knobs", query, json.dumps(changes).encode()))
+        if answer.status == 400:
+            raise SettingError(json.loads(answer.body)["error"]["message"])
 
     def _set_access(self, body: bytes) -> Reply:
         try:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.lease import KnobsInForce
 from setpoint_engine.core.records import Ending, Ledger, RequestRecord, StepRecord, salted_prefixes
-from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage
+from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage, is_probe
 from setpoint_vllm.limits import Limits
 from setpoint_vllm.tagging import REPEAT_TAG
 
@@ -142,7 +142,10 @@ class Recorder(Ledger):
             step = self._in_flight.popleft()[1]
             # A step that was scheduled ahead starts when the one before it ends.
             start, self._last_end = max(step.start, self._last_end), now
-            self.add_step(replace(step, start=start, seconds=now - start, sampled=sampled))
+            is_for_probe = is_probe(self._lease[0]) and self._lease[1] >= step.start
+            self.add_step(
+                replace(step, start=start, seconds=now - start, sampled=sampled), is_for_probe=is_for_probe
+            )
 
     def sweep_finished(self, revision: int, now: float) -> None:
         for track in [each for each in self.tracks.values() if each.request.is_finished()]:
@@ -153,7 +156,7 @@ class Recorder(Ledger):
         self._in_flight.clear()
 
     def progress(self) -> list[Progress]:
-        """For each HTTP request, which may have several prompts and choices."""
+        """For each of users' HTTP requests, which may have several prompts and choices."""
         sums: dict[str, Progress] = {}
         for track in list(self.tracks.values()):
             request, key = track.request, track.trace_id or track.request.request_id
@@ -167,7 +170,7 @@ class Recorder(Ledger):
                 so_far.prompt_left + left,
                 so_far.output_tokens + request.num_output_tokens,
             )
-        return list(sums.values())
+        return [each for each in sums.values() if not is_probe(each.trace_id)]
 
     def first_tokens(self) -> dict[str, float]:
         tracks = (each for each in list(self.tracks.values()) if each.output_times)
@@ -198,7 +201,7 @@ class Recorder(Ledger):
             lease=self._lease[0] if self._lease[1] >= track.arrival else None,
             prefixes=track.prefixes,
         )
-        self.requests.append(record)
+        self.add_request(record)
         before = self._usages.get(track.trace_id, (0, 0, 0))
         self._usages[track.trace_id] = Usage(*map(sum, zip(before, track.usage, strict=True)))
         if len(self._usages) > _USAGES_KEPT:

@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_
 from setpoint_engine.core.config import Runtime
 from setpoint_operator.manifest import parse_spec
 from setpoint_operator.spec import Spec
+from setpoint_operator.spec.alternatives import laid_over
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.workload import Arrival
 from testkit.processes import ROOT
@@ -61,17 +62,20 @@ class ControlScenario(Stage):
     @cached_property
     def specs(self) -> list[Spec]:
         """The first, and the one after each edit."""
-        fields = [_laid_over({"model": "/simulated"}, self.spec)]
+        fields = [laid_over({"model": "/simulated"}, self.spec)]
         for edit in self.edits:
-            fields.append(_laid_over(fields[-1], edit.spec))
+            fields.append(laid_over(fields[-1], edit.spec))
         return [parse_spec(each) for each in fields]
 
     @property
     def policy(self) -> Policy:
         return self.specs[0].policy()
 
+    def with_fields(self, **fields: object) -> Self:
+        return self.model_validate(self.model_dump(by_alias=True) | fields)
+
     def with_spec(self, changes: dict[str, Any]) -> Self:
-        return self.model_validate(self.model_dump(by_alias=True) | {"spec": _laid_over(self.spec, changes)})
+        return self.with_fields(spec=laid_over(self.spec, changes))
 
     def rates(self) -> np.ndarray:
         """Requests in each second."""
@@ -88,16 +92,3 @@ class ControlScenario(Stage):
             if (so_far := so_far + what.arrival) >= expected[-1]:
                 return
             yield replace(what, arrival=float(np.interp(so_far, expected, seconds)))
-
-
-def _laid_over(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """As a JSON merge patch: null removes a field."""
-    merged = dict(below)
-    for name, value in above.items():
-        if value is None:
-            merged.pop(name, None)
-        elif isinstance(value, dict) and isinstance(merged.get(name), dict):
-            merged[name] = _laid_over(merged[name], value)
-        else:
-            merged[name] = value
-    return merged

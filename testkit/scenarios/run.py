@@ -144,6 +144,7 @@ class _Simulation:
                 result.replica_hours = cluster.replica_seconds / 3600
                 self._is_over = time.monotonic() >= self._scenario.seconds or self._until(reconciler.status)
             await asyncio.sleep(reconciler.interval)
+        await reconciler.close()
         result.slowest_search_seconds = pool.slowest_seconds
 
     def _make_edits(self) -> None:

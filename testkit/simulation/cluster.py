@@ -14,7 +14,7 @@ from setpoint_gateway.config import Canary
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.rollout.revisions import revision_of
 from setpoint_operator.control.routes import pool_of
-from setpoint_operator.control.workloads import NO_ROLLOUT, Member, Rollout, Workloads
+from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, Member, Rollout, Workloads
 from setpoint_operator.runtimes import policy_of
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
@@ -49,7 +49,7 @@ class Cluster:
         self.slower: dict[str, float] = {}  # by revision
         self.replica_seconds = 0.0  # on a node: loading, serving or draining
         self._hardware, self._rng, self._numbers = hardware, rng, count()
-        self._stable, self._canary = _Deployment(), _Deployment()
+        self._stable, self._canary, self._extra = _Deployment(), _Deployment(), _Deployment()
         self._pods: dict[str, Pod] = {}
         self._is_checking = False
         self._charged_until = 0.0
@@ -59,7 +59,7 @@ class Cluster:
         canary, self._is_checking = rollout.canary, rollout.check is not None
         self._roll(self._stable, spec)
         self._roll(self._canary, canary.spec if canary else spec.with_replicas(0))
-        wanted = {*self._stable.pods, *self._canary.pods}
+        wanted = {*self._stable.pods, *self._canary.pods, *self._extra.pods}
         self._pods = {
             url: pod for url, pod in self._pods.items() if pod in wanted or (pod.engine and pod.engine.jobs)
         }
@@ -73,12 +73,23 @@ class Cluster:
         pool = pool_of("simulated", spec, "")
         self.gateway.configure(pool.model_copy(update={"engines": stable, "canary": split}))
 
+    async def ensure_extra(self, extra: ExtraEngine | None) -> None:
+        if extra:
+            self._roll(self._extra, extra.spec.with_replicas(1))
+            self._place(self._extra, extra.spec, extra.knobs)
+        else:
+            self._extra.pods = []
+
+    async def ensure_keys(self, spec: Spec) -> None:
+        """There are no tenants."""
+
     async def workloads(self) -> Workloads:
-        engines, canaries = (
-            [pod.as_member(each.revision) for pod in each.pods] for each in (self._stable, self._canary)
+        engines, canaries, extras = (
+            [pod.as_member(each.revision) for pod in each.pods]
+            for each in (self._stable, self._canary, self._extra)
         )
         gateways, checks = [Member("gateway", URL, True)], [_CHECK] * self._is_checking
-        return Workloads(URL, "", engines, gateways, checks=checks, canaries=canaries)
+        return Workloads(URL, "", engines, gateways, checks=checks, canaries=canaries, extras=extras)
 
     async def save(self, status: Status) -> None:
         Status.model_validate(status.as_json())  # what can't be read back would be lost at a restart
@@ -132,9 +143,13 @@ class Cluster:
 
     def _server(self, url: str) -> Server | None:
         if url == _CHECK.url:
-            return lambda *_: (200, {})
+            return _passed
         server = self.gateway if url == URL else self._listening(url)
         return server.answer if server else None
+
+
+async def _passed(*_: object) -> tuple[int, object]:
+    return 200, {}
 
 
 def revision_key(spec: Spec) -> str:

@@ -84,10 +84,11 @@ class Engine:
         self.scheduler.config.check(knobs)
         self.in_force = self.in_force.set(knobs, lease, now)
 
-    def add(self, what: Arrival, now: float, trace_id: str = "") -> Job:
-        request = Request(next(_ids), [0] * what.prompt_tokens, what.output_tokens)
+    def add(self, what: Arrival, now: float, trace_id: str = "", prompt: list[int] | None = None) -> Job:
+        """A probe sends a `prompt` of real tokens, which the scheduler hashes for itself."""
+        request = Request(next(_ids), prompt or [0] * what.prompt_tokens, what.output_tokens)
         request.computed = min(what.cached_tokens, what.prompt_tokens - 1)
-        if self.scheduler.config.prefix_caching:
+        if self.scheduler.config.prefix_caching and not prompt:
             request.block_hashes = _name_blocks(what, request.id, self.scheduler.config.memory.block_size)
         self.scheduler.add(request)
         job = self.jobs[request.id] = Job(request, now, trace_id)

@@ -32,7 +32,7 @@ class _Fleet(Fleet):
     async def _probe(self, backend: Backend) -> int | None:
         if not (pod := self._find(backend.url)):
             return None
-        backend.hear(pod.engine.load(), (), time.monotonic())
+        backend.hear(pod.load(), (), time.monotonic())
         return 200
 
 
@@ -48,7 +48,9 @@ class Gateway:
         self._pool.configure(config, tenants=0, pools=1)
         self._pool.fleet.replace(config.engines, config.canary)
 
-    def answer(self, _method: str, _path: str, query: Mapping[str, Any], _body: None) -> tuple[int, object]:
+    async def answer(
+        self, _method: str, _path: str, query: Mapping[str, Any], *_: object
+    ) -> tuple[int, object]:
         """As at /admin/outcomes."""
         report = self._pool.outcomes.report(query.get("cursor", 0), len(self._pool.fleet.ready))
         for outcome in report.open:
@@ -66,7 +68,9 @@ class Gateway:
         if percent := pool.fleet.canary_percent:
             ticket.is_for_canary = pool.fleet.split.takes(None, percent)
         try:
-            stamps = await self._stream(what, ticket, await pool.dispatcher.place(ticket))
+            backend = await pool.dispatcher.place(ticket)
+            async with (pod := self._find(backend.url)).lender.serving_a_user():
+                stamps = await self._stream(what, ticket, backend, pod)
             outcome.ending, outcome.last_token = "ok", stamps[-1]
             usage = Usage(what.prompt_tokens, 0, len(stamps))
         except RefusalError:
@@ -81,8 +85,8 @@ class Gateway:
         pool.outcomes.close(outcome)
         return stamps
 
-    async def _stream(self, what: Arrival, ticket: Ticket, backend: Backend) -> list[float]:
-        pod, news, outcome = self._find(backend.url), asyncio.Event(), ticket.outcome
+    async def _stream(self, what: Arrival, ticket: Ticket, backend: Backend, pod: Pod) -> list[float]:
+        news, outcome = asyncio.Event(), ticket.outcome
         job = self._jobs[outcome.id] = pod.add(what, outcome.id)
         job.on_news = news.set
         try:

@@ -1,7 +1,7 @@
 """Stands in for the control loop's HTTP session. What passes is still JSON, as on the wire."""
 
 import json
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partialmethod
@@ -10,7 +10,7 @@ from typing import Any
 import aiohttp
 from pydantic_core import to_json
 
-Server = Callable[[str, str, Mapping[str, Any], Any], tuple[int, object]]
+Server = Callable[[str, str, Mapping[str, Any], Any, Mapping[str, str]], Awaitable[tuple[int, object]]]
 
 
 @dataclass
@@ -39,8 +39,10 @@ class Network:
         host, _, path = url.removeprefix("http://").partition("/")
         if not (server := self._find(f"http://{host}")):
             raise aiohttp.ClientConnectionError(url)
-        status, content = server(method, f"/{path}", options.get("params") or {}, options.get("json"))
+        query, headers = (options.get(name) or {} for name in ("params", "headers"))
+        status, content = await server(method, f"/{path}", query, options.get("json"), headers)
         yield _Reply(status, to_json(content))
 
     get = partialmethod(request, "GET")
     patch = partialmethod(request, "PATCH")
+    post = partialmethod(request, "POST")

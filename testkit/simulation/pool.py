@@ -1,5 +1,6 @@
 """Runs the twin's jobs in this process. Each answer takes a while of virtual time."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,6 +14,9 @@ class _Answer(Future[Any]):
         super().__init__()
         self.set_result(result)
         self.done = is_due
+
+    def add_done_callback(self, callback: Callable[[Future[Any]], object]) -> None:
+        asyncio.get_running_loop().call_later(ANSWER_SECONDS + 0.001, callback, self)
 
 
 class InstantPool:

@@ -11,9 +11,9 @@ from aiohttp import web
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.status import Status
+from setpoint_tuner.load.client import Client
+from setpoint_tuner.load.run import send_all, summarise
 from setpoint_tuner.mixes import MIXES
-from setpoint_tuner.offline.bench.client import Client
-from setpoint_tuner.offline.bench.run import send_all, summarise
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.profiles import load_profile
 from setpoint_tuner.slo import Slo, Target

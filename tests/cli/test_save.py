@@ -7,7 +7,7 @@ import yaml
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.manifest import ManifestError, objects_of
-from setpoint_operator.manifest.saving import with_knobs
+from setpoint_operator.manifest.saving import with_patch
 from setpoint_operator.status import Status
 from setpoint_tuner.state import TunerState
 from testkit.manifests import resource
@@ -49,18 +49,18 @@ def test_nothing_else_in_the_file_changes(before, after, newline, encoding):
     def file(lines):
         return (HEAD + lines + TAIL).replace("\n", newline).encode(encoding)
 
-    assert with_knobs(file(before), "chat", KNOBS) == file(after)
+    assert with_patch(file(before), "chat", {"engine": KNOBS}) == file(after)
 
 
 def test_json_stays_json():
-    saved = with_knobs(json.dumps(resource(model="m"), indent=2).encode(), "chat", KNOBS)
+    saved = with_patch(json.dumps(resource(model="m"), indent=2).encode(), "chat", {"engine": KNOBS})
     assert json.loads(saved) == resource(model="m", engine=KNOBS)
 
 
 def test_a_value_that_an_anchor_shares_is_left_for_a_person():
     shared = HEAD + "    engine: {maxNumSeqs: &n 2}\n    replicas: *n\n"
     with pytest.raises(ManifestError, match="without changing something else"):
-        with_knobs(shared.encode(), "chat", KNOBS)
+        with_patch(shared.encode(), "chat", {"engine": KNOBS})
 
 
 def test_save_writes_what_was_promoted_to_that_deployment_alone(tmp_path):
@@ -125,4 +125,15 @@ def test_any_layout_is_written(text):
     *others, wanted = objects_of(text.encode())
     spec = wanted.get("spec", {})
     wanted["spec"] = spec | {"engine": spec.get("engine", {}) | KNOBS}
-    assert objects_of(with_knobs(text.encode(), "chat", KNOBS)) == [*others, wanted]
+    assert objects_of(with_patch(text.encode(), "chat", {"engine": KNOBS})) == [*others, wanted]
+
+
+@pytest.mark.parametrize(
+    "pod", ["", "  pod:\n    env:\n    - {name: A, value: a} # old\n    - name: B\n      value: b\n"]
+)
+def test_an_alternatives_patch_may_reach_any_section(pod):
+    text = f"{START}spec:\n  model: m # kept\n{pod}  resources: {{limits: {{cpu: 2}}}}\n"
+    patch = {"model": "q", "pod": {"env": [{"name": "C"}]}, "resources": {"limits": {"nvidia.com/gpu": 2}}}
+    (saved,) = objects_of(content := with_patch(text.encode(), "chat", patch))
+    assert saved["spec"] == patch | {"resources": {"limits": {"cpu": 2, "nvidia.com/gpu": 2}}}
+    assert b"# kept" in content

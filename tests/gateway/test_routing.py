@@ -6,7 +6,7 @@ import pytest
 from setpoint_engine.core.wire import Progress
 from setpoint_gateway.demand import Demand, read_demand
 from setpoint_gateway.engines.prefixes import PrefixIndex
-from setpoint_gateway.engines.routing import choose
+from setpoint_gateway.engines.routing import choose, in_order_of_use
 from testkit.engines.gateways import backend_with
 
 OPENING = [{"role": "user", "content": "Tell me more. " * 400}]
@@ -82,3 +82,10 @@ def test_a_body_that_makes_no_sense_is_left_for_the_engine_to_refuse(body):
 def test_a_stray_field_makes_no_request_look_free(stray):
     read = demand(**{"messages": OPENING, "stream": True} | stray)
     assert read.prompt_tokens > 1000 and b'"include_usage":true' in read.usage_options
+
+
+@pytest.mark.parametrize(("running", "is_taken_back"), [(0, False), (2, False), (3, True)])
+def test_an_engine_that_is_lent_to_a_probe_comes_last_until_the_others_are_crowded(running, is_taken_back):
+    lent, others = engine(lent_until_crowd=3), [engine(running), engine(3)]
+    assert in_order_of_use([lent, *others]) == ([[lent], others] if is_taken_back else [others, [lent]])
+    assert in_order_of_use([lent])[0] == [lent]

@@ -16,7 +16,7 @@ from setpoint_operator.manifest import (
 from setpoint_operator.spec.units import amount, seconds
 from setpoint_tuner.policy import Mode
 from setpoint_tuner.slo import Target
-from testkit.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled
+from testkit.manifests import RIGHT_SPECS, SPELLINGS, WRONG_SPECS, resource, secret, spelled, write_manifest
 from testkit.processes import ROOT
 
 CLEAN = (ROOT / "examples/chat.yaml").read_text()
@@ -223,3 +223,12 @@ def test_the_mode_follows_the_slo_and_defaults_fit_the_bounds():
 def test_units():
     assert list(map(seconds, ["150ms", "2.5s", "1h1m"])) == [0.15, 2.5, 3660]
     assert list(map(amount, ["4Gi", "500m", 2, "1e3", "1.5G"])) == [4 << 30, 0.5, 2, 1000, 1.5e9]
+
+
+def test_a_misspelt_field_of_an_alternative_is_named(tmp_path):
+    alternatives = [
+        {"name": "a", "engine": {"extraArgs": ["--seed=1"]}},
+        {"name": "b", "engine": {"dtyp": "x"}},
+    ]
+    with pytest.raises(ManifestError, match=r"spec.tuning.alternatives\[1\].engine.dtyp is not a field"):
+        read_bundle(write_manifest(tmp_path / "m.yaml", model="m", tuning={"alternatives": alternatives}))

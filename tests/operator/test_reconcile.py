@@ -32,6 +32,9 @@ class ScriptedBackend:
     async def ensure_keys(self, spec):
         pass
 
+    async def ensure_extra(self, extra):
+        pass
+
     async def record(self, event):
         self.events.append(event)
 

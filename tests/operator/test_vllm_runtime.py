@@ -102,6 +102,9 @@ async def test_status_says_why_an_engine_cannot_be_tuned(session):
         return web.json_response(asdict(fixed), status=501)
 
     class Backend:
+        async def ensure_extra(self, extra):
+            pass
+
         async def ensure(self, spec, knobs, rollout):
             started_at.append(knobs)
 

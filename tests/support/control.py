@@ -3,9 +3,10 @@ from testkit.scenarios.control import FOLDER, ControlScenario
 from testkit.scenarios.run import run
 
 
-def simulate(name, spec=None, **options):
+def simulate(name, spec=None, *, fields=None, **options):
     """One of the named scenarios, none of whose statuses may contradict itself."""
-    result = run(ControlScenario.read(FOLDER / f"{name}.yaml").with_spec(spec or {}), seed=1, **options)
+    scenario = ControlScenario.read(FOLDER / f"{name}.yaml").with_spec(spec or {})
+    result = run(scenario.with_fields(**fields or {}), seed=1, **options)
     assert [(at, found) for at, status in result.statuses if (found := contradictions(status))] == []
     return result
 

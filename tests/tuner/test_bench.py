@@ -8,14 +8,15 @@ import time
 import pytest
 from aiohttp import web
 
-from setpoint_tuner.offline.bench import sweep as sweeping
-from setpoint_tuner.offline.bench.client import Client, Sample
-from setpoint_tuner.offline.bench.run import send_all, summarise
-from setpoint_tuner.offline.bench.sweep import PRECISION, next_rate, sweep
-from setpoint_tuner.offline.bench.waits import is_lost_cause, judge
+from setpoint_tuner.load.client import Client, Sample
+from setpoint_tuner.load.run import send_all, summarise
+from setpoint_tuner.load.sweep import sweep
+from setpoint_tuner.load.waits import is_lost_cause, judge
+from setpoint_tuner.mixes import MIXES
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.workload import Arrival, Workload
 from testkit.engines.gateways import fake_server
+from testkit.simulation.clock import run_virtually
 
 ROLE, EMPTY = {"delta": {"role": "assistant", "content": ""}}, {"text": ""}
 FOUR_TOKENS, LAST = {"delta": {"content": "a b c d"}}, {"delta": {}, "finish_reason": "length"}
@@ -115,50 +116,52 @@ async def test_a_run_stops_once_it_cannot_meet_the_slo(session):
         assert len(await send_all(Client(session, url), workload, give_up=give_up)) == 6
 
 
-def searched(capacity, start):
-    held = {}
-    while rate := next_rate(held, start):
-        held[rate] = rate <= capacity
-    return max((rate for rate in held if held[rate]), default=0), len(held)
+class Queue:
+    """A client of a server that takes a tenth of a second for each request, one at a time."""
+
+    def __init__(self, most_wait=math.inf, seconds=0.1):
+        self.most_wait, self.seconds, self.free = most_wait, seconds, 0
+
+    async def send(self, what, sample):
+        now = time.monotonic()
+        if self.free - now > self.most_wait:
+            sample.ended, sample.error = now, "HTTP 503"
+        else:
+            self.free = max(self.free, now) + self.seconds
+            vars(sample).update(vars(answered(sample.sent, self.free - sample.sent)))
+            await asyncio.sleep(sample.ended - now)
+        return sample
 
 
-@pytest.mark.parametrize("capacity", [0.07, 0.9, 2, 2.01, 37, 5000])
-def test_the_search_closes_in_from_any_side(capacity):
-    found, runs = searched(capacity, start=2)
-    assert capacity / PRECISION <= found <= capacity and runs <= 6 + abs(math.log2(capacity / 2))
+def swept(server, targets, **options):
+    evenly = Workload([Arrival(index, 5, 10) for index in range(100)])
+    return run_virtually(sweep(server, evenly, Slo(95, targets), 1800, **options))
 
 
-def test_the_search_ends_when_every_rate_holds_or_none_does():
-    assert (searched(math.inf, start=1), searched(0, start=1)) == ((4096, 13), (0, 6))
-
-
+@pytest.mark.parametrize("start", [None, 0.5, 9, 200])
 @pytest.mark.parametrize(
-    ("targets", "most_wait", "least", "most"),
+    ("targets", "most_wait", "capacity"),
     [
-        ({Target.FIRST_TOKEN: 0.15}, math.inf, 9.5, 10.1),
-        ({Target.INTER_TOKEN: 0.05}, math.inf, 9.5, 11.2),  # a queue never shows in the gaps
-        ({Target.LATENCY: 60}, 0.15, 9.5, 10.6),  # it sheds, so only failures show
+        ({Target.FIRST_TOKEN: 0.15}, math.inf, 10),
+        ({Target.INTER_TOKEN: 0.05}, math.inf, 10),  # a queue never shows in the gaps
+        ({Target.LATENCY: 60}, 0.15, 10 / 0.95),  # it sheds, so only failures show
     ],
 )
-async def test_a_sweep_finds_the_capacity_of_a_queue(monkeypatch, session, targets, most_wait, least, most):
-    salts = []
+def test_a_sweep_brackets_the_capacity_of_a_queue(targets, most_wait, capacity, start):
+    found = swept(Queue(most_wait), targets, start=start)
+    assert found.held_at <= capacity <= found.missed_at <= 1.15 * found.held_at
+    assert found.tokens_per_second == pytest.approx(10 * found.requests_per_second, rel=0.01)
+    assert not found.warnings
 
-    async def ten_a_second(client, workload, **_):
-        salts.append(client.salt)
-        free, samples = 0, []
-        for sent in (0 if workload.clients else each.arrival for each in workload.requests):
-            if free - sent > most_wait:
-                samples.append(Sample(sent, ended=sent + 0.001, error="HTTP 503"))
-            else:
-                free = max(free, sent) + 0.1
-                samples.append(answered(sent, free - sent))
-        return samples
 
-    def first(count):
-        return Workload([Arrival(index, 5, 10) for index in range(count)])
+def test_a_sweep_ends_when_every_rate_holds_or_none_does():
+    endless = swept(Queue(seconds=0), {Target.FIRST_TOKEN: 1}, start=1, requests=80)
+    assert (endless.held_at, endless.missed_at) == (4096, None) and "may be higher" in endless.warnings[0]
+    hopeless = swept(Queue(), {Target.FIRST_TOKEN: 0.01}, start=8)
+    assert (hopeless.held_at, hopeless.missed_at) == (0, 0.25)
 
-    monkeypatch.setattr(sweeping, "send_all", ten_a_second)
-    found = await sweep(Client(session, "unused"), first, Slo(95, targets))
-    assert least <= found.requests_per_second <= most and found.missed_at < 1.051 * found.requests_per_second
-    assert found.tokens_per_second == pytest.approx(10 * found.requests_per_second, rel=0.05)
-    assert len(set(salts)) == len(salts) and not found.warnings
+
+def test_a_sweep_that_runs_out_of_time_says_how_wide_its_range_is():
+    bursts = MIXES["bursty"].draw(1000)
+    found = run_virtually(sweep(Queue(), bursts, Slo(95, {Target.FIRST_TOKEN: 2}), 60))
+    assert found.missed_at > 1.15 * found.held_at and "More --minutes" in found.warnings[0]

@@ -12,8 +12,10 @@ from setpoint_tuner.deciding.promotion import Findings, Outlook, Review
 from setpoint_tuner.deciding.trial import Conclusion, advance, baseline_of
 from setpoint_tuner.deciding.truthful import held_to_reality, shortfall
 from setpoint_tuner.forecast import Forecast, rounded
+from setpoint_tuner.history import extended
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.probing.consequences import corrected, shown_loss
 from setpoint_tuner.state import (
     MOST_TRIALS_KEPT,
     ActiveTrial,
@@ -28,6 +30,7 @@ from setpoint_tuner.state import (
 
 # Whatever defeats one trial after another would go on doing so.
 _FAILURES_BEFORE_REST, FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 3, 120, 3600
+_REST_AFTER_A_LOSS_SECONDS = 86400  # or the twin would make the same mistake again at once
 _ERRORS_OF_CHANCE = 2  # standard errors
 
 
@@ -69,6 +72,12 @@ def decide(
         state = _with_knobs(state, policy.start).updated(
             fallback=fallback, phase=Phase.OBSERVING, message=str(fallback)
         )
+    elif state.knobs != policy.start and (loss := shown_loss(state)):
+        state = _finish_trial(
+            state, Conclusion(Result.VOIDED, "the promoted knobs were measured as a loss"), now
+        )
+        rest = Rest(until=now + _REST_AFTER_A_LOSS_SECONDS, reason=loss, was_met=not seen.is_missed)
+        state = _with_knobs(state, policy.start).updated(rest=rest, phase=Phase.SETTLED, message=loss)
     elif state.trial is None:
         state = _consider_trial(state, seen, policy, advice if isinstance(advice, Findings) else None)
     elif isinstance(
@@ -136,9 +145,11 @@ def with_figures(
             for each in state.trials
         ]
         state = state.updated(forecast=outlook.forecast, gain=outlook.gain, trials=trials)
+    replicas, requests = seen.observation.replicas, seen.observation.requests
+    state = state.updated(history=extended(state.history, requests, seen.slo, len(replicas), seen.now))
     if not state.forecast:
         return state
-    forecast = held_to_reality(state.forecast, seen, policy.hourly_price)
+    forecast = held_to_reality(corrected(state.forecast, state.measured), seen, policy.hourly_price)
     gain = state.gain if forecast.trusted else None
     if gain and forecast.capacity_range:
         gain = gain.model_copy(update={"tokens_per_second": forecast.capacity_range})

@@ -19,6 +19,7 @@ _LEAST_DEVIATION = 0.03  # of the mean, for what all the worlds get wrong togeth
 class Kind(StrEnum):
     OBSERVED = "Observed"  # what clients got, at the load that came
     PREDICTED = "Predicted"  # by the twin
+    MEASURED = "Measured"  # by a probe
 
 
 class Figures(Stored):
@@ -75,6 +76,9 @@ class Range(Stored):
         mean, reach = fmean(logs), _DEVIATIONS * math.hypot(_deviation(logs), _LEAST_DEVIATION)
         middle, low, high = (rounded(math.exp(each)) for each in (mean, mean - reach, mean + reach))
         return cls(mean=middle, low=low, high=high)
+
+    def times(self, factor: float) -> "Range":
+        return Range(**{end: rounded(value * factor) for end, value in self})
 
     def __str__(self) -> str:
         mean, low, high = (
@@ -169,6 +173,7 @@ class Forecast(Stored):
     offered: float  # observed, with what was shed
     capacity: float | None = None  # with the SLO met. A closed loop has none, nor any headroom.
     capacity_range: Range | None = None  # at the targets that are in reach
+    correction: float | None = None  # the twin's own figure was multiplied by this, to agree with a probe's
     by_replicas: dict[int, float] | None = None  # the same in fleets of other sizes, which share their bursts
     out_of_reach: list[Target] | None = None  # targets that a lone request misses, at these knobs
     fall_back_at: float | None = None  # a load that these knobs can't keep up with, and the spec's do better
@@ -188,7 +193,7 @@ class Forecast(Stored):
         return sum(each.error > TRUSTED_ERROR for each in self.checks[-CHECKS_TRUSTED:]) == CHECKS_TRUSTED
 
     def distrusted(self) -> "Forecast":
-        figures = ("capacity", "capacity_range", "by_replicas", "headroom", "cost_at_capacity")
+        figures = ("capacity", "capacity_range", "correction", "by_replicas", "headroom", "cost_at_capacity")
         return self.model_copy(update=dict.fromkeys(figures) | {"trusted": False})
 
 

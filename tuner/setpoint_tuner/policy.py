@@ -18,6 +18,12 @@ class Mode(StrEnum):
     DISABLED = "Disabled"
 
 
+class Probes(StrEnum):
+    NEVER = "Never"
+    SPARE = "Spare"
+    EXTRA = "Extra"
+
+
 @dataclass(frozen=True)
 class Policy:
     mode: Mode = Mode.APPLY

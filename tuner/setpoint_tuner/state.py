@@ -9,7 +9,9 @@ from pydantic import model_validator
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.evidence import Tally
 from setpoint_tuner.forecast import Figures, Forecast, Gain, Prediction, Range
+from setpoint_tuner.history import Observed
 from setpoint_tuner.migration import migrated
+from setpoint_tuner.probing.state import ProbeState, Setting
 from setpoint_tuner.slo import Target
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 
@@ -134,6 +136,8 @@ class TunerState(Stored):
     trial: ActiveTrial | None = None
     trials: list[FinishedTrial] = []
     fallback: Fallback | None = None
+    probes: ProbeState | None = None
+    history: list[Observed] | None = None  # oldest first, and sparser further back
 
     trials_run: int = 0
     failures: int = 0  # trials in a row with no promotion
@@ -154,6 +158,11 @@ class TunerState(Stored):
     @property
     def has_unsaved_knobs(self) -> bool:
         return bool(self.patch and not self.recommendation)
+
+    @property
+    def measured(self) -> Setting | None:
+        """What a probe found of the knobs in force, on traffic like today's."""
+        return self.probes.measurement.of(self.knobs) if self.probes and self.probes.measurement else None
 
     def updated(self, **changes: object) -> "TunerState":
         return self.model_copy(update=changes)

@@ -1,8 +1,8 @@
-"""Reads a deployment with its status: from the cluster given a namespace, else from the state folder."""
+"""Reads or annotates a deployment: in the cluster given a namespace, else in the state folder."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Resource = dict[str, Any]
 Reader = Callable[[str | None], Awaitable[Resource]]
+Readings = AsyncIterator[tuple[Resource, str | None]]
 
 Name = Annotated[
     str | None,
@@ -46,6 +47,46 @@ async def reader(state_dir: Path, namespace: str | None) -> AsyncIterator[Reader
             yield lambda name: _from_cluster(api, name, namespace)
 
 
+async def every_second(name: str | None, state_dir: Path, namespace: str | None) -> Readings:
+    """The last good reading, and why there is no newer one. Only the first must succeed."""
+    resource = None
+    while True:
+        try:
+            async with reader(state_dir, namespace) as read:  # anew after a failure: a token may have expired
+                while True:
+                    resource = await read(resource["metadata"]["name"] if resource else name)
+                    yield resource, None
+                    await asyncio.sleep(1)
+        except CommandError as error:
+            if not resource:
+                raise
+            yield resource, str(error)
+        await asyncio.sleep(2)
+
+
+def annotate(
+    name: str, state_dir: Path, namespace: str | None, annotations: Mapping[str, str | None]
+) -> None:
+    """None removes one."""
+    from aiohttp import ClientError
+
+    from setpoint_operator.kube.client.api import ApiError, NoClusterError, connect, path_of
+    from setpoint_operator.local.store import Store
+    from setpoint_operator.spec.names import API_VERSION, KIND
+
+    async def in_the_cluster() -> None:
+        async with connect() as api:
+            await api.merge(
+                path_of(API_VERSION, KIND, namespace, name), {"metadata": {"annotations": annotations}}
+            )
+
+    with explained(ApiError, ClientError, NoClusterError, OSError):
+        if namespace:
+            asyncio.run(in_the_cluster())
+        else:
+            Store(state_dir).annotate(name, annotations)
+
+
 def _from_folder(name: str | None, folder: Path) -> Resource:
     from setpoint_operator.local.store import StateError, Store
 
@@ -56,7 +97,10 @@ def _from_folder(name: str | None, folder: Path) -> Resource:
         saved = store.load(name or names[0]) if name in (None, *names) else None
     if saved is None:
         raise CommandError(f"{folder} has no deployment {name!r}; it has {', '.join(names)}")
-    return (saved if store.is_running(saved.name) else saved.stopped()).as_resource()
+    resource = (saved if store.is_running(saved.name) else saved.stopped()).as_resource()
+    if annotations := store.annotations(saved.name):
+        resource["metadata"]["annotations"] = annotations
+    return resource
 
 
 def load_gateway(name: str, state_dir: Path, namespace: str | None) -> Resource | None:

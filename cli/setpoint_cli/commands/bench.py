@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from setpoint_cli.options.traffic import TimeUnit, base_url
+from setpoint_cli.options.traffic import DEFAULT_MINUTES, Minutes, TimeUnit, base_url
 from setpoint_cli.support import CommandError, explained
 from setpoint_cli.views.bench import run_as_text, summary_as_text, sweep_as_text
 from setpoint_cli.views.progress import progress_bar
 
 if TYPE_CHECKING:
-    from setpoint_tuner.offline.bench.client import Client
-    from setpoint_tuner.offline.bench.run import Summary
+    from setpoint_tuner.load.client import Client
+    from setpoint_tuner.load.run import Summary
     from setpoint_tuner.slo import Slo
     from setpoint_tuner.workload import Workload
 
-_SYNTHETIC_REQUESTS = 64
+_SYNTHETIC_REQUESTS, _SWEPT_REQUESTS = 64, 50_000
 Traffic = Callable[[int | None], "Workload"]  # its first so many requests, or the usual number
 
 
@@ -63,6 +63,7 @@ def bench(
     sweep: Annotated[
         bool, Option("--sweep", help="Find the highest rate at which the targets hold, starting from --rate.")
     ] = False,
+    minutes: Minutes = DEFAULT_MINUTES,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Send a synthetic mix or a trace to a server.
@@ -77,10 +78,10 @@ def bench(
       setpoint bench http://127.0.0.1:8000 --rate 0.5 --latency 8s
       setpoint bench http://127.0.0.1:8000 --sweep --time-to-first-token 2s
     """
-    from setpoint_tuner.offline.bench.client import BenchError, Client
-    from setpoint_tuner.offline.bench.run import Summary, open_session
-    from setpoint_tuner.offline.bench.sweep import Run, Sweep
-    from setpoint_tuner.offline.bench.sweep import sweep as find_capacity
+    from setpoint_tuner.load.client import BenchError, Client
+    from setpoint_tuner.load.run import Summary, open_session
+    from setpoint_tuner.load.sweep import Run, Sweep
+    from setpoint_tuner.load.sweep import sweep as find_capacity
 
     if (workload and trace) or (rate is not None and concurrency):
         raise CommandError(
@@ -114,7 +115,10 @@ def bench(
             if not client.fixes_length:
                 print("The server refuses ignore_eos, so answers may end early.", file=sys.stderr)
             if sweep and slo:
-                return await find_capacity(client, first, slo, start=rate, requests=requests, on_run=tell)
+                traffic = first(_SWEPT_REQUESTS).without_lulls()
+                return await find_capacity(
+                    client, traffic, slo, 60 * minutes, start=rate, requests=requests, on_run=tell
+                )
             traffic = first(requests)
             all_at_once = 1 if workload == "single" else len(traffic.requests)
             clients = concurrency or (None if trace or rate else all_at_once)
@@ -134,7 +138,7 @@ def bench(
 
 
 async def _send(client: "Client", traffic: "Workload", slo: "Slo | None") -> "Summary":
-    from setpoint_tuner.offline.bench.run import send_all, summarise
+    from setpoint_tuner.load.run import send_all, summarise
 
     with progress_bar("Requests", len(traffic.requests)) as advance:
         return summarise(await send_all(client, traffic, advance), slo)

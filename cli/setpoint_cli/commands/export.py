@@ -60,7 +60,7 @@ def _write(rows: list[dict[str, float]], path: Path) -> None:
 
 
 async def _read_engines(urls: list[str]) -> list["EngineReport"]:
-    from setpoint_tuner.offline.bench.run import open_session
+    from setpoint_tuner.load.run import open_session
     from setpoint_tuner.offline.records import RecordsError, read_report
 
     with explained(RecordsError):

@@ -49,7 +49,7 @@ def profile(
         spec = parse_spec({"model": model, "runtime": runtime, "engine": engine})
     require_runtime(spec)
     check_writable(output)
-    from setpoint_tuner.offline.bench.client import BenchError
+    from setpoint_tuner.load.client import BenchError
     from setpoint_tuner.offline.records import RecordsError
     from setpoint_tuner.profiles import save_profile
 
@@ -67,8 +67,8 @@ async def _measure(spec: "Spec", flags: list[str], seconds: int, log: Path) -> t
     from setpoint_operator.local.child import Child
     from setpoint_operator.local.engines import with_runtime
     from setpoint_operator.runtimes import runtime_of
-    from setpoint_tuner.offline.bench.client import Client
-    from setpoint_tuner.offline.bench.run import open_session
+    from setpoint_tuner.load.client import Client
+    from setpoint_tuner.load.run import open_session
     from setpoint_tuner.profiles.measuring import measure_profile
 
     token = secrets.token_urlsafe()

@@ -16,7 +16,7 @@ def report(
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
 ) -> None:
-    """Draw what the tuner has tried, as one HTML page.
+    """Draw what the tuner has tried and measured, as one HTML page.
 
     \b
     Examples:

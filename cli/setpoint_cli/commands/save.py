@@ -2,12 +2,15 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument
+from typer import Argument, Option
 
 from setpoint_cli.clients.resources import Name, Namespace, StateDir, load_resource
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
+
+if TYPE_CHECKING:
+    from setpoint_tuner.state import TunerState
 
 
 def save(
@@ -15,22 +18,29 @@ def save(
     name: Name = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    cheapest: Annotated[
+        bool, Option("--cheapest", help="Write the alternative that the last probe showed to be cheapest.")
+    ] = False,
+    alternative: Annotated[str | None, Option(help="Write this one of the measured alternatives.")] = None,
 ) -> None:
     """Write the promoted knobs into a manifest, and change nothing else in it.
 
-    Applying the result changes nothing that runs.
+    Applying the result changes nothing that runs. Applying an alternative rolls the engines.
 
     \b
     Examples:
       setpoint save examples/chat.yaml
       setpoint save examples/chat.yaml -n default
+      setpoint save examples/alternatives.yaml --cheapest
     """
     from setpoint_operator.manifest import ManifestError, parse_spec, read_objects
-    from setpoint_operator.manifest.saving import as_applied, with_knobs, written_specs
+    from setpoint_operator.manifest.saving import as_applied, leaves, merged, with_patch, written_specs
     from setpoint_operator.runtimes import policy_of
     from setpoint_operator.status import Status
     from setpoint_tuner.files import write_atomically
 
+    if cheapest and alternative:
+        raise CommandError("give --cheapest or --alternative, not both")
     with explained(ManifestError):
         manifests = read_objects(file, written_specs)
         name = name or (next(iter(manifests)) if len(manifests) == 1 else None)
@@ -44,18 +54,40 @@ def save(
     knobs = {
         knob.value: status.tuning.knobs[knob] for knob in policy.knobs if knob not in policy.set_at_start
     }
+    is_alternative = cheapest or alternative
+    patch = _measured_patch(status.tuning, alternative) if is_alternative else {"engine": knobs}
     with explained(ManifestError, OSError):
         applied = partial(as_applied, running=resource["spec"], is_patch=_is_a_patch(file))
-        spec = applied(manifests[name])
+        spec, patched = applied(manifests[name]), merged(manifests[name], patch)
+        if is_alternative and patched == manifests[name]:
+            print(f"{file} already gives that alternative.")
+            return
         if spec.policy().subject != policy.subject:
             raise CommandError(f"the knobs were tuned for another model or other resources than {file} has")
-        if policy_of(spec, status.engine_defaults).start == status.tuning.knobs:
+        if not is_alternative and policy_of(spec, status.engine_defaults).start == status.tuning.knobs:
             print(f"{file} already gives the knobs in force.")
             return
-        engine = manifests[name].get("engine", {}) | knobs
-        applied(manifests[name] | {"engine": engine})  # they may be past its bounds
-        write_atomically(file.resolve(), with_knobs(file.read_bytes(), name, knobs))
-    print(f"Wrote to {file}: {' '.join(f'{knob}={value}' for knob, value in knobs.items())}")
+        applied(patched)  # they may be past its bounds
+        write_atomically(file.resolve(), with_patch(file.read_bytes(), name, patch))
+    print(f"Wrote to {file}: {' '.join(f'{path[-1]}={value}' for path, value in leaves(patch))}")
+
+
+def _measured_patch(state: "TunerState", name: str | None) -> dict[str, Any]:
+    """With no name, the cheapest's."""
+    import yaml
+
+    if not (state.probes and (measurement := state.probes.measurement)):
+        raise CommandError("nothing has been measured; run `setpoint probe` first")
+    if not (name := name or measurement.cheapest):
+        raise CommandError(
+            "no alternative was shown to be cheaper than what runs; `setpoint status` has the figures"
+        )
+    patches = {each.name: each.patch for each in measurement.results if each.patch}
+    if name not in patches:
+        raise CommandError(
+            f"no alternative {name!r} was measured; the last probe measured {', '.join(patches) or 'none'}"
+        )
+    return dict(yaml.safe_load(patches[name])["spec"])
 
 
 def _is_a_patch(file: Path) -> bool:

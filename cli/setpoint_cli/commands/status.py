@@ -3,7 +3,7 @@
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -13,15 +13,14 @@ from typer import Option
 from setpoint_cli.clients.resources import (
     Name,
     Namespace,
+    Readings,
     Resource,
     StateDir,
+    every_second,
     load_gateway,
     load_resource,
-    reader,
 )
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
-
-Readings = AsyncIterator[tuple[Resource, str | None]]
 
 
 def status(
@@ -47,7 +46,7 @@ def status(
     from setpoint_cli.views.live_status import show_live
     from setpoint_cli.views.status import show
 
-    readings = _every_second(name, state_dir, namespace)
+    readings = every_second(name, state_dir, namespace)
     with suppress(KeyboardInterrupt):
         if as_json:
             asyncio.run(_on_change(readings, lambda resource: print(json.dumps(resource), flush=True)))
@@ -82,23 +81,6 @@ def _describe_gateway(resource: Resource) -> str:
     rows += [(each["type"], f"{each['status']}. {each['message']}") for each in conditions]
     rows += [("Model", f"{model}, by {deployment}") for model, deployment in status.get("models", {}).items()]
     return "\n".join(f"{label:<14}{value}" for label, value in rows)
-
-
-async def _every_second(name: str | None, state_dir: Path, namespace: str | None) -> Readings:
-    """The last good reading, and why there is no newer one. Only the first must succeed."""
-    resource = None
-    while True:
-        try:
-            async with reader(state_dir, namespace) as read:  # anew after a failure: a token may have expired
-                while True:
-                    resource = await read(resource["metadata"]["name"] if resource else name)
-                    yield resource, None
-                    await asyncio.sleep(1)
-        except CommandError as error:
-            if not resource:
-                raise
-            yield resource, str(error)
-        await asyncio.sleep(2)
 
 
 async def _on_change(readings: Readings, show: Callable[[Resource], None]) -> None:

@@ -13,6 +13,11 @@ TimeUnit = Annotated[
     Literal["s", "ms", "us", "ns", "d"] | None,
     Option(help="Of a trace's times, where they are plain numbers; d is a spreadsheet's days."),
 ]
+DEFAULT_MINUTES = 5
+Minutes = Annotated[
+    float,
+    Option(min=0.1, max=1440, help="About the most to spend on each capacity. More gives a narrower range."),
+]
 
 
 def base_url(text: str) -> str:

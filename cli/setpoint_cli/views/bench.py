@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from setpoint_tuner.offline.bench.run import Summary
-    from setpoint_tuner.offline.bench.sweep import Run, Sweep
-    from setpoint_tuner.offline.bench.waits import Judgement
+    from setpoint_tuner.load.run import Summary
+    from setpoint_tuner.load.sweep import Run, Sweep
+    from setpoint_tuner.load.waits import Judgement
 
 
 def summary_as_text(summary: "Summary") -> str:
@@ -32,18 +32,22 @@ def run_as_text(run: "Run") -> str:
 
 
 def sweep_as_text(sweep: "Sweep") -> str:
-    from setpoint_tuner.offline.bench.sweep import best_of
-
-    if not (best := best_of(sweep.runs)):
+    if not (held := [each for each in sweep.runs if each.holds]):
         return (
             f"{summary_as_text(sweep.runs[-1].summary)}\n"
             f"The SLO held at no rate, down to {sweep.missed_at:g} requests/s."
         )
+    nearest = min(held, key=lambda run: abs(run.requests_per_second - sweep.requests_per_second))
+    ends = (
+        f"It holds at {sweep.held_at:g} requests/s and misses at {sweep.missed_at:g}."
+        if sweep.missed_at
+        else ""
+    )
     return "\n".join(
         [
-            summary_as_text(best.summary),
+            summary_as_text(nearest.summary),
             f"Capacity at the SLO: {sweep.requests_per_second:g} requests/s, "
-            f"{sweep.tokens_per_second:g} output tokens/s.",
+            f"{sweep.tokens_per_second:g} output tokens/s. {ends}".rstrip(),
             *(f"Warning: {each}" for each in sweep.warnings),
         ]
     )

@@ -8,11 +8,12 @@ from rich.table import Table
 from rich.text import Text
 
 from setpoint_cli.clients.resources import Resource
+from setpoint_cli.views.measurement import measurement_view
 from setpoint_engine.core.knobs import Knob
 from setpoint_operator.status import Condition, Status
 from setpoint_operator.status.salvage import salvaged
 from setpoint_tuner.forecast import Forecast
-from setpoint_tuner.state import FinishedTrial, Result
+from setpoint_tuner.state import FinishedTrial, Result, TunerState
 from setpoint_tuner.stored import format_age
 
 TRIALS_SHOWN, _INCIDENTS_SHOWN = 8, 3
@@ -39,6 +40,8 @@ def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_S
     parts: list[RenderableType] = [facts, "", trends] if trends else [facts]
     if status.tuning and status.tuning.trials and trials:
         parts += ["", _trials(status.tuning.trials[-trials:])]
+    if status.tuning and status.tuning.probes and status.tuning.probes.measurement and trials:
+        parts += ["", measurement_view(status.tuning.probes.measurement)]
     if status.tuning and status.tuning.patch:
         aim = (
             "apply the recommendation,"
@@ -75,15 +78,19 @@ def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     if status.tokens_per_second is not None:
         rows.append(("Tokens/s", f"{status.tokens_per_second:g}, observed"))
     rows += _troubles(status)
-    if status.tuning:
-        rows.append(("Knobs", str(status.tuning.knobs)))
-    if gain := status.tuning and status.tuning.gain:
-        rows.append(("Gained", f"{gain}. Predicted {format_age(time.time() - gain.time)} ago."))
-    if fallback := status.tuning and status.tuning.fallback:
-        rows.append(("Fallback", f"{fallback} That was {format_age(time.time() - fallback.time)} ago."))
-    if status.tuning and status.tuning.forecast:
-        rows += _forecast(status.tuning.forecast, status)
-    return rows
+    return [*rows, *_tuning(status.tuning, status)] if status.tuning else [*rows]
+
+
+def _tuning(state: TunerState, status: Status) -> Iterator[tuple[str, str]]:
+    yield "Knobs", str(state.knobs)
+    if gain := state.gain:
+        yield "Gained", f"{gain}. Predicted {format_age(time.time() - gain.time)} ago."
+    if fallback := state.fallback:
+        yield "Fallback", f"{fallback} That was {format_age(time.time() - fallback.time)} ago."
+    if state.forecast:
+        yield from _forecast(state.forecast, status)
+    if state.probes and state.probes.news:
+        yield "Probe", state.probes.news
 
 
 def _troubles(status: Status) -> Iterator[tuple[str, str]]:
@@ -121,7 +128,10 @@ def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
         rows = [("Twin", errors + " Not trusted." * (not forecast.trusted))]
     if forecast.trusted and forecast.capacity is not None:
         gives = f"A replica gives {forecast.capacity_range or forecast.capacity} tokens/s within the SLO."
-        rows.append(("Capacity", f"{gives} Predicted {format_age(time.time() - forecast.time)} ago."))
+        kind = f"Predicted {format_age(time.time() - forecast.time)} ago"
+        rows.append(
+            ("Capacity", f"{gives} {kind}{', and corrected by a probe' * bool(forecast.correction)}.")
+        )
     if (headroom := status.headroom) is not None:
         room = f"{headroom:.0%} more load fits" if headroom >= 0 else f"The load must fall by {-headroom:.0%}"
         rows.append(

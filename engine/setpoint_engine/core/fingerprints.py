@@ -10,10 +10,13 @@ _FINEST, _MARKS_PER_DOUBLING = 16, 32
 
 def marks(length: int) -> Iterator[int]:
     """The lengths at which a prefix is hashed: every 16 tokens, and from 1,024 on about every 2%."""
-    mark = _FINEST
-    while mark <= length:
+    mark = 0
+    while (mark := next_mark(mark)) <= length:
         yield mark
-        mark += max(_FINEST, (1 << mark.bit_length() - 1) // _MARKS_PER_DOUBLING)
+
+
+def next_mark(mark: int) -> int:
+    return mark + max(_FINEST, (1 << mark.bit_length()) // (2 * _MARKS_PER_DOUBLING))
 
 
 def fingerprint(tokens: Sequence[int], scope: bytes, salt: bytes) -> str:

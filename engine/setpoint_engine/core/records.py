@@ -13,6 +13,7 @@ from setpoint_engine.core.fingerprints import fingerprint
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.lease import KnobsInForce, query_number
 from setpoint_engine.core.plan import StepPlan
+from setpoint_engine.core.wire import is_probe
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
@@ -143,16 +144,22 @@ class PrefillRate:
 
 
 class Ledger:
-    """An engine's recent records, on either runtime."""
+    """An engine's recent records, on either runtime. A probe's are kept apart, so that they count nowhere."""
 
     def __init__(self) -> None:
-        self.requests: Ring[RequestRecord] = Ring(_REQUESTS_KEPT)
         self.prefill_rate = PrefillRate()
-        self._steps: Ring[StepRecord] = Ring(_STEPS_KEPT)
+        self._users, self._probes = (
+            (Ring[StepRecord](_STEPS_KEPT), Ring[RequestRecord](_REQUESTS_KEPT)) for _ in range(2)
+        )
         self._instance = uuid.uuid4().hex
 
-    def add_step(self, step: StepRecord) -> None:
-        self._steps.append(step)
+    def add_request(self, record: RequestRecord) -> None:
+        _, requests = self._probes if is_probe(record.trace_id) else self._users
+        requests.append(record)
+
+    def add_step(self, step: StepRecord, *, is_for_probe: bool) -> None:
+        steps, _ = self._probes if is_for_probe else self._users
+        steps.append(step)
         self.prefill_rate.observe(step)
 
     def report(
@@ -164,11 +171,13 @@ class Ledger:
         now: float,
     ) -> EngineReport:
         """With `request` in the query, it has no steps, and all the records that have that trace id."""
-        steps, step_cursor = self._steps.since(int(query_number(query, "steps")), _RECORDS_PER_REPORT)
-        requests, cursor = self.requests.since(int(query_number(query, "requests")), _RECORDS_PER_REPORT)
+        step_ring, request_ring = self._probes if "probe" in query else self._users
+        steps, step_cursor = step_ring.since(int(query_number(query, "steps")), _RECORDS_PER_REPORT)
+        requests, cursor = request_ring.since(int(query_number(query, "requests")), _RECORDS_PER_REPORT)
         if (only := query.get("request")) is not None:
-            steps, kept = [], self.requests.since(0, _REQUESTS_KEPT)[0]
+            steps, kept = [], request_ring.since(0, _REQUESTS_KEPT)[0]
             requests = [each for each in kept if each.trace_id == only]
+        first_tokens = {key: wait for key, wait in first_tokens.items() if not is_probe(key)}
         in_force = knobs.current, knobs.revision, knobs.revision_start, knobs.lease
         return EngineReport(
             self._instance, now, config, *in_force, steps, step_cursor, requests, cursor, first_tokens

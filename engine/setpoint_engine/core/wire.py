@@ -11,6 +11,7 @@ TENANT_HEADER, PRIORITY_HEADER = "x-setpoint-tenant", "x-setpoint-priority"
 REQUEST_ID_HEADER = "x-request-id"
 USAGE_HEADER, USAGE_COMMENT = "x-setpoint-usage", b": usage "
 TOKEN_COMMENT = b": token"  # in a stream, for a token that shows nothing yet
+PROBE_PREFIX = "setpoint-probe-"  # of a probe's name, which is its lease's and starts its requests' ids
 NOT_READY = "not_ready"  # the code of a 503 that is about the engine, and not about the one request
 TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 4 << 20, 32 << 20  # the most, without images and with them
 
@@ -71,6 +72,23 @@ class Load:
     requests: list[Progress]
     sends_usage: bool = True  # as USAGE_HEADER and USAGE_COMMENT, so that no answer needs parsing
     most_body_bytes: int = TEXT_BODY_BYTES
+    # While it is lent to a probe: it is needed back once the other engines have so many sequences each.
+    lent_until_crowd: float | None = None
+
+
+@dataclass(frozen=True)
+class LoanTerms:
+    """The body of `PUT /admin/probe`, which starts, renews or ends the loan of an engine to a probe."""
+
+    name: str
+    seconds: float  # from now; 0 ends it
+    crowd: float
+    knobs: dict[str, float] | None = None  # to be tested. Until there are any, the engine only drains.
+
+
+def is_probe(name: str | None) -> bool:
+    """Of a lease, or a request's id."""
+    return bool(name and name.startswith(PROBE_PREFIX))
 
 
 # "rejected" is the client's own fault, such as a bad field. "abandoned" is a hang-up.

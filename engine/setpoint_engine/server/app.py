@@ -12,6 +12,7 @@ from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.memory import MIB, MemoryPlan
 from setpoint_engine.core.rationing import Rationing
 from setpoint_engine.core.scheduler import Scheduler
+from setpoint_engine.lending import lendable
 from setpoint_engine.model.drafting import Drafter
 from setpoint_engine.model.drafting.draft_model import ModelDrafter
 from setpoint_engine.model.drafting.loading import load_draft, open_draft
@@ -132,6 +133,7 @@ def create_app(engine: Engine) -> FastAPI:
     app = FastAPI(title="Setpoint engine", lifespan=lambda _: engine.running(), openapi_url=None)
     app.include_router(AdminRoutes(engine).router)
     app.include_router(OpenAiRoutes(engine).router)
+    app.add_middleware(lendable, lender=engine.lender)
     app.add_middleware(BearerAuth, api_key=engine.settings.api_key, admin_token=engine.settings.admin_token)
     app.add_middleware(traced, model=engine.settings.names[0])
     for kind in HANDLED:

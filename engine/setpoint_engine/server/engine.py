@@ -11,8 +11,10 @@ from dataclasses import replace
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
+from setpoint_engine.core.lease import Lease
 from setpoint_engine.core.records import EngineReport, Ledger
-from setpoint_engine.core.wire import NOT_READY, Load, Usage
+from setpoint_engine.core.wire import NOT_READY, Load, Usage, is_probe
+from setpoint_engine.lending import Lender
 from setpoint_engine.model.loading.model import LoadedModel
 from setpoint_engine.server.adapters import starting_adapters
 from setpoint_engine.server.chat.dialect import recognise
@@ -51,6 +53,7 @@ class Engine:
         self._metrics = metrics
         self.config = steps.scheduler.config
         self.knobs = LiveKnobs(self.config, steps.scheduler.knobs, steps.set_knobs)
+        self.lender = Lender(self.change_knobs)
         on_gpu = model.shards.local.device.has_own_memory
         self.visits = Visits(_REQUEST_BYTES_BESIDE_A_GPU if on_gpu else _REQUEST_BYTES)
         self.workers = Workers(_WORKER_THREADS, self.visits.presence)
@@ -88,6 +91,9 @@ class Engine:
             watchdog.cancel()
             self.steps.stop()
             self.workers.close()
+
+    async def change_knobs(self, changes: Mapping[str, object], lease: Lease | None) -> None:
+        self.knobs.set(self.knobs.current.updated(changes), lease)
 
     def check_ready(self) -> None:
         if self.problem or self.draining:
@@ -169,6 +175,7 @@ class Engine:
 
     def load(self) -> Load:
         knobs, pool = self.knobs.current, self.steps.scheduler.kv.pool
+        users = [each for job in set(self._open.values()) if not is_probe((each := job.progress()).trace_id)]
         return Load(
             gateway_only=self.gateway_only,
             max_num_seqs=knobs.max_num_seqs,
@@ -176,8 +183,9 @@ class Engine:
             prefill_tokens_per_second=self._ledger.prefill_rate.value,
             kv_tokens=pool.limit * self.config.memory.block_size,
             kv_usage=pool.used / pool.limit,
-            is_short_of_memory=self._is_short_of_memory and not self.is_idle,
-            requests=[job.progress() for job in set(self._open.values())],
+            is_short_of_memory=self._is_short_of_memory and bool(users),
+            requests=users,
+            lent_until_crowd=self.lender.crowd,
         )
 
     def report(self, query: Mapping[str, str]) -> EngineReport:
@@ -188,9 +196,11 @@ class Engine:
     def _deliver(self, results: Results) -> None:
         # Records first: whoever sees a response end can then find its record.
         for record in results.requests:
-            self._ledger.requests.append(replace(record, lease=self.knobs.lease_since(record.arrival)))
+            self._ledger.add_request(replace(record, lease=self.knobs.lease_since(record.arrival)))
         if results.step:
-            self._ledger.add_step(results.step)
+            self._ledger.add_step(
+                results.step, is_for_probe=is_probe(self.knobs.lease_since(results.step.start))
+            )
             self._is_short_of_memory = Knob.MEMORY in results.step.held_by
         for delta in results.deltas:
             if job := self._open.get(delta.request_id):

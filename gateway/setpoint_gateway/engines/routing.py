@@ -27,3 +27,15 @@ def choose(backends: Sequence[Backend], demand: Demand) -> Backend:
         return ahead - _HIT_WORTH * backend.prefixes.match(demand.blocks), random.random()
 
     return min((each for each in roomy if each.work().sequences <= bound), key=cost)
+
+
+def in_order_of_use(backends: Sequence[Backend]) -> list[Sequence[Backend]]:
+    """An engine that is lent to a probe comes last, until the others are crowded. A request ends its loan."""
+    lent = {
+        each: crowd for each in backends if each.load and (crowd := each.load.lent_until_crowd) is not None
+    }
+    if not lent:
+        return [backends]
+    serving = [each for each in backends if each not in lent]
+    is_crowded = sum(each.work().sequences for each in serving) >= min(lent.values()) * len(serving)
+    return [list(lent), serving] if is_crowded else [serving, list(lent)]

@@ -6,7 +6,7 @@ import time
 from setpoint_gateway.engines.backend import Backend, eligible
 from setpoint_gateway.engines.canary import Dues
 from setpoint_gateway.engines.fleet import Fleet
-from setpoint_gateway.engines.routing import choose
+from setpoint_gateway.engines.routing import choose, in_order_of_use
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.queueing.fair_queue import FairQueue
 from setpoint_gateway.queueing.fair_share import FairShare
@@ -36,7 +36,7 @@ class Dispatcher:
                 if not self._fleet.awaits_newcomer(now):
                     raise RefusalError(503, "no engine is ready", code="no_engine")
                 await asyncio.sleep(_SWEEP_SECONDS)
-            return self._start(ticket, choose(backends, ticket.demand), now)
+            return self._start(ticket, choose(in_order_of_use(backends)[0], ticket.demand), now)
 
         lane = ticket.lane = ticket.lane or self.queue.lane_of(ticket.tenant)
         turn: asyncio.Future[RefusalError | None] = asyncio.get_running_loop().create_future()
@@ -87,7 +87,7 @@ class Dispatcher:
         priority = self._priority(lane, ticket)
         # Nothing waits for a canary, or a slow one would hold up those behind it.
         is_offered = ticket.is_for_canary or self._dues.calls_for(ticket.demand.conversation)
-        arms = [self._fleet.canaries, ready] if is_offered and not ticket.tried else [ready]
+        arms = [self._fleet.canaries if is_offered and not ticket.tried else [], *in_order_of_use(ready)]
         roomy = ([each for each in eligible(arm, ticket) if each.has_room(priority)] for arm in arms)
         if not (backends := next(filter(None, roomy), None)):
             return False

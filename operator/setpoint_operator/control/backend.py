@@ -4,7 +4,7 @@ from typing import Protocol
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.control.events import Event
-from setpoint_operator.control.workloads import NO_ROLLOUT, Rollout, Workloads
+from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, Rollout, Workloads
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
 
@@ -26,6 +26,9 @@ class Backend(Protocol):
 
     async def ensure_keys(self, spec: Spec) -> None:
         """Only gives the gateway its tenants' keys. A revoked one must stop even while all else waits."""
+
+    async def ensure_extra(self, extra: ExtraEngine | None) -> None:
+        """Makes a probe's engine exist, or not. What stops it is its own problem, and stalls nothing."""
 
     async def workloads(self) -> Workloads: ...
 

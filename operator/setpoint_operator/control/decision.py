@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from setpoint_engine.core.wire import is_probe
 from setpoint_operator.control.observer import Seen
 from setpoint_operator.control.plan import Plan, scaled
+from setpoint_operator.control.probing.wishes import wishes_of
 from setpoint_operator.control.rollout import steps
 from setpoint_operator.control.summary import Stamp, summarise
 from setpoint_operator.status import Status
@@ -12,20 +14,32 @@ from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.controller import SetKnobs, decide, pause, with_figures
 from setpoint_tuner.deciding.agenda import Ask
 from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.probing import schedule
+from setpoint_tuner.probing.schedule import News, ProbeRequest
 from setpoint_tuner.scaling import autoscaler
 from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.state import TunerState
 
 
 def next_status(
-    stamp: Stamp, plan: Plan, seen: Seen, advisor: Advisor | None
+    stamp: Stamp,
+    plan: Plan,
+    seen: Seen,
+    advisor: Advisor | None,
+    request: ProbeRequest | None,
+    news: News | None,
 ) -> tuple[Status, list[SetKnobs]]:
     last = stamp.last
     verdicts = {name: each.verdict for name, each in last.slo.targets.items()} if last.slo else None
     assessment = Assessment(seen.stable, plan.policy.slo, stamp.now, verdicts)
-    tuner, actions = (
-        _hold_knobs(plan, seen, assessment) if plan.rollout.canary else _tune(plan, seen, assessment, advisor)
-    )
+    probes = schedule.advance(plan.tuner, assessment, wishes_of(plan, request), news)
+    plan = replace(plan, tuner=plan.tuner.updated(probes=probes))
+    if plan.rollout.canary:
+        tuner, actions = _hold_knobs(plan, seen, assessment, "the canary")
+    elif probes and probes.running and probes.running.replica:
+        tuner, actions = _hold_knobs(plan, seen, assessment, "the probe")
+    else:
+        tuner, actions = _tune(plan, seen, assessment, advisor)
     scaling = _scale(plan, assessment, tuner)
     status = summarise(
         stamp,
@@ -59,17 +73,20 @@ def _tune(
     return tuner, [each for each in actions if isinstance(each, SetKnobs)]
 
 
-def _hold_knobs(plan: Plan, seen: Seen, assessment: Assessment) -> tuple[TunerState, list[SetKnobs]]:
-    """Beside a canary there is no trial, and each revision stays at its own knobs."""
+def _hold_knobs(
+    plan: Plan, seen: Seen, assessment: Assessment, awaited: str
+) -> tuple[TunerState, list[SetKnobs]]:
+    """There is no trial. Each revision stays at its own knobs, and a lent replica at its probe's."""
     canary_knobs = plan.rollout.canary.knobs if plan.rollout.canary else None
     actions = [
         SetKnobs(replica.url, knobs)
         for replica in seen.everything.replicas
         if (knobs := plan.knobs if replica.name in seen.stable.members else canary_knobs)
         and (replica.knobs != knobs or replica.lease)
+        and not is_probe(replica.lease)
     ]
     tuner = with_figures(plan.tuner, assessment, plan.policy)
-    return pause(tuner, "Waiting for the canary to end.", assessment.now), actions
+    return pause(tuner, f"Waiting for {awaited} to end.", assessment.now), actions
 
 
 def _scale(plan: Plan, assessment: Assessment, tuner: TunerState) -> ScalingState | None:
@@ -78,7 +95,8 @@ def _scale(plan: Plan, assessment: Assessment, tuner: TunerState) -> ScalingStat
     rules = plan.stable.autoscaling.policy()
     if plan.rollout.canary:  # it needs an engine to be compared with
         rules = replace(rules, min_replicas=max(1, rules.min_replicas))
-    return autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast, tuner.gain)
+    measurement = tuner.probes.measurement if tuner.probes else None
+    return autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast, tuner.gain, measurement)
 
 
 def _served_commit(progress: steps.Progress, revisions: RolloutState) -> str | None:

@@ -12,6 +12,8 @@ from setpoint_operator.status.rollout import RolloutState, Stage
 from setpoint_tuner.controller import describe
 from setpoint_tuner.forecast import Figures
 from setpoint_tuner.policy import Mode
+from setpoint_tuner.probing.consequences import shown_loss
+from setpoint_tuner.probing.state import ProbeState
 from setpoint_tuner.slo import format_seconds
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
 
@@ -74,6 +76,17 @@ def _of_tuning(before: TunerState, after: TunerState, plan: Plan | None) -> Iter
         yield _warning("KnobsDropped", message)
     if after.fallback and after.fallback != before.fallback:
         yield _warning("KnobsFellBack", str(after.fallback))
+    if before.knobs != after.knobs and (loss := shown_loss(after.updated(knobs=before.knobs))):
+        yield _warning("PromotionUndone", loss)
+    if after.probes:
+        yield from _of_probes(before.probes or ProbeState(), after.probes)
+
+
+def _of_probes(before: ProbeState, after: ProbeState) -> Iterator[Event]:
+    if (last := after.last) and last.number >= before.next_number:
+        yield Event(f"Probe{last.result}", last.message, line=last.message)
+    if after.running and not before.running:
+        yield Event("ProbeStarted", after.message, line=after.message)
 
 
 def _of_rollout(before: RolloutState, after: RolloutState, asked: Spec) -> Iterator[Event]:

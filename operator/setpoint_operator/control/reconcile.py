@@ -14,13 +14,17 @@ from setpoint_operator.control.events import UNREADABLE, events, loss
 from setpoint_operator.control.keys import KeyWatch
 from setpoint_operator.control.observer import Observer
 from setpoint_operator.control.plan import Plan, plan_pass
+from setpoint_operator.control.probing.prober import Prober
 from setpoint_operator.control.rollout.revisions import digest_of_spec
 from setpoint_operator.control.summary import Stamp, counted, suspended, without_measurements
 from setpoint_operator.control.workloads import Workloads
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
 from setpoint_operator.status.salvage import has_lost_its_rollout
+from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.probing.schedule import ProbeRequest
+from setpoint_tuner.probing.state import RunningProbe
 
 PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
@@ -51,9 +55,11 @@ class Reconciler:
         `lost` are the fields of the saved status that couldn't be read.
         """
         self.status = status
+        self.probe_request: ProbeRequest | None = None
         self._backend = backend
         self._observer = Observer(session, deployments)
         self._keys = KeyWatch(session)
+        self._prober = Prober(session, advisor)
         self._lost = lost
         self._advisor = advisor
         self._clock = clock
@@ -69,7 +75,7 @@ class Reconciler:
         if scaling := self.status.autoscaling:
             return PASS_SECONDS if scaling.replicas else _ASLEEP_PASS_SECONDS
         ready, tuning = self.status.condition("Ready"), self.status.tuning
-        if not (ready and ready.status == "True") or (tuning and tuning.trial):
+        if not (ready and ready.status == "True") or (tuning and tuning.trial) or _probe_in(self.status):
             return PASS_SECONDS
         # With nothing to guard or to scale, it gives way when the operator has many.
         return min(max(PASS_SECONDS, self._deployments() / _QUIET_PASSES_A_SECOND), _LONGEST_PASS_SECONDS)
@@ -81,6 +87,7 @@ class Reconciler:
         try:
             if spec.suspend:  # a running trial's lease ends by itself
                 await self._backend.ensure_keys(spec)
+                await self._drop_probe()
                 await self._save(suspended(self._stamp(generation), spec, await self._workloads()))
             elif self.status.awaits_edit_of and self.status.awaits_edit_of == digest_of_spec(spec):
                 await self._backend.ensure_keys(spec)
@@ -91,8 +98,16 @@ class Reconciler:
             await self.stall(error, generation)
 
     async def stall(self, error: StalledError, generation: int) -> None:
+        await self._drop_probe()
         status = self._stamp(generation).halted("Stalled", error.reason, str(error))
         await self._save(counted(status, self.status, await self._backend.workloads()))
+
+    async def close(self) -> None:
+        await self._prober.stop()
+
+    async def _drop_probe(self) -> None:
+        await self._prober.stop()
+        await self._backend.ensure_extra(None)
 
     async def _tell_of_loss(self, spec: Spec) -> None:
         if has_lost_its_rollout(self._lost):
@@ -109,17 +124,24 @@ class Reconciler:
     async def _run(self, spec: Spec, generation: int) -> None:
         ensured = plan = self._plan(spec, self.status)
         await self._backend.ensure(plan.stable, plan.knobs, plan.rollout)
+        await self._backend.ensure_extra(self._prober.extra)
         workloads = await self._workloads()
         seen = await self._observer.observe(plan, workloads, self.status.adapters or [])
         if seen.defaults not in (None, self.status.engine_defaults):  # they bound the knobs
             plan = self._plan(spec, self.status.model_copy(update={"engine_defaults": seen.defaults}))
 
-        lane = None if plan.tuner.trial or plan.rollout.canary else self._slow_lane
+        last_probe, probing = _probe_in(self.status), (self.probe_request, self._prober.news(plan, workloads))
+        lane = None if plan.tuner.trial or plan.rollout.canary or last_probe else self._slow_lane
         status, actions = await asyncio.get_running_loop().run_in_executor(
-            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor)
+            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor, *probing)
         )
+        if last_probe and not _probe_in(status):  # before the save, which may fail: users need the replica
+            await self._drop_probe()
         await self._save(status, plan)  # first, so that no trial runs unrecorded
         await self._observer.set_knobs(actions, workloads)
+        if not last_probe and (probe := _probe_in(status)):
+            now = self._plan(spec, status)
+            self._prober.start(probe, now, Assessment(seen.stable, now.policy.slo, self._clock()), workloads)
 
         # Neither a request that waits for an engine nor a harmful canary is left until the next pass.
         following = self._plan(spec, self.status)
@@ -144,3 +166,7 @@ class Reconciler:
         self.status, self._saved_at = status, now
         for event in events(last, status, plan):
             await self._backend.record(event)
+
+
+def _probe_in(status: Status) -> RunningProbe | None:
+    return status.tuning.probes.running if status.tuning and status.tuning.probes else None

@@ -80,6 +80,8 @@ class Stamp(ConditionWriter):
             self.condition("Tuning", False, reason, "Nothing is being tuned."),
         ]
         tuning = self.last.tuning and pause(self.last.tuning, "Nothing is being tuned.", self.now)
+        if tuning and tuning.probes:
+            tuning = tuning.updated(probes=tuning.probes.cut_short(message, self.now))
         unknown = dict.fromkeys(
             ("slo", "queue", "tokens_per_second", "headroom", "cost_per_million_tokens", "locked_out_tenants")
         )
@@ -158,7 +160,7 @@ def without_measurements(status: Status) -> object:
     """What must be saved at once. Figures that move on every pass can wait."""
     conditions = [(c.type, c.status, c.reason, c.type != "SLOMet" and c.message) for c in status.conditions]
     can_wait: dict[str, Any] = dict.fromkeys(("conditions", "slo", "queue", "tokens_per_second"), True)
-    can_wait["autoscaling"] = {"wanted", "proven"}
+    can_wait |= {"autoscaling": {"wanted", "proven"}, "tuning": {"history"}}
     if (reconciling := status.condition("Reconciling")) and reconciling.status == "True":
         can_wait["replicas"] = True  # a pod that merely exists is no news
     return conditions, status.model_dump(exclude=can_wait)

@@ -53,6 +53,8 @@ class Workloads:
     checks: Sequence[Member] = ()  # ready once a new revision has passed
     canaries: Sequence[Member] = ()
     candidate_problem: str | None = None  # why those two can't even be created
+    extras: Sequence[Member] = ()  # a probe's own engine
+    extra_problem: str | None = None
     joining: Joining | None = None
     incidents: Sequence[Incident] = ()  # those of which a trace is left
     route: Route | None = None
@@ -82,6 +84,15 @@ class CanaryEngines:
     knobs: Knobs | None
     commit: str | None
     percent: int
+
+
+@dataclass(frozen=True)
+class ExtraEngine:
+    """One that only a probe sends requests to."""
+
+    spec: Spec
+    knobs: Knobs | None
+    commit: str | None
 
 
 @dataclass(frozen=True)

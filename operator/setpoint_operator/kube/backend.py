@@ -2,11 +2,12 @@
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import PoolConfig
+from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.routes import joining_of, keys_of, pool_of, shared_config, with_keys
-from setpoint_operator.control.workloads import NO_ROLLOUT, GatewayWorkloads, Rollout, Workloads
-from setpoint_operator.kube.objects.children import Situation, children, gateway_children
-from setpoint_operator.kube.objects.common import CANARY, CHECK, ENGINE, GATEWAY, KNOBS, Owner
+from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, GatewayWorkloads, Rollout, Workloads
+from setpoint_operator.kube.objects.children import Situation, children, extra_children, gateway_children
+from setpoint_operator.kube.objects.common import CANARY, CHECK, ENGINE, GATEWAY, KNOBS, PROBE, Owner
 from setpoint_operator.kube.objects.engines import Running
 from setpoint_operator.kube.objects.exposure import service_url
 from setpoint_operator.kube.objects.gateways import config_secret
@@ -37,6 +38,7 @@ class KubeBackend(_OnACluster):
         self._pool: PoolConfig | None = None  # while it joins an LLMGateway
         self._keys: str | None = None
         self._incidents = Incidents(cluster)
+        self._extra_problem: str | None = None
 
     async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
         family = self._family
@@ -63,6 +65,15 @@ class KubeBackend(_OnACluster):
             self._keys = keys_of(config)
             if config != held:
                 await family.put_in_place([config_secret(family.owner, config)])
+
+    async def ensure_extra(self, extra: ExtraEngine | None) -> None:
+        family, self._extra_problem = self._family, None
+        try:
+            await family.ensure_for_a_probe(
+                extra_children(family.owner, extra, self._cluster.installation) if extra else []
+            )
+        except StalledError as error:
+            self._extra_problem = str(error)
 
     async def _prepare(self, spec: Spec) -> None:
         family = self._front = self._family
@@ -92,6 +103,8 @@ class KubeBackend(_OnACluster):
             checks=family.members(CHECK),
             canaries=family.members(CANARY),
             candidate_problem=family.refusal(CHECK, CANARY),
+            extras=family.members(PROBE),
+            extra_problem=self._extra_problem or family.refusal(PROBE),
             joining=joining,
             incidents=incidents,
             route=family.route,

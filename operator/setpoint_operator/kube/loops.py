@@ -8,8 +8,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
+from setpoint_operator.control import reconcile
 from setpoint_operator.control.backend import StalledError
+from setpoint_operator.control.probing.wishes import request_in
 from setpoint_operator.kube.client.tasks import cancel
+from setpoint_operator.kube.client.watches import version_of
 from setpoint_operator.kube.metrics import Deployment, Metrics
 from setpoint_operator.kube.objects.common import Object, Owner
 from setpoint_operator.kube.sync.family import GoneError
@@ -52,6 +55,7 @@ class Loop:
         self.owner = owner
         self.reconciler = reconciler
         self.generation = 0
+        self._version = 0
         self._metrics = metrics
         self._named = {"resource": f"{owner.namespace}/{owner.name}"}
         self._spec: Section | str = ""  # or what is wrong with it
@@ -62,7 +66,11 @@ class Loop:
     def price(self) -> float | None:
         return self._spec.price_per_hour if isinstance(self._spec, Spec) else None
 
-    def follow(self, resource: Mapping[str, Any]) -> None:
+    def follow(self, resource: Object) -> None:
+        """It may be told of an older version."""
+        if isinstance(self.reconciler, reconcile.Reconciler) and version_of(resource) > self._version:
+            self._version = version_of(resource)
+            self.reconciler.probe_request = request_in(resource["metadata"].get("annotations", {}))
         if resource["metadata"]["generation"] > self.generation:
             self.generation = resource["metadata"]["generation"]
             try:
@@ -72,6 +80,13 @@ class Loop:
             self._edited.set()
 
     async def _run(self) -> None:
+        try:
+            await self._keep_passing()
+        finally:
+            if isinstance(self.reconciler, reconcile.Reconciler):
+                await self.reconciler.close()
+
+    async def _keep_passing(self) -> None:
         due = None
         with suppress(GoneError):
             while True:

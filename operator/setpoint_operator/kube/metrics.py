@@ -52,6 +52,10 @@ _SERIES = {
     "offered_tokens_per_second": "Observed: what one replica is asked for, with what was shed.",
     "capacity_tokens_per_second": "Predicted: what one replica gives within the SLO.",
     "predicted_capacity_tokens_per_second": "Predicted: the same, and the ends of its range.",
+    "measured_capacity_tokens_per_second": "Measured: what one replica gave a probe, with its range.",
+    "measured_gain_ratio": "Measured: a setting's capacity over that of the spec's knobs, with its range.",
+    "measured_timestamp_seconds": "When a probe last ended with a measurement.",
+    "probe_running": "1 during a probe.",
     "headroom_ratio": "Predicted: how much more load fits within the SLO.",
     "price_per_hour": "What one replica costs.",
     "cost_per_million_tokens": "Of output: at the observed load, and at the predicted capacity.",
@@ -150,6 +154,12 @@ def _tuning_samples(tuning: TunerState) -> Iterator[_Sample]:
         yield "trial_predicted_gain", {}, tried.prediction.gain if tried.prediction else None
         yield "trial_revised_gain", {}, last.gain if last and tried is last else None
     yield from _range_samples("predicted_gain_ratio", tuning.gain.capacity if tuning.gain else None)
+    yield "probe_running", {}, bool(tuning.probes and tuning.probes.running)
+    if measurement := tuning.probes and tuning.probes.measurement:
+        yield "measured_timestamp_seconds", {}, measurement.time
+        for each in () if measurement.is_outdated else measurement.results:
+            yield from _range_samples("measured_capacity_tokens_per_second", each.range, setting=each.name)
+            yield from _range_samples("measured_gain_ratio", each.gain, setting=each.name)
     if forecast := tuning.forecast:
         yield "twin_error_ratio", {"of": "steps"}, forecast.step_error
         yield "twin_error_ratio", {"of": "latency"}, forecast.latency_error

@@ -12,7 +12,7 @@ from setpoint_gateway.config import Canary, PoolConfig
 from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.routes import joining_of, own_config, pool_of, with_keys
-from setpoint_operator.control.workloads import NO_ROLLOUT, Rollout, Workloads
+from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, Rollout, Workloads
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.engines import Downloads, Engines
 from setpoint_operator.local.environment import Secrets
@@ -49,18 +49,27 @@ class LocalBackend:
         self._joined: LocalGateway | None = None
         self._draining: list[Child] = []
         self._downloads = Downloads(self._folder)
-        self._engines, self._canaries, self._checks = (
+        self._engines, self._canaries, self._checks, self._extras = (
             Engines(role, self._folder, self._token, self._downloads, self._draining)
-            for role in ("engine", "canary", "check")
+            for role in ("engine", "canary", "check", "probe")
         )
         self._keys = TenantKeys({}, {})
         self._candidate_problem: str | None = None
+        self._extra: ExtraEngine | None = None
+        self._extra_problem: str | None = None
+
+    @property
+    def _of_every_role(self) -> list[Child]:
+        return [
+            child
+            for each in (self._engines, self._canaries, self._checks, self._extras)
+            for child in each.children
+        ]
 
     @property
     def children(self) -> list[Child]:
-        engines = (*self._engines.children, *self._canaries.children, *self._checks.children)
         gateways = [self._gateway.child] if self._gateway else []
-        return [*gateways, *engines, *self._draining, *self._downloads.children]
+        return [*gateways, *self._of_every_role, *self._draining, *self._downloads.children]
 
     async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
         self._keys = tenant_keys(spec.tenants, self.secrets)
@@ -68,7 +77,9 @@ class LocalBackend:
             write_atomically(self._folder / TOKEN_FILE, self._token, is_private=True)
             self._has_written_token = True
         canary = rollout.canary
-        self._downloads.keep_only([spec, rollout.check, canary.spec if canary else None])
+        self._downloads.keep_only(
+            [spec, rollout.check, *(each.spec for each in (canary, self._extra) if each)]
+        )
         try:
             self._engines.ensure(spec, knobs, rollout.commit, self.secrets)
             self._ensure_candidate(rollout)
@@ -83,14 +94,23 @@ class LocalBackend:
         if self._gateway and self._gateway.config:
             await self._gateway.tell(with_keys(self._gateway.config, spec.tenants, self._keys))
 
+    async def ensure_extra(self, extra: ExtraEngine | None) -> None:
+        self._extra, self._extra_problem = extra, None
+        try:
+            if extra:
+                self._extras.ensure(extra.spec.with_replicas(1), extra.knobs, extra.commit, self.secrets)
+            else:
+                self._extras.ensure(None, None, None, self.secrets)
+        except StalledError as error:
+            self._extra_problem = str(error)
+
     def leave(self) -> None:
         if joined := self._joined:
             self._joined = None
             joined.publish(self.saved.name, None)
 
     async def workloads(self) -> Workloads:
-        engines = (*self._engines.children, *self._canaries.children, *self._checks.children)
-        probes = [engine.probe(self._session) for engine in engines if engine.url]
+        probes = [engine.probe(self._session) for engine in self._of_every_role if engine.url]
         await asyncio.gather(*probes, *([self._gateway.probe()] if self._gateway else []))
         gateway, joining = self._gateway, None
         if joined := self._joined:
@@ -106,6 +126,8 @@ class LocalBackend:
             checks=self._checks.members,
             canaries=self._canaries.members,
             candidate_problem=self._candidate_problem or self._checks.problem or self._canaries.problem,
+            extras=self._extras.members,
+            extra_problem=self._extra_problem or self._extras.problem,
             joining=joining,
             incidents=list(self._incidents(gateway)),
             keys=self._gateway.keys if self._gateway else None,

@@ -57,7 +57,7 @@ class Engines:
 
     def __init__(
         self,
-        role: Literal["engine", "canary", "check"],
+        role: Literal["engine", "canary", "check", "probe"],
         folder: Path,
         token: str,
         downloads: Downloads,
@@ -111,6 +111,8 @@ class Engines:
             program = runtime.local_check_program() if is_check else runtime.local_program()
         except MissingRuntimeError as error:
             raise StalledError("WorkloadFailing", str(error)) from None
+        if self._role == "probe":  # it shares this machine's cores with the engines that serve users
+            program = ["nice", "-n", "19", *program]
         arguments = runtime.check_arguments if is_check else runtime.arguments
         return Child(
             name,

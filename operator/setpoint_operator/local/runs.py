@@ -8,6 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
+from setpoint_operator.control.probing.wishes import request_in
 from setpoint_operator.control.reconcile import Reconciler
 from setpoint_operator.control.rollout.steps import resumed
 from setpoint_operator.control.shared_gateway import GatewayReconciler
@@ -120,11 +121,11 @@ class DeploymentRun(Run):
             say(f"Starting {self.manifest.spec.model}. State and logs are in {site.store.folder / name}.")
             say("A model that isn't cached is downloaded first, which the engine's log shows.")
             backend = LocalBackend(site.store, saved, site.session, site.host, site.port, say)
+            reconciler = Reconciler(backend, site.session, saved.status, advisor=Advisor(site.searches))
             try:
-                await self._loop(
-                    backend, Reconciler(backend, site.session, saved.status, advisor=Advisor(site.searches))
-                )
+                await self._loop(backend, reconciler)
             finally:
+                await reconciler.close()
                 with suppress(OSError):
                     backend.leave()
                 await self._drain(backend.children)
@@ -138,6 +139,7 @@ class DeploymentRun(Run):
             backend.shared, backend.port = self.shared, None if self.shared else self._site.port
             if (fields := spec.model_dump(mode="json", exclude_unset=True)) != backend.saved.spec:
                 backend.saved = replace(backend.saved, spec=fields, generation=backend.saved.generation + 1)
+            reconciler.probe_request = request_in(self._site.store.annotations(self.manifest.name))
             try:
                 await reconciler.reconcile(spec, backend.saved.generation)
                 narrator.say_once("disk", None)

@@ -4,7 +4,7 @@ import fcntl
 import json
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,6 +20,7 @@ from setpoint_tuner.files import set_aside, write_atomically
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_ANNOTATIONS_FILE = "annotations.json"
 
 
 class StateError(Exception):
@@ -125,6 +126,17 @@ class Store:
     def save(self, saved: Saved) -> None:
         content = {"formatVersion": FORMAT_VERSION, "resource": saved.as_resource()}
         write_atomically(self._path(saved.name), json.dumps(content, indent=2))
+
+    def annotations(self, name: str) -> dict[str, str]:
+        """What stands for the resource's own here, since `up` must not write to the manifest."""
+        try:
+            entries = json.loads((self.folder / name / _ANNOTATIONS_FILE).read_bytes())
+            return {key: str(value) for key, value in entries.items() if value}
+        except (OSError, ValueError, AttributeError):
+            return {}
+
+    def annotate(self, name: str, annotations: Mapping[str, str | None]) -> None:
+        write_atomically(self.folder / name / _ANNOTATIONS_FILE, json.dumps(annotations))
 
     def _path(self, name: str) -> Path:
         return self.folder / name / "state.json"

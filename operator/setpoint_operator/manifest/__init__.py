@@ -215,6 +215,8 @@ def _resource(
         raise ManifestError("metadata.namespace must be text; put it in quotes")
     try:
         spec = _parse(kind, document.get("spec") or {})
+        if isinstance(spec, Spec):
+            _check_alternatives(spec)
     except ManifestError as error:
         raise error if resources == 1 else ManifestError(f"{name}: {error}") from None
     secrets = {
@@ -224,6 +226,17 @@ def _resource(
         and (not namespace or _metadata(each).get("namespace") in (None, namespace))
     }
     return Manifest(name, spec, namespace, secrets)
+
+
+def _check_alternatives(spec: Spec) -> None:
+    """Only each field by itself. One that doesn't go with the rest of the spec is named by the probe."""
+    for index, alternative in enumerate(spec.tuning.alternatives or ()):
+        try:
+            Spec.model_validate(spec.fields_under(alternative))
+        except ValidationError as error:
+            if problem := next((each for each in error.errors() if each["loc"]), None):
+                where = f"spec.tuning.alternatives[{index}]"
+                raise ManifestError(explain(problem, Spec).replace("spec", where, 1)) from None
 
 
 def _metadata(document: Document) -> Document:

@@ -1,8 +1,8 @@
-"""Writes knobs into a manifest. It splices text, since any YAML writer would lay the rest out anew."""
+"""Writes fields into a manifest. It splices text, since any YAML writer would lay the rest out anew."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -37,19 +37,19 @@ def written_specs(objects: list[Document]) -> dict[str, Document]:
 
 def as_applied(written: Document, running: Document, *, is_patch: bool) -> Spec:
     """What a patch leaves out is as it runs. One with no model can only be a patch."""
-    return parse_spec(_merged(running, written) if is_patch or "model" not in written else written)
+    return parse_spec(merged(running, written) if is_patch or "model" not in written else written)
 
 
-def with_knobs(content: bytes, name: str, knobs: Mapping[str, float]) -> bytes:
-    """Raises ManifestError, rather than change anything else."""
+def with_patch(content: bytes, name: str, patch: Document) -> bytes:
+    """`patch` is of the spec. Raises ManifestError, rather than change anything else."""
     objects = objects_of(content)
-    spec = _merged(written_specs(objects)[name], {"engine": dict(knobs)})
+    spec = merged(written_specs(objects)[name], patch)
     wanted = [each | {"spec": spec} if _is_named(each, name) else each for each in objects]
     encoding = json.detect_encoding(content)
     # Files that were joined have a mark inside.
     files = content.decode(encoding, "surrogateescape").split(_BYTE_ORDER_MARK)
-    # An `engine` of its own takes the place of one that `<<` brings, so it may need all of that one's fields.
-    for fields, at_start in product((knobs, spec["engine"]), (False, True)):
+    # A section of its own takes the place of one that `<<` brings, so it may need all of that one's fields.
+    for fields, at_start in product((patch, {key: spec[key] for key in patch}), (False, True)):
         with suppress(yaml.YAMLError, ManifestError):
             text = _BYTE_ORDER_MARK.join(
                 _with_fields(each, name, fields, at_start=at_start) for each in files
@@ -58,13 +58,13 @@ def with_knobs(content: bytes, name: str, knobs: Mapping[str, float]) -> bytes:
                 return edited
     raise ManifestError(
         "the knobs can't be written without changing something else, as when an anchor shares them; "
-        "merge status.tuning.patch by hand"
+        "merge the patch from `setpoint status` by hand"
     )
 
 
-def _merged(base: Document, patch: Document) -> Document:
+def merged(base: Document, patch: Document) -> Document:
     return base | {
-        key: _merged(base[key], each) if isinstance(each, dict) and isinstance(base.get(key), dict) else each
+        key: merged(base[key], each) if isinstance(each, dict) and isinstance(base.get(key), dict) else each
         for key, each in patch.items()
     }
 
@@ -73,12 +73,20 @@ def _is_named(document: Document, name: str) -> bool:
     return document.get("kind") == KIND and document["metadata"]["name"] == name
 
 
-def _with_fields(text: str, name: str, fields: Mapping[str, object], *, at_start: bool) -> str:
+def _with_fields(text: str, name: str, fields: Document, *, at_start: bool) -> str:
     """A new key goes last, or `at_start` where a line after the last would change a block of text."""
-    for field, value in fields.items():
+    for path, value in leaves(fields):
         if node := next(_resources(text, name), None):
-            text = _with_value(text, node, ["spec", "engine", field], json.dumps(value), at_start=at_start)
+            text = _with_value(text, node, ["spec", *path], json.dumps(value), at_start=at_start)
     return text
+
+
+def leaves(fields: Document) -> Iterator[tuple[list[str], object]]:
+    for key, value in fields.items():
+        if isinstance(value, dict):
+            yield from (([key, *path], leaf) for path, leaf in leaves(value))
+        else:
+            yield [key], value
 
 
 def _resources(text: str, name: str) -> Iterator[yaml.MappingNode]:
@@ -108,9 +116,12 @@ def _fields(node: yaml.Node) -> dict[str, Any]:
 
 def _with_value(text: str, mapping: yaml.MappingNode, path: list[str], value: str, *, at_start: bool) -> str:
     name, *rest = path
-    if isinstance(node := _fields(mapping).get(name), yaml.MappingNode):
+    if isinstance(node := _fields(mapping).get(name), yaml.MappingNode) and rest:
         return _with_value(text, node, rest, value, at_start=at_start)
-    if node is not None:  # a number, an alias, or nothing
+    if isinstance(node, yaml.CollectionNode) and not node.flow_style:  # its items may be level with its key
+        start, end = int(node.start_mark.index), _end_of_line(text, _last_value(node).end_mark.index)
+        return f"{text[:start]}  {_in_braces(rest, value)}{text[end:]}"
+    if node is not None:  # a value, an alias, or nothing
         start, end = int(node.start_mark.index), int(node.end_mark.index)
         if node.tag == ALIAS and rest:
             return f"{text[:start]}{{<<: {text[start:end]} , {_in_braces(rest, value)[1:]}{text[end:]}"

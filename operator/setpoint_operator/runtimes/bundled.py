@@ -34,6 +34,9 @@ class Bundled:
     def can_pin(self, spec: Spec) -> bool:
         return spec.is_on_hub
 
+    def always_drafts(self, spec: Spec) -> bool:
+        return False
+
     def allowed_origins(self, spec: Spec) -> list[str]:
         """With no key to ask for, any page that a user opens could use the model."""
         return ["*"] if spec.is_shared else []

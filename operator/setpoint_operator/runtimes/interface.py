@@ -62,6 +62,9 @@ class EngineRuntime(Protocol):
     def can_pin(self, spec: Spec) -> bool:
         """Whether its engines can be held to one commit of the model."""
 
+    def always_drafts(self, spec: Spec) -> bool:
+        """Whether it speculates, with no knob to pause that."""
+
     def allowed_origins(self, spec: Spec) -> list[str]:
         """The web pages that may read its answers."""
 

@@ -20,6 +20,7 @@ from setpoint_operator.runtimes.interface import (
     as_flags,
 )
 from setpoint_operator.spec import Spec
+from setpoint_operator.spec.deployment import SPECULATION_FLAGS
 from setpoint_operator.spec.extra_args import value_in
 from setpoint_operator.spec.units import amount
 from setpoint_tuner.policy import Policy
@@ -68,6 +69,10 @@ class Vllm:
             for each in spec.pod.env or ()
         )
         return spec.is_on_hub and not is_modelscope and (config == spec.model or config.startswith("/"))
+
+    def always_drafts(self, spec: Spec) -> bool:
+        flags = spec.engine.extra_args or ()
+        return bool(spec.engine.speculative) or any(each.startswith(SPECULATION_FLAGS) for each in flags)
 
     def allowed_origins(self, spec: Spec) -> list[str]:
         try:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from setpoint_engine.core.config import Admission, Preemption, Runtime
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_operator.spec.adapters import Adapters
+from setpoint_operator.spec.alternatives import Alternatives, AlternativeSpec, laid_over
 from setpoint_operator.spec.extra_args import ExtraArgs
 from setpoint_operator.spec.gateway import GatewaySpec
 from setpoint_operator.spec.knobs import Bounds, StartingKnobs
@@ -20,7 +21,7 @@ from setpoint_operator.spec.source import Model, SourceSpec, Word
 from setpoint_operator.spec.speculative import SpeculativeSpec
 from setpoint_operator.spec.tenancy import AutoscalingSpec, Tenants
 from setpoint_operator.spec.units import Duration, seconds
-from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.policy import Mode, Policy, Probes
 from setpoint_tuner.slo import Slo, Target
 
 TOO_FEW_GPUS = (
@@ -131,6 +132,10 @@ class TuningSpec(Section):
     """Apply tunes live, Recommend only suggests knobs. By default Apply with an SLO, else Recommend."""
     bounds: Bounds = Bounds()
     """Limits on what the tuner may choose."""
+    probes: Probes = Probes.NEVER
+    """Whether load tests run unasked. Spare uses a replica that users can spare; Extra may add a pod."""
+    alternatives: Alternatives | None = None
+    """Settings that need a restart. A probe measures each on an extra pod, and ranks them by cost."""
 
 
 class Spec(Section):
@@ -195,6 +200,10 @@ class Spec(Section):
 
     def with_replicas(self, replicas: int) -> Self:
         return self.model_copy(update={"replicas": replicas})
+
+    def fields_under(self, alternative: AlternativeSpec) -> dict[str, Any]:
+        own = self.model_dump(mode="json", exclude_unset=True, exclude={"tuning": {"alternatives"}})
+        return laid_over(own, alternative.overlay)
 
     @model_validator(mode="after")
     def _check_runtime(self) -> Self:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.deciding.agenda import ANSWERS, Advice, Ask, question_for
-from setpoint_tuner.deciding.promotion import Findings, Review
+from setpoint_tuner.deciding.promotion import Findings, Question, Review
 from setpoint_tuner.live.pool import Pool
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.state import TunerState
@@ -32,7 +32,7 @@ class Advisor:
     """It never waits."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+        self.pool = pool
         self._subject = ""
         self._calibration = Calibration()
         self._unscored: Fit | None = None
@@ -68,12 +68,16 @@ class Advisor:
         )
         if (job and not is_starved) or seen.now < self._failed_at + _RETRY_SECONDS:
             return
-        measurements = self._calibration.measurements(seen.observation.replicas)
-        if question := measurements and question_for(state, seen, policy, measurements, self._unscored):
+        if question := self.question(state, seen, policy):
             if job:
                 job.answer.cancel()
-            answer = self._pool.submit(partial(ANSWERS[ask.topic], question), is_urgent=is_starved)
+            answer = self.pool.submit(partial(ANSWERS[ask.topic], question), is_urgent=is_starved)
             self._job = _Job(answer, _about(state), seen.now, is_starved)
+
+    def question(self, state: TunerState, seen: Assessment, policy: Policy) -> Question | None:
+        """None until there are steps and requests enough."""
+        measurements = self._calibration.measurements(seen.observation.replicas)
+        return question_for(state, seen, policy, measurements, self._unscored) if measurements else None
 
 
 def _about(state: TunerState) -> object:

@@ -8,8 +8,8 @@ from statistics import fmean, median
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_engine.core.records import EngineReport, StepRecord
-from setpoint_tuner.offline.bench.client import BenchError, Client
-from setpoint_tuner.offline.bench.run import send_all
+from setpoint_tuner.load.client import BenchError, Client
+from setpoint_tuner.load.run import send_all
 from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
 from setpoint_tuner.profiles import Profile
 from setpoint_tuner.twin.fitting import Timings, expert_share_of, fit, misfit, with_noise

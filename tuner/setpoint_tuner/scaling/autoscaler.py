@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.forecast import Forecast, Gain
+from setpoint_tuner.probing.state import Measurement
 from setpoint_tuner.scaling.supply import Proven, proven_by, supply_of
 from setpoint_tuner.stored import Stored, Timestamp
 
@@ -61,6 +62,7 @@ def scale(
     policy: ScalingPolicy,
     forecast: Forecast | None,
     gain: Gain | None = None,
+    measurement: Measurement | None = None,
 ) -> ScalingState:
     observation, now = seen.observation, seen.now
     state = within_bounds(_following_the_fleet(state, seen), policy, now)
@@ -83,7 +85,9 @@ def scale(
         return _resized(state, 0, "No request has come for a while.", now, policy)
 
     state = state.model_copy(update={"proven": proven_by(seen, state.proven, state.serving_since)})
-    supply = supply_of(seen, forecast, gain, policy.target_occupancy, state.proven, state.serving_since)
+    supply = supply_of(
+        seen, forecast, gain, policy.target_occupancy, state.proven, state.serving_since, measurement
+    )
     lead = _UNMEASURED_START_SECONDS if state.start_seconds is None else state.start_seconds
     rate, expected = seen.demand.rate, seen.demand.expected_in(lead)
     needed = supply.replicas_for(max(rate, expected))

@@ -1,4 +1,4 @@
-"""What one replica gives, in requests a second: a trusted twin's figure, or else what is observed."""
+"""What one replica gives, in requests a second: a trusted twin's figure, a probe's, or what is observed."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,7 @@ from setpoint_tuner.evidence import Samples
 from setpoint_tuner.forecast import Forecast, Gain, rounded
 from setpoint_tuner.observation import Replica
 from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.probing.state import Measurement
 from setpoint_tuner.slo import LATEST_SECONDS, Slo, samples
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
 
@@ -61,8 +62,9 @@ def supply_of(
     occupancy: float,
     proven: Proven | None,
     serving_since: float,
+    measurement: Measurement | None = None,
 ) -> Supply:
-    predicted = _predicted(forecast, gain, seen.slo, occupancy)
+    predicted = _predicted(forecast, gain, seen.slo, occupancy) or _measured(measurement, seen, occupancy)
     serving = len(seen.observation.replicas)
     if predicted and predicted.replicas_for(seen.demand.rate) > serving:  # it accounts for any strain
         return predicted
@@ -101,8 +103,20 @@ def _predicted(forecast: Forecast | None, gain: Gain | None, slo: Slo, occupancy
         {size: scale * level * each for size, each in forecast.by_replicas.items()}
         for level in (capacity.mean, (capacity.low + capacity.mean) / 2)
     )
-    account = f"A replica is predicted to serve {capacity.mean / forecast.tokens_per_request:.3g}."
+    account = f"A replica is predicted to serve {capacity.mean / forecast.tokens_per_request:.3g}"
+    account += ", as corrected by a probe." if forecast.correction else "."
     return Supply(account, likely, surely, _caveat(forecast))
+
+
+def _measured(measurement: Measurement | None, seen: Assessment, occupancy: float) -> Supply | None:
+    """Of a lone replica, so it leaves out what a fleet gains by sharing its bursts."""
+    settings = {each.knobs for each in seen.observation.replicas if not each.lease}
+    result = measurement.of(settings.pop()) if measurement and len(settings) == 1 else None
+    if not (measurement and result and (capacity := result.range)):
+        return None
+    each = capacity.times(1 / measurement.traffic.output_tokens)
+    account = f"A replica was measured to serve {each.mean:.3g}."
+    return Supply(account, {1: occupancy * each.mean}, {1: occupancy * each.low})
 
 
 def _strained(

@@ -64,14 +64,14 @@ class Calibration:
         }
         for replica in replicas:
             for steps in _whole_slices(replica.steps_since(self._read_up_to[replica.instance])):
-                self._take(replica, steps)
+                self.take(replica, steps)
                 self._read_up_to[replica.instance] = steps[-1].start
 
     def measurements(self, replicas: Sequence[Replica]) -> Measurements | None:
         """A fleet that has served for less than a slice is measured on what there is."""
         steps = max((each.steps for each in replicas), key=len)[-_SINGLE_STEPS:]
         if not self._slices and steps:
-            self._take(replicas[0], steps)
+            self.take(replicas[0], steps)
         if not self._slices:
             return None
         self._cost = with_noise(fit(self._timings, expert_share=expert_share_of(replicas[0].config)), steps)
@@ -81,7 +81,8 @@ class Calibration:
             list(self._timings), self._cost, list(self._slices), list(self._prompt_steps), drafting
         )
 
-    def _take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:
+    def take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:
+        """As one slice."""
         if not (new := Timings(steps)).steps:
             return
         fitted = partial(fit, expert_share=expert_share_of(replica.config))

@@ -7,6 +7,7 @@ from pydantic_core import to_json
 from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.lease import Lease
+from setpoint_engine.lending import LoanEndedError, terms_in
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
 from setpoint_engine.server.routes.auth import is_from_gateway
@@ -22,6 +23,7 @@ class AdminRoutes:
         self.router.get("/metrics")(self.metrics)
         self.router.get("/admin/knobs")(self.knobs)
         self.router.patch("/admin/knobs")(self.change_knobs)
+        self.router.put("/admin/probe")(self.lend)
         self.router.get("/admin/records")(self.records)
         self.router.get("/admin/usage")(self.usage)
         self.router.put("/admin/access")(self.set_access)
@@ -50,9 +52,14 @@ class AdminRoutes:
         changes = await read_json(request)
         if not isinstance(changes, dict):
             raise RequestError('the body must be a JSON object of knobs, such as {"maxNumSeqs": 32}')
-        lease = Lease.asked_by(request.query_params)
-        self._engine.knobs.set(self._engine.knobs.current.updated(changes), lease)
+        await self._engine.change_knobs(changes, Lease.asked_by(request.query_params))
         return await self.knobs()
+
+    async def lend(self, request: Request) -> Response:
+        try:
+            return _json(await self._engine.lender.lend(terms_in(await read_json(request))))
+        except LoanEndedError as error:
+            raise ApiError(409, str(error)) from None
 
     async def records(self, request: Request) -> Response:
         return _json(self._engine.report(request.query_params))

@@ -38,7 +38,10 @@ def digest_of_spec(spec: Spec) -> str:
 
 
 def stored(spec: Spec) -> dict[str, Any]:
-    return spec.model_dump(mode="json", include=_SECTIONS, exclude_unset=True, exclude_none=True)
+    live = {"tuning": {"probes", "alternatives"}}
+    return spec.model_dump(
+        mode="json", include=_SECTIONS, exclude=live, exclude_unset=True, exclude_none=True
+    )
 
 
 def at_revision(spec: Spec, revision: Spec) -> Spec:

@@ -6,20 +6,27 @@ from dataclasses import dataclass
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import GatewayConfig, PodSelector
 from setpoint_operator.control.routes import own_config, pool_of, shared_config
-from setpoint_operator.control.workloads import NO_ROLLOUT, Rollout
+from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, Rollout
 from setpoint_operator.kube.objects.common import (
     ADMIN,
     COMPONENT_LABEL,
     ENGINE,
     GATEWAY,
     PORT,
+    PROBE,
     TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
     Object,
     Owner,
     disruption_budget,
 )
-from setpoint_operator.kube.objects.engines import Running, canary_objects, check_objects, engine_objects
+from setpoint_operator.kube.objects.engines import (
+    Running,
+    canary_objects,
+    check_objects,
+    engine_objects,
+    extra_objects,
+)
 from setpoint_operator.kube.objects.exposure import exposure, service
 from setpoint_operator.kube.objects.gateways import gateway_objects, route_secret
 from setpoint_operator.runtimes import policy_of
@@ -93,6 +100,13 @@ def children(owner: Owner, spec: Spec, now: Situation, installation: Installatio
     ]
 
 
+def extra_children(owner: Owner, extra: ExtraEngine, installation: Installation) -> list[Object]:
+    return [
+        _network_policy(owner, extra.spec, installation, PROBE),
+        *extra_objects(owner, extra, installation.platform),
+    ]
+
+
 def gateway_children(
     owner: Owner, spec: SharedGatewaySpec, config: GatewayConfig, token: str, installation: Installation
 ) -> list[Object]:
@@ -146,7 +160,7 @@ def _as_previewed(objects: list[Object]) -> list[Object]:
     return objects
 
 
-def _network_policy(owner: Owner, spec: Spec, installation: Installation) -> Object:
+def _network_policy(owner: Owner, spec: Spec, installation: Installation, component: str = ENGINE) -> Object:
     """Engines take connections from their gateway, the operator and Prometheus."""
     gateways = [
         owner,
@@ -157,11 +171,11 @@ def _network_policy(owner: Owner, spec: Spec, installation: Installation) -> Obj
         peers += [_within(namespace) | {"podSelector": {"matchLabels": _OPERATOR_LABELS}}]
     peers += map(_within, installation.scraper_namespaces)
     rules = {
-        "podSelector": {"matchLabels": owner.labels(ENGINE)},
+        "podSelector": {"matchLabels": owner.labels(component)},
         "policyTypes": ["Ingress"],
         "ingress": [{"from": peers, "ports": [{"protocol": "TCP", "port": PORT}]}],
     }
-    return owner.child("NetworkPolicy", ENGINE, spec=rules)
+    return owner.child("NetworkPolicy", component, spec=rules)
 
 
 def _within(namespace: str) -> Object:

@@ -15,7 +15,7 @@ Object = dict[str, Any]
 
 PORT, METRICS_PORT = 8000, 9090
 ENGINE, GATEWAY, ADMIN = "engine", "gateway", "admin"
-CANARY, CHECK, KNOBS, ROUTE = "canary", "check", "knobs", "route"
+CANARY, CHECK, KNOBS, PROBE, ROUTE = "canary", "check", "knobs", "probe", "route"
 DEPLOYMENT_LABEL, COMPONENT_LABEL = f"{GROUP}/deployment", "app.kubernetes.io/component"
 TEMPLATE_ANNOTATION, TOKEN_ISSUE_ANNOTATION = f"{GROUP}/template", f"{GROUP}/token-issue"
 TOKEN_KEY = "token"

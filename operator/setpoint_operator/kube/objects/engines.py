@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_gateway.config import CANARY_ANNOTATION
-from setpoint_operator.control.workloads import CanaryEngines, live_variables
+from setpoint_operator.control.workloads import CanaryEngines, ExtraEngine, live_variables
 from setpoint_operator.kube.objects.common import (
     CANARY,
     CHECK,
     ENGINE,
     KNOBS,
+    PROBE,
     TOKEN_ISSUE_ANNOTATION,
     Object,
     Owner,
@@ -84,6 +85,17 @@ def canary_objects(owner: Owner, canary: CanaryEngines, platform: Platform) -> l
     built["metadata"]["name"] = owner.child_name(CANARY)
     built["spec"]["selector"]["matchLabels"] |= track
     return [_settings(owner, CANARY, spec, canary.knobs, canary.commit), built]
+
+
+def extra_objects(owner: Owner, extra: ExtraEngine, platform: Platform) -> list[Object]:
+    """Its pod has labels of its own, so that no gateway, autoscaler or alert takes it for a replica."""
+    spec, labels = extra.spec.with_replicas(1), owner.labels(PROBE)
+    built = _deployment(owner, spec, _needs(spec, platform), PROBE)
+    built["metadata"]["name"] = owner.child_name(PROBE)
+    built["spec"]["selector"]["matchLabels"] = labels
+    for each in (built, built["spec"]["template"]):
+        each["metadata"]["labels"] |= labels
+    return [_settings(owner, PROBE, spec, extra.knobs, extra.commit), built]
 
 
 def check_objects(owner: Owner, spec: Spec, platform: Platform) -> list[Object]:

@@ -21,6 +21,7 @@ from setpoint_operator.kube.objects.common import (
     GATEWAY,
     KINDS,
     OPTIONAL_KINDS,
+    PROBE,
     TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
     Object,
@@ -96,6 +97,10 @@ class Family:
             raise
         self._in_place = inputs
 
+    async def ensure_for_a_probe(self, wanted: list[Object]) -> None:
+        await self._prune(wanted, of_a_probe=True)
+        await self.put_in_place(wanted)
+
     async def save(self, status: ResourceStatus) -> None:
         await self._api.replace_status(self._path, self.owner.uid, status.as_json())
 
@@ -119,11 +124,12 @@ class Family:
         except Exception as error:  # status has it all the same
             logger.warning("%s/%s: an Event was lost: %r", owner.namespace, owner.name, error)
 
-    async def _prune(self, wanted: list[Object]) -> None:
+    async def _prune(self, wanted: list[Object], *, of_a_probe: bool = False) -> None:
         """Only what we made: a user's own object may have our label."""
         names = {(child["kind"], child["metadata"]["name"]) for child in wanted}
         for (kind, name), child in list(self._cluster.mirror.family(self.owner).items()):
-            if kind in KINDS and (kind, name) not in names and drift.was_applied_by_us(child):
+            is_in_scope = kind in KINDS and (name == self.owner.child_name(PROBE)) == of_a_probe
+            if is_in_scope and (kind, name) not in names and drift.was_applied_by_us(child):
                 path = path_of(KINDS[kind], kind, self.owner.namespace, name)
                 await self._api.delete(path, child["metadata"]["uid"])
                 self._cluster.mirror.forget(kind, child)

@@ -11,11 +11,14 @@ from setpoint_tuner.forecast import Explanation, Figures
 from setpoint_tuner.offline.report import charts
 from setpoint_tuner.offline.report.charts import Axis, Chart, Point, Series, lay_out
 from setpoint_tuner.policy import Policy
+from setpoint_tuner.probing.state import Measurement
 from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
 from setpoint_tuner.stored import format_age, format_timestamp
 
 _TIME = Axis("UTC", lambda moment: format_timestamp(moment)[11:19], "time")
+_DAYS = Axis("UTC", lambda moment: format_timestamp(moment)[5:16].replace("T", " "), "time")
+_LOAD = Axis("Output tokens/s on one replica")
 
 
 def render_report(name: str, model: str, policy: Policy, state: TunerState) -> str:
@@ -27,7 +30,10 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
     )
     environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp, "age": format_age}
     explanation = _explanation(state)
-    trade_offs = (_trade_off(target, policy, state) for target in policy.slo.targets or [Target.LATENCY])
+    targets, measurement = (
+        list(policy.slo.targets) or [Target.LATENCY],
+        state.probes and state.probes.measurement,
+    )
     return environment.get_template("page.html").render(
         name=name,
         now=time.time(),
@@ -38,7 +44,10 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         forecast=state.forecast,
         knob_names=list(state.knobs),
         frame=charts,
-        trade_offs=list(filter(None, trade_offs)),
+        latencies=list(filter(None, (_over_time(each, policy, state) for each in targets))),
+        measurement=measurement,
+        curves=list(filter(None, (_measured(each, policy, measurement) for each in targets if measurement))),
+        trade_offs=list(filter(None, (_trade_off(each, policy, state) for each in targets))),
         histories=[_history(knob, state) for knob in state.knobs] if state.trials else [],
         explanation=explanation,
         effects=sorted(explanation.effects.items(), key=lambda effect: -effect[1]) if explanation else [],
@@ -58,21 +67,47 @@ def _trials(state: TunerState, points_of: Callable[[FinishedTrial], list[Point]]
         yield Series(name, style, [point for trial in chosen for point in points_of(trial)], "dots")
 
 
-def _trade_off(target: Target, policy: Policy, state: TunerState) -> Chart | None:
-    def points(figures: Sequence[Figures | None], label: str) -> list[Point]:
-        known = (each for each in figures if each and target in each.seconds)
-        return [Point(each.tokens_per_second, each.seconds[target], label) for each in known]
-
-    series = list(_trials(state, lambda trial: points([trial.measured], f"Trial {trial.number}")))
-    if explanation := _explanation(state):
-        series[:0] = [
-            Series("Starting knobs", "faint", points(explanation.start_curve, "Starting knobs")),
-            Series("Best knobs", "main", points(explanation.curve, "Best knobs")),
-        ]
+def _against_the_slo(target: Target, policy: Policy, across: Axis, series: Sequence[Series]) -> Chart | None:
     limit = policy.slo.targets.get(target)
     up = Axis(f"p{policy.slo.percentile:g}", format_seconds, "log")
-    rules = [(limit, f"SLO {format_seconds(limit)}")] if limit else []
-    return lay_out(target, Axis("Output tokens/s on one replica"), up, series, rules)
+    return lay_out(target, across, up, series, [(limit, f"SLO {format_seconds(limit)}")] if limit else [])
+
+
+def _by_load(target: Target, figures: Sequence[Figures | None] | None, label: str) -> list[Point]:
+    known = (each for each in figures or () if each and target in each.seconds)
+    return [Point(each.tokens_per_second, each.seconds[target], label) for each in known]
+
+
+def _over_time(target: Target, policy: Policy, state: TunerState) -> Chart | None:
+    history = state.history or []
+    timed = [
+        Point(each.time, each.seconds[target], f"{each.tokens_per_second:g} tokens/s on each replica")
+        for each in history
+        if target in each.seconds
+    ]
+    top = 1.5 * max([point.y for point in timed] + [policy.slo.targets.get(target, 1)])
+    lost = [Point(each.time, top, "Lost") for each in history if each.lost and target not in each.seconds]
+    series = [Series("Observed", "main", timed), Series("Too many failed or were shed", "bad", lost, "dots")]
+    is_long = history and history[-1].time - history[0].time > 86400
+    return _against_the_slo(target, policy, _DAYS if is_long else _TIME, series)
+
+
+def _measured(target: Target, policy: Policy, measurement: Measurement) -> Chart | None:
+    series = [
+        Series(each.name, f"hue{index}", _by_load(target, each.curve, each.name))
+        for index, each in enumerate(measurement.results)
+    ]
+    return _against_the_slo(target, policy, _LOAD, series)
+
+
+def _trade_off(target: Target, policy: Policy, state: TunerState) -> Chart | None:
+    series = list(_trials(state, lambda trial: _by_load(target, [trial.measured], f"Trial {trial.number}")))
+    if explanation := _explanation(state):
+        series[:0] = [
+            Series("Starting knobs", "faint", _by_load(target, explanation.start_curve, "Starting knobs")),
+            Series("Best knobs", "main", _by_load(target, explanation.curve, "Best knobs")),
+        ]
+    return _against_the_slo(target, policy, _LOAD, series)
 
 
 def _history(knob: Knob, state: TunerState) -> Chart | None:

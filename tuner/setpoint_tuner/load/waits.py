@@ -3,11 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from setpoint_tuner.forecast import rounded
-from setpoint_tuner.offline.bench.client import Sample
+from setpoint_tuner.load.client import Sample
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored
 from setpoint_tuner.workload import Workload
@@ -21,9 +22,11 @@ class Judgement(Stored):
     missed: list[Target]
 
 
-def waits(samples: Sequence[Sample]) -> dict[Target, list[float]]:
+def waits(samples: Sequence[Sample], until: float = math.inf) -> dict[Target, list[float]]:
+    """Gaps that end after `until` are left out."""
     good = [each for each in samples if not each.error]
-    gaps, lost = [gap for each in good for gap in each.gaps], [math.inf] * (len(samples) - len(good))
+    gaps = [later - earlier for each in good for earlier, later in pairwise(each.stamps) if later <= until]
+    lost = [math.inf] * (len(samples) - len(good))
     return {
         Target.FIRST_TOKEN: [each.stamps[0] - each.sent for each in good] + lost,
         # A lost request weighs as much as a typical one.

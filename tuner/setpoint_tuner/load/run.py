@@ -10,8 +10,8 @@ from itertools import takewhile
 import aiohttp
 
 from setpoint_tuner.forecast import rounded
-from setpoint_tuner.offline.bench.client import Client, Sample
-from setpoint_tuner.offline.bench.waits import Judgement, judge, percentile, shown, waits
+from setpoint_tuner.load.client import Client, Sample
+from setpoint_tuner.load.waits import Judgement, judge, percentile, shown, waits
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.stored import Stored
 from setpoint_tuner.workload import Arrival, Workload

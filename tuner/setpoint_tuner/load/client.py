@@ -1,4 +1,4 @@
-"""Sends one request of given lengths, and times each piece of its answer."""
+"""Sends one request of given lengths to any OpenAI-compatible server, and times each piece of its answer."""
 
 import json
 import math
@@ -77,11 +77,11 @@ class Client:
     async def send(self, what: Arrival, sample: Sample) -> Sample:
         route = "chat/completions" if self.style == "chat" else "completions"
         try:
-            async with self.session.post(f"{self.url}/v1/{route}", json=self._body(what)) as reply:
+            async with self.session.post(f"{self.url}/v1/{route}", json=self.body(what)) as reply:
                 if reply.status == 200:
                     sample.error = await _read_stream(reply, sample, what.output_tokens)
                 else:
-                    sample.error = f"HTTP {reply.status}: {await _complaint(reply)}"
+                    sample.error = f"HTTP {reply.status}: {await complaint_in(reply)}"
         except TimeoutError:
             sample.error = "timeout"
         except aiohttp.ClientError as error:
@@ -93,18 +93,14 @@ class Client:
         sample.ended = time.monotonic()
         return sample
 
-    def _body(self, what: Arrival) -> dict[str, Any]:
+    def body(self, what: Arrival) -> dict[str, Any]:
         choices: Any = _IDS if self.style == "tokens" else _WORDS
+        parts: list[Any] = []
         # A hit from a request that isn't in the trace is made by a prefix that all such requests share.
-        spans = [(name, what.prefix_span) for name in what.prefix] or [(-1, what.cached_tokens)]
-        parts = [
-            part
-            for name, size in spans
-            for part in random.Random(f"{self.salt}{name}").choices(choices, k=size)
-        ]
-        parts = parts[: what.prompt_tokens] + random.choices(
-            choices, k=max(0, what.prompt_tokens - len(parts))
-        )
+        for name, end in what.spans or [(-1, what.cached_tokens)]:
+            size = min(end, what.prompt_tokens) - len(parts)
+            parts += random.Random(f"{self.salt}{name}").choices(choices, k=size)
+        parts += random.choices(choices, k=what.prompt_tokens - len(parts))
         prompt = parts if self.style == "tokens" else " ".join(parts)
         asked = (
             {"messages": [{"role": "user", "content": prompt}]}
@@ -154,7 +150,7 @@ async def _read_stream(reply: aiohttp.ClientResponse, sample: Sample, asked: int
     return None if sample.stamps else "an empty answer"
 
 
-async def _complaint(reply: aiohttp.ClientResponse) -> str:
+async def complaint_in(reply: aiohttp.ClientResponse) -> str:
     try:
         return _message(json.loads(await reply.content.read(4096)))
     except (ValueError, LookupError, TypeError):

@@ -1,1 +1,0 @@
-"""Sends a workload to any OpenAI-compatible server, and measures from outside."""

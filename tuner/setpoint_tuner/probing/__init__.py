@@ -1,0 +1,1 @@
+"""Probes: load tests of one replica, with a copy of the deployment's own traffic."""
