@@ -34,9 +34,7 @@ def roll_out(where, name):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--minutes", type=float, default=5, help="of the probe and the sweep, for each setting"
-    )
+    parser.add_argument("--minutes", type=float, default=5, help="of each probe and sweep")
     parser.add_argument("--seed", type=int, default=1)
     args, report = parser.parse_args(), ROOT / "build/alternatives.html"
     report.parent.mkdir(exist_ok=True)
@@ -45,7 +43,8 @@ def main():
     with deployed(spec) as where:
         _, gap = lone_client(*where.engine_urls(), USUAL_PROMPT)
         where.apply(spec | {"slo": (slo := as_slo(FIRST_TOKEN_SECONDS, GAP_TIMES * gap))})
-        serve_users(where, MIX, rate := 0.05 / gap, args.seed, lambda samples: len(samples) >= USERS_REQUESTS)
+        rate = 0.05 / gap
+        serve_users(where, MIX, rate, args.seed, lambda sent: len(sent) >= USERS_REQUESTS)
         measurement = probe(where, args.minutes)
         print(where.run("status").stdout)
         where.run("report", "--output", report).check_returncode()
@@ -61,9 +60,8 @@ def main():
 
     print(f"\n{hardware.describe()}; {MODEL}; p95 {slo}. The cheapest is {measurement.cheapest}.")
     for each in measurement.results:
-        print(
-            f"{each.name}: probe {each.capacity_in_words}, sweep {swept[each.name].capacity_in_words} tokens/s"
-        )
+        outside = swept[each.name].capacity_in_words
+        print(f"{each.name}: probe {each.capacity_in_words}, sweep {outside} tokens/s")
     ranked = [swept[each.name].capacity for each in measurement.results]
     sys.exit(ranked != sorted(ranked, reverse=True))
 

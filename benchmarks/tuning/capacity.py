@@ -1,16 +1,16 @@
 """What tuning is worth on a real engine, from its defaults: the gain in capacity that a probe measures.
 
-The traffic is the demo's. Both targets are multiples of what a lone client gets, so that they mean the same on
-any machine. The one between tokens is shorter than the wait behind a whole prompt.
+Half of the prompts are short and half are longer. Both targets are multiples of what a lone client gets, so
+that they mean the same on any machine. The one between tokens is shorter than the wait behind a long prompt.
 """
 
 import argparse
 import sys
 import time
 
-from benchmarks.tuning.demo import FIRST_TOKEN_TIMES, MIX, PROMPT_SHARE, USUAL_PROMPT
 from benchmarks.tuning.rig import as_slo, deployed, lone_client, probe, serve_users
 from setpoint_tuner.load.run import summarise
+from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.probing.state import PROMOTED, SPEC
 from setpoint_tuner.state import Phase, Result
 from testkit import hardware
@@ -18,8 +18,10 @@ from testkit.engines.vllm import vllm_spec
 from testkit.processes import REAL_MODEL
 from testkit.traffic import say
 
-SHARE_OF_A_PROMPT = 0.6  # of a usual one's time, which a gap may take beyond a lone stream's
-TUNING_SECONDS = 150  # after which one promotion will do
+MIX, LONG_PROMPT = SyntheticMix(one_of((0.5, between(8, 24)), (0.5, between(80, 140))), between(6, 18)), 110
+# In times the first token of a lone long prompt.
+FIRST_TOKEN_TIMES, GAP_TIMES, PAUSE_TIMES = 20, 0.6, 2
+TUNING_SECONDS = 90  # after which one promotion will do
 LONGEST_TUNING_SECONDS = 600
 
 
@@ -39,10 +41,10 @@ def tune(where, rate, seed):
 def measure(runtime, seed, minutes):
     spec = vllm_spec(REAL_MODEL) if runtime == "vllm" else {"model": REAL_MODEL}
     with deployed(spec) as where:
-        first_token, gap = lone_client(*where.engine_urls(), USUAL_PROMPT)
-        slo = as_slo(FIRST_TOKEN_TIMES * first_token, gap + SHARE_OF_A_PROMPT * first_token)
+        first_token, _ = lone_client(*where.engine_urls(), LONG_PROMPT)
+        slo = as_slo(FIRST_TOKEN_TIMES * first_token, GAP_TIMES * first_token)
         where.apply(spec | {"slo": slo})
-        say(f"Tuning at {(rate := PROMPT_SHARE / first_token):.1f} requests a second, for p95 {slo}.")
+        say(f"Tuning at {(rate := 1 / (PAUSE_TIMES * first_token)):.1f} requests a second, for p95 {slo}.")
         tune(where, rate, seed)
         measurement = probe(where, minutes)
     defaults, tuned = measurement.named(SPEC), measurement.named(PROMOTED)

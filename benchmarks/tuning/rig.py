@@ -1,4 +1,4 @@
-"""What the benchmarks of probes share: a deployment under `setpoint up`, its traffic, and two ways to measure it."""
+"""A deployment under `setpoint up`, its traffic, and two ways to measure its capacity."""
 
 import asyncio
 import json
@@ -29,7 +29,7 @@ def deployed(spec):
 
 
 def lone_client(url, prompt_tokens, requests=12):
-    """Its first token and its gap, in seconds. Other work only ever slows a machine, so they are quick ones."""
+    """Its first token and its gap, in seconds. They are quick ones, since other work only slows a machine."""
 
     async def send():
         async with open_session(None, patience=900) as session:

@@ -15,7 +15,8 @@ from testkit.processes import ROOT
 from tests.support.docs import PAGES, SUBCOMMANDS, commands_in, parse_setpoint, programs_in
 from tests.support.terminal import Terminal
 
-RUN = "(setpoint|curl|export|kubectl|kustomize|helm install) "
+_NEEDS_A_PROBE = "setpoint (probe|save .*--cheapest)"
+RUN = f"(?!{_NEEDS_A_PROBE})(setpoint|curl|export|kubectl|kustomize|helm install) "
 NOT_RUN = {
     "make (demo|test|install)": "installs packages, and then takes minutes or runs this suite",
     "make speed": "takes most of an hour on an idle machine, and builds its peers",
@@ -24,6 +25,7 @@ NOT_RUN = {
     "python -m benchmarks": "takes minutes on an idle machine, and may need files that we don't ship",
     "make gpu-check|python -m venv .venv-gpu|.venv-gpu/": "needs a GPU, and torch's CUDA build",
     "TRITON_INTERPRET=1 make gpu-check": "the kernels' tests already run it",
+    _NEEDS_A_PROBE: "needs traffic to copy; tests/e2e/test_probes.py runs it",
     "docker build": "needs a container engine",
     "helm upgrade": "its objects need the Prometheus Operator",
 }
@@ -94,7 +96,7 @@ def test_a_command_that_is_not_run_is_well_formed(command, monkeypatch):
                 assert re.search(f"(?m)^{target}:", (ROOT / "Makefile").read_text())
             case ["python", "-m", module, *arguments] if module.startswith("benchmarks."):
                 check_module(module, arguments, monkeypatch)
-            case [".venv-gpu/bin/setpoint", *arguments]:
+            case [".venv-gpu/bin/setpoint" | "setpoint", *arguments]:
                 assert parse_setpoint(arguments)
             case [".venv-gpu/bin/pip", "install", requirement]:
                 assert f"\n{requirement.strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text()

@@ -18,7 +18,7 @@ from tests.support.docs import programs_in
 
 # The last of a repeated flag counts. These keep long work short, and make an HTTP error a failure.
 ADDED_FLAGS = {
-    "setpoint bench": "--requests 2",
+    "setpoint bench": "--requests 2 --minutes 0.1",
     "setpoint profile": "--seconds 3",
     "setpoint plan": "--settings 10",
     "curl": "--fail-with-body --silent --show-error --noproxy '*'",

@@ -6,6 +6,7 @@ import pytest
 
 from setpoint_engine.core.fingerprints import fingerprint
 from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.records import StepRecord
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.controller import decide, follow_spec
 from setpoint_tuner.history import extended
@@ -15,7 +16,7 @@ from setpoint_tuner.outcomes import Outcome, Requests
 from setpoint_tuner.policy import Policy, Probes
 from setpoint_tuner.probing.ranking import cheapest_of, ranked
 from setpoint_tuner.probing.sample import TrafficSample
-from setpoint_tuner.probing.schedule import ProbeRequest, Wishes, advance
+from setpoint_tuner.probing.schedule import ProbeRequest, Progress, Wishes, advance
 from setpoint_tuner.probing.state import Ending, Lengths, Measurement, ProbeState, Setting
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.state import Phase, TunerState
@@ -82,6 +83,33 @@ def test_it_runs_by_itself_after_a_promotion_and_when_the_traffic_has_changed(kn
     assert cause in running.cause if cause else not running
 
 
+@pytest.mark.parametrize(
+    ("knobs", "alternatives", "prompt", "stands"),
+    [
+        (PROMOTED, "", 100, True),
+        (Knobs(), "", 100, False),
+        (PROMOTED, "new", 100, False),
+        (PROMOTED, "", 200, False),
+    ],
+)
+def test_a_winner_stands_only_while_nothing_has_changed(knobs, alternatives, prompt, stands):
+    probes = having_measured(SETTLED, setting("int8", 200), setting("spec", 100, PROMOTED)).probes
+    probes = probes.updated(measurement=probes.measurement.model_copy(update={"cheapest": "int8"}))
+    now, wishes = seen(answers(400, start=600, prompt=prompt)), Wishes(Probes.NEVER, "revision", alternatives)
+    assert (
+        bool(advance(SETTLED.updated(knobs=knobs, probes=probes), now, wishes, None).measurement.cheapest)
+        == stands
+    )
+
+
+@pytest.mark.parametrize(("busy", "is_cut_short"), [(0.05, False), (0.5, True)])
+def test_an_extra_engine_on_the_users_own_machine_is_measured_only_while_they_are_quiet(busy, is_cut_short):
+    state, now = SETTLED.updated(probes=advance(SETTLED, seen(answers(50)), ASKED, None)), seen(answers(50))
+    steps = [StepRecord(NOW - ago, busy, 0, 0, 0, 0, 1, 0, 0, 1, 0, 0, ()) for ago in range(50, 0, -1)]
+    now.observation.replicas[0].steps.extend(steps)
+    assert bool(advance(state, now, ASKED, Progress("", False, NOW - 50)).last) == is_cut_short
+
+
 def test_a_measurement_of_another_revision_is_dropped():
     state = having_measured(SETTLED, setting("spec", 100, PROMOTED))
     assert not advance(state, seen([]), replace(UNASKED, about="another"), None).measurement
@@ -101,8 +129,10 @@ def test_a_promotion_that_is_measured_as_a_loss_is_undone(capacity, is_undone):
 @pytest.mark.parametrize(("capacity", "cheapest"), [(260, "large"), (210, None)])
 def test_an_alternative_wins_only_beyond_both_ranges(capacity, cheapest):
     results = [Setting(name="broken"), setting("spec", 100), setting("large", capacity, patch="spec: {}")]
-    results = ranked(results, {"spec": 1, "large": 2}, 3.6)
-    assert [each.name for each in results] == ["large", "spec", "broken"] and cheapest_of(results) == cheapest
+    results = ranked(results, prices := {"spec": 1, "large": 2}, 3.6)
+    assert [each.name for each in results] == ["large", "spec", "broken"] and cheapest_of(
+        results, prices
+    ) == cheapest
     assert results[0].cost_per_million_tokens.mean == pytest.approx(2000 / capacity, rel=0.001)
     assert results[0].relative_cost.mean == pytest.approx(200 / capacity, rel=0.001)
 

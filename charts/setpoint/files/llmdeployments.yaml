@@ -496,8 +496,8 @@ spec:
                           maximum: 1000000
                           minimum: 0
                           type: number
-                          description: What its replica costs. By default the spec's price, in proportion to its
-                            GPUs.
+                          description: What its replica costs. On the same kind of node, by default the spec's price
+                            for each GPU.
                       required:
                       - name
                       type: object

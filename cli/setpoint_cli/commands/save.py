@@ -79,9 +79,7 @@ def _measured_patch(state: "TunerState", name: str | None) -> dict[str, Any]:
     if not (state.probes and (measurement := state.probes.measurement)):
         raise CommandError("nothing has been measured; run `setpoint probe` first")
     if not (name := name or measurement.cheapest):
-        raise CommandError(
-            "no alternative was shown to be cheaper than what runs; `setpoint status` has the figures"
-        )
+        raise CommandError("no alternative is known to be cheaper than what runs now; see `setpoint status`")
     patches = {each.name: each.patch for each in measurement.results if each.patch}
     if name not in patches:
         raise CommandError(

@@ -16,6 +16,7 @@ from setpoint_tuner.deciding.agenda import Ask
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.probing import schedule
 from setpoint_tuner.probing.schedule import News, ProbeRequest
+from setpoint_tuner.probing.state import ProbeState
 from setpoint_tuner.scaling import autoscaler
 from setpoint_tuner.scaling.autoscaler import ScalingState
 from setpoint_tuner.state import TunerState
@@ -95,8 +96,11 @@ def _scale(plan: Plan, assessment: Assessment, tuner: TunerState) -> ScalingStat
     rules = plan.stable.autoscaling.policy()
     if plan.rollout.canary:  # it needs an engine to be compared with
         rules = replace(rules, min_replicas=max(1, rules.min_replicas))
-    measurement = tuner.probes.measurement if tuner.probes else None
-    return autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast, tuner.gain, measurement)
+    probes = tuner.probes or ProbeState()
+    if probes.running and probes.running.request:  # one that nobody asked for keeps no replica up
+        kept = min(plan.scaling.replicas, rules.max_replicas)
+        rules = replace(rules, min_replicas=max(kept, rules.min_replicas))
+    return autoscaler.scale(plan.scaling, assessment, rules, tuner.forecast, tuner.gain, probes.measurement)
 
 
 def _served_commit(progress: steps.Progress, revisions: RolloutState) -> str | None:

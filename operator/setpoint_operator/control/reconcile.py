@@ -23,7 +23,7 @@ from setpoint_operator.status import Status
 from setpoint_operator.status.salvage import has_lost_its_rollout
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.live.advisor import Advisor
-from setpoint_tuner.probing.schedule import ProbeRequest
+from setpoint_tuner.probing.schedule import ProbeRequest, Progress
 from setpoint_tuner.probing.state import RunningProbe
 
 PASS_SECONDS = 2.0
@@ -130,14 +130,21 @@ class Reconciler:
         if seen.defaults not in (None, self.status.engine_defaults):  # they bound the knobs
             plan = self._plan(spec, self.status.model_copy(update={"engine_defaults": seen.defaults}))
 
-        last_probe, probing = _probe_in(self.status), (self.probe_request, self._prober.news(plan, workloads))
+        last_probe, request, news = (
+            _probe_in(self.status),
+            self.probe_request,
+            self._prober.news(plan, workloads),
+        )
         lane = None if plan.tuner.trial or plan.rollout.canary or last_probe else self._slow_lane
         status, actions = await asyncio.get_running_loop().run_in_executor(
-            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor, *probing)
+            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor, request, news)
         )
-        if last_probe and not _probe_in(status):  # before the save, which may fail: users need the replica
+        has_probe_ended = last_probe and not _probe_in(status)
+        if has_probe_ended and isinstance(news, Progress):  # users need the replica, even if the save fails
             await self._drop_probe()
         await self._save(status, plan)  # first, so that no trial runs unrecorded
+        if has_probe_ended:
+            await self._drop_probe()
         await self._observer.set_knobs(actions, workloads)
         if not last_probe and (probe := _probe_in(status)):
             now = self._plan(spec, status)

@@ -55,6 +55,7 @@ class Workloads:
     candidate_problem: str | None = None  # why those two can't even be created
     extras: Sequence[Member] = ()  # a probe's own engine
     extra_problem: str | None = None
+    shares_hardware: bool = False  # all its engines do, with each other
     joining: Joining | None = None
     incidents: Sequence[Incident] = ()  # those of which a trace is left
     route: Route | None = None

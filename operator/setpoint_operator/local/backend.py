@@ -128,6 +128,7 @@ class LocalBackend:
             candidate_problem=self._candidate_problem or self._checks.problem or self._canaries.problem,
             extras=self._extras.members,
             extra_problem=self._extra_problem or self._extras.problem,
+            shares_hardware=True,
             joining=joining,
             incidents=list(self._incidents(gateway)),
             keys=self._gateway.keys if self._gateway else None,

@@ -38,7 +38,7 @@ class AlternativeSpec(Section):
     pod: Overlay | None = None
     """Fields of spec.pod, laid over it."""
     price_per_hour: float | None = Field(None, ge=0, le=1_000_000, strict=True)
-    """What its replica costs. By default the spec's price, in proportion to its GPUs."""
+    """What its replica costs. On the same kind of node, by default the spec's price for each GPU."""
 
     @property
     def overlay(self) -> dict[str, Any]:

@@ -52,15 +52,14 @@ def ranked(
     results: Sequence[Setting], prices: Mapping[str, float], hourly_price: float | None
 ) -> list[Setting]:
     """Cheapest first. `prices` are each one's replica over the spec's, which costs `hourly_price`."""
-    by_name = {each.name: each for each in results}
-    spec, in_force = by_name[SPEC], by_name.get(PROMOTED, by_name[SPEC])
+    spec, running = next(each for each in results if each.name == SPEC), in_force(results)
 
     def priced(result: Setting) -> Setting:
         price, capacity, figures = prices.get(result.name), result.range, {}
         if capacity and spec.range and result is not spec:
             figures["gain"] = ratio(capacity, spec.range)
-        if capacity and in_force.range and price is not None and result is not in_force:
-            figures["relative_cost"] = ratio(in_force.range, capacity).times(price)
+        if capacity and running.range and price is not None and result is not running:
+            figures["relative_cost"] = ratio(running.range, capacity).times(price)
         if capacity and hourly_price is not None and price is not None:
             each_token = Range(mean=1 / capacity.mean, low=1 / capacity.high, high=1 / capacity.low)
             figures["cost_per_million_tokens"] = each_token.times(price * hourly_price * 1e6 / 3600)
@@ -73,12 +72,22 @@ def ranked(
     return sorted(map(priced, results), key=cost)
 
 
-def cheapest_of(results: Sequence[Setting]) -> str | None:
-    """Of those that are `ranked`: an alternative that is shown to be cheaper than what runs."""
-    by_name, first = {each.name: each for each in results}, results[0]
-    in_force = by_name.get(PROMOTED, by_name[SPEC])
-    is_cheaper = first.relative_cost.high < 1 if first.relative_cost else not in_force.held_at
-    return first.name if first.patch and first.held_at and is_cheaper else None
+def in_force(results: Sequence[Setting]) -> Setting:
+    """When they were measured."""
+    by_name = {each.name: each for each in results}
+    return by_name.get(PROMOTED) or by_name[SPEC]
+
+
+def cheapest_of(results: Sequence[Setting], prices: Mapping[str, float]) -> str | None:
+    """Of those that are `ranked`: the first alternative that is shown to be cheaper than what runs."""
+    most_now = in_force(results).missed_at or math.inf
+
+    def is_cheaper(result: Setting) -> bool:
+        if result.relative_cost:
+            return result.relative_cost.high < 1
+        return (result.held_at or 0) > most_now * prices.get(result.name, math.inf)
+
+    return next((each.name for each in results if each.patch and is_cheaper(each)), None)
 
 
 def ratio(one: Range, other: Range) -> Range:

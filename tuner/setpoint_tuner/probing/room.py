@@ -7,11 +7,12 @@ import numpy as np
 
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import LATEST_SECONDS
 from setpoint_tuner.state import TunerState
 
 # The load on the other replicas, as a share of the least that they are known to give.
 _SPARED_AT, _NEEDED_AT = 0.5, 0.75
-_PEAK_SECONDS = 300
+_PEAK_SECONDS, _BUSY_SHARE = 300, 0.1
 
 
 class Spare(NamedTuple):
@@ -45,6 +46,13 @@ def is_needed_back(state: TunerState, seen: Assessment, lent_since: float) -> bo
 def is_idle_since(seen: Assessment, moment: float) -> bool:
     requests = seen.observation.requests
     return not (~requests.is_rejected & (requests.end > moment)).any()
+
+
+def is_busy_since(seen: Assessment, moment: float) -> bool:
+    """Enough to spoil the figures of an engine beside them."""
+    since = max(moment, seen.now - LATEST_SECONDS)
+    seconds = sum(step.seconds for each in seen.observation.replicas for step in each.steps_since(since))
+    return seconds > _BUSY_SHARE * LATEST_SECONDS
 
 
 def _strain_without_one(state: TunerState, seen: Assessment) -> float:

@@ -43,7 +43,8 @@ def lengths_of(requests: Requests) -> Lengths:
         rounded(float(np.average(each, weights=requests.choices)))
         for each in (requests.prompt, requests.cached, requests.output)
     )
-    return Lengths(requests=len(requests), prompt_tokens=prompt, cached_tokens=cached, output_tokens=output)
+    lengths = {"prompt_tokens": prompt, "cached_tokens": cached, "output_tokens": output}
+    return Lengths(requests=len(requests), choices=rounded(float(requests.choices.mean())), **lengths)
 
 
 def _arrivals(requests: Requests) -> list[Arrival]:

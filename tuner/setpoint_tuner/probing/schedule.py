@@ -8,8 +8,17 @@ import numpy as np
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.policy import Probes
-from setpoint_tuner.probing.room import Spare, is_idle_since, is_needed_back, spare_replica
-from setpoint_tuner.probing.state import EndedProbe, Ending, Measurement, ProbeState, RunningProbe
+from setpoint_tuner.probing.ranking import in_force
+from setpoint_tuner.probing.room import Spare, is_busy_since, is_idle_since, is_needed_back, spare_replica
+from setpoint_tuner.probing.state import (
+    PROMOTED,
+    SPEC,
+    EndedProbe,
+    Ending,
+    Measurement,
+    ProbeState,
+    RunningProbe,
+)
 from setpoint_tuner.state import Phase, TunerState
 from setpoint_tuner.twin.window import FEWEST_REQUESTS, WINDOW_REQUESTS, latest_window
 
@@ -39,7 +48,7 @@ class ProbeRequest:
 @dataclass(frozen=True)
 class Wishes:
     mode: Probes
-    about: str  # a digest of the revision and the SLO
+    about: str  # a digest of the revision, the SLO and the price
     alternatives: str  # and of those, or empty
     request: ProbeRequest | None = None
     obstacle: str | None = None  # why there can be none now
@@ -49,6 +58,7 @@ class Wishes:
 class Progress:
     message: str
     has_replica: bool  # of those that serve users
+    shares_hardware_since: float | None = None  # while it has an extra engine on the same hardware as they
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ def advance(state: TunerState, seen: Assessment, wishes: Wishes, news: News | No
     """With no `news`, nothing in this process is running a probe."""
     if not (state.probes or wishes.request or wishes.mode is not Probes.NEVER):
         return None
-    probes = _with_standing(state.probes or ProbeState(), seen, wishes)
+    probes = _with_standing(state.probes or ProbeState(), state.knobs, seen, wishes)
     if probes.running:
         return _follow(probes, probes.running, state, seen, wishes, news)
     if wishes.request and wishes.request.id != probes.answered:
@@ -101,14 +111,8 @@ def _follow(
         return probes.updated(
             running=None, last=last, measurement=news, message=message, cut_short_in_a_row=0
         )
-    if wishes.request and wishes.request.id != probes.answered:
-        return probes.cut_short("another was asked for", now)
-    if not (wishes.request if running.request else wishes.mode is not Probes.NEVER):
-        return probes.cut_short("it is no longer asked for", now)
-    if news.has_replica and seen.observation.outcomes is None:
-        return probes.cut_short("the gateway's records can't be read", now)
-    if news.has_replica and is_needed_back(state, seen, running.started):
-        return probes.cut_short("users needed the replica", now)
+    if why := _why_it_must_end(probes, running, news, state, seen, wishes):
+        return probes.cut_short(why, now)
     changes = {
         "replica": running.replica if news.has_replica else None,
         "alive_at": now if now > running.alive_at + _HEARTBEAT_SECONDS else running.alive_at,
@@ -116,6 +120,29 @@ def _follow(
     return probes.updated(
         running=running.model_copy(update=changes), message=f"Probe {running.number}: {news.message}"
     )
+
+
+def _why_it_must_end(
+    probes: ProbeState,
+    running: RunningProbe,
+    news: Progress,
+    state: TunerState,
+    seen: Assessment,
+    wishes: Wishes,
+) -> str | None:
+    if wishes.request and wishes.request.id != probes.answered:
+        return "another was asked for"
+    if not (wishes.request if running.request else wishes.mode is not Probes.NEVER):
+        return "it is no longer asked for"
+    if news.shares_hardware_since and is_busy_since(seen, news.shares_hardware_since):
+        return "users' requests slowed its extra engine, which shares their machine"
+    if not news.has_replica:
+        return None
+    if running.replica not in seen.observation.members:
+        return "its replica was removed"
+    if seen.observation.outcomes is None:
+        return "the gateway's records can't be read"
+    return "users needed the replica" if is_needed_back(state, seen, running.started) else None
 
 
 def _answer(
@@ -197,15 +224,22 @@ def _has_gathered_a_copy(seen: Assessment) -> bool:
     return len(arrivals) >= (_FEWEST_COPIED if has_waited else _AMPLY_COPIED)
 
 
-def _with_standing(probes: ProbeState, seen: Assessment, wishes: Wishes) -> ProbeState:
+def _with_standing(probes: ProbeState, knobs: Knobs, seen: Assessment, wishes: Wishes) -> ProbeState:
+    """Without what no longer holds of its measurement."""
     if not (last := probes.measurement):
         return probes
     if last.about != wishes.about:
         return probes.updated(measurement=None, message="")
     is_outdated = seen.now > last.time + _OLDEST_SECONDS or _has_traffic_changed(last, seen)
-    if is_outdated is None or is_outdated == bool(last.is_outdated):
-        return probes
-    return probes.updated(measurement=last.model_copy(update={"is_outdated": is_outdated or None}))
+    if is_outdated is not None:
+        last = last.model_copy(update={"is_outdated": is_outdated or None})
+    results, is_of_other_alternatives = last.results, last.alternatives != wishes.alternatives
+    if is_of_other_alternatives:
+        results = [each for each in results if each.name in (SPEC, PROMOTED)]
+    if is_of_other_alternatives or last.is_outdated or in_force(results).knobs != without_drafts(knobs):
+        results = [each.model_copy(update={"relative_cost": None}) for each in results]
+        last = last.model_copy(update={"results": results, "cheapest": None})
+    return probes.updated(measurement=last)
 
 
 def _has_traffic_changed(last: Measurement, seen: Assessment) -> bool | None:

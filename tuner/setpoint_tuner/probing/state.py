@@ -56,14 +56,15 @@ class Lengths(Stored):
     requests: int
     prompt_tokens: float
     cached_tokens: float
-    output_tokens: float
+    output_tokens: float  # of each choice
+    choices: float = 1
 
 
 class Measurement(Stored):
     kind: Kind = Kind.MEASURED
     number: int
     time: Timestamp
-    about: str  # a digest of the revision and the SLO
+    about: str  # a digest of the revision, the SLO and the price
     alternatives: str  # and of those
     traffic: Lengths
     results: list[Setting]  # cheapest first

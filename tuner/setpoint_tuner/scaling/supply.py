@@ -114,7 +114,7 @@ def _measured(measurement: Measurement | None, seen: Assessment, occupancy: floa
     result = measurement.of(settings.pop()) if measurement and len(settings) == 1 else None
     if not (measurement and result and (capacity := result.range)):
         return None
-    each = capacity.times(1 / measurement.traffic.output_tokens)
+    each = capacity.times(1 / (measurement.traffic.output_tokens * measurement.traffic.choices))
     account = f"A replica was measured to serve {each.mean:.3g}."
     return Supply(account, {1: occupancy * each.mean}, {1: occupancy * each.low})
 

@@ -11,6 +11,7 @@ from setpoint_operator.spec.deployment import NO_IMAGE_FOR_IT
 from setpoint_tuner.policy import Policy
 
 NO_DRAFTS = "made-up text can't show what speculation gains"
+_PLACEMENT = ("node_selector", "affinity", "tolerations")
 
 
 def spec_of(alternative: AlternativeSpec, spec: Spec) -> Spec:
@@ -24,11 +25,14 @@ def spec_of(alternative: AlternativeSpec, spec: Spec) -> Spec:
 
 
 def relative_price(alternative: AlternativeSpec, its_spec: Spec, spec: Spec) -> float | None:
-    """Of its replica, over the spec's. None if only one of them has a price."""
+    """Of its replica, over the spec's. Without both prices, it is known only on the same kind of hardware."""
     if alternative.price_per_hour is not None:
         return alternative.price_per_hour / spec.price_per_hour if spec.price_per_hour else None
-    gpus, its_gpus = spec.resources.gpus, its_spec.resources.gpus
-    return its_gpus / gpus if gpus and its_gpus else None if gpus or its_gpus else 1
+    if any(getattr(its_spec.pod, each) != getattr(spec.pod, each) for each in _PLACEMENT):
+        return None
+    if spec.resources.gpus and its_spec.resources.gpus:
+        return its_spec.resources.gpus / spec.resources.gpus
+    return 1 if its_spec.resources == spec.resources else None
 
 
 def patch_of(

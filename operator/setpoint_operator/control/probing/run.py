@@ -49,6 +49,7 @@ class ProbeRun:
         self.extra: ExtraEngine | None = None
         self._session = session
         self._has_replica = brief.running.replica is not None
+        self._has_extra_since: float | None = None
         self._message = brief.running.cause
         running = brief.running
         self._probe = Probe(
@@ -57,7 +58,8 @@ class ProbeRun:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self._message, self._has_replica)
+        since = self._has_extra_since if self.workloads.shares_hardware else None
+        return Progress(self._message, self._has_replica, since)
 
     async def run(self) -> Measurement:
         brief, spec = self.brief, self.brief.plan.stable
@@ -78,7 +80,7 @@ class ProbeRun:
             alternatives=brief.wishes.alternatives,
             traffic=brief.traffic.lengths,
             results=results,
-            cheapest=cheapest_of(results),
+            cheapest=cheapest_of(results, prices),
         )
 
     async def _measure_the_spec(self) -> list[Setting]:
@@ -128,9 +130,10 @@ class ProbeRun:
         try:
             engine = Engine(self._session, await self._url_once_ready(), self.workloads.admin_token)
             async with borrowed(engine, self.brief.running.name, 0) as loan:
+                self._has_extra_since = time.time()
                 yield loan
         finally:
-            self.extra = None
+            self.extra = self._has_extra_since = None
 
     async def _url_once_ready(self) -> str:
         deadline = time.monotonic() + LOAD_SECONDS

@@ -26,7 +26,7 @@ def request_in(annotations: dict[str, str]) -> ProbeRequest | None:
 
 def wishes_of(plan: Plan, request: ProbeRequest | None) -> Wishes:
     tuning, slo = plan.stable.tuning, plan.policy.slo
-    about = _digest([plan.revisions.stable.id, slo.percentile, slo.targets])
+    about = _digest([plan.revisions.stable.id, slo.percentile, slo.targets, plan.stable.price_per_hour])
     listed = [[each.name, each.overlay] for each in tuning.alternatives or ()]
     return Wishes(tuning.probes, about, _digest(listed) if listed else "", request, _obstacle(plan))
 
@@ -36,6 +36,8 @@ def _obstacle(plan: Plan) -> str | None:
         return "a change is being rolled out"
     if runtime_of(plan.stable).always_drafts(plan.stable):
         return f"{NO_DRAFTS}, and this runtime can't pause it"
+    if plan.stable.adapters:
+        return "records don't show which requests use adapters, so a copy would leave their cost out"
     return None if plan.policy.defaults else "no engine has told its defaults"
 
 
