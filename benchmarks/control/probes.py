@@ -25,7 +25,7 @@ from testkit.scenarios.audit import contradictions
 from testkit.scenarios.control import ControlScenario
 from testkit.scenarios.run import Run, run
 
-_LONGEST_SECONDS = 12 * 3600
+_LONGEST_SECONDS = 4 * 3600
 _MOST_STEPS_A_REQUEST = 6  # of a replica at its capacity. More takes too long to simulate.
 _COVERAGE = 0.9
 

@@ -149,6 +149,13 @@ def test_a_copy_shares_as_much_as_the_traffic_did_and_has_none_of_its_tokens():
     assert {len(each) for each in sent} == {100} and max(map(max, sent)) < 1000
 
 
+def test_a_past_step_in_the_rate_leaves_no_clump_in_the_copy():
+    times = [*range(707), *(707 + index / 5 for index in range(300)), *range(767, 1400)]
+    outcomes = [replace(answers(1)[0], arrival=at, end=at + 0.05) for at in times]
+    pauses = TrafficSample.of(latest_window(Requests.of(outcomes), 1)).for_twin.rows["pause"]
+    assert pauses.max() < 1.3 * pauses.min()
+
+
 def test_history_stays_short_and_keeps_the_worst_moment():
     history = None
     for start in range(0, 20_000, 40):

@@ -9,13 +9,14 @@ from typing import Self
 
 import numpy as np
 
-from setpoint_tuner.evidence import Floats
+from setpoint_tuner.evidence import Floats, Mask
 
 _BINS, _SHORTEST_BIN_SECONDS = 90, 2
 # What a new stretch, and a slope, must add to the deviance explained. Chance seldom adds so much.
 _STRETCH_COST, _SLOPE_COST = 14, 6
 _SHORTEST_LAST = 2  # in bins
 _SHORTEST_SLOPE_SECONDS = 200  # a quicker rise is the edge of a step
+_LEAST_STEP = 0.2  # of the rate, from one bin to the next
 _TREND_REACH = 2  # a trend is expected to go on for at most so many times as long as it has lasted
 
 
@@ -48,6 +49,12 @@ class Demand:
     def evened(self, times: Floats) -> Floats:
         """On a clock that runs with the rate, so that only the short-term rhythm is left: one a second."""
         return np.asarray(np.interp(times, self.edges, [0, *(self.rates * np.diff(self.edges)).cumsum()]))
+
+    def is_beside_a_step(self, times: Floats) -> Mask:
+        """A step falls somewhere inside a bin, so there `evened` leaves a clump and a lull."""
+        is_step = np.abs(np.diff(self.rates)) > _LEAST_STEP * np.maximum(self.rates[1:], self.rates[:-1])
+        is_beside = np.append(is_step, False) | np.append(False, is_step)
+        return np.asarray(is_beside[self.edges[1:-1].searchsorted(times)])
 
 
 def _stretches(counts: Floats, noise: float, shortest_slope: float) -> list[tuple[int, int, float]]:

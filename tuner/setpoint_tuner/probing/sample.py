@@ -24,8 +24,9 @@ class TrafficSample:
     @classmethod
     def of(cls, window: Window) -> Self:
         # Each engine's requests stay together, since that is the order in which its cache saw them.
-        requests, pauses = window.lengths[window.lengths.engine.argsort(kind="stable")], window.pauses
-        if window.clients:  # the server set that rhythm, so it says nothing of another load
+        requests = window.lengths[window.lengths.engine.argsort(kind="stable")]
+        pauses = np.resize(window.pauses[window.is_steady], len(requests))
+        if window.clients or not pauses.any():  # the server set that rhythm, or there is none to copy
             pauses = np.random.default_rng(0).exponential(size=len(pauses))
         traffic = as_traffic(requests, pauses)
         traffic.rows["engine"] = 0

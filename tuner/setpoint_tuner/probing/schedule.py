@@ -22,7 +22,7 @@ from setpoint_tuner.probing.state import (
 from setpoint_tuner.state import Phase, TunerState
 from setpoint_tuner.twin.window import FEWEST_REQUESTS, WINDOW_REQUESTS, latest_window
 
-AUTOMATIC_SECONDS = 4 * 3600  # for each setting. Most are narrow enough far sooner.
+AUTOMATIC_SECONDS = 3600  # for each setting. A longer probe would seldom end before users cut it short.
 # A small copy of the traffic has luck of its own, so an unasked probe waits a while for a large one.
 _FEWEST_COPIED, _AMPLY_COPIED, _GATHERING_SECONDS = 300, WINDOW_REQUESTS // 2, 900
 _IDLE_SECONDS, _IDLE_SECONDS_ON_REQUEST, _PATIENCE_SECONDS = 60, 2, 30

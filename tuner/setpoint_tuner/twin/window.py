@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from setpoint_tuner.demand import Demand
-from setpoint_tuner.evidence import Floats
+from setpoint_tuner.evidence import Floats, Mask
 from setpoint_tuner.outcomes import Requests
 from setpoint_tuner.twin.sharing import Spans
 from setpoint_tuner.twin.traffic import ROW, Traffic
@@ -46,6 +46,7 @@ class Window(NamedTuple):
     lengths: Requests
     pauses: Floats  # after each
     clients: int | None  # of the whole fleet, in a closed loop
+    is_steady: Mask  # for each pause: the rate didn't step around it
 
 
 def latest_traffic(requests: Requests, replicas: int, *, is_urgent: bool = True) -> Traffic | None:
@@ -71,11 +72,13 @@ def latest_window(requests: Requests, replicas: int, *, is_urgent: bool = True) 
         return None
     times = recent.arrival[-most:]
     busy = np.minimum(np.diff(times, prepend=times[0]), _LULL_SECONDS).cumsum()
-    pauses = np.diff(Demand.of(busy, busy[-1]).evened(busy))
-    lengths = served[np.arange(len(times)) * len(served) // len(times)]
-    return Window(
-        lengths, np.append(pauses, 1), _closed_loop_clients(load, times[len(times) // 2], times[-1])
+    demand = Demand.of(busy, busy[-1])
+    pauses, clients = (
+        np.diff(demand.evened(busy)),
+        _closed_loop_clients(load, times[len(times) // 2], times[-1]),
     )
+    lengths = served[np.arange(len(times)) * len(served) // len(times)]
+    return Window(lengths, np.append(pauses, 1), clients, ~demand.is_beside_a_step(busy))
 
 
 def as_traffic(lengths: Requests, pauses: Floats, **columns: ArrayLike) -> Traffic:
