@@ -10,13 +10,12 @@ from typing import Any
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.lease import Lease
-from setpoint_engine.core.wire import REQUEST_ID_HEADER, LoanTerms, is_probe
+from setpoint_engine.core.wire import A_USER_CAME, REQUEST_ID_HEADER, LoanTerms, is_probe
 from setpoint_engine.tracing import App, Message, Receive, Send
 
 SetKnobs = Callable[[dict[str, float], Lease], Awaitable[None]]
 _LONGEST_LOAN_SECONDS = 60
 _CLEARING_SECONDS = 0.05  # the most that a user's request waits for the probe's to be dropped
-_A_USER_CAME = "a user's request needed the replica"
 
 
 class LoanEndedError(Exception):
@@ -47,7 +46,7 @@ class Lender:
             self._end("another probe began")
             self._loan = _Loan(terms)
         if terms.knobs and self._users:
-            self._end(_A_USER_CAME)
+            self._end(A_USER_CAME)
         if (loan := self._loan).end.done():
             raise LoanEndedError(loan.end.result())
         if loan.expiry:
@@ -63,7 +62,7 @@ class Lender:
         self._users += 1
         try:
             if (loan := self._loan) and loan.terms.knobs and not loan.end.done():
-                self._end(_A_USER_CAME)
+                self._end(A_USER_CAME)
                 await self._set_knobs({}, Lease(loan.terms.name, 0))
             if loan and loan.requests:
                 await asyncio.wait(set(loan.requests), timeout=_CLEARING_SECONDS)

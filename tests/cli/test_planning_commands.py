@@ -186,7 +186,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(tmp_path, monkeypatch):
     setpoint("report", "--state-dir", tmp_path, "-o", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;x" in page and not re.search(r"<script|src=|href=|url\(", page)
-    assert page.count("<svg") == 6 and "SLO 6s" in page and "Capacity lost" in page and "Promoted" in page
+    assert page.count("<svg") == 7 and "SLO 6s" in page and "Capacity lost" in page and "Promoted" in page
     assert "times the capacity of the spec" in page
     assert "times the capacity of the spec's knobs" in " ".join(
         setpoint("status", "--state-dir", tmp_path).split()

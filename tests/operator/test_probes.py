@@ -48,6 +48,14 @@ def test_a_burst_takes_the_replica_back_and_no_figure_changes(start):
 
 
 @pytest.mark.xdist_group("probe start")
+def test_a_moments_crowd_only_pauses_it(start):
+    crowd = int(start) + 30
+    result = until_one_ends(rate=[[crowd, 8], [crowd + 0.1, 40], [crowd + 0.9, 40], [crowd + 1, 8]])
+    assert any("Pausing" in probes(status).message for _, status in result.statuses)
+    assert probes(result.status).last.result is Ending.MEASURED and result.missed() == 0
+
+
+@pytest.mark.xdist_group("probe start")
 def test_an_edit_cuts_it_short(start):
     result = until_one_ends(edits=[{"at": start + 10, "spec": {"slo": {"timeToFirstToken": "2s"}}}])
     assert "the spec changed" in probes(result.status).last.message

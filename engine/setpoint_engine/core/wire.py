@@ -12,6 +12,7 @@ REQUEST_ID_HEADER = "x-request-id"
 USAGE_HEADER, USAGE_COMMENT = "x-setpoint-usage", b": usage "
 TOKEN_COMMENT = b": token"  # in a stream, for a token that shows nothing yet
 PROBE_PREFIX = "setpoint-probe-"  # of a probe's name, which is its lease's and starts its requests' ids
+A_USER_CAME = "a user's request needed the replica"  # why a probe's loan of an engine has ended
 NOT_READY = "not_ready"  # the code of a 503 that is about the engine, and not about the one request
 TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 4 << 20, 32 << 20  # the most, without images and with them
 

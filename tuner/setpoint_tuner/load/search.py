@@ -12,7 +12,7 @@ WIDEST = 0.15  # of a bracket that needs no more slices
 _FEWEST_SLICES, _MOST_REQUESTS = 8, 20_000
 _STRIDES = (1.15, 1.4, 2)
 _FURTHEST_DOWN, _FURTHEST_UP = 32, 4096  # in times the start. A slow slice is a long one.
-_SLICE_LATENCIES, _GROWTH = 10, 1.25
+_SLICE_LATENCIES, _GROWTH, _MOST_GROWTHS = 10, 1.25, 30
 _SLICES_IN_THE_TIME = 10
 _NEAREST, _FURTHEST = 1.04, 1.15  # from the likeliest capacity, on each side in turn
 _OVERTIME = 2  # to find any bracket at all
@@ -31,6 +31,7 @@ class Search:
     requests: int | None = None  # in every slice, in place of as many as it needs
     slices: list[Slice] = field(default_factory=list)
     spent: float = 0
+    longest_slice: float = math.inf  # in seconds, where long ones would be interrupted
     found: Bracket = field(default_factory=lambda: Bracket(0, 0, math.inf))
 
     def add(self, latest: Slice, seconds: float) -> None:
@@ -74,6 +75,7 @@ class Search:
         nearest = min(self.slices, key=lambda each: abs(math.log(each.rate / rate)), default=None)
         latency = nearest.latency if nearest else 0
         fewest = self.slo.requests_needed
-        grown = min(fewest * _GROWTH ** len(self.slices), rate * self.seconds / _SLICES_IN_THE_TIME)
+        longest = min(self.longest_slice, self.seconds / _SLICES_IN_THE_TIME)
+        grown = min(fewest * _GROWTH ** min(len(self.slices), _MOST_GROWTHS), rate * longest)
         lasting = rate * min(_SLICE_LATENCIES * latency, self.seconds / 3)
         return math.ceil(min(max(fewest, grown, lasting), _MOST_REQUESTS))

@@ -12,14 +12,12 @@ from typing import TypeVar
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.deciding.promotion import Question, find
 from setpoint_tuner.live.pool import Pool
-from setpoint_tuner.load.capacity import Subject, burst_rate, measure
-from setpoint_tuner.load.client import Sample
+from setpoint_tuner.load.capacity import burst_rate
 from setpoint_tuner.load.run import send_all
 from setpoint_tuner.load.script import Script
-from setpoint_tuner.load.search import Search
 from setpoint_tuner.policy import Mode, Policy
+from setpoint_tuner.probing.comparison import BURST_REQUESTS, Comparison, Entry
 from setpoint_tuner.probing.loan import Loan
-from setpoint_tuner.probing.ranking import result_of
 from setpoint_tuner.probing.sample import TrafficSample
 from setpoint_tuner.probing.schedule import without_drafts
 from setpoint_tuner.probing.state import Setting
@@ -31,7 +29,7 @@ from setpoint_tuner.twin.worlds import capacities
 logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
-_BURST_REQUESTS, _EXERCISE_SECONDS = 32, 15
+_EXERCISE_SECONDS = 15
 _SEARCHES, _WORLDS = 3, 4  # each search reaches only so far from the steps that it has seen
 _TWIN_SECONDS = 300
 
@@ -48,32 +46,16 @@ class Probe:
     async def measure(
         self, loan: Loan, settings: Mapping[str, Knobs], question: Question | None
     ) -> list[Setting]:
-        """Several are compared on the same traffic, in turns. Each starts where the twin expects it."""
-        tokens = self.traffic.workload.output_tokens / len(self.traffic.workload.requests)
+        return await (await self.comparison(settings, question)).measure(loan)
+
+    async def comparison(self, settings: Mapping[str, Knobs], question: Question | None) -> Comparison:
         settings = {name: without_drafts(knobs) for name, knobs in settings.items()}
         predicted = await self._predicted(question, list(settings.values()))
-        subjects = {}
-        for (name, knobs), expected in zip(settings.items(), predicted, strict=True):
-            client, take_turn = loan.client(), partial(loan.set_knobs, knobs)
-            await take_turn()
-            start = (
-                expected / tokens
-                if expected
-                else await burst_rate(loan.client(), self._script(), _BURST_REQUESTS)
-            )
-            subjects[name] = Subject(client, self._script(), Search(self.slo, start, self.seconds), take_turn)
-
-        def tell(subject: Subject, _: list[Sample]) -> None:
-            name, slices = next(name for name in subjects if subjects[name] is subject), subject.search.slices
-            verdict, load = "held" if slices[-1].holds(self.slo) else "missed", slices[-1].rate * tokens
-            self.tell(f"Slice {len(slices)} of {name} {verdict} at {load:,.0f} tokens/s.")
-
-        self.tell(f"Measuring {' and '.join(settings)}.")
-        await measure(list(subjects.values()), tell)
-        return [
-            result_of(name, settings[name], subject.search, tokens, expected)
-            for (name, subject), expected in zip(subjects.items(), predicted, strict=True)
+        entries = [
+            Entry(name, knobs, expected, self._script())
+            for (name, knobs), expected in zip(settings.items(), predicted, strict=True)
         ]
+        return Comparison(entries, self.traffic.lengths.output_tokens, self.slo, self.seconds, self.tell)
 
     async def tune(self, loan: Loan, policy: Policy) -> tuple[Knobs, Question | None]:
         """For an engine that no user has been on, by a twin that is fitted to the probe's own steps."""
@@ -84,10 +66,10 @@ class Probe:
             await loan.set_knobs(knobs)
             if rate:
                 await send_all(
-                    client, script.take(max(_BURST_REQUESTS, round(rate * _EXERCISE_SECONDS)), rate)
+                    client, script.take(max(BURST_REQUESTS, round(rate * _EXERCISE_SECONDS)), rate)
                 )
             else:
-                await burst_rate(client, script, _BURST_REQUESTS)
+                await burst_rate(client, script, BURST_REQUESTS)
             replica, loan.steps = await loan.as_replica(), None
             calibration.take(replica, replica.steps)
             if not (measured := calibration.measurements([replica])):

@@ -88,15 +88,21 @@ class ProbeRun:
         settings = {SPEC: plan.policy.start}
         if plan.tuner.knobs != plan.policy.start:
             settings[PROMOTED] = plan.tuner.knobs
-        if running.replica:
-            url = next(each.url for each in self.workloads.engines if each.name == running.replica)
-            loan = borrowed(
-                Engine(self._session, url or "", self.workloads.admin_token), running.name, running.crowd
+        comparison = await self._probe.comparison(settings, self.brief.question)
+        if not running.replica:
+            async with self._extra_engine(
+                SPEC, ExtraEngine(plan.stable, plan.knobs, plan.rollout.commit)
+            ) as loan:
+                return await comparison.measure(loan)
+        url = next((each.url for each in self.workloads.engines if each.name == running.replica), None)
+        engine = Engine(self._session, url or "", self.workloads.admin_token)
+        if len(self.workloads.engines) > 1:
+            results = await comparison.measure_between_crowds(
+                lambda number: borrowed(engine, f"{running.name}-{number}", running.crowd)
             )
         else:
-            loan = self._extra_engine(SPEC, ExtraEngine(plan.stable, plan.knobs, plan.rollout.commit))
-        async with loan as lent:
-            results = await self._probe.measure(lent, settings, self.brief.question)
+            async with borrowed(engine, running.name, running.crowd) as loan:
+                results = await comparison.measure(loan)
         self._has_replica = False
         return results
 
