@@ -14,7 +14,7 @@ from testkit.engines.vllm import vllm_spec
 from testkit.processes import REAL_MODEL
 from testkit.traffic import say
 
-SLO, USERS_REQUESTS, INTERRUPTIONS = as_slo(3, 0.3), 300, 6
+SLO, INTERRUPTIONS = as_slo(3, 0.3), 6
 MOST_ERROR, GRACE_SECONDS = 0.15, 0.1
 
 
@@ -32,7 +32,7 @@ def interrupted(where, rng):
         assert line, "the probe didn't start"
     time.sleep(rng.uniform(1, 4))
     waited = first_token(where, rng)
-    assert "a user's request needed the replica" in probing.communicate()[1]
+    assert "needed the replica" in probing.communicate()[1]
     engine, steps, cursor = Http(*where.engine_urls()), [], 0
     while (
         page := engine.call("GET", f"/admin/records?probe=1&steps={cursor}", token=where.admin_token).json
@@ -47,13 +47,14 @@ def main():
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--probe-minutes", type=float, default=2)
     parser.add_argument("--sweep-minutes", type=float, default=4)
+    parser.add_argument("--requests", type=int, default=300, help="of users, for the probes to copy")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
     spec = vllm_spec(REAL_MODEL) if args.runtime == "vllm" else {"model": REAL_MODEL}
 
     with deployed(spec | {"slo": SLO, "tuning": {"mode": "Disabled"}}) as where:
         rate = 2 * PROMPT_SHARE / lone_client(*where.engine_urls(), USUAL_PROMPT)[0]
-        serve_users(where, MIX, rate, args.seed, lambda samples: len(samples) >= USERS_REQUESTS)
+        serve_users(where, MIX, rate, args.seed, lambda samples: len(samples) >= args.requests)
         pairs, rng = [], random.Random(args.seed)
         for index in range(args.rounds):
             (probed,) = probe(where, args.probe_minutes).results
