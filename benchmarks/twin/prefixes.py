@@ -74,7 +74,7 @@ def main():
             errors.append(predicted - real)
             size = config.memory.blocks(report.knobs) * config.memory.block_size
             print(f"A cache of {size} tokens: predicted {predicted:.1%}, observed {real:.1%}", flush=True)
-    sys.exit(max(map(abs, errors)) > MOST_ERROR)
+    sys.exit(any(abs(each) > MOST_ERROR for each in errors))
 
 
 if __name__ == "__main__":
