@@ -2,9 +2,10 @@
 
 import asyncio
 
+from setpoint_engine.core.records import PAST_ALL_STEPS
 from setpoint_tuner.load.client import Client
 from setpoint_tuner.load.run import open_session, send_all, summarise
-from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
+from setpoint_tuner.offline.records import read_report
 from setpoint_tuner.slo import Slo, Target
 from setpoint_tuner.twin.replay import Replayer
 from testkit.processes import ADMIN_TOKEN

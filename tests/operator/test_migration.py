@@ -55,3 +55,8 @@ def test_a_new_resource_gets_the_capacity_that_it_states():
         "--max-num-seqs=1024",
         "--max-num-batched-tokens=32768",
     ]
+
+
+def test_stored_probes_and_history_open_whole():
+    stored = json.loads((ROOT / "tests/fixtures/tuning-with-probes.json").read_text())
+    assert is_within(stored, Status.model_validate({"tuning": stored}).as_json()["tuning"])

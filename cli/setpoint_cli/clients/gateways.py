@@ -12,7 +12,7 @@ from typing import Any
 import aiohttp
 
 from setpoint_cli.support import CommandError, explained
-from setpoint_engine.core.wire import GATEWAY_HEADER
+from setpoint_engine.core.wire import GATEWAY_HEADER, bearer
 from setpoint_gateway.config import GatewayConfig, pod_url
 from setpoint_operator.kube.client.api import Api, ApiError, NoClusterError, connect, path_of
 from setpoint_operator.kube.objects.common import COMPONENT_LABEL, DEPLOYMENT_LABEL, GATEWAY, PORT, Object
@@ -105,7 +105,7 @@ async def _get_from_pod(
 async def _get(
     session: aiohttp.ClientSession, url: str, token: str, path: str, query: Mapping[str, str]
 ) -> Any:
-    headers = {"Authorization": f"Bearer {token}"}
+    headers = bearer(token)
     async with session.get(url + path, params=query, headers=headers, allow_redirects=False) as reply:
         reply.raise_for_status()
         return await reply.json()

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from setpoint_cli.options.traffic import DEFAULT_MINUTES, Minutes, TimeUnit, base_url
+from setpoint_cli.options.traffic import Minutes, TimeUnit, base_url
 from setpoint_cli.support import CommandError, explained
 from setpoint_cli.views.bench import run_as_text, summary_as_text, sweep_as_text
 from setpoint_cli.views.progress import progress_bar
+from setpoint_tuner.load import USUAL_MINUTES
 
 if TYPE_CHECKING:
     from setpoint_tuner.load.client import Client
@@ -63,7 +64,7 @@ def bench(
     sweep: Annotated[
         bool, Option("--sweep", help="Find the highest rate at which the targets hold, starting from --rate.")
     ] = False,
-    minutes: Minutes = DEFAULT_MINUTES,
+    minutes: Minutes = USUAL_MINUTES,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Send a synthetic mix or a trace to a server.

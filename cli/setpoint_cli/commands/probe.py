@@ -19,9 +19,10 @@ from setpoint_cli.clients.resources import (
     every_second,
     load_resource,
 )
-from setpoint_cli.options.traffic import DEFAULT_MINUTES, Minutes
+from setpoint_cli.options.traffic import Minutes
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
 from setpoint_cli.termination import exit_on_sigterm
+from setpoint_tuner.load import USUAL_MINUTES
 
 if TYPE_CHECKING:
     from setpoint_tuner.probing.state import ProbeState
@@ -33,7 +34,7 @@ def probe(
     name: Name = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
-    minutes: Minutes = DEFAULT_MINUTES,
+    minutes: Minutes = USUAL_MINUTES,
     as_json: Annotated[bool, Option("--json", help="Print the measurement as JSON.")] = False,
 ) -> None:
     """Measure capacity at the SLO, and rank the alternatives by cost.

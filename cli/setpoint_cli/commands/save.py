@@ -34,8 +34,9 @@ def save(
       setpoint save examples/alternatives.yaml --cheapest
     """
     from setpoint_operator.manifest import ManifestError, parse_spec, read_objects
-    from setpoint_operator.manifest.saving import as_applied, leaves, merged, with_patch, written_specs
+    from setpoint_operator.manifest.saving import as_applied, leaves, with_patch, written_specs
     from setpoint_operator.runtimes import policy_of
+    from setpoint_operator.spec.alternatives import laid_over
     from setpoint_operator.status import Status
     from setpoint_tuner.files import write_atomically
 
@@ -58,7 +59,7 @@ def save(
     patch = _measured_patch(status.tuning, alternative) if is_alternative else {"engine": knobs}
     with explained(ManifestError, OSError):
         applied = partial(as_applied, running=resource["spec"], is_patch=_is_a_patch(file))
-        spec, patched = applied(manifests[name]), merged(manifests[name], patch)
+        spec, patched = applied(manifests[name]), laid_over(manifests[name], patch)
         if is_alternative and patched == manifests[name]:
             print(f"{file} already gives that alternative.")
             return

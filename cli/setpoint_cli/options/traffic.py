@@ -8,15 +8,19 @@ from urllib.parse import urlsplit
 from typer import Option
 
 from setpoint_cli.support import CommandError
+from setpoint_tuner.load import FEWEST_MINUTES, MOST_MINUTES
 
 TimeUnit = Annotated[
     Literal["s", "ms", "us", "ns", "d"] | None,
     Option(help="Of a trace's times, where they are plain numbers; d is a spreadsheet's days."),
 ]
-DEFAULT_MINUTES = 5
 Minutes = Annotated[
     float,
-    Option(min=0.1, max=1440, help="About the most to spend on each capacity. More gives a narrower range."),
+    Option(
+        min=FEWEST_MINUTES,
+        max=MOST_MINUTES,
+        help="About the most to spend on each capacity. More gives a narrower range.",
+    ),
 ]
 
 

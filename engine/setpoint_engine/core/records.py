@@ -17,6 +17,7 @@ from setpoint_engine.core.wire import is_probe
 
 Ending = Literal["stop", "length", "abort", "error"]
 Record = TypeVar("Record")
+PAST_ALL_STEPS = 1 << 40  # as a cursor, it asks only where the records end
 _STEPS_KEPT, _REQUESTS_KEPT, _RECORDS_PER_REPORT = 16384, 2048, 4096
 _RATE_MEMORY = 0.9  # for each step
 _SALT = secrets.token_bytes(16)  # it never leaves the process, so no reader of records can test a guess

@@ -87,6 +87,10 @@ class LoanTerms:
     knobs: dict[str, float] | None = None  # to be tested. Until there are any, the engine only drains.
 
 
+def bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
 def is_probe(name: str | None) -> bool:
     """Of a lease, or a request's id."""
     return bool(name and name.startswith(PROBE_PREFIX))

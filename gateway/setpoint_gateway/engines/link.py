@@ -9,7 +9,14 @@ from typing import Any
 import aiohttp
 from aiohttp import web
 
-from setpoint_engine.core.wire import GATEWAY_HEADER, PRIORITY_HEADER, REQUEST_ID_HEADER, TENANT_HEADER, Usage
+from setpoint_engine.core.wire import (
+    GATEWAY_HEADER,
+    PRIORITY_HEADER,
+    REQUEST_ID_HEADER,
+    TENANT_HEADER,
+    Usage,
+    bearer,
+)
 from setpoint_gateway.config import AUDIO
 from setpoint_gateway.ticket import Ticket
 
@@ -34,7 +41,7 @@ class Link:
 
     @property
     def _admin(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.admin_token}"}
+        return bearer(self.admin_token)
 
     def forward(
         self, url: str, request: web.Request, body: bytes, ticket: Ticket

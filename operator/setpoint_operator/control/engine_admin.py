@@ -8,6 +8,7 @@ from typing import Any
 import aiohttp
 from pydantic import TypeAdapter
 
+from setpoint_engine.core.wire import bearer
 from setpoint_operator.control.workloads import Member
 from setpoint_operator.spec.adapters import AdapterSpec
 from setpoint_operator.status import AdapterState, AdapterStatus
@@ -79,7 +80,7 @@ class EngineAdmin:
 
     async def _call(self, method: str, url: str, token: str, body: object = None) -> tuple[int, Any] | None:
         """None where asking again may help."""
-        headers = {"Authorization": f"Bearer {token}"}
+        headers = bearer(token)
         try:
             async with self._session.request(
                 method, url, json=body, headers=headers, timeout=_TIMEOUT, allow_redirects=False

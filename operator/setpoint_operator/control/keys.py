@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import aiohttp
 
+from setpoint_engine.core.wire import bearer
 from setpoint_operator.control.workloads import Member
 
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
@@ -24,7 +25,7 @@ class KeyWatch:
         return sum(each != version for each in answers)
 
     async def _version_at(self, gateway: Member, token: str) -> object:
-        headers = {"Authorization": f"Bearer {token}"}
+        headers = bearer(token)
         try:
             async with self._session.get(
                 f"{gateway.url}/admin/health", headers=headers, timeout=_TIMEOUT, allow_redirects=False

@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from setpoint_engine.core.wire import SUPERVISED_VARIABLE
+from setpoint_engine.core.wire import SUPERVISED_VARIABLE, bearer
 from setpoint_gateway.config import pod_url
 from setpoint_operator.control.workloads import LOAD_SECONDS, Member, explain_exit
 
@@ -74,7 +74,7 @@ class Child:
             self._rotate_log()
 
     async def probe(self, session: aiohttp.ClientSession, path: str = "/health", token: str = "") -> None:
-        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        headers = bearer(token) if token else {}
         timeout = aiohttp.ClientTimeout(total=2)
         try:
             async with session.get(self.url + path, headers=headers, timeout=timeout) as reply:

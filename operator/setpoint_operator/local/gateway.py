@@ -8,7 +8,7 @@ from pathlib import Path
 
 import aiohttp
 
-from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE, bearer
 from setpoint_gateway.config import GatewayConfig, PoolConfig
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.routes import Claims, claims_of, keys_of, shared_config
@@ -69,7 +69,7 @@ class GatewayProcess:
                 await self._keep_only(config.key_digests)
 
     async def _keep_only(self, digests: set[str]) -> None:
-        url, headers = f"{self.child.url}/admin/keys", {"Authorization": f"Bearer {self._token}"}
+        url, headers = f"{self.child.url}/admin/keys", bearer(self._token)
         with suppress(aiohttp.ClientError, TimeoutError):  # the next pass tries again
             (
                 await self._session.put(url, data=" ".join(digests), headers=headers, timeout=_TIMEOUT)

@@ -12,6 +12,7 @@ import yaml
 from setpoint_operator.manifest import LISTS, Document, ManifestError, objects_of, parse_spec
 from setpoint_operator.manifest.documents import ALIAS, layout_of
 from setpoint_operator.spec import Spec
+from setpoint_operator.spec.alternatives import laid_over
 from setpoint_operator.spec.names import KIND
 
 _NOT_UTF8, _BYTE_ORDER_MARK = re.compile("[\udc80-\udcff]"), "\ufeff"
@@ -37,13 +38,13 @@ def written_specs(objects: list[Document]) -> dict[str, Document]:
 
 def as_applied(written: Document, running: Document, *, is_patch: bool) -> Spec:
     """What a patch leaves out is as it runs. One with no model can only be a patch."""
-    return parse_spec(merged(running, written) if is_patch or "model" not in written else written)
+    return parse_spec(laid_over(running, written) if is_patch or "model" not in written else written)
 
 
 def with_patch(content: bytes, name: str, patch: Document) -> bytes:
     """`patch` is of the spec. Raises ManifestError, rather than change anything else."""
     objects = objects_of(content)
-    spec = merged(written_specs(objects)[name], patch)
+    spec = laid_over(written_specs(objects)[name], patch)
     wanted = [each | {"spec": spec} if _is_named(each, name) else each for each in objects]
     encoding = json.detect_encoding(content)
     # Files that were joined have a mark inside.
@@ -60,13 +61,6 @@ def with_patch(content: bytes, name: str, patch: Document) -> bytes:
         "the knobs can't be written without changing something else, as when an anchor shares them; "
         "merge the patch from `setpoint status` by hand"
     )
-
-
-def merged(base: Document, patch: Document) -> Document:
-    return base | {
-        key: merged(base[key], each) if isinstance(each, dict) and isinstance(base.get(key), dict) else each
-        for key, each in patch.items()
-    }
 
 
 def _is_named(document: Document, name: str) -> bool:

@@ -15,10 +15,11 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport, FixedKnobs, RequestRecord, StepRecord
-from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
+from setpoint_engine.core.wire import GatewayReport, OutcomeRecord, bearer
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.deciding.trial import LEASE_SECONDS
 from setpoint_tuner.observation import Observation, Outcome, Replica, forget_old_steps
+from setpoint_tuner.offline.records import REPORT
 from setpoint_tuner.slo import OLDEST_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _END = attrgetter("end")
 
 
 Page = TypeVar("Page", EngineReport, GatewayReport)
-_REPORT, _PAGE, _FIXED = TypeAdapter(EngineReport), TypeAdapter(GatewayReport), TypeAdapter(FixedKnobs)
+_PAGE, _FIXED = TypeAdapter(GatewayReport), TypeAdapter(FixedKnobs)
 
 
 @dataclass
@@ -126,7 +127,7 @@ class Monitor:
                 f"{action.url}/admin/knobs",
                 json=action.knobs.by_name(),
                 params=query,
-                headers=_bearer(token),
+                headers=bearer(token),
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
@@ -142,7 +143,7 @@ class Monitor:
         return page, time.time() - page.now
 
     async def _read_engine(self, name: str, url: str, token: str) -> Replica | None:
-        if (report := await self._read(url, "/admin/records", _REPORT, token)) is None:
+        if (report := await self._read(url, "/admin/records", REPORT, token)) is None:
             return None
         source, now = self._sources[url], time.time()
         skew = now - report.now
@@ -192,7 +193,7 @@ class Monitor:
             async with self._session.get(
                 url,
                 params=source.cursors,
-                headers=_bearer(token),
+                headers=bearer(token),
                 timeout=_TIMEOUT,
                 allow_redirects=False,
             ) as reply:
@@ -203,10 +204,6 @@ class Monitor:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             source.is_silent = isinstance(error, TimeoutError)
             return None
-
-
-def _bearer(token: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {token}"}
 
 
 def _join(

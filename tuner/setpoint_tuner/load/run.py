@@ -9,6 +9,7 @@ from itertools import takewhile
 
 import aiohttp
 
+from setpoint_engine.core.wire import bearer
 from setpoint_tuner.forecast import rounded
 from setpoint_tuner.load.client import Client, Sample
 from setpoint_tuner.load.waits import Judgement, judge, percentile, shown, waits
@@ -38,7 +39,7 @@ async def open_session(api_key: str | None, patience: float) -> AsyncIterator[ai
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(total=patience),
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        headers=bearer(api_key) if api_key else None,
     ) as session:
         yield session
 

@@ -7,8 +7,7 @@ from pydantic import TypeAdapter
 
 from setpoint_engine.core.records import EngineReport
 
-PAST_ALL_STEPS = 1 << 40  # as a cursor, it asks only where the records end
-_REPORT = TypeAdapter(EngineReport)
+REPORT = TypeAdapter(EngineReport)
 
 
 class RecordsError(Exception):
@@ -24,7 +23,7 @@ async def read_report(session: aiohttp.ClientSession, url: str, step_cursor: int
             if reply.status in (401, 403):
                 raise RecordsError(f"{url} refused us: set SETPOINT_ADMIN_TOKEN to its admin token")
             reply.raise_for_status()
-            return _REPORT.validate_json(await reply.read())
+            return REPORT.validate_json(await reply.read())
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         cause = (str(error) or type(error).__name__).splitlines()[0]
         raise RecordsError(f"{url} didn't answer as an engine does: {cause}") from None

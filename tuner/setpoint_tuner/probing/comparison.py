@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_engine.core.wire import A_USER_CAME
 from setpoint_tuner.load.capacity import Subject, burst_rate, measure
 from setpoint_tuner.load.client import Sample
 from setpoint_tuner.load.script import Script
 from setpoint_tuner.load.search import Search
-from setpoint_tuner.probing.loan import Loan, ProbeError
+from setpoint_tuner.probing.loan import Loan, NeededBackError
 from setpoint_tuner.probing.ranking import result_of
 from setpoint_tuner.probing.state import Setting
 from setpoint_tuner.slo import Slo
@@ -74,9 +73,9 @@ class Comparison:
             try:
                 async with borrow(loans) as loan:
                     return await self.measure(loan)
-            except ProbeError as error:
+            except NeededBackError:
                 fruitless = 0 if sum(map(self._slices_of, self._searches)) > before else fruitless + 1
-                if str(error) != A_USER_CAME or fruitless == _MOST_FRUITLESS_LOANS:
+                if fruitless == _MOST_FRUITLESS_LOANS:
                     raise
             for search in self._searches.values():
                 search.longest_slice = (time.monotonic() - began) / loans / 2

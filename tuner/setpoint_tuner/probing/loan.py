@@ -9,13 +9,20 @@ from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import aiohttp
-from pydantic import TypeAdapter
 
 from setpoint_engine.core.knobs import Knobs
-from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
-from setpoint_engine.core.wire import GATEWAY_HEADER, NOT_READY, REQUEST_ID_HEADER, LoanTerms
+from setpoint_engine.core.records import PAST_ALL_STEPS, EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.wire import (
+    A_USER_CAME,
+    GATEWAY_HEADER,
+    NOT_READY,
+    REQUEST_ID_HEADER,
+    LoanTerms,
+    bearer,
+)
 from setpoint_tuner.load.client import Client, Sample
 from setpoint_tuner.observation import Replica
+from setpoint_tuner.offline.records import REPORT
 from setpoint_tuner.workload import Arrival
 
 LEASE_SECONDS = 10
@@ -23,12 +30,14 @@ _POLL_SECONDS, _POLLS_TO_RENEW = 0.25, 8
 _NOTICE_SECONDS = 1.5  # for every gateway to hear of the loan
 _LONGEST_DRAIN_SECONDS, _RECORD_SECONDS = 300, 30
 _ADMIN_TIMEOUT, _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=5), aiohttp.ClientTimeout(total=1800)
-_PAST_ALL_STEPS = 1 << 40
-_REPORT = TypeAdapter(EngineReport)
 
 
 class ProbeError(Exception):
     """The message ends the sentence "it was cut short"."""
+
+
+class NeededBackError(ProbeError):
+    """A user's request came to the engine."""
 
 
 class Engine(NamedTuple):
@@ -85,10 +94,10 @@ class Loan:
             last = self.report
             query = {
                 "probe": 1,
-                "steps": last.step_cursor if last and self.steps is not None else _PAST_ALL_STEPS,
+                "steps": last.step_cursor if last and self.steps is not None else PAST_ALL_STEPS,
                 "requests": last.request_cursor if last else 0,
             }
-            self.report = report = _REPORT.validate_python(await self._ask("GET", "records", params=query))
+            self.report = report = REPORT.validate_python(await self._ask("GET", "records", params=query))
         if last and last.instance != report.instance:
             raise ProbeError("its engine restarted")
         if self.steps is not None:
@@ -102,7 +111,7 @@ class Loan:
         """Its record, or why an overloaded engine failed it."""
         request_id, (session, url, token) = f"{self._terms.name}/{next(self._numbers)}", self.engine
         # A connection that is kept may be closed by the engine just as it is used again.
-        headers = {REQUEST_ID_HEADER: request_id, GATEWAY_HEADER: token, "Connection": "close"} | _bearer(
+        headers = {REQUEST_ID_HEADER: request_id, GATEWAY_HEADER: token, "Connection": "close"} | bearer(
             token
         )
         recorded = self._awaited[request_id] = asyncio.Future()
@@ -125,9 +134,9 @@ class Loan:
             del self._awaited[request_id]
         if status == 503 and NOT_READY not in str(content):
             return f"HTTP 503: {_complaint(content)}"
-        raise ProbeError(
-            _complaint(content) if status == 409 else f"its engine failed a request: {_complaint(content)}"
-        )
+        if status == 409:
+            raise _ended(_complaint(content))
+        raise ProbeError(f"its engine failed a request: {_complaint(content)}")
 
     async def _renew(self) -> int:
         """Returns how many users' requests are open."""
@@ -136,7 +145,7 @@ class Loan:
 
     async def _ask(self, method: str, route: str, **options: Any) -> Any:
         session, url, token = self.engine
-        options |= {"headers": _bearer(token), "timeout": _ADMIN_TIMEOUT, "allow_redirects": False}
+        options |= {"headers": bearer(token), "timeout": _ADMIN_TIMEOUT, "allow_redirects": False}
         try:
             async with session.request(method, f"{url}/admin/{route}", **options) as reply:
                 status, content = reply.status, await reply.json(content_type=None)
@@ -145,7 +154,7 @@ class Loan:
         if status in (404, 405):
             raise ProbeError("its engine is of an earlier release, and can be probed after its next roll")
         if status != 200:
-            raise ProbeError(_complaint(content))
+            raise _ended(_complaint(content))
         return content
 
 
@@ -188,12 +197,12 @@ class _RecordedClient(Client):
         return sample
 
 
+def _ended(why: str) -> ProbeError:
+    return NeededBackError(why) if why == A_USER_CAME else ProbeError(why)
+
+
 def _first_of(error: BaseException) -> BaseException:
     return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def _bearer(token: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {token}"}
 
 
 def _complaint(content: Any) -> str:

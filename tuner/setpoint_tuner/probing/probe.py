@@ -20,7 +20,6 @@ from setpoint_tuner.probing.comparison import BURST_REQUESTS, Comparison, Entry
 from setpoint_tuner.probing.loan import Loan
 from setpoint_tuner.probing.sample import TrafficSample
 from setpoint_tuner.probing.schedule import without_drafts
-from setpoint_tuner.probing.state import Setting
 from setpoint_tuner.slo import Slo
 from setpoint_tuner.state import TunerState
 from setpoint_tuner.twin.calibration import Calibration
@@ -42,11 +41,6 @@ class Probe:
     seed: int
     pool: Pool | None
     tell: Callable[[str], None]
-
-    async def measure(
-        self, loan: Loan, settings: Mapping[str, Knobs], question: Question | None
-    ) -> list[Setting]:
-        return await (await self.comparison(settings, question)).measure(loan)
 
     async def comparison(self, settings: Mapping[str, Knobs], question: Question | None) -> Comparison:
         settings = {name: without_drafts(knobs) for name, knobs in settings.items()}

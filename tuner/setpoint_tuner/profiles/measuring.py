@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from setpoint_engine.core.knobs import Knob, Knobs
-from setpoint_engine.core.records import EngineReport, StepRecord
+from setpoint_engine.core.records import PAST_ALL_STEPS, EngineReport, StepRecord
 from setpoint_tuner.load.client import BenchError, Client
 from setpoint_tuner.load.run import send_all
-from setpoint_tuner.offline.records import PAST_ALL_STEPS, read_report
+from setpoint_tuner.offline.records import read_report
 from setpoint_tuner.profiles import Profile
 from setpoint_tuner.twin.fitting import Timings, expert_share_of, fit, misfit, with_noise
 from setpoint_tuner.workload import Arrival, Workload

@@ -117,7 +117,8 @@ class ProbeRun:
             )
             self._tell(f"Tuning {name}.")
             knobs, question = await self._probe.tune(loan, policy)
-            (result,) = await self._probe.measure(loan, {name: knobs}, question)
+            comparison = await self._probe.comparison({name: knobs}, question)
+            (result,) = await comparison.measure(loan)
         price = relative_price(alternative, spec, plan.stable)
         changes = {
             "patch": patch_of(alternative, plan.stable, price, policy, knobs),

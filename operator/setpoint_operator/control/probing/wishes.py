@@ -1,18 +1,17 @@
 """What the user asks of probes, and what stands in their way. Pure."""
 
-import json
 import re
-from hashlib import sha256
 
 from setpoint_operator.control.plan import Plan
 from setpoint_operator.control.probing.alternatives import NO_DRAFTS
+from setpoint_operator.digests import digest_of
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.spec.names import GROUP
 from setpoint_operator.status.rollout import Stage
+from setpoint_tuner.load import FEWEST_MINUTES, MOST_MINUTES, USUAL_MINUTES
 from setpoint_tuner.probing.schedule import ProbeRequest, Wishes
 
 REQUEST_ANNOTATION, MINUTES_ANNOTATION = f"{GROUP}/probe", f"{GROUP}/probe-minutes"
-_FEWEST_MINUTES, _USUAL_MINUTES, _MOST_MINUTES = 0.1, 5, 1440
 
 
 def request_in(annotations: dict[str, str]) -> ProbeRequest | None:
@@ -20,15 +19,15 @@ def request_in(annotations: dict[str, str]) -> ProbeRequest | None:
     if not (asked := annotations.get(REQUEST_ANNOTATION)):
         return None
     given = annotations.get(MINUTES_ANNOTATION, "")
-    minutes = float(given) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", given) else _USUAL_MINUTES
-    return ProbeRequest(asked[:64], 60 * min(max(_FEWEST_MINUTES, minutes), _MOST_MINUTES))
+    minutes = float(given) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", given) else USUAL_MINUTES
+    return ProbeRequest(asked[:64], 60 * min(max(FEWEST_MINUTES, minutes), MOST_MINUTES))
 
 
 def wishes_of(plan: Plan, request: ProbeRequest | None) -> Wishes:
     tuning, slo = plan.stable.tuning, plan.policy.slo
-    about = _digest([plan.revisions.stable.id, slo.percentile, slo.targets, plan.stable.price_per_hour])
+    about = digest_of([plan.revisions.stable.id, slo.percentile, slo.targets, plan.stable.price_per_hour])
     listed = [[each.name, each.overlay] for each in tuning.alternatives or ()]
-    return Wishes(tuning.probes, about, _digest(listed) if listed else "", request, _obstacle(plan))
+    return Wishes(tuning.probes, about, digest_of(listed) if listed else "", request, _obstacle(plan))
 
 
 def _obstacle(plan: Plan) -> str | None:
@@ -39,7 +38,3 @@ def _obstacle(plan: Plan) -> str | None:
     if plan.stable.adapters:
         return "records don't show which requests use adapters, so a copy would leave their cost out"
     return None if plan.policy.defaults else "no engine has told its defaults"
-
-
-def _digest(value: object) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

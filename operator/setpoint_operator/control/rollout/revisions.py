@@ -1,9 +1,8 @@
 """A revision is the part of a spec that needs new processes. The rest applies live, to any revision."""
 
-import json
-from hashlib import sha256
 from typing import Any
 
+from setpoint_operator.digests import digest_of
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.spec import Spec
 
@@ -71,4 +70,4 @@ def needs_check(spec: Spec, stable: Spec) -> bool:
 
 
 def _digest(value: object) -> str:
-    return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+    return digest_of(value)[:8]

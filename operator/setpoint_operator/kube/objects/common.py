@@ -1,13 +1,12 @@
 """What all of a deployment's children have in common: names, labels, owner and pod hardening."""
 
-import json
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Any
 
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+from setpoint_operator.digests import digest_of
 from setpoint_operator.spec.names import API_VERSION, GROUP, KIND
 from setpoint_operator.spec.pod import PLACEMENT_FIELDS, AnyPod
 
@@ -99,10 +98,6 @@ def placement(owner: Owner, component: str, pod: AnyPod) -> Object:
 def by_name(variables: list[Object]) -> list[Object]:
     """The last one wins: the API server refuses to apply a name twice."""
     return list({variable["name"]: variable for variable in variables}.values())
-
-
-def digest_of(content: object) -> str:
-    return sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def template_digest(pod_or_template: Object) -> str | None:

@@ -4,6 +4,7 @@ import re
 
 from setpoint_engine.core.wire import COMMIT_VARIABLE, GATEWAY_ONLY_VARIABLE, KNOBS_VARIABLE
 from setpoint_operator.control.workloads import LOAD_SECONDS
+from setpoint_operator.digests import digest_of
 from setpoint_operator.kube.objects.common import (
     CHECK,
     ENGINE,
@@ -13,7 +14,6 @@ from setpoint_operator.kube.objects.common import (
     Object,
     Owner,
     by_name,
-    digest_of,
     hardened,
     placement,
     probe,
@@ -33,7 +33,7 @@ _PLUGIN = "plugin"
 _CHECK_REQUESTS = {"cpu": "100m", "memory": "1Gi"}
 _SCRATCH, _MODEL_MOUNT, _CACHE_MOUNT, _PLUGIN_MOUNT = "/scratch", "/model", "/cache", "/plugin"
 _FOR_ACCELERATORS = re.compile(
-    "gpu|tpu|accelerator|nvidia|amd.com|neuron|habana|instance-type", re.IGNORECASE
+    "gpu|(?<![a-z])tpu|accelerator|nvidia|amd.com|neuron|habana|instance-type", re.IGNORECASE
 )
 _CORES = "2"
 _DISK = "ephemeral-storage"

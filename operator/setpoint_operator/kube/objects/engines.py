@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_gateway.config import CANARY_ANNOTATION
 from setpoint_operator.control.workloads import CanaryEngines, ExtraEngine, live_variables
+from setpoint_operator.digests import digest_of
 from setpoint_operator.kube.objects.common import (
     CANARY,
     CHECK,
@@ -21,7 +22,6 @@ from setpoint_operator.kube.objects.common import (
     Object,
     Owner,
     deployment,
-    digest_of,
     template_digest,
 )
 from setpoint_operator.kube.objects.engine_pod import (

@@ -4,8 +4,9 @@ Values aren't compared, because the API server fills in and respells them. Inste
 was applied, managedFields says who has changed or added a field since, and a missing field shows.
 """
 
+from setpoint_operator.digests import digest_of
 from setpoint_operator.kube.client.api import MANAGER
-from setpoint_operator.kube.objects.common import Object, digest_of
+from setpoint_operator.kube.objects.common import Object
 from setpoint_operator.spec.names import GROUP
 
 _APPLIED = f"{GROUP}/applied"

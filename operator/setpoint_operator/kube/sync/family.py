@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.workloads import Member, Route
+from setpoint_operator.digests import digest_of
 from setpoint_operator.kube.client.api import Api, ApiError, path_of, path_to
 from setpoint_operator.kube.objects.children import Installation
 from setpoint_operator.kube.objects.common import (
@@ -26,7 +27,6 @@ from setpoint_operator.kube.objects.common import (
     TOKEN_KEY,
     Object,
     Owner,
-    digest_of,
     template_digest,
 )
 from setpoint_operator.kube.sync import drift, pods
