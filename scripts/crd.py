@@ -6,13 +6,14 @@ from typing import Any
 import yaml
 
 from setpoint_engine.core.knobs import Capacity, Knob
-from setpoint_operator.spec import SharedGatewaySpec, Spec
+from setpoint_operator.spec import SharedGatewaySpec, Spec, TunerSpec
 from setpoint_operator.spec.deployment import (
     ADAPTER_NAMED_AS_MODEL,
     DRAFT_ON_A_GPU,
     INT8_ON_A_GPU,
     MODEL_LIKE_A_FLAG,
     NO_IMAGE_FOR_IT,
+    NODES_FOR_VLLM,
     NOT_FOR_VLLM,
     NOT_IN_S3,
     NOT_ON_THE_HUB,
@@ -33,12 +34,15 @@ from setpoint_operator.spec.names import (
     NAME_PATTERN,
     NAME_RULE,
     PLURAL,
+    TUNER_KIND,
+    TUNER_PLURAL,
     VERSION,
 )
 from setpoint_operator.spec.pod.resources import ANY_GPU, OTHER_ACCELERATORS
 from setpoint_operator.spec.rules import cel
 from setpoint_operator.spec.section import Section
-from setpoint_operator.status import GatewayStatus, ResourceStatus, Status
+from setpoint_operator.spec.tuner import ONLY_UNDER_UP
+from setpoint_operator.status import GatewayStatus, ResourceStatus, Status, TunerStatus
 
 Schema = dict[str, Any]
 
@@ -56,6 +60,18 @@ _COLUMNS = [
     ("Tuning", "string", ".status.tuning.phase"),
     ("Age", "date", ".metadata.creationTimestamp"),
 ]
+_TUNER_COLUMNS = [
+    ("Target", "string", ".spec.targetRef.name"),
+    ("Attached", "integer", ".status.readyReplicas"),
+    ("Wanted", "integer", ".status.wantedReplicas"),
+    ("SLO", "string", ".status.slo.verdict"),
+    ("P95", "string", ".status.slo.measured"),
+    *_COLUMNS[-3:],
+]
+_ONLY_OF_A_DEPLOYMENT = (
+    *("readyGateways", "engineRestarts", "incidents", "selector", "url", "engineDefaults"),
+    *("lockedOutTenants", "awaitsEditOf", "modelCommit", "rollout", "adapters"),
+)
 _GATEWAY_COLUMNS = [
     ("Ready", "integer", ".status.readyReplicas"),
     ("URL", "string", ".status.url"),
@@ -96,6 +112,33 @@ def gateway_definition() -> Schema:
         },
     }
     return _definition(GATEWAY_KIND, GATEWAY_PLURAL, "llmgw", root, _GATEWAY_COLUMNS, {})
+
+
+def tuner_definition() -> Schema:
+    lows = {f"tuning.bounds.{knob}.min": knob for knob in (Knob.SEQUENCES, Knob.BUDGET, Knob.CHUNK)}
+    ordered = [
+        (low, f"tuning.bounds.{each}.max")
+        for low, knob in lows.items()
+        for each in (knob, knob.at_most)
+        if each
+    ]
+    rules = cel(
+        ("has(self.targetRef) && !has(self.endpoints) && !has(self.routerMetrics)", ONLY_UNDER_UP),
+        *(
+            (f"!has(self.{a}) || !has(self.{b}) || self.{a} <= self.{b}", f"{a} must be at most {b}")
+            for a, b in ordered
+        ),
+    )
+    status = _status_schema(TunerStatus, "How the pods measure up, and what the tuner is doing.")
+    for name in _ONLY_OF_A_DEPLOYMENT:
+        del status["properties"][name]
+    spec = _schema_of(TunerSpec) | {"description": "Which pods to tune, and for what."} | rules
+    root = {
+        "description": "Tunes vLLM pods that someone else owns and routes to.",
+        "required": ["spec"],
+        "properties": {"spec": spec, "status": status},
+    }
+    return _definition(TUNER_KIND, TUNER_PLURAL, "llmt", root, _TUNER_COLUMNS, {})
 
 
 def as_yaml(crd: Schema | None = None) -> str:
@@ -180,7 +223,8 @@ def _spec_rules() -> list[Schema]:
         INT8_ON_A_GPU: f"!has(self.engine.quantization) || {gpus} < 1.0",
         DRAFT_ON_A_GPU: "self.runtime == 'vllm' || !has(self.engine.speculative)"
         f" || !has(self.engine.speculative.model) || {gpus} < 1.0",
-        TOO_FEW_GPUS: f"[{gpus}].all(gpus, gpus < 1.0 || gpus >= double(self.engine.tensorParallelSize))",
+        TOO_FEW_GPUS: f"[{gpus}].all(gpus, gpus < 1.0"
+        " || gpus * double(self.nodes) >= double(self.engine.tensorParallelSize))",
         NOT_ON_THE_HUB: "!has(self.source.revision) && !has(self.source.tokenSecretRef)"
         " || !self.model.contains('://') && !self.model.startsWith('/')",
         NO_IMAGE_FOR_IT: "has(self.pod.image)"
@@ -201,6 +245,7 @@ def _runtime_rules() -> dict[str, str]:
     rules = {
         ONLY_FOR_VLLM: "self.runtime == 'vllm' || !has(self.engine.extraArgs)"
         " || size(self.engine.extraArgs) == 0",
+        NODES_FOR_VLLM: "self.runtime == 'vllm' || self.nodes == 1",
         MODEL_LIKE_A_FLAG: "self.runtime != 'vllm' || !self.model.startsWith('-')",
         SPECULATION_TWICE: "!has(self.engine.speculative) || !has(self.engine.extraArgs)"
         f" || !self.engine.extraArgs.exists(each, {' || '.join(starts)})",

@@ -27,8 +27,13 @@ def plain_manifest():
 
 def field_reference():
     lines = ["# Every field", "", f"<!-- {NOTICE} -->", ""]
-    lines += ["`kubectl explain llm.spec` and `kubectl explain llmgw.spec` give the same."]
-    for kind, definition in (("", crd.definition()), ("LLMGateway ", crd.gateway_definition())):
+    lines += ["`kubectl explain` gives the same, for `llm.spec`, `llmgw.spec` and `llmt.spec`."]
+    kinds = {
+        "": crd.definition(),
+        "LLMGateway ": crd.gateway_definition(),
+        "LLMTuner ": crd.tuner_definition(),
+    }
+    for kind, definition in kinds.items():
         root = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
         for part in ("spec", "status"):
             heading = f"## {kind}{part if kind else part.title()}"
@@ -39,6 +44,10 @@ def field_reference():
 
 def gateway_crd():
     return crd.as_yaml(crd.gateway_definition())
+
+
+def tuner_crd():
+    return crd.as_yaml(crd.tuner_definition())
 
 
 def rows(section, prefix):
@@ -66,6 +75,8 @@ FILES = {
     "charts/setpoint/files/llmdeployments.yaml": crd.as_yaml,
     "crds/llmgateways.yaml": gateway_crd,
     "charts/setpoint/files/llmgateways.yaml": gateway_crd,
+    "crds/llmtuners.yaml": tuner_crd,
+    "charts/setpoint/files/llmtuners.yaml": tuner_crd,
     "deploy/install.yaml": plain_manifest,
     "docs/fields.md": field_reference,
 }

@@ -14,6 +14,10 @@ def gateway(name="front", **spec):
     return resource(name, **spec) | {"kind": "LLMGateway"}
 
 
+def tuner(name="theirs", **spec):
+    return resource(name, **spec) | {"kind": "LLMTuner"}
+
+
 def write_manifest(path, name="chat", beside=(), **spec):
     path.write_text(yaml.safe_dump_all([resource(name, **spec), *beside]))
     return path
@@ -143,6 +147,7 @@ WRONG_SPECS = [
     ({"engine": {"speculative": {"method": "draft"}}}, "method draft needs a model"),
     ({"engine": {"speculative": {"method": "ngram", "model": "a"}}}, "method ngram takes none"),
     ({"engine": DRAFT, "resources": {"limits": {"nvidia.com/gpu": 1}}}, "method draft needs runtime: vllm"),
+    ({"nodes": 2}, "nodes is for runtime: vllm"),
     ({"runtime": "sglang"}, "spec.runtime must be 'setpoint' or 'vllm'"),
     ({"engine": {"extraArgs": ["--enforce-eager"]}}, "is for runtime: vllm"),
     *(
@@ -189,6 +194,12 @@ def spelled(line):
 
 # Taken by both.
 RIGHT_SPECS = [
+    {
+        "runtime": "vllm",
+        "nodes": 2,
+        "engine": {"tensorParallelSize": 16},
+        "resources": {"limits": {"nvidia.com/gpu": 8}},
+    },
     {"runtime": "vllm", "resources": {"limits": {"amd.com/gpu": 1}}, "pod": {"image": "rocm/vllm"}},
     {
         "pod": {

@@ -75,7 +75,11 @@ class Local(Site):
         pids = set()
         for child in psutil.Process(self._up.process.pid).children():
             with suppress(psutil.Error):
-                pids |= {child.pid} if "serve" in child.cmdline() else set()
+                pids |= (
+                    {child.pid}
+                    if {"serve", "setpoint_operator.local.group"} & set(child.cmdline())
+                    else set()
+                )
         return pids
 
     @contextmanager

@@ -20,7 +20,7 @@ import psutil
 
 from setpoint_engine.core.wire import GATEWAY_HEADER, Progress
 from setpoint_gateway.engines.fleet import ProbeTiming
-from setpoint_operator.control.reconcile import PASS_SECONDS
+from setpoint_operator.control.loop import PASS_SECONDS
 from setpoint_operator.runtimes.plugin import write_plugin
 from setpoint_operator.runtimes.vllm import Vllm
 from setpoint_tuner.load.client import Client

@@ -19,7 +19,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.operator_load.pods import AGEING_SECONDS, CRASHES, HANGS
-from setpoint_operator.control.reconcile import PASS_SECONDS
+from setpoint_operator.control.loop import PASS_SECONDS
 from testkit.cluster.control_plane import control_plane
 from testkit.cluster.process_node import register_node
 from testkit.manifests import resource

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from setpoint_cli.commands import (
+    attach,
     bench,
     check,
     export,
@@ -62,6 +63,7 @@ def _setpoint(
 
 for command in (
     up.up,
+    attach.attach,
     status.status,
     why.why,
     probe.probe,

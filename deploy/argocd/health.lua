@@ -1,4 +1,4 @@
--- Argo CD's health check for an LLMDeployment or an LLMGateway.
+-- Argo CD's health check for an LLMDeployment, an LLMGateway or an LLMTuner.
 -- A trial or a missed SLO never makes one unhealthy.
 local status = obj.status or {}
 if status.observedGeneration ~= obj.metadata.generation then

@@ -7,5 +7,6 @@ configMapGenerator:
     files:
       - resource.customizations.health.setpoint.dev_LLMDeployment=health.lua
       - resource.customizations.health.setpoint.dev_LLMGateway=health.lua
+      - resource.customizations.health.setpoint.dev_LLMTuner=health.lua
     options:
       disableNameSuffixHash: true

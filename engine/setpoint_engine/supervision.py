@@ -4,13 +4,18 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
-from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE, SUPERVISED_VARIABLE
+from setpoint_engine.core.wire import ADMIN_TOKEN_FILE_VARIABLE, ADMIN_TOKEN_VARIABLE, SUPERVISED_VARIABLE
 
 ORPHAN_SECONDS = 10  # as long as `up` itself would let open requests go on
 
 
 def admin_token() -> str:
+    if path := os.environ.get(ADMIN_TOKEN_FILE_VARIABLE):
+        with suppress(OSError):  # its Secret may not exist
+            return Path(path).read_text().strip()
     return os.environ.get(ADMIN_TOKEN_VARIABLE, "").strip()
 
 

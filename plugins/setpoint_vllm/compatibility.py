@@ -28,7 +28,7 @@ def stock_scheduler(config: Any) -> Any:
     if _is_diffusion(config):  # this choice is made earlier, and only if the flag is absent
         kind = "Async" * bool(settings.async_scheduling)
         settings.scheduler_cls = f"vllm.v1.core.sched.diffusion_scheduler.Diffusion{kind}Scheduler"
-    return settings.get_scheduler_cls()
+    return unwrap(type(settings).get_scheduler_cls)(settings)
 
 
 def why_not_tunable(config: Any) -> str | None:
@@ -46,8 +46,6 @@ def _first_obstacle(config: Any) -> str | None:
     name = f"vLLM {vllm_version()}"
     if not OLDEST <= release() <= NEWEST:
         return f"{name} isn't one that the plugin knows, which are {KNOWN}"
-    if config.parallel_config.data_parallel_size > 1:
-        return "with data parallelism an engine has several schedulers; use spec.replicas instead"
     if _is_diffusion(config):
         return "a diffusion model has scheduling rules of its own"
     scheduler = stock_scheduler(config)

@@ -2,14 +2,15 @@
 
 import json
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Capacity, Knob, Knobs
-from setpoint_engine.core.lease import KnobsInForce, Lease
-from setpoint_engine.core.records import FixedKnobs
+from setpoint_engine.core.lease import ClaimedError, KnobsInForce, Lease
+from setpoint_engine.core.records import Claimed, FixedKnobs
 from setpoint_engine.core.wire import MEDIA_BODY_BYTES, Load
 from setpoint_vllm.channel import STILL_RUNNING, Call, Reply, error, reply
 from setpoint_vllm.limits import capacity_of, starting_knobs
@@ -20,12 +21,18 @@ logger = logging.getLogger("vllm.setpoint")
 
 class Control:
     def __init__(
-        self, config: SchedulerConfig, knobs: Knobs, kv_usage: Callable[[], float], clock: Callable[[], float]
+        self,
+        config: SchedulerConfig,
+        description: tuple[str, str],
+        knobs: Knobs,
+        kv_usage: Callable[[], float],
+        clock: Callable[[], float],
     ) -> None:
-        self.recorder = Recorder()
+        self.recorder = Recorder(config.pipeline_stages)
         self.blocks = config.memory.blocks(knobs)
         self.fault: str | None = None  # why it has stopped recording
-        self._config = config
+        self._config, self._description = config, description
+        self._changing = threading.Lock()  # several of vLLM's HTTP processes may call
         self._kv_usage = kv_usage
         self._clock = clock
         self._knobs = KnobsInForce(knobs, knobs, clock())
@@ -40,6 +47,8 @@ class Control:
             return reply(FixedKnobs(self.fault, self.knobs.current, self._config.capacity), 501)
         try:
             return self._route(call)
+        except ClaimedError as refusal:
+            return error(409, str(refusal))
         except (RequestError, SettingError) as refusal:
             return error(400, str(refusal))
 
@@ -50,10 +59,21 @@ class Control:
             case "GET", "/admin/knobs":
                 return reply(self.knobs.current.by_name())
             case "PATCH", "/admin/knobs":
-                return reply(self._set_knobs(_changes_in(call.body), Lease.asked_by(call.query)).by_name())
+                with self._changing:
+                    self.knobs.check_holder(call.query)
+                    knobs = self._set_knobs(_changes_in(call.body), Lease.asked_by(call.query))
+                return reply(knobs.by_name())
+            case "PUT", "/admin/claim":
+                with self._changing:
+                    self._knobs = claimed = self.knobs.claimed(call.query, self._clock())
+                assert claimed.claim
+                return reply(Claimed(claimed.claim.own_knobs, self._config.capacity, *self._description))
             case "GET", "/admin/records":
-                begun = self.recorder.first_tokens()  # first, so that one that ends now is in one or both
-                return reply(self.recorder.report(call.query, self._config, self.knobs, begun, self._clock()))
+                still_open, now = self.recorder.still_open(), self._clock()
+                return reply(self.recorder.report(call.query, self._config, self.knobs, still_open, now))
+            case "POST", "/shed":
+                self.recorder.were_shed([self._clock() - age for age in json.loads(call.body)])
+                return reply({})
             case "GET", "/admin/usage":
                 return self._usage(call.query.get("request", ""))
         return error(404, f"{call.method} {call.path}: Not Found")

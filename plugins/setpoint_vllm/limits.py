@@ -16,26 +16,39 @@ _LONE_PROMPTS_UNCHUNKED_FROM = (0, 32)
 
 
 def capacity_of(config: Any) -> Capacity:
-    return Capacity(config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens)
+    """With drafts, vLLM lowers max_num_scheduled_tokens by itself."""
+    settings = config.scheduler_config
+    flagged = None if config.speculative_config else getattr(settings, "max_num_scheduled_tokens", None)
+    return Capacity(settings.max_num_seqs, flagged or settings.max_num_batched_tokens)
+
+
+def description_of(config: Any) -> tuple[str, str]:
+    """The model, and what else shapes its steps."""
+    model, ranks = config.model_config, config.parallel_config
+    shape = (ranks.tensor_parallel_size, ranks.pipeline_parallel_size, bool(config.speculative_config))
+    settings = (model.model, model.dtype, model.quantization, config.cache_config.cache_dtype, *shape)
+    return str(model.served_model_name or model.model), " ".join(map(str, settings))
 
 
 def starting_knobs(config: Any) -> Knobs:
-    """The promoted ones, within the capacity. One that isn't given is where vLLM would have it."""
+    """The promoted ones, within the capacity. One that isn't given is where vLLM's flags have it."""
     given = json.loads(os.environ.get(KNOBS_VARIABLE) or "{}")
     settings = config.scheduler_config
     cache = config.cache_config
 
-    def within(knob: Knob, most: int) -> int:
-        return int(min(given.get(knob, most), most))
+    def within(knob: Knob, most: int, flagged: int | None = None) -> int:
+        return int(min(given.get(knob, flagged or most), most))
 
-    budget = within(Knob.BUDGET, settings.max_num_batched_tokens)
+    budget = within(Knob.BUDGET, capacity_of(config).max_num_batched_tokens)
     if not settings.enable_chunked_prefill:
         budget = max(budget, config.model_config.max_model_len)
     share = getattr(cache, "resolved_gpu_memory_utilization", None) or getattr(
         cache, "gpu_memory_utilization", None
     )
-    sequences = within(Knob.SEQUENCES, min(settings.max_num_seqs, budget))
-    return Knobs(sequences, budget, within(Knob.CHUNK, budget), share or Knobs.gpu_memory_utilization)
+    active = getattr(settings, "max_num_active_seqs", None)
+    sequences = within(Knob.SEQUENCES, min(settings.max_num_seqs, budget), active)
+    chunk = within(Knob.CHUNK, budget, settings.long_prefill_token_threshold)
+    return Knobs(sequences, budget, chunk, share or Knobs.gpu_memory_utilization)
 
 
 def scheduler_config(config: Any, cache: Any, block_size: int, floors: "Floors") -> SchedulerConfig:
@@ -47,6 +60,7 @@ def scheduler_config(config: Any, cache: Any, block_size: int, floors: "Floors")
     groups = len(specs) - len(states)
     # One block is vLLM's own. An encoder, or Mamba alone, needs none for a token.
     blocks = (cache.num_blocks - 1) // groups if groups else -(-longest // block_size) * settings.max_num_seqs
+    experts, per_token = _experts_of(config.model_config)
     return SchedulerConfig(
         window=max(windows, default=None),
         windowed_share=len(windows) / groups if windows else 1,
@@ -60,7 +74,16 @@ def scheduler_config(config: Any, cache: Any, block_size: int, floors: "Floors")
         runtime=Runtime.VLLM,
         schedules_ahead=bool(settings.async_scheduling),
         chunks_lone_prompts=release() < _LONE_PROMPTS_UNCHUNKED_FROM,
+        experts=experts,
+        experts_per_token=per_token,
+        pipeline_stages=config.parallel_config.pipeline_parallel_size,
     )
+
+
+def _experts_of(model: Any) -> tuple[int, int]:
+    per_token = getattr(model.hf_text_config, "num_experts_per_tok", 0)
+    experts = model.get_num_experts() if isinstance(per_token, int) and per_token else 0
+    return (experts, per_token) if experts and experts > per_token else (0, 0)
 
 
 def _is_a(spec: object, kind: str) -> bool:

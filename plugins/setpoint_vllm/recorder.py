@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.lease import KnobsInForce
-from setpoint_engine.core.records import Ending, Ledger, RequestRecord, StepRecord, salted_prefixes
+from setpoint_engine.core.records import (
+    Ending,
+    Ledger,
+    OpenRecord,
+    RequestRecord,
+    StepRecord,
+    salted_prefixes,
+)
 from setpoint_engine.core.wire import PRIORITY_HEADER, REQUEST_ID_HEADER, Progress, Usage, is_probe
 from setpoint_vllm.limits import Limits
+from setpoint_vllm.pipeline import Pipeline
 from setpoint_vllm.tagging import REPEAT_TAG
 
 _USAGES_KEPT = 4096
@@ -69,13 +77,13 @@ class Track:
 
 
 class Recorder(Ledger):
-    def __init__(self) -> None:
+    def __init__(self, stages: int) -> None:
         super().__init__()
         self.tracks: dict[str, Track] = {}  # by vLLM's id
         self.is_short_of_memory = False
         self._usages: OrderedDict[str, Usage] = OrderedDict()  # of what has ended, by trace id
         self._in_flight: deque[tuple[object, StepRecord]] = deque()
-        self._last_end = 0.0
+        self._pipeline = Pipeline(stages)
         self._lease: tuple[str | None, float] = (None, -math.inf)  # the last that a step ran under, and when
 
     def arrived(self, request: Any, arrival: float, revision: int) -> None:
@@ -140,12 +148,18 @@ class Recorder(Ledger):
                     self._end(track, revision, now)
         if self._in_flight and self._in_flight[0][0] is plan:
             step = self._in_flight.popleft()[1]
-            # A step that was scheduled ahead starts when the one before it ends.
-            start, self._last_end = max(step.start, self._last_end), now
+            seconds = self._pipeline.stage_seconds(step.start, now)
+            timing: dict[str, Any] = {"seconds": seconds, "overlaps": self._pipeline.stages > 1}
             is_for_probe = is_probe(self._lease[0]) and self._lease[1] >= step.start
             self.add_step(
-                replace(step, start=start, seconds=now - start, sampled=sampled), is_for_probe=is_for_probe
+                replace(step, start=now - seconds, sampled=sampled, **timing), is_for_probe=is_for_probe
             )
+        else:
+            self._pipeline.skip_empty_step()
+
+    def were_shed(self, arrivals: Iterable[float]) -> None:
+        for arrival in arrivals:
+            self.add_request(RequestRecord("", arrival, 0, 0, 0, None, (), 0, "shed", None))
 
     def sweep_finished(self, revision: int, now: float) -> None:
         for track in [each for each in self.tracks.values() if each.request.is_finished()]:
@@ -172,9 +186,9 @@ class Recorder(Ledger):
             )
         return [each for each in sums.values() if not is_probe(each.trace_id)]
 
-    def first_tokens(self) -> dict[str, float]:
-        tracks = (each for each in list(self.tracks.values()) if each.output_times)
-        return {each.trace_id: each.output_times[0] - each.arrival for each in tracks}
+    def still_open(self) -> list[tuple[str, OpenRecord]]:
+        tracks = list(self.tracks.values())
+        return [(each.trace_id, OpenRecord.of(each.arrival, each.output_times)) for each in tracks]
 
     def is_open(self, trace_id: str) -> bool:
         return any(each.trace_id == trace_id for each in list(self.tracks.values()))

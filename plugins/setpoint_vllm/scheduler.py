@@ -18,7 +18,7 @@ from setpoint_vllm.compatibility import (
     why_not_tunable,
 )
 from setpoint_vllm.control import Control, fixed_knobs_reply
-from setpoint_vllm.limits import Floors, Limits, scheduler_config, starting_knobs
+from setpoint_vllm.limits import Floors, Limits, description_of, scheduler_config, starting_knobs
 from setpoint_vllm.recorder import Crowd, Track
 
 logger = logging.getLogger("vllm.setpoint")
@@ -26,30 +26,44 @@ logger = logging.getLogger("vllm.setpoint")
 
 def build_scheduler(*, vllm_config: Any, clock: Callable[[], float] = time.monotonic, **settings: Any) -> Any:
     """What `--scheduler-cls` names. vLLM only calls it, so it needn't be a class."""
-    stock = stock_scheduler(vllm_config)
-    cache = settings.get("kv_cache_config")
-    block_size = settings.get("block_size")
-    # Copies, since the model runner may share these and must keep the capacity.
-    config = copy(vllm_config)
-    config.scheduler_config, config.cache_config = copy(config.scheduler_config), copy(config.cache_config)
-    if not (why := why_not_tunable(config)):
-        scheduler = type(f"Tuned{stock.__name__}", (Tuned, stock), {})(vllm_config=config, **settings)
-        try:
-            scheduler.attach(vllm_config, cache, block_size, clock)
-            channel.listen(config, scheduler.control.answer)
-            return scheduler
-        except Exception as error:
-            why = plugin_fault(error)
-            channel.listen(config, lambda _: fixed_knobs_reply(vllm_config, str(why)))
-
-    logger.warning("Tuning is off, because %s.", why)
+    config = _own_copy(vllm_config)
+    if scheduler := _tuned(vllm_config, config, clock, settings):
+        return scheduler
     if not can_tag_requests():  # tenants would share it
         config.cache_config.enable_prefix_caching = False
     try:
         _fix_knobs(config)
     except Exception:
         logger.exception("The promoted knobs can't be set, so vLLM keeps its own")
-    return stock(vllm_config=config, **settings)
+    return stock_scheduler(vllm_config)(vllm_config=config, **settings)
+
+
+def build_attached_scheduler(*, vllm_config: Any, **settings: Any) -> Any:
+    """Where it can't be tuned, it is left as it would have been."""
+    tuned = _tuned(vllm_config, _own_copy(vllm_config), time.monotonic, settings)
+    return tuned or stock_scheduler(vllm_config)(vllm_config=vllm_config, **settings)
+
+
+def _own_copy(config: Any) -> Any:
+    """The model runner may share these settings, and must keep the capacity."""
+    config = copy(config)
+    config.scheduler_config, config.cache_config = copy(config.scheduler_config), copy(config.cache_config)
+    return config
+
+
+def _tuned(shared: Any, config: Any, clock: Callable[[], float], settings: dict[str, Any]) -> Any:
+    if not (why := why_not_tunable(config)):
+        stock = stock_scheduler(shared)
+        scheduler = type(f"Tuned{stock.__name__}", (Tuned, stock), {})(vllm_config=config, **settings)
+        try:
+            scheduler.attach(shared, settings.get("kv_cache_config"), settings.get("block_size"), clock)
+            channel.listen(config, scheduler.control.answer)
+            return scheduler
+        except Exception as error:
+            why = plugin_fault(error)
+            channel.listen(config, lambda _: fixed_knobs_reply(shared, str(why)))
+    logger.warning("Tuning is off, because %s.", why)
+    return None
 
 
 def _fix_knobs(config: Any) -> None:
@@ -78,7 +92,9 @@ class Tuned:
         cuts_at_blocks = getattr(self, "need_mamba_block_aligned_split", False)
         self._floors, self._clock = Floors.of(config, cuts_at_blocks=cuts_at_blocks), clock
         twins = scheduler_config(config, cache, block_size, self._floors)
-        self.control = Control(twins, knobs, lambda: self.kv_cache_manager.usage, clock)
+        self.control = Control(
+            twins, description_of(config), knobs, lambda: self.kv_cache_manager.usage, clock
+        )
         self._allocations = Allocations(self.kv_cache_manager)
         dtype = str(config.model_config.dtype).removeprefix("torch.")
         device = config.device_config.device_type

@@ -121,8 +121,11 @@ class Pod:
         return folder
 
     def fill_volumes(self):
-        for volume in self.manifest["spec"]["volumes"]:
-            entries = self.entries("secret", volume["secret"]["secretName"]) if "secret" in volume else {}
+        for volume in self.manifest["spec"].get("volumes", []):
+            entries = {}
+            if secret := volume.get("secret"):
+                with suppress(MissingError if secret.get("optional") else ()):
+                    entries = self.entries("secret", secret["secretName"], as_text=False)
             if "configMap" in volume:
                 entries = self.entries("configmap", volume["configMap"]["name"])
             for name, text in entries.items():
@@ -131,13 +134,14 @@ class Pod:
                 draft.replace(draft.with_name(name))
         self.next_refresh = time.monotonic() + REFRESH_SECONDS
 
-    def entries(self, kind, name):
+    def entries(self, kind, name, *, as_text=True):
         try:
             found = self.plane.get(f"{self.api}/{kind}s/{name}")
         except urllib.error.HTTPError as error:
             raise MissingError(f'{kind} "{name}" not found') if error.code == 404 else error from None
         if kind == "secret":
-            return {key: base64.b64decode(text).decode() for key, text in found["data"].items()}
+            entries = {key: base64.b64decode(text) for key, text in found["data"].items()}
+            return {key: each.decode() if as_text else each for key, each in entries.items()}
         return found["data"] | {
             key: base64.b64decode(text) for key, text in found.get("binaryData", {}).items()
         }
@@ -157,11 +161,10 @@ class Pod:
     def report(self):
         running, probe = (
             self.to_run[0],
-            (self.container.get("readinessProbe") or self.container["startupProbe"])["httpGet"],
+            self.container.get("readinessProbe") or self.container.get("startupProbe"),
         )
-        ready = (
-            bool(self.process) and status_of(f"http://{self.address}:{probe['port']}{probe['path']}") == 200
-        )
+        url = probe and "http://{}:{port}{path}".format(self.address, **probe["httpGet"])
+        ready = bool(self.process) and (not url or status_of(url) == 200)
         state = {"running": {}} if self.process else {"waiting": self.waiting}
         container = {"name": running["name"], "image": running["image"], "imageID": "", "ready": ready}
         container |= {

@@ -45,4 +45,5 @@ class Network:
 
     get = partialmethod(request, "GET")
     patch = partialmethod(request, "PATCH")
+    put = partialmethod(request, "PUT")
     post = partialmethod(request, "POST")

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from setpoint_engine.core.errors import SettingError
-from setpoint_engine.core.lease import Lease
-from setpoint_engine.core.records import EngineReport, RequestRecord, StepRecord
+from setpoint_engine.core.lease import ClaimedError, Lease
+from setpoint_engine.core.records import Claimed, EngineReport, OpenRecord, RequestRecord, StepRecord
 from setpoint_engine.core.wire import REQUEST_ID_HEADER, Load, is_probe
 from setpoint_engine.lending import Lender, LoanEndedError, terms_in
 from setpoint_operator.control.workloads import Member
@@ -76,12 +76,17 @@ class Pod:
                 case "PATCH", "/admin/knobs":
                     await self._change_knobs(body, Lease.asked_by(query))
                     return 200, body
+                case "PUT", "/admin/claim":
+                    claimed = self.engine.in_force = self.engine.in_force.claimed(query, time.monotonic())
+                    return 200, Claimed(
+                        claimed.claim.own_knobs, self.engine.scheduler.config.capacity, "simulated", ""
+                    )
                 case "PUT", "/admin/probe":
                     return 200, await self.lender.lend(terms_in(body))
                 case "POST", "/v1/completions":
                     await self._serve_a_probe(body, headers[REQUEST_ID_HEADER])
                     return 200, {}
-        except (SettingError, LoanEndedError) as error:
+        except (SettingError, LoanEndedError, ClaimedError) as error:
             return 400 if isinstance(error, SettingError) else 409, {"error": {"message": str(error)}}
         return 404, {}
 
@@ -139,7 +144,7 @@ class Pod:
     def _report(self, query: Mapping[str, Any]) -> EngineReport:
         in_force, is_for_probe = self.engine.in_force, "probe" in query
         unread, self._unread[is_for_probe] = self._unread[is_for_probe], _Unread()
-        jobs = (job for job in self.engine.jobs.values() if not is_probe(job.trace_id))
+        jobs = [job for job in self.engine.jobs.values() if not is_probe(job.trace_id)]
         return EngineReport(
             instance=self.name,
             now=time.monotonic(),
@@ -153,4 +158,5 @@ class Pod:
             requests=unread.requests,
             request_cursor=0,
             first_tokens={job.trace_id: job.stamps[0] - job.arrival for job in jobs if job.stamps},
+            open=[OpenRecord.of(job.arrival, job.stamps) for job in jobs if "open" in query],
         )

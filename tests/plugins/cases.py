@@ -54,9 +54,21 @@ TWIN_CASES |= {
 }
 
 
+# Each stage takes COST, so these are of larger models, at a lower rate.
+PIPELINED = {
+    f"{name}, {stages} stages": {"stages": stages}
+    for name in ("short prompts", "mixed", "light load, long prompts")
+    for stages in (2, 4)
+    if IS_PINNED
+}
+for name, settings in PIPELINED.items():
+    mix, rate, *rest = TWIN_CASES[name.rpartition(",")[0]]
+    TWIN_CASES[name] = (mix, rate / settings["stages"], *rest)
+
+
 def twin_workload(name, seed):
     mix, rate, *_ = TWIN_CASES[name]
-    return mix.draw(400, rate=rate, seed=seed)
+    return mix.draw(200 if name in PIPELINED else 400, rate=rate, seed=seed)
 
 
 def arrive(moment, name, prompt, output, **details):
@@ -78,7 +90,7 @@ def twin_case(name, seed, ahead):
     *_, start, blocks = TWIN_CASES[name]
     requests = enumerate(twin_workload(name, seed).requests)
     events = [arrive(each.arrival, str(i), each.prompt_tokens, each.output_tokens) for i, each in requests]
-    return case(events, start, blocks=blocks, ahead=ahead, **HYBRIDS.get(name, {}))
+    return case(events, start, blocks=blocks, ahead=ahead, **(HYBRIDS | PIPELINED).get(name, {}))
 
 
 def random_case(seed, ahead):

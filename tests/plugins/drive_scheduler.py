@@ -80,6 +80,8 @@ def build(base, case, clock):
     config.scheduler_config, config.cache_config = copy(base.scheduler_config), copy(base.cache_config)
     config.scheduler_config.async_scheduling = case["ahead"]
     config.cache_config.num_gpu_blocks, config.cache_config.block_size = case["blocks"] + 1, block
+    config.parallel_config = copy(base.parallel_config)
+    config.parallel_config.pipeline_parallel_size = case.get("stages", 1)
     if case.get("mamba"):
         config.cache_config.mamba_cache_mode, config.cache_config.mamba_block_size = "align", block
     os.environ["SETPOINT_KNOBS"] = json.dumps(case["knobs"])
@@ -91,6 +93,8 @@ def build(base, case, clock):
         hash_block_size=block,
         clock=clock,
     )
+    if case.get("stages") and case["ahead"]:  # only that runner pipelines steps which are planned ahead
+        scheduler.use_v2_model_runner = True
     if case.get("connector"):  # all that a consumer of KV changes in preemption
         scheduler.defer_block_free = case["ahead"]
     if most := case.get("most_adapters"):
@@ -105,11 +109,12 @@ class Run:
         self.now, self.cost, self.rng = 0.0, CostModel(**case["cost"]), random.Random(0)
         self.scheduler = build(base, case, lambda: self.now)
         self.block = case.get("mamba", BLOCK)
-        self.events, self.depth = deque(case["events"]), 1 + case["ahead"]
+        self.events, self.stages = deque(case["events"]), case.get("stages", 1)
+        self.depth = self.stages + case["ahead"]
         self.arrivals, self.token_times, self.steps, self.answers = {}, {}, [], []
 
     def run(self):
-        in_flight, busy_until = deque(), 0.0
+        in_flight, free_at, ends = deque(), [0.0] * self.stages, deque([0.0] * self.stages, self.stages)
         while self.events or self.scheduler.has_requests() or in_flight:
             if not (self.scheduler.has_requests() or in_flight):
                 self.now = max(self.now, self.events[0][0])
@@ -119,13 +124,16 @@ class Run:
             if self.scheduler.has_requests():
                 plan = self.scheduler.schedule()
                 sampled, seconds = self.execute(plan)
-                busy_until = max(busy_until, self.now) + seconds
-                in_flight.append((plan, sampled, busy_until))
-                if len(in_flight) < self.depth and seconds:
+                end = max(self.now, ends[0])  # its decodes read what that step sampled
+                for stage in range(self.stages if seconds else 0):
+                    end = free_at[stage] = max(end, free_at[stage]) + seconds
+                ends.append(max(end, free_at[-1]))
+                in_flight.append((plan, sampled, ends[-1]))
+                if len(in_flight) < self.depth and (seconds or self.stages > 1):
                     continue
             if in_flight:
                 self.complete(*in_flight.popleft())
-            assert len(self.steps) < 60_000, f"it makes no progress: {self.steps[-1]}"
+            assert len(self.steps) < 60_000 * self.stages, f"it makes no progress: {self.steps[-1]}"
         return {name: getattr(self, name) for name in ("arrivals", "token_times", "steps", "answers")}
 
     def arrive(self, moment, name, prompt, output, headers=None, text=None, adapter=None):

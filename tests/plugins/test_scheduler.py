@@ -7,10 +7,12 @@ import pytest
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.slo import Slo, Target
+from setpoint_tuner.twin.fitting import Timings, fit
 from setpoint_tuner.twin.replay import Replayer
 from testkit.engines.checkpoints import write_checkpoint
 from tests.plugins.cases import (
     COST,
+    PIPELINED,
     SEEDS,
     TWIN_CASES,
     arrive,
@@ -108,6 +110,19 @@ def test_the_twin_predicts_first_tokens_and_preemptions(results, name, ahead):
     assert predicted == pytest.approx(measured, rel=0.1)
     assert twins[0].preemptions == pytest.approx(preemptions, rel=0.1)
     assert name == "windows" or (preemptions > 20) == (name == "tight KV")
+
+
+@MODES
+@pytest.mark.parametrize("name", PIPELINED)
+def test_in_a_pipeline_the_twin_predicts_gaps_from_the_recorded_steps(results, name, ahead):
+    real, report = results[f"{name} {ahead}"], report_of(results[f"{name} {ahead}"])
+    steps = [each["seconds"] for each in real["steps"] if each["grants"]][-len(report.steps) :]
+    assert [each.seconds for each in report.steps] == pytest.approx(steps)
+    replayer = Replayer(report.config, fit(Timings(report.steps)), twin_workload(name, TWIN_SEED))
+    gaps = np.concatenate([np.diff(times) for times in real["token_times"].values()])
+    predicted = [replayer.once(report.knobs, Slo(each)).seconds[Target.INTER_TOKEN] for each in (50, 95)]
+    print(f"gaps at p50 and p95: {predicted} for {np.percentile(gaps, [50, 95])}")
+    assert predicted == pytest.approx(np.percentile(gaps, [50, 95]), rel=0.1)
 
 
 @pytest.mark.parametrize(("seed", "ahead"), list(product(SEEDS, [False, True])))

@@ -88,7 +88,7 @@ async def test_a_process_that_cannot_be_read_is_missing_not_idle(engine, session
 async def test_a_silent_process_is_waited_for_only_once_and_a_slow_one_comes_back(
     engine, session, monkeypatch
 ):
-    monkeypatch.setattr("setpoint_tuner.live.monitor._TIMEOUT", aiohttp.ClientTimeout(total=0.05))
+    monkeypatch.setattr("setpoint_tuner.live.reader._TIMEOUT", aiohttp.ClientTimeout(total=0.05))
     answers = asyncio.Event()
 
     async def relay(request):
@@ -99,7 +99,7 @@ async def test_a_silent_process_is_waited_for_only_once_and_a_slow_one_comes_bac
     async with fake_server(relay) as slow:
         monitor = Monitor(session)
         assert not (await monitor.observe({"one": slow}, [], ADMIN_TOKEN)).replicas
-        monkeypatch.setattr("setpoint_tuner.live.monitor._TIMEOUT", aiohttp.ClientTimeout())
+        monkeypatch.setattr("setpoint_tuner.live.reader._TIMEOUT", aiohttp.ClientTimeout())
         assert not (
             await monitor.observe({"one": slow}, [], ADMIN_TOKEN)
         ).replicas  # or it would never return

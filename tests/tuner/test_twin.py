@@ -234,3 +234,15 @@ def test_the_cost_of_reading_experts_levels_off_once_all_are_in_use():
     timings = [Timing(shape, truth.seconds(*shape), count=30) for shape in shapes]
     mixture, dense = (fit(timings, expert_share=share).seconds(0, 48, 48, 0, 0) for share in (0.25, 0))
     assert mixture == pytest.approx(truth.seconds(0, 48, 48, 0, 0), rel=0.03) and dense > 1.3 * mixture
+
+
+def test_ranks_multiply_capacity_and_in_lockstep_each_waits_for_the_others_prompts():
+    profile, slo = load_profile("llama2-70b-8xh100"), Slo(95, {Target.FIRST_TOKEN: 2})
+    workload = SyntheticMix(between(200, 2000), between(50, 150)).draw(1500, seed=0)
+
+    def of(**ranks):
+        return capacity(Replayer(replace(profile.config, **ranks), profile.cost, workload), Knobs(), slo)
+
+    alone, free = of(), of(data_parallel_ranks=4)
+    assert 3.9 * alone < free < 5 * alone
+    assert alone < of(data_parallel_ranks=4, ranks_in_lockstep=True) < 0.97 * free

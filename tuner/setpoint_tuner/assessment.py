@@ -11,6 +11,7 @@ from setpoint_tuner.evidence import Samples
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.outcomes import Requests
 from setpoint_tuner.slo import LATEST_SECONDS, OLDEST_SECONDS, Judgement, Slo, Target, Verdict, judge
+from setpoint_tuner.upstream.crowding import why_crowded
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,17 @@ class Assessment:
 
     @cached_property
     def judgement(self) -> Judgement:
-        return judge(self.observation.requests, self.slo, self.now, self.last_verdicts)
+        judgement = judge(self.observation.requests, self.slo, self.now, self.last_verdicts)
+        return judgement.never_met() if self.is_partly_blind else judgement
+
+    @cached_property
+    def crowding(self) -> str | None:
+        """Why requests may be suffering before they reach an engine, unseen."""
+        return why_crowded(self.observation, self.slo, self.now) if self.observation.is_attached else None
+
+    @property
+    def is_partly_blind(self) -> bool:
+        return self.observation.is_attached and bool(self.observation.unread or self.crowding)
 
     @property
     def is_missed(self) -> bool:
@@ -51,7 +62,8 @@ class Assessment:
         is_within = all((each.seconds or 0) <= self.slo.targets[name] for name, each in readings.items())
         is_left = latest.is_lost | latest.is_queued
         has_lasted = self.demand.lasted >= LATEST_SECONDS / 2 and latest.is_ok.any()
-        return bool(has_lasted and is_within and is_left.mean() <= self.slo.allowance and not self.is_missed)
+        is_in_doubt = self.is_missed or self.is_partly_blind
+        return bool(has_lasted and is_within and is_left.mean() <= self.slo.allowance and not is_in_doubt)
 
     @property
     def is_shedding(self) -> bool:

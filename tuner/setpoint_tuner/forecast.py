@@ -175,6 +175,7 @@ class Forecast(Stored):
     capacity_range: Range | None = None  # at the targets that are in reach
     correction: float | None = None  # the twin's own figure was multiplied by this, to agree with a probe's
     by_replicas: dict[int, float] | None = None  # the same in fleets of other sizes, which share their bursts
+    concurrency: int | None = None  # the most requests that a replica can keep open within the SLO
     out_of_reach: list[Target] | None = None  # targets that a lone request misses, at these knobs
     fall_back_at: float | None = None  # a load that these knobs can't keep up with, and the spec's do better
     is_beyond_knobs: bool | None = None  # before the tuner has settled: no knobs would keep up with the load
@@ -194,7 +195,7 @@ class Forecast(Stored):
 
     def distrusted(self) -> "Forecast":
         figures = ("capacity", "capacity_range", "correction", "by_replicas", "headroom", "cost_at_capacity")
-        return self.model_copy(update=dict.fromkeys(figures) | {"trusted": False})
+        return self.model_copy(update=dict.fromkeys([*figures, "concurrency"]) | {"trusted": False})
 
 
 def latency_error(checks: Sequence[Check]) -> float | None:

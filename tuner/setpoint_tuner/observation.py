@@ -51,6 +51,8 @@ class Observation:
     starting: frozenset[str] = frozenset()  # members that aren't ready, and so aren't expected to answer
     can_hold: bool = True  # every gateway knows to hold requests while there is no engine
     earlier_arrivals: ArrayLike = ()  # of judged requests whose outcomes are no longer kept
+    is_attached: bool = False  # the router is someone else's, and the outcomes are the engines' own
+    router_read_since: float | None = None  # from when they also have that router's queue and shedding
 
     @cached_property
     def requests(self) -> Requests:
@@ -58,6 +60,11 @@ class Observation:
 
     def replica(self, name: str) -> Replica | None:
         return next((replica for replica in self.replicas if replica.name == name), None)
+
+    @property
+    def unread(self) -> frozenset[str]:
+        """Members that may be serving, and haven't answered."""
+        return self.members - self.starting - {each.name for each in self.replicas}
 
     def tokens_per_second(self, now: float) -> float | None:
         if not self.replicas:

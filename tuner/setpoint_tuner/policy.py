@@ -37,6 +37,7 @@ class Policy:
     defaults: Knobs | None = field(default_factory=Knobs)  # None until an engine has said what they are
     set_at_start: frozenset[Knob] = frozenset()  # knobs that can't move while this engine runs
     is_autoscaled: bool = False
+    is_attached: bool = False  # the engines and their router are someone else's
 
     @property
     def knobs(self) -> list[Knob]:
@@ -69,9 +70,9 @@ class Policy:
         for limit in (knob for knob in Knob if knob.at_least):
             if limit not in fixed:
                 floor = max(fixed.get(knob, self.bounds(knob)[0]) for knob in limit.at_least)
-                values[limit] = self.clamp(limit, max(values[limit], floor))
+                values[limit] = max(self.clamp(limit, values[limit]), floor)
             for knob in set(limit.at_least) - fixed.keys():
-                values[knob] = self.clamp(knob, min(values[knob], values[limit]))
+                values[knob] = min(self.clamp(knob, values[knob]), values[limit])
         return Knobs().updated(values)
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -76,6 +76,12 @@ class Judgement:
             return Verdict.MISSED
         all_met = all(reading.verdict is Verdict.MET for reading in self.readings.values())
         return Verdict.MET if all_met else Verdict.UNKNOWN
+
+    def never_met(self) -> "Judgement":
+        """For when only some of what clients got is known. A miss stands."""
+        met = {name: each for name, each in self.readings.items() if each.verdict is Verdict.MET}
+        unknown = {name: replace(each, verdict=Verdict.UNKNOWN) for name, each in met.items()}
+        return replace(self, readings={**self.readings, **unknown})
 
 
 def judge(

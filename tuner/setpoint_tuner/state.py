@@ -50,6 +50,7 @@ class Baseline(Stored):
     limits: dict[Target, float]
     tallies: dict[str, Tally]  # by the guard's check
     observed: Figures
+    share: float | None = None  # of the requests, that someone else's router sent to its replica
 
 
 class ActiveTrial(Stored):

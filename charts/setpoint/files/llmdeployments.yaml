@@ -171,6 +171,13 @@ spec:
                 maximum: 1024
                 minimum: 0
                 type: integer
+              nodes:
+                default: 1
+                description: Pods for each replica, on vLLM. More than one needs LeaderWorkerSet. resources are
+                  each pod's.
+                maximum: 64
+                minimum: 1
+                type: integer
               slo:
                 properties:
                   percentile:
@@ -3733,6 +3740,8 @@ spec:
             x-kubernetes-validations:
             - rule: self.runtime == 'vllm' || !has(self.engine.extraArgs) || size(self.engine.extraArgs) == 0
               message: 'engine.extraArgs is for runtime: vllm'
+            - rule: self.runtime == 'vllm' || self.nodes == 1
+              message: 'nodes is for runtime: vllm'
             - rule: self.runtime != 'vllm' || !self.model.startsWith('-')
               message: 'model must not start with a dash on runtime: vllm'
             - rule: '!has(self.engine.speculative) || !has(self.engine.extraArgs) || !self.engine.extraArgs.exists(each,
@@ -3766,9 +3775,9 @@ spec:
               message: 'on a GPU, engine.speculative''s method draft needs runtime: vllm; ngram runs on both'
             - rule: '[self.resources.limits.map(name, name.startsWith(''nvidia.com/gpu'') || name.startsWith(''nvidia.com/mig-''),
                 quantity(string(self.resources.limits[name])).asApproximateFloat()).sum()].all(gpus, gpus < 1.0
-                || gpus >= double(self.engine.tensorParallelSize))'
-              message: 'engine.tensorParallelSize must be at most resources.limits[''nvidia.com/gpu'']: a rank needs
-                its own GPU'
+                || gpus * double(self.nodes) >= double(self.engine.tensorParallelSize))'
+              message: 'engine.tensorParallelSize must be at most nodes times resources.limits[''nvidia.com/gpu'']:
+                a rank needs its own GPU'
             - rule: '!has(self.source.revision) && !has(self.source.tokenSecretRef) || !self.model.contains(''://'')
                 && !self.model.startsWith(''/'')'
               message: source.revision and source.tokenSecretRef are for the hub; remove them, or give a hub id

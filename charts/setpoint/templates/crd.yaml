@@ -3,4 +3,6 @@
 {{ .Files.Get "files/llmdeployments.yaml" }}
 ---
 {{ .Files.Get "files/llmgateways.yaml" }}
+---
+{{ .Files.Get "files/llmtuners.yaml" }}
 {{- end }}

@@ -1,10 +1,10 @@
 {{- define "setpoint.rules" }}
 rules:
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments, llmgateways]
+    resources: [llmdeployments, llmgateways, llmtuners]
     verbs: [get, list, watch]
   - apiGroups: [setpoint.dev]
-    resources: [llmdeployments/status, llmgateways/status]
+    resources: [llmdeployments/status, llmgateways/status, llmtuners/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
@@ -12,12 +12,22 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create, list]  # some evictions show only there
+  # What an LLMTuner may point at.
+  - apiGroups: [apps]
+    resources: [statefulsets]
+    verbs: [get]
+  - apiGroups: [inference.networking.k8s.io]
+    resources: [inferencepools]
+    verbs: [get]
   # A resource's children. One is deleted when the spec stops asking for it, as a canary is once it has ended.
   - apiGroups: [""]
     resources: [configmaps, secrets, services, serviceaccounts]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [apps]
     resources: [deployments]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [leaderworkerset.x-k8s.io]
+    resources: [leaderworkersets]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]

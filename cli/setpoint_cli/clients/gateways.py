@@ -83,21 +83,27 @@ async def _gateway_pods(api: Api, session: aiohttp.ClientSession, namespace: str
         reference = pod["spec"]["containers"][0]["env"][0]["valueFrom"]["secretKeyRef"]
         if secret := await api.get(path_of("v1", "Secret", namespace, reference["name"])):
             get = partial(
-                _get_from_pod, api, session, pod, b64decode(secret["data"][reference["key"]]).decode()
+                get_from_pod, api, session, pod, b64decode(secret["data"][reference["key"]]).decode()
             )
             found.append(Gateway(pod["metadata"]["name"], name if name == label else None, get))
     return found
 
 
-async def _get_from_pod(
-    api: Api, session: aiohttp.ClientSession, pod: Object, token: str, path: str, query: Mapping[str, str]
+async def get_from_pod(
+    api: Api,
+    session: aiohttp.ClientSession,
+    pod: Object,
+    token: str,
+    path: str,
+    query: Mapping[str, str],
+    port: int = PORT,
 ) -> Any:
     """Where the API server won't or can't proxy, we may be on the pods' own network."""
     try:
-        return await api.through_proxy(pod, PORT, path, {GATEWAY_HEADER: token}, **query)
+        return await api.through_proxy(pod, port, path, {GATEWAY_HEADER: token}, **query)
     except ApiError as refusal:
         try:
-            return await _get(session, pod_url(pod["status"]["podIP"], PORT), token, path, query)
+            return await _get(session, pod_url(pod["status"]["podIP"], port), token, path, query)
         except UNREACHABLE:
             raise refusal from None
 

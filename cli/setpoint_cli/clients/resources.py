@@ -130,16 +130,24 @@ async def _from_cluster(api: "Api", name: str | None, namespace: str) -> Resourc
     from aiohttp import ClientError
 
     from setpoint_operator.kube.client.api import ApiError, path_of
-    from setpoint_operator.spec.names import API_VERSION, KIND
+    from setpoint_operator.spec.names import API_VERSION, KIND, TUNER_KIND
+
+    async def of_kind(kind: str) -> list[Resource]:
+        found = await api.get(path_of(API_VERSION, kind, namespace, name or ""))
+        return [] if found is None else [found] if name else found["items"]
 
     try:
         with explained(ApiError):
-            found = await api.get(path_of(API_VERSION, KIND, namespace, name or ""))
+            resources = await of_kind(KIND)
+        if not (name and resources):
+            with suppress(ApiError):  # a user may be allowed only deployments
+                resources += await of_kind(TUNER_KIND)
     except (ClientError, TimeoutError) as error:
         raise CommandError(f"the cluster doesn't answer: {str(error) or 'timed out'}") from None
-    resources: list[Resource] = [] if found is None else [found] if name else found["items"]
     if not resources:
-        raise CommandError(f"namespace {namespace!r} has no {KIND}{f' {name!r}' if name else ''}")
+        raise CommandError(
+            f"namespace {namespace!r} has no {KIND}{f' {name!r}' if name else ''}, and no {TUNER_KIND}"
+        )
     if len(resources) > 1:
         names = ", ".join(each["metadata"]["name"] for each in resources[:20])
         raise CommandError(f"namespace {namespace!r} has {len(resources)}; name one, such as {names}")

@@ -4,12 +4,13 @@ import asyncio
 import csv
 import json
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from setpoint_cli.clients.resources import Namespace, StateDir
+from setpoint_cli.clients.resources import Namespace, StateDir, reader
 from setpoint_cli.options.traffic import base_url, check_writable
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
 from setpoint_engine.supervision import admin_token
@@ -43,7 +44,7 @@ def export(
     from setpoint_tuner.offline.records import as_trace
 
     check_writable(output)
-    reports = asyncio.run(_read_engines(urls) if urls else _read_through_gateway(name, state_dir, namespace))
+    reports = asyncio.run(_read_engines(urls) if urls else _read_what_runs(name, state_dir, namespace))
     if not (rows := list(as_trace(reports, time.time()))):
         raise CommandError("no request has ended on these engines yet")
     with explained(OSError):
@@ -66,6 +67,19 @@ async def _read_engines(urls: list[str]) -> list["EngineReport"]:
     with explained(RecordsError):
         async with open_session(admin_token(), patience=30) as session:
             return [await read_report(session, base_url(url)) for url in urls]
+
+
+async def _read_what_runs(name: str | None, state_dir: Path, namespace: str | None) -> list["EngineReport"]:
+    from setpoint_cli.clients.attached import read_attached
+    from setpoint_operator.spec.names import TUNER_KIND
+
+    resource = {}
+    with suppress(CommandError):  # looking for its gateway will say what is wrong
+        async with reader(state_dir, namespace) as read:
+            resource = await read(name)
+    if resource.get("kind") == TUNER_KIND:
+        return await read_attached(resource, state_dir, namespace)
+    return await _read_through_gateway(name, state_dir, namespace)
 
 
 async def _read_through_gateway(

@@ -19,7 +19,7 @@ def import_vllm(
     ],
     name: Annotated[str | None, Option(help="For a command. By default, from the model's.")] = None,
 ) -> None:
-    """Print the LLMDeployment for a vLLM Deployment or command line.
+    """Print the LLMDeployment for a vLLM workload or command line.
 
     It is in Recommend mode, which changes no knob. What it couldn't carry over is listed on stderr.
 

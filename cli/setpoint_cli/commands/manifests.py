@@ -34,7 +34,7 @@ def validate(files: Files) -> None:
     for file in files:
         try:
             bundle = _read(file)
-            for name in [each.name for each in bundle.gateways] + [each.name for each in bundle.deployments]:
+            for name in bundle.names:
                 print(f"{file}: {name} is valid")
         except CommandError as error:
             problems.append(str(error))

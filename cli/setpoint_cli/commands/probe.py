@@ -50,11 +50,14 @@ def probe(
     from setpoint_cli.views.measurement import measurement_view
     from setpoint_cli.views.status import plain_console
     from setpoint_operator.control.probing.wishes import MINUTES_ANNOTATION, REQUEST_ANNOTATION
+    from setpoint_operator.spec.names import TUNER_KIND
     from setpoint_tuner.probing.state import Ending
 
     exit_on_sigterm()
     resource, request = load_resource(name, state_dir, namespace), secrets.token_hex(6)
     name = str(resource["metadata"]["name"])
+    if resource["kind"] == TUNER_KIND:
+        raise CommandError(f"{name} is an {TUNER_KIND}, and its router can't be told to spare a replica")
     _probes_of(resource, request)
     asking = {REQUEST_ANNOTATION: request, MINUTES_ANNOTATION: str(minutes)}
     try:

@@ -23,20 +23,25 @@ def report(
       setpoint report -o report.html
       setpoint report chat -n default
     """
-    from setpoint_operator.manifest import ManifestError, parse_spec
+    from setpoint_operator.control.attached.decision import policy_for
+    from setpoint_operator.manifest import ManifestError, parse_spec, parse_tuner_spec
     from setpoint_operator.runtimes import policy_of
-    from setpoint_operator.status import Status
+    from setpoint_operator.status import TunerStatus
+    from setpoint_operator.status.salvage import status_of
     from setpoint_tuner.offline.report import render_report
 
     check_writable(output)
     resource = load_resource(name, state_dir, namespace)
-    status = Status.model_validate(resource.get("status", {}))
+    status, _ = status_of(resource)
     if not (state := status.tuning):
         raise CommandError("it has no tuning status yet; `setpoint status` says why")
     with explained(ManifestError, OSError):
-        spec = parse_spec(resource["spec"])
-        page = render_report(
-            resource["metadata"]["name"], spec.model, policy_of(spec, status.engine_defaults), state
-        )
+        if isinstance(status, TunerStatus):
+            model = status.engines.model if status.engines else ""
+            policy = policy_for(parse_tuner_spec(resource["spec"]), status.engines)
+        else:
+            spec = parse_spec(resource["spec"])
+            model, policy = spec.model, policy_of(spec, status.engine_defaults)
+        page = render_report(resource["metadata"]["name"], model, policy, state)
         output.write_text(page, encoding="utf-8", errors="replace")
     print(f"Wrote {output}.")

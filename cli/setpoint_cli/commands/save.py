@@ -37,12 +37,20 @@ def save(
     from setpoint_operator.manifest.saving import as_applied, leaves, with_patch, written_specs
     from setpoint_operator.runtimes import policy_of
     from setpoint_operator.spec.alternatives import laid_over
+    from setpoint_operator.spec.names import KIND, TUNER_KIND
     from setpoint_operator.status import Status
     from setpoint_tuner.files import write_atomically
 
     if cheapest and alternative:
         raise CommandError("give --cheapest or --alternative, not both")
     with explained(ManifestError):
+        if (
+            TUNER_KIND in (kinds := [each.get("kind") for each in read_objects(file, list)])
+            and KIND not in kinds
+        ):
+            raise CommandError(
+                f"an {TUNER_KIND}'s knobs are kept as vLLM's flags, which `setpoint status` gives"
+            )
         manifests = read_objects(file, written_specs)
         name = name or (next(iter(manifests)) if len(manifests) == 1 else None)
         resource = load_resource(name, state_dir, namespace)

@@ -13,7 +13,7 @@ from setpoint_cli.support import DEFAULT_STATE_DIR, Host, bind, explained, requi
 
 def up(
     file: Annotated[
-        Path, Argument(help="An LLMDeployment, or several with an LLMGateway. Edits apply while it runs.")
+        Path, Argument(help="An LLMDeployment, several with an LLMGateway, or LLMTuners. Edits apply live.")
     ],
     host: Host = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="The gateway's port.")] = 8000,
@@ -36,8 +36,9 @@ def up(
         bundle = read_local_bundle(file)
     for manifest in bundle.deployments:
         require_runtime(manifest.spec)
-    with bind(host, port) as listener:  # a port in use is reported now, not after the model has loaded
-        port = listener.getsockname()[1]
+    if bundle.deployments or bundle.gateways:
+        with bind(host, port) as listener:  # a port in use is reported now, not after the model has loaded
+            port = listener.getsockname()[1]
 
     from setpoint_operator.local.runs import StartError
     from setpoint_operator.local.store import StateError, Store
@@ -46,6 +47,8 @@ def up(
     start_logging()
     with explained(StateError, StartError):
         asyncio.run(Up(file, bundle, _say).run(Store(state_dir), host, port))
+    if bundle.tuners:
+        _say("Attached engines are back at their own flags.")
     _say("Stopped. The next `setpoint up` resumes from the promoted knobs.")
 
 

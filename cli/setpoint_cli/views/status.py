@@ -10,8 +10,8 @@ from rich.text import Text
 from setpoint_cli.clients.resources import Resource
 from setpoint_cli.views.measurement import measurement_view
 from setpoint_engine.core.knobs import Knob
-from setpoint_operator.status import Condition, Status
-from setpoint_operator.status.salvage import salvaged
+from setpoint_operator.status import Condition, Status, TunerStatus
+from setpoint_operator.status.salvage import status_of
 from setpoint_tuner.forecast import Forecast
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
 from setpoint_tuner.stored import format_age
@@ -30,7 +30,7 @@ def show(resource: Resource, *after: str) -> None:
 
 
 def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_SHOWN) -> Group:
-    status, _ = salvaged(Status, resource.get("status", {}))
+    status, _ = status_of(resource)
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold")
     facts.add_column(overflow="fold")
@@ -43,21 +43,25 @@ def view(resource: Resource, trends: Table | None = None, trials: int = TRIALS_S
     if status.tuning and status.tuning.probes and status.tuning.probes.measurement and trials:
         parts += ["", measurement_view(status.tuning.probes.measurement)]
     if status.tuning and status.tuning.patch:
-        aim = (
-            "apply the recommendation,"
-            if status.tuning.recommendation
-            else "keep these in Git, `setpoint save` or"
-        )
-        parts += [
-            "",
-            f"To {aim} merge this into the manifest:",
-            status.tuning.patch.rstrip(),
-        ]
+        if isinstance(status, TunerStatus):
+            aim = (
+                "apply the recommendation" if status.tuning.recommendation else "keep these without the tuner"
+            )
+            how = f"To {aim}, give vLLM these flags:"
+        elif status.tuning.recommendation:
+            how = "To apply the recommendation, merge this into the manifest:"
+        else:
+            how = "To keep these in Git, `setpoint save` or merge this into the manifest:"
+        parts += ["", how, status.tuning.patch.rstrip()]
     return Group(*parts)
 
 
 def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
-    rows = [("Name", resource["metadata"]["name"]), ("Model", resource["spec"].get("model", ""))]
+    found = status.engines if isinstance(status, TunerStatus) else None
+    rows = [
+        ("Name", resource["metadata"]["name"]),
+        ("Model", found.model if found else resource["spec"].get("model", "")),
+    ]
     if status.model_commit:
         rows.append(("Commit", status.model_commit))
     if status.url:
@@ -73,12 +77,26 @@ def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
     ):
         if condition := status.condition(kind):
             rows.append((label, Text(condition.message, "red" if condition.status == "False" else "")))
-    if status.autoscaling:
+    if isinstance(status, TunerStatus):
+        rows += _for_their_fleet(status)
+    elif status.autoscaling:
         rows.append(("Scaling", f"{status.autoscaling.replicas} wanted. {status.autoscaling.reason}"))
     if status.tokens_per_second is not None:
         rows.append(("Tokens/s", f"{status.tokens_per_second:g}, observed"))
     rows += _troubles(status)
     return [*rows, *_tuning(status.tuning, status)] if status.tuning else [*rows]
+
+
+def _for_their_fleet(status: TunerStatus) -> Iterator[tuple[str, str]]:
+    for pod, why in list((status.unattached_pods or {}).items())[3:]:  # the first are in its state
+        yield "Unattached", f"{pod}: {why}."
+    if status.wanted_replicas and status.autoscaling:
+        yield "Replicas", f"{status.wanted_replicas} wanted. {status.autoscaling.reason}"
+    if status.concurrency_per_replica:
+        yield (
+            "Concurrency",
+            f"A replica can keep {status.concurrency_per_replica} requests open, as predicted.",
+        )
 
 
 def _tuning(state: TunerState, status: Status) -> Iterator[tuple[str, str]]:

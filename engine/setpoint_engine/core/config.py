@@ -61,6 +61,9 @@ class SchedulerConfig:
     # In each layer of a mixture of experts. A step reads only those in use, which the twin prices.
     experts: int = 0
     experts_per_token: int = 0
+    pipeline_stages: int = 1  # each step passes through them all, and its time is that of one
+    data_parallel_ranks: int = 1  # each has a scheduler, and the knobs and the memory are each one's
+    ranks_in_lockstep: bool = False  # they share experts, so every step takes as long as the slowest rank's
 
     def check(self, knobs: Knobs) -> None:
         self.capacity.check(knobs)
@@ -70,6 +73,10 @@ class SchedulerConfig:
                 f"without chunked prefill a prompt must fit in one step, so {Knob.BUDGET} "
                 f"({knobs.max_num_batched_tokens}) must be at least maxModelLen ({self.max_model_len})"
             )
+
+    def seats(self, knobs: Knobs) -> int:
+        """The most requests that run at once."""
+        return knobs.max_num_seqs * self.data_parallel_ranks
 
     def longest_request(self, knobs: Knobs) -> int:
         """The most tokens, prompt and output together, that a new request may have."""

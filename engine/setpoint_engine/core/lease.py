@@ -1,4 +1,4 @@
-"""The knobs in force, and the lease that ends a trial without anyone's help."""
+"""The knobs in force. A trial's lease, and a tuner's claim on the engine, end without anyone's help."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,10 @@ from setpoint_engine.core.errors import RequestError, SettingError
 from setpoint_engine.core.knobs import Knobs
 
 _DEFAULT_LEASE_SECONDS = 60
+
+
+class ClaimedError(Exception):
+    """The engine isn't the caller's to tune."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,15 @@ class Lease:
 
 
 @dataclass(frozen=True)
+class Claim:
+    """Of a tuner that doesn't own the engine. When it ends, the engine is left as it was found."""
+
+    holder: str
+    own_knobs: Knobs
+    expiry: float
+
+
+@dataclass(frozen=True)
 class KnobsInForce:
     current: Knobs
     last_good: Knobs  # the last that were set without a lease
@@ -32,6 +45,7 @@ class KnobsInForce:
     revision: int = 0
     lease: str | None = None
     expiry: float = math.inf
+    claim: Claim | None = None
 
     def set(self, knobs: Knobs, lease: Lease | None, now: float) -> "KnobsInForce":
         for knob in set(knobs) - set(self.current):
@@ -43,7 +57,29 @@ class KnobsInForce:
             return replace(moved, lease=lease.name, expiry=now + lease.seconds)
         return replace(moved, last_good=knobs, lease=None, expiry=math.inf)
 
+    def claimed(self, query: Mapping[str, str], now: float) -> "KnobsInForce":
+        """Starts or renews the claim of `holder` for so many `seconds`. With 0, it ends."""
+        if not (holder := query.get("holder")):
+            raise RequestError("holder must name the tuner", "holder")
+        if self.claim:
+            self.check_holder(query)
+        own = self.claim.own_knobs if self.claim else self.last_good
+        return replace(self, claim=Claim(holder, own, now + query_number(query, "seconds")))
+
+    def check_holder(self, query: Mapping[str, str]) -> None:
+        """Knobs that came after their claim had ended would pass for the engine's own."""
+        if (holder := query.get("holder")) and holder != (self.claim and self.claim.holder):
+            raise ClaimedError(
+                f"it is claimed by {self.claim.holder}" if self.claim else f"the claim of {holder} has ended"
+            )
+
+    @property
+    def next_expiry(self) -> float:
+        return min(self.expiry, self.claim.expiry) if self.claim else self.expiry
+
     def at(self, now: float) -> "KnobsInForce":
+        if (claim := self.claim) and now >= claim.expiry:
+            return replace(self.set(claim.own_knobs, None, claim.expiry), claim=None)
         return self.set(self.last_good, None, self.expiry) if now >= self.expiry else self
 
 

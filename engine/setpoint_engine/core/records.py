@@ -4,8 +4,8 @@ import secrets
 import uuid
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, islice
+from dataclasses import dataclass, field
+from itertools import accumulate, count, islice
 from typing import Generic, Literal, Self, TypeVar
 
 from setpoint_engine.core.config import SchedulerConfig
@@ -33,12 +33,27 @@ class RequestRecord:
     first_token: float | None  # seconds from arrival, as is `latency`
     gaps_ms: tuple[int, ...]
     latency: float
-    ending: Ending
+    ending: Ending | Literal["shed"]
     revision: int | None  # of the knobs; None if they changed while it was open
     queued: float | None = None  # seconds from arrival to the first step that ran it
     preemptions: int = 0
     lease: str | None = None  # the trial that was in force while it was open
     prefixes: str = ""  # the `fingerprint` of what it left in the prefix cache
+
+
+@dataclass(frozen=True, slots=True)
+class OpenRecord:
+    """A request that hasn't ended. Its tokens' times are in seconds from its arrival."""
+
+    arrival: float
+    first_token: float | None
+    last_token: float | None
+
+    @classmethod
+    def of(cls, arrival: float, token_times: Sequence[float]) -> Self:
+        if not token_times:
+            return cls(arrival, None, None)
+        return cls(arrival, token_times[0] - arrival, token_times[-1] - arrival)
 
 
 def salted_prefixes(tokens: Sequence[int], scope: bytes) -> str:
@@ -82,6 +97,8 @@ class StepRecord:
     decode_context: int = 0  # of `context`, what decodes attended
     out_of_memory: bool = False  # the device had no room for it, so it ran in smaller parts
     drafts: DraftRecord | None = None  # while numSpeculativeTokens is above 0
+    overlaps: bool = False  # with steps of other stages or ranks, so the pause after it is no cost of its own
+    is_paced: bool = False  # by a slower rank, so its time isn't its own
 
 
 @dataclass(frozen=True)
@@ -100,6 +117,17 @@ class EngineReport:
     requests: list[RequestRecord]
     request_cursor: int
     first_tokens: dict[str, float]  # of open requests, by trace id: seconds from arrival
+    open: list[OpenRecord] = field(default_factory=list)  # only with `open` in the query
+
+
+@dataclass(frozen=True)
+class Claimed:
+    """The answer to `PUT /admin/claim`."""
+
+    own_knobs: Knobs
+    capacity: Capacity
+    model: str
+    settings: str  # what else shapes its steps, such as its precision
 
 
 @dataclass(frozen=True)
@@ -116,9 +144,10 @@ class Ring(Generic[Record]):
 
     def __init__(self, size: int) -> None:
         self._records: deque[tuple[int, Record]] = deque(maxlen=size)  # each with the cursor past it
+        self._cursors = count(1)
 
     def append(self, record: Record) -> None:
-        self._records.append((self._records[-1][0] + 1 if self._records else 1, record))
+        self._records.append((next(self._cursors), record))
 
     def since(self, cursor: int, limit: int) -> tuple[list[Record], int]:
         """The newest `limit` records past the cursor, and the cursor to pass next."""
@@ -168,18 +197,32 @@ class Ledger:
         query: Mapping[str, str],
         config: SchedulerConfig,
         knobs: KnobsInForce,
-        first_tokens: dict[str, float],
+        still_open: Sequence[tuple[str, OpenRecord]],
         now: float,
     ) -> EngineReport:
-        """With `request` in the query, it has no steps, and all the records that have that trace id."""
+        """With `request` in the query, it has no steps, and all the records that have that trace id.
+
+        `still_open` are by trace id. Read before this call, one that ends meanwhile isn't missed.
+        """
         step_ring, request_ring = self._probes if "probe" in query else self._users
         steps, step_cursor = step_ring.since(int(query_number(query, "steps")), _RECORDS_PER_REPORT)
         requests, cursor = request_ring.since(int(query_number(query, "requests")), _RECORDS_PER_REPORT)
         if (only := query.get("request")) is not None:
             steps, kept = [], request_ring.since(0, _REQUESTS_KEPT)[0]
             requests = [each for each in kept if each.trace_id == only]
-        first_tokens = {key: wait for key, wait in first_tokens.items() if not is_probe(key)}
+        users = [(key, each) for key, each in still_open if not is_probe(key)]
+        first_tokens = {key: each.first_token for key, each in users[::-1] if key and each.first_token}
         in_force = knobs.current, knobs.revision, knobs.revision_start, knobs.lease
+        asked_for = [each for _, each in users] if "open" in query else []
         return EngineReport(
-            self._instance, now, config, *in_force, steps, step_cursor, requests, cursor, first_tokens
+            self._instance,
+            now,
+            config,
+            *in_force,
+            steps,
+            step_cursor,
+            requests,
+            cursor,
+            first_tokens,
+            asked_for,
         )

@@ -18,6 +18,7 @@ TEXT_BODY_BYTES, MEDIA_BODY_BYTES = 4 << 20, 32 << 20  # the most, without image
 
 # What an engine starts with.
 ADMIN_TOKEN_VARIABLE, KNOBS_VARIABLE = "SETPOINT_ADMIN_TOKEN", "SETPOINT_KNOBS"
+ADMIN_TOKEN_FILE_VARIABLE = "SETPOINT_ADMIN_TOKEN_FILE"  # for a token that may change while it runs
 GATEWAY_ONLY_VARIABLE = "SETPOINT_GATEWAY_ONLY"
 COMMIT_VARIABLE = "SETPOINT_MODEL_COMMIT"  # of the hub, so that every replica loads the same
 # Tells a process to stop when its stdin closes, which happens however its supervisor dies.

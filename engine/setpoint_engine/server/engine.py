@@ -12,7 +12,7 @@ from dataclasses import replace
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.knobs import Knob
 from setpoint_engine.core.lease import Lease
-from setpoint_engine.core.records import EngineReport, Ledger
+from setpoint_engine.core.records import Claimed, EngineReport, Ledger, OpenRecord
 from setpoint_engine.core.wire import NOT_READY, Load, Usage, is_probe
 from setpoint_engine.lending import Lender
 from setpoint_engine.model.loading.model import LoadedModel
@@ -189,9 +189,13 @@ class Engine:
         )
 
     def report(self, query: Mapping[str, str]) -> EngineReport:
-        begun = (each for job in self._open.values() if (each := job.generations[0]).token_times)
-        first_tokens = {each.trace_id: each.token_times[0] - each.arrival for each in begun}
-        return self._ledger.report(query, self.config, self.knobs.in_force, first_tokens, time.monotonic())
+        generations = (job.generations[job.choice_of[key]] for key, job in self._open.items())
+        still_open = [(each.trace_id, OpenRecord.of(each.arrival, each.token_times)) for each in generations]
+        return self._ledger.report(query, self.config, self.knobs.in_force, still_open, time.monotonic())
+
+    def claim(self, query: Mapping[str, str]) -> Claimed:
+        own, settings = self.knobs.claim(query), self.settings
+        return Claimed(own, self.config.capacity, settings.names[0], f"{settings.model} {self.commit}")
 
     def _deliver(self, results: Results) -> None:
         # Records first: whoever sees a response end can then find its record.

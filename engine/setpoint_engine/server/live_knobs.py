@@ -1,10 +1,10 @@
-"""Moves the step loop's knobs, and moves them back when a lease runs out."""
+"""Moves the step loop's knobs, and moves them back when a lease or a claim runs out."""
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
@@ -31,15 +31,25 @@ class LiveKnobs:
         return self.in_force.lease or (name if end >= moment else None)
 
     def set(self, knobs: Knobs, lease: Lease | None = None) -> None:
-        before, after = self.in_force, self.in_force.set(knobs, lease, time.monotonic())
+        after = self.in_force.set(knobs, lease, time.monotonic())
         self._config.check(knobs)
-        self.in_force = after
+        self._become(after)
+
+    def claim(self, query: Mapping[str, str]) -> Knobs:
+        """Returns those that it had before the claim."""
+        self._become(after := self.in_force.claimed(query, time.monotonic()))
+        assert after.claim
+        return after.claim.own_knobs
+
+    def _become(self, after: KnobsInForce) -> None:
+        before, self.in_force = self.in_force, after
         if before.lease:
             self._ended_lease = (before.lease, time.monotonic())
         if self._expiry:
             self._expiry.cancel()
-        if lease:
-            self._expiry = asyncio.get_running_loop().call_later(lease.seconds, self.set, before.last_good)
-        if knobs != before.current:
-            self._apply(knobs, self.in_force.revision)
-            logger.info("Knobs%s: %s", " on trial" if lease else "", knobs)
+        if math.isfinite(end := after.next_expiry):
+            loop = asyncio.get_running_loop()
+            self._expiry = loop.call_later(end - time.monotonic(), self._become, after.at(end))
+        if after.current != before.current:
+            self._apply(after.current, after.revision)
+            logger.info("Knobs%s: %s", " on trial" if after.lease else "", after.current)

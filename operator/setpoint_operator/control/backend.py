@@ -17,7 +17,13 @@ class StalledError(Exception):
         self.reason = reason
 
 
-class Backend(Protocol):
+class Journal(Protocol):
+    async def save(self, status: Status) -> None: ...
+
+    async def record(self, event: Event) -> None: ...
+
+
+class Backend(Journal, Protocol):
     async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
         """Makes engines and a gateway exist as the spec says.
 
@@ -31,7 +37,3 @@ class Backend(Protocol):
         """Makes a probe's engine exist, or not. What stops it is its own problem, and stalls nothing."""
 
     async def workloads(self) -> Workloads: ...
-
-    async def save(self, status: Status) -> None: ...
-
-    async def record(self, event: Event) -> None: ...

@@ -14,11 +14,14 @@ from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.controller import SetKnobs, decide, pause, with_figures
 from setpoint_tuner.deciding.agenda import Ask
 from setpoint_tuner.live.advisor import Advisor
+from setpoint_tuner.observation import Observation
+from setpoint_tuner.policy import Policy
 from setpoint_tuner.probing import schedule
 from setpoint_tuner.probing.schedule import News, ProbeRequest
 from setpoint_tuner.probing.state import ProbeState
 from setpoint_tuner.scaling import autoscaler
 from setpoint_tuner.scaling.autoscaler import ScalingState
+from setpoint_tuner.slo import Slo
 from setpoint_tuner.state import TunerState
 
 
@@ -30,9 +33,7 @@ def next_status(
     request: ProbeRequest | None,
     news: News | None,
 ) -> tuple[Status, list[SetKnobs]]:
-    last = stamp.last
-    verdicts = {name: each.verdict for name, each in last.slo.targets.items()} if last.slo else None
-    assessment = Assessment(seen.stable, plan.policy.slo, stamp.now, verdicts)
+    last, assessment = stamp.last, assess(stamp, seen.stable, plan.policy.slo)
     probes = schedule.advance(plan.tuner, assessment, wishes_of(plan, request), news)
     plan = replace(plan, tuner=plan.tuner.updated(probes=probes))
     if plan.rollout.canary:
@@ -40,7 +41,7 @@ def next_status(
     elif probes and probes.running and probes.running.replica:
         tuner, actions = _hold_knobs(plan, seen, assessment, "the probe")
     else:
-        tuner, actions = _tune(plan, seen, assessment, advisor)
+        tuner, actions = tune(plan.tuner, plan.policy, assessment, advisor)
     scaling = _scale(plan, assessment, tuner)
     status = summarise(
         stamp,
@@ -61,16 +62,20 @@ def next_status(
     return status.model_copy(update=of_engines), actions
 
 
-def _tune(
-    plan: Plan, seen: Seen, assessment: Assessment, advisor: Advisor | None
+def assess(stamp: Stamp, observation: Observation, slo: Slo) -> Assessment:
+    last = stamp.last.slo
+    verdicts = {name: each.verdict for name, each in last.targets.items()} if last else None
+    return Assessment(observation, slo, stamp.now, verdicts)
+
+
+def tune(
+    state: TunerState, policy: Policy, seen: Assessment, advisor: Advisor | None
 ) -> tuple[TunerState, list[SetKnobs]]:
-    advice = advisor.answer(plan.tuner, assessment) if advisor else None
-    tuner, actions = decide(
-        plan.tuner, seen.stable, assessment.now, plan.policy, advice=advice, assessment=assessment
-    )
+    advice = advisor.answer(state, seen) if advisor else None
+    tuner, actions = decide(state, seen.observation, seen.now, policy, advice=advice, assessment=seen)
     for each in actions:
         if advisor and isinstance(each, Ask):
-            advisor.ask(each, tuner, assessment, plan.policy)
+            advisor.ask(each, tuner, seen, policy)
     return tuner, [each for each in actions if isinstance(each, SetKnobs)]
 
 

@@ -7,7 +7,7 @@ from setpoint_operator.control.incidents import new_among
 from setpoint_operator.control.plan import Plan
 from setpoint_operator.control.rollout.revisions import needs_check
 from setpoint_operator.spec import Spec
-from setpoint_operator.status import AdapterState, ResourceStatus, Status
+from setpoint_operator.status import AdapterState, ResourceStatus, Status, TunerStatus
 from setpoint_operator.status.rollout import RolloutState, Stage
 from setpoint_tuner.controller import describe
 from setpoint_tuner.forecast import Figures
@@ -37,7 +37,8 @@ def events(before: Status, after: Status, plan: Plan | None) -> Iterator[Event]:
         and (scaling := after.autoscaling)
         and scaling.replicas != before.autoscaling.replicas
     ):
-        yield Event("Scaled", f"To {scaling.replicas}. {scaling.reason}")
+        reason = "ReplicasWanted" if isinstance(after, TunerStatus) else "Scaled"
+        yield Event(reason, f"To {scaling.replicas}. {scaling.reason}")
     if before.tuning and after.tuning:
         yield from _of_tuning(before.tuning, after.tuning, plan)
     if before.rollout and after.rollout and plan:

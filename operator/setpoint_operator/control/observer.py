@@ -18,6 +18,7 @@ from setpoint_operator.status.rollout import Stage
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.live.monitor import Monitor
 from setpoint_tuner.observation import Observation
+from setpoint_tuner.slo import Slo
 
 _OUTCOMES_IN_ALL, _FEWEST_OUTCOMES = 60_000, 300
 
@@ -51,8 +52,7 @@ class Observer:
             self._engines.commits([*(workloads.engines if can_pin else ()), *workloads.checks], token),
             self._sync_adapters(plan, workloads, adapters),
         )
-        share = _OUTCOMES_IN_ALL // max(1, self._deployments())
-        self._monitor.forget_all_but(max(share, _FEWEST_OUTCOMES, 2 * plan.policy.slo.requests_needed))
+        self._monitor.forget_all_but(outcomes_to_keep(self._deployments(), plan.policy.slo))
 
         candidate = plan.revisions.candidate
         if not (candidate and candidate.stage is Stage.CANARY):
@@ -96,6 +96,10 @@ class Observer:
         serving = {each.name for each in stable if each.state is AdapterState.READY}
         broken = (each for each in tried or () if each.state is AdapterState.FAILED and each.name in serving)
         return stable, next((f"adapter {each.name} fails on it: {each.message}" for each in broken), None)
+
+
+def outcomes_to_keep(deployments: int, slo: Slo) -> int:
+    return max(_OUTCOMES_IN_ALL // max(1, deployments), _FEWEST_OUTCOMES, 2 * slo.requests_needed)
 
 
 def _only(observation: Observation, engines: Sequence[Member]) -> Observation:

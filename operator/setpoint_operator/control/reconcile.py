@@ -1,40 +1,35 @@
 """A deployment's control loop. Each pass ensures, observes, decides, saves, and only then sets knobs."""
 
-import asyncio
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from dataclasses import replace
+from typing import Any
 
 import aiohttp
 
 from setpoint_operator.control.backend import Backend, StalledError
 from setpoint_operator.control.decision import next_status
-from setpoint_operator.control.events import UNREADABLE, events, loss
+from setpoint_operator.control.events import UNREADABLE, loss
 from setpoint_operator.control.keys import KeyWatch
+from setpoint_operator.control.loop import PASS_SECONDS, ControlLoop
 from setpoint_operator.control.observer import Observer
 from setpoint_operator.control.plan import Plan, plan_pass
 from setpoint_operator.control.probing.prober import Prober
 from setpoint_operator.control.rollout.revisions import digest_of_spec
-from setpoint_operator.control.summary import Stamp, counted, suspended, without_measurements
+from setpoint_operator.control.summary import counted, suspended
 from setpoint_operator.control.workloads import Workloads
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import Status
 from setpoint_operator.status.salvage import has_lost_its_rollout
 from setpoint_tuner.assessment import Assessment
-from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.probing.schedule import ProbeRequest, Progress
 from setpoint_tuner.probing.state import RunningProbe
 
-PASS_SECONDS = 2.0
 _ASLEEP_PASS_SECONDS = 0.5  # at zero replicas, a request waits for the next pass
-_QUIET_PASSES_A_SECOND, _LONGEST_PASS_SECONDS = 30, 6.0
 _HOLD = "Its stable revision was lost, and the spec may be one that was rolled back. Edit the spec to go on."
 
 
-class Reconciler:
-    """One for each deployment. It can be rebuilt at any moment from the last saved status."""
-
+class Reconciler(ControlLoop):
     def __init__(
         self,
         backend: Backend,
@@ -42,31 +37,17 @@ class Reconciler:
         status: Status,
         clock: Callable[[], float] = time.time,
         *,
-        advisor: Advisor | None = None,
-        measurement_seconds: float = 5.0,
-        deployments: Callable[[], int] = lambda: 1,
-        slow_lane: Executor | None = None,
         lost: Sequence[str] = (),
+        **settings: Any,
     ) -> None:
-        """A status that differs only in its measurements is saved at most once in `measurement_seconds`.
-
-        `deployments` counts those in this process, which share its time, and its memory for past requests.
-        Passes with no trial to guard think in the `slow_lane`, where no guard queues behind them.
-        `lost` are the fields of the saved status that couldn't be read.
-        """
-        self.status = status
+        """`lost` are the fields of the saved status that couldn't be read."""
+        super().__init__(backend, status, clock, **settings)
         self.probe_request: ProbeRequest | None = None
         self._backend = backend
-        self._observer = Observer(session, deployments)
+        self._observer = Observer(session, self._deployments)
         self._keys = KeyWatch(session)
-        self._prober = Prober(session, advisor)
+        self._prober = Prober(session, self._advisor)
         self._lost = lost
-        self._advisor = advisor
-        self._clock = clock
-        self._measurement_seconds = measurement_seconds
-        self._deployments = deployments
-        self._slow_lane = slow_lane
-        self._saved_at = 0.0
         self._planned: tuple[Spec, Status, Plan] | None = None
 
     @property
@@ -77,8 +58,7 @@ class Reconciler:
         ready, tuning = self.status.condition("Ready"), self.status.tuning
         if not (ready and ready.status == "True") or (tuning and tuning.trial) or _probe_in(self.status):
             return PASS_SECONDS
-        # With nothing to guard or to scale, it gives way when the operator has many.
-        return min(max(PASS_SECONDS, self._deployments() / _QUIET_PASSES_A_SECOND), _LONGEST_PASS_SECONDS)
+        return self._quiet_interval
 
     async def reconcile(self, spec: Spec, generation: int) -> None:
         """One pass."""
@@ -135,9 +115,9 @@ class Reconciler:
             self.probe_request,
             self._prober.news(plan, workloads),
         )
-        lane = None if plan.tuner.trial or plan.rollout.canary or last_probe else self._slow_lane
-        status, actions = await asyncio.get_running_loop().run_in_executor(
-            lane, lambda: next_status(self._stamp(generation), plan, seen, self._advisor, request, news)
+        status, actions = await self._think(
+            lambda: next_status(self._stamp(generation), plan, seen, self._advisor, request, news),
+            is_guarding=plan.tuner.trial or plan.rollout.canary or last_probe,
         )
         has_probe_ended = last_probe and not _probe_in(status)
         if has_probe_ended and isinstance(news, Progress):  # users need the replica, even if the save fails
@@ -160,19 +140,6 @@ class Reconciler:
         if not (self._planned and self._planned[0] is spec and self._planned[1] is status):
             self._planned = spec, status, plan_pass(spec, status, self._clock())
         return self._planned[2]
-
-    def _stamp(self, generation: int) -> Stamp:
-        return Stamp(self.status, generation, self._clock())
-
-    async def _save(self, status: Status, plan: Plan | None = None) -> None:
-        last, now = self.status, self._clock()
-        is_due = now - self._saved_at >= self._measurement_seconds
-        if status == last or (without_measurements(status) == without_measurements(last) and not is_due):
-            return
-        await self._backend.save(status)
-        self.status, self._saved_at = status, now
-        for event in events(last, status, plan):
-            await self._backend.record(event)
 
 
 def _probe_in(status: Status) -> RunningProbe | None:

@@ -19,6 +19,7 @@ from setpoint_operator.status import (
     Status,
     TargetStatus,
     Truth,
+    TunerStatus,
 )
 from setpoint_operator.status.rollout import RolloutState, Stage
 from setpoint_tuner.controller import pause
@@ -85,6 +86,8 @@ class Stamp(ConditionWriter):
         unknown = dict.fromkeys(
             ("slo", "queue", "tokens_per_second", "headroom", "cost_per_million_tokens", "locked_out_tenants")
         )
+        if isinstance(self.last, TunerStatus):
+            unknown |= dict.fromkeys(("wanted_replicas", "concurrency_per_replica", "unattached_pods"))
         changes = {"conditions": conditions, "tuning": tuning, "observed_generation": self.generation}
         return self.last.model_copy(update=changes | unknown)
 
@@ -103,32 +106,53 @@ def summarise(
     adapters: Sequence[AdapterStatus] = (),
 ) -> Status:
     """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
-    slo = _slo_status(observation, judgement, spec.slo.as_slo(), stamp.now)
-    rate = observation.tokens_per_second(stamp.now)
-    forecast = tuner.forecast
-    is_tuning = tuner.phase in (Phase.OBSERVING, Phase.TRIAL)
+    conditions, figures = measured(stamp, spec.slo.as_slo(), observation, judgement, tuner)
     status = Status(
         observed_generation=stamp.generation,
         conditions=[
             *stamp.health(*_during(rollout, _health(spec, workloads, observation, refusal))),
-            stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], *_slo_reason(slo, observation, judgement)),
-            stamp.condition("Tuning", is_tuning, tuner.phase, tuner.message),
+            *conditions,
             *_optional_conditions(stamp, spec, workloads, adapters),
         ],
-        queue=None if observation.outcomes is None else _queue(observation.requests, stamp.now),
         selector=workloads.selector,
         url=workloads.url,
-        tokens_per_second=None if rate is None else round(rate, 1),
-        headroom=forecast.headroom if forecast and forecast.trusted else None,
-        cost_per_million_tokens=forecast.cost_per_million_tokens if forecast else None,
-        slo=slo,
-        tuning=tuner,
         autoscaling=scaling,
         locked_out_tenants=first_locked_out(workloads.locked_out),
         rollout=rollout,
         adapters=list(adapters) or None,
+        **figures,
     )
     return counted(status, stamp.last, workloads)
+
+
+def measured(
+    stamp: Stamp,
+    targets: Slo,
+    observation: Observation,
+    judgement: Judgement,
+    tuner: TunerState,
+    doubt: tuple[str, str] | None = None,
+) -> tuple[list[Condition], dict[str, Any]]:
+    """The conditions and the fields that an LLMTuner has too. `doubt` is why it can't say met."""
+    slo, forecast = _slo_status(observation, judgement, targets, stamp.now), tuner.forecast
+    reason, message = _slo_reason(slo, observation, judgement, doubt)
+    if observation.is_attached and slo.targets:
+        has_router = observation.router_read_since is not None
+        slo = slo.model_copy(update={"seen_by": "EnginesAndRouter" if has_router else "Engines"})
+        message += f" This is what the engines see{', with the queue of the router' * has_router}."
+    conditions = [
+        stamp.condition("SLOMet", _TRUTH_OF[slo.verdict], reason, message),
+        stamp.condition("Tuning", tuner.phase in (Phase.OBSERVING, Phase.TRIAL), tuner.phase, tuner.message),
+    ]
+    rate = observation.tokens_per_second(stamp.now)
+    return conditions, {
+        "queue": None if observation.outcomes is None else _queue(observation.requests, stamp.now),
+        "tokens_per_second": None if rate is None else round(rate, 1),
+        "headroom": forecast.headroom if forecast and forecast.trusted else None,
+        "cost_per_million_tokens": forecast.cost_per_million_tokens if forecast else None,
+        "slo": slo,
+        "tuning": tuner,
+    }
 
 
 def suspended(stamp: Stamp, spec: Spec, workloads: Workloads) -> Status:
@@ -304,17 +328,24 @@ def _missed_share(tally: Tally) -> Range | None:
     return Range(mean=round(tally.share, 3), low=round(tally.low, 3), high=round(tally.high, 3))
 
 
-def _slo_reason(slo: SloStatus, observation: Observation, judgement: Judgement) -> tuple[str, str]:
+def _slo_reason(
+    slo: SloStatus, observation: Observation, judgement: Judgement, doubt: tuple[str, str] | None
+) -> tuple[str, str]:
     if not slo.targets:
         return "NoTargets", "spec.slo sets no target."
     if observation.outcomes is None:
-        return "NoData", "The gateway's records can't be read."
+        return (
+            "NoData",
+            "No engine answers." if observation.is_attached else "The gateway's records can't be read.",
+        )
     figures = (f"{name} {each.measured or 'unknown'} of {each.target}" for name, each in slo.targets.items())
     observed = f"p{slo.percentile:g}: {', '.join(figures)}."
     if judgement.is_falling_behind:
         return "FallingBehind", f"Requests queue up faster than they are served. {observed}"
     if slo.verdict is not Verdict.UNKNOWN:
         return slo.verdict.title(), observed
+    if doubt:
+        return doubt[0], f"{doubt[1]} {observed}"
     is_few = any(
         not each.missed_share or not each.missed_share.mean
         for each in slo.targets.values()

@@ -33,7 +33,7 @@ _SCALES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _LEFT_OUT = {
     "--hf-token": "put the token in a Secret, and set spec.source.tokenSecretRef",
     "--download-dir": "to keep downloads, set spec.source.cacheClaimName",
-    **dict.fromkeys(("--node-rank", "--master-addr", "--master-port"), "a replica is one pod"),
+    **dict.fromkeys(("--node-rank", "--master-addr", "--master-port"), "for several pods, set spec.nodes"),
     **dict.fromkeys(
         (
             *("--swap-space", "--disable-log-requests", "--guided-decoding-backend", "--preemption-mode"),
@@ -47,6 +47,7 @@ _LEFT_OUT = {
 NO_KEY = (
     "anyone who reaches the Service can then use the model. Put the key in a Secret, and set spec.tenants"
 )
+_OF_A_GROUP = ("--nnodes", "-n", "--node-rank", "-r", "--master-addr", "--master-port", "--headless")
 _LISTS = ("--served-model-name", "--api-key", "--lora-modules", "--ignore-patterns", "--logits-processors")
 _SWITCH = re.compile("--(enable-|disable-|no-|enforce-|trust-|skip-|async-).*")
 _SHELLS = ("sh", "bash", "dash", "zsh", "ash")
@@ -137,7 +138,11 @@ def _as_words(name: str, value: object) -> list[str]:
 
 def _add_flag(flag: Flag, draft: Draft) -> None:
     value = flag.values[0] if flag.values else ""
-    if why := _LEFT_OUT.get(written := flag.words[0].partition("=")[0].replace("_", "-")):
+    if draft.get("nodes") and flag.name in _OF_A_GROUP:  # the operator gives these
+        return
+    if draft.get("nodes") and (flag.name, value) == ("--distributed-executor-backend", "ray"):
+        draft.leave_out("Ray", "a group runs on vLLM's own executor")
+    elif why := _LEFT_OUT.get(written := flag.words[0].partition("=")[0].replace("_", "-")):
         draft.leave_out(written, why)
     elif flag.name == "--api-key":
         if not draft.get("tenants"):
@@ -152,9 +157,7 @@ def _add_flag(flag: Flag, draft: Draft) -> None:
             "only a running pod knows its value, so any flag or key in it is lost",
         )
     elif flag.name in ("--nnodes", "-n") and value != "1":
-        draft.wont_start.append(
-            f"{flag.name} {value} spreads a replica over several pods, and here it is one"
-        )
+        draft.wont_start.append(f"{flag.name} {value} spreads a replica over several pods; set spec.nodes")
     else:
         _carry_over(flag, value, draft)
 

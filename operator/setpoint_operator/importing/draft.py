@@ -16,7 +16,7 @@ _LONGEST_NAME = 45
 class Draft:
     def __init__(self, model: str, name: str | None = None) -> None:
         self.spec: dict[str, Any] = {"model": model, "runtime": "vllm", "tuning": {"mode": "Recommend"}}
-        self.metadata = {"name": _as_name(name or model.rstrip("/").rpartition("/")[2])}
+        self.metadata = {"name": as_name(name or model.rstrip("/").rpartition("/")[2])}
         self.left_out: list[str] = []
         self.to_check: list[str] = []
         self.wont_start: list[str] = []
@@ -57,7 +57,7 @@ class Draft:
         return {"apiVersion": API_VERSION, "kind": KIND, "metadata": self.metadata, "spec": self.spec}
 
 
-def _as_name(text: str) -> str:
+def as_name(text: str) -> str:
     name = re.sub("[^a-z0-9]+", "-", text.lower()).strip("-")
     name = (name if name[:1].isalpha() else f"llm-{name}").rstrip("-")
     return name if len(name) <= _LONGEST_NAME else told_apart(name, text)

@@ -1,26 +1,46 @@
 """Runs a resource as Kubernetes objects that it owns, so that deleting it needs no finalizer."""
 
+from collections.abc import Sequence
+
 from setpoint_engine.core.knobs import Knobs
 from setpoint_gateway.config import PoolConfig
 from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.routes import joining_of, keys_of, pool_of, shared_config, with_keys
-from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, GatewayWorkloads, Rollout, Workloads
+from setpoint_operator.control.workloads import (
+    NO_ROLLOUT,
+    ExtraEngine,
+    GatewayWorkloads,
+    Member,
+    Rollout,
+    Workloads,
+)
 from setpoint_operator.kube.objects.children import Situation, children, extra_children, gateway_children
-from setpoint_operator.kube.objects.common import CANARY, CHECK, ENGINE, GATEWAY, KNOBS, PROBE, Owner
+from setpoint_operator.kube.objects.common import (
+    CANARY,
+    CHECK,
+    ENGINE,
+    GATEWAY,
+    KNOBS,
+    PROBE,
+    WORKLOAD_KINDS,
+    Object,
+    Owner,
+)
 from setpoint_operator.kube.objects.engines import Running
 from setpoint_operator.kube.objects.exposure import service_url
 from setpoint_operator.kube.objects.gateways import config_secret
+from setpoint_operator.kube.objects.groups import LONGEST_NAME, wound_down
 from setpoint_operator.kube.sync import drift, pods
 from setpoint_operator.kube.sync.family import Cluster, Family
 from setpoint_operator.kube.sync.incidents import Incidents
 from setpoint_operator.kube.sync.joining import claims_at, config_at, joined_pools
 from setpoint_operator.spec import SharedGatewaySpec, Spec
-from setpoint_operator.spec.names import GATEWAY_KIND
+from setpoint_operator.spec.names import GATEWAY_KIND, GROUP_KIND
 from setpoint_operator.status import ResourceStatus
 
 
-class _OnACluster:
+class OnACluster:
     def __init__(self, cluster: Cluster, owner: Owner) -> None:
         self._cluster, self._family = cluster, Family(cluster, owner)
 
@@ -31,7 +51,7 @@ class _OnACluster:
         await self._family.record(event)
 
 
-class KubeBackend(_OnACluster):
+class KubeBackend(OnACluster):
     def __init__(self, cluster: Cluster, owner: Owner) -> None:
         super().__init__(cluster, owner)
         self._front = self._family  # whose gateways serve it
@@ -44,6 +64,14 @@ class KubeBackend(_OnACluster):
         family = self._family
         await self._prepare(spec)
         self._keys = family.keys.version if spec.tenants else None
+        if (
+            max(spec.nodes, rollout.canary.spec.nodes if rollout.canary else 1) > 1
+            and family.owner.name[LONGEST_NAME:]
+        ):
+            raise StalledError(
+                "InvalidSpec", f"with nodes, metadata.name must be at most {LONGEST_NAME} long"
+            )
+        family.engine_kind = GROUP_KIND if spec.nodes > 1 else "Deployment"
         engines = family.members(ENGINE)
         works = any(not engine.problem for engine in engines)
         deployment = family.deployment(ENGINE) if works else None  # a template that fails isn't kept
@@ -51,11 +79,29 @@ class KubeBackend(_OnACluster):
         settings = family.held("ConfigMap", family.owner.child_name(KNOBS)) or {}
         may_roll = any(not engine.is_current for engine in engines) or rollout.is_replacing
         situation = Situation(
-            knobs, family.token, family.keys, running, rollout, settings.get("data") if may_roll else None
+            knobs,
+            family.token,
+            family.keys,
+            running,
+            rollout,
+            settings.get("data") if may_roll else None,
+            self._replaced(spec, engines),
         )
         await family.ensure(
             (spec, situation), lambda: children(family.owner, spec, situation, self._cluster.installation)
         )
+
+    def _replaced(self, spec: Spec, engines: Sequence[Member]) -> Object | None:
+        """No controller rolls from one kind to the other, so an old engine stops as each new one is ready."""
+        family = self._family
+        name, (other,) = family.owner.child_name(ENGINE), set(WORKLOAD_KINDS) - {family.engine_kind}
+        if not (old := family.held(other, name)):
+            return None
+        if not family.held(family.engine_kind, name):  # it may be refused
+            return wound_down(old, spec.replicas)
+        ready = sum(each.ready and each.is_current for each in engines)
+        needed = spec.replicas - spec.rollout.may_stop(spec.replicas) - ready
+        return wound_down(old, needed) if needed > 0 else None
 
     async def ensure_keys(self, spec: Spec) -> None:
         family = self._family
@@ -112,7 +158,7 @@ class KubeBackend(_OnACluster):
         )
 
 
-class KubeGatewayBackend(_OnACluster):
+class KubeGatewayBackend(OnACluster):
     async def ensure(self, spec: SharedGatewaySpec) -> GatewayWorkloads:
         family, mirror = self._family, self._cluster.mirror
         await family.read_secrets(spec.tenants)

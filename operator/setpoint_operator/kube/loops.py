@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from setpoint_operator.control import reconcile
+from setpoint_operator.control.attached.reconcile import TunerReconciler
 from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.probing.wishes import request_in
 from setpoint_operator.kube.client.tasks import cancel
@@ -16,12 +17,12 @@ from setpoint_operator.kube.client.watches import version_of
 from setpoint_operator.kube.metrics import Deployment, Metrics
 from setpoint_operator.kube.objects.common import Object, Owner
 from setpoint_operator.kube.sync.family import GoneError
-from setpoint_operator.manifest import ManifestError, parse_gateway_spec, parse_spec
+from setpoint_operator.manifest import ManifestError, parse_gateway_spec, parse_spec, parse_tuner_spec
 from setpoint_operator.migration import migrated
-from setpoint_operator.spec import Spec
-from setpoint_operator.spec.names import GATEWAY_KIND, KIND
+from setpoint_operator.spec import Spec, TunerSpec
+from setpoint_operator.spec.names import GATEWAY_KIND, KIND, TUNER_KIND
 from setpoint_operator.spec.section import Section
-from setpoint_operator.status import GatewayStatus, ResourceStatus, Status
+from setpoint_operator.status import GatewayStatus, ResourceStatus, Status, TunerStatus
 from setpoint_operator.status.salvage import salvaged
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Kind(NamedTuple):
 
 DEPLOYMENTS = Kind(KIND, parse_spec, Status)
 GATEWAYS = Kind(GATEWAY_KIND, parse_gateway_spec, GatewayStatus)
+TUNERS = Kind(TUNER_KIND, parse_tuner_spec, TunerStatus)
 
 
 class Reconciler(Protocol):
@@ -55,6 +57,7 @@ class Loop:
         self.owner = owner
         self.reconciler = reconciler
         self.generation = 0
+        self.is_deleted = False
         self._version = 0
         self._metrics = metrics
         self._named = {"resource": f"{owner.namespace}/{owner.name}"}
@@ -64,7 +67,7 @@ class Loop:
 
     @property
     def price(self) -> float | None:
-        return self._spec.price_per_hour if isinstance(self._spec, Spec) else None
+        return self._spec.price_per_hour if isinstance(self._spec, Spec | TunerSpec) else None
 
     def follow(self, resource: Object) -> None:
         """It may be told of an older version."""
@@ -85,6 +88,9 @@ class Loop:
         finally:
             if isinstance(self.reconciler, reconcile.Reconciler):
                 await self.reconciler.close()
+            # An operator that only stops keeps its claims, so that the next takes over with no knob moved.
+            if isinstance(self.reconciler, TunerReconciler) and self.is_deleted:
+                await self.reconciler.let_go()
 
     async def _keep_passing(self) -> None:
         due = None
@@ -102,7 +108,7 @@ class Loop:
                         end - began,
                         extra=self._named,
                     )
-                has_guard = self._kind is DEPLOYMENTS and self.reconciler.status.ready_replicas
+                has_guard = self._kind is not GATEWAYS and self.reconciler.status.ready_replicas
                 due = end + interval if has_guard else None
                 with suppress(TimeoutError):
                     async with asyncio.timeout(max(interval - (end - began), interval / 10)):
@@ -153,6 +159,7 @@ class Loops:
 
     def forget(self, kind: str, obj: Object) -> None:
         if loop := self._loops.pop(obj["metadata"]["uid"], None):
+            loop.is_deleted = True
             loop.task.cancel()
 
     def known(self, kind: str) -> list[Object]:

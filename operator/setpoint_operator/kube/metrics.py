@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 
 from setpoint_operator.kube.objects.common import Owner
 from setpoint_operator.spec.units import seconds
-from setpoint_operator.status import Status
+from setpoint_operator.status import Status, TunerStatus
 from setpoint_tuner.forecast import Range
 from setpoint_tuner.state import Result, TunerState
 
@@ -33,6 +33,8 @@ _SERIES = {
     "ready_gateways": "Gateways that take its requests.",
     "engine_restarts": "Engines that have crashed or hung, since the resource was created.",
     "autoscaled_replicas": "Engines that the autoscaler wants.",
+    "wanted_replicas": "Replicas that an LLMTuner's workload should have.",
+    "concurrency_per_replica": "Predicted: the most requests that a replica can keep open within the SLO.",
     "locked_out_tenants": "Tenants with no usable key, up to 16.",
     "tokens_per_second": "Observed: output tokens a second.",
     "slo_target_seconds": "An SLO target.",
@@ -115,6 +117,7 @@ class _Deployments(Collector):
         }
         for owner, status, price in self._deployments:
             whose = {"namespace": owner.namespace, "deployment": owner.name}
+            whose |= {"kind": owner.kind} if isinstance(status, TunerStatus) else {}
             for name, labels, value in _samples(status, price):
                 if value is not None:  # unknown is absent, never zero
                     families[name].add_sample(families[name].name, whose | labels, value)
@@ -128,7 +131,11 @@ def _samples(status: Status, price: float | None) -> Iterator[_Sample]:
     yield "ready_replicas", {}, status.ready_replicas
     yield "ready_gateways", {}, status.ready_gateways
     yield "engine_restarts", {}, status.engine_restarts or 0
-    yield "autoscaled_replicas", {}, status.autoscaling.replicas if status.autoscaling else None
+    if isinstance(status, TunerStatus):
+        yield "wanted_replicas", {}, status.wanted_replicas
+        yield "concurrency_per_replica", {}, status.concurrency_per_replica
+    elif status.autoscaling:
+        yield "autoscaled_replicas", {}, status.autoscaling.replicas
     yield "locked_out_tenants", {}, len(status.locked_out_tenants or {})
     yield "tokens_per_second", {}, status.tokens_per_second
     yield "price_per_hour", {}, price

@@ -9,26 +9,29 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import aiohttp
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from setpoint_operator.control.attached.reconcile import TunerReconciler
 from setpoint_operator.control.reconcile import Reconciler
 from setpoint_operator.control.shared_gateway import GatewayReconciler
+from setpoint_operator.kube.attached import KubeTunerBackend
 from setpoint_operator.kube.backend import KubeBackend, KubeGatewayBackend
 from setpoint_operator.kube.client.api import Api, connect
 from setpoint_operator.kube.client.lease import Lease, Lock
 from setpoint_operator.kube.client.tasks import until_one_ends
 from setpoint_operator.kube.client.watches import Follower, Watch, WatchedKind, keep_watching
-from setpoint_operator.kube.loops import DEPLOYMENTS, GATEWAYS, Loops
+from setpoint_operator.kube.loops import DEPLOYMENTS, GATEWAYS, TUNERS, Loops
 from setpoint_operator.kube.metrics import Metrics
 from setpoint_operator.kube.objects.children import Installation
 from setpoint_operator.kube.objects.common import DEPLOYMENT_LABEL, KINDS, OPTIONAL_KINDS, Owner
 from setpoint_operator.kube.sync.family import Cluster
 from setpoint_operator.kube.sync.mirror import Mirror
 from setpoint_operator.spec.names import API_VERSION
-from setpoint_operator.status import GatewayStatus, Status
+from setpoint_operator.status import GatewayStatus, Status, TunerStatus
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.live.pool import SearchPool
 
@@ -86,36 +89,40 @@ class Operator:
         pool = SearchPool(self._settings.search_workers)
         slow_lane = ThreadPoolExecutor(1)  # more threads would only take Python's lock from the event loop
 
+        def settings() -> dict[str, Any]:
+            return {
+                "advisor": Advisor(pool),
+                "measurement_seconds": _MEASUREMENT_SECONDS,
+                "deployments": lambda: loops.count() + tuners.count(),
+                "slow_lane": slow_lane,
+            }
+
         def reconciler_for(owner: Owner, status: Status, lost: list[str]) -> Reconciler:
-            backend = KubeBackend(cluster, owner)
-            return Reconciler(
-                backend,
-                self._session,
-                status,
-                advisor=Advisor(pool),
-                measurement_seconds=_MEASUREMENT_SECONDS,
-                deployments=loops.count,
-                slow_lane=slow_lane,
-                lost=lost,
-            )
+            return Reconciler(KubeBackend(cluster, owner), self._session, status, lost=lost, **settings())
+
+        def tuner_reconciler_for(owner: Owner, status: TunerStatus, _: list[str]) -> TunerReconciler:
+            return TunerReconciler(KubeTunerBackend(cluster, owner), self._session, status, **settings())
 
         def gateway_reconciler_for(owner: Owner, status: GatewayStatus, _: list[str]) -> GatewayReconciler:
             return GatewayReconciler(KubeGatewayBackend(cluster, owner), self._session, status)
 
         loops: Loops = Loops(DEPLOYMENTS, reconciler_for, self._metrics)
         gateways = Loops(GATEWAYS, gateway_reconciler_for, self._metrics)
+        tuners: Loops = Loops(TUNERS, tuner_reconciler_for, self._metrics)
         resources = [
             watch
-            for each in (loops, gateways)
-            for watch in self._watches_of(WatchedKind(API_VERSION, each.kind.name), each)
+            for each in (loops, gateways, tuners)
+            for watch in self._watches_of(
+                WatchedKind(API_VERSION, each.kind.name, is_optional=each is tuners), each
+            )
         ]
         self._watches = [*children, *resources]
-        self._metrics.lead(loops.deployments)
+        self._metrics.lead(lambda: [*loops.deployments(), *tuners.deployments()])
         with closing(pool):
             try:
                 await until_one_ends(self._follow(children, resources), *map(Watch.keep_resyncing, children))
             finally:
-                await asyncio.gather(loops.close(), gateways.close())  # before the Lease is let go
+                await asyncio.gather(loops.close(), gateways.close(), tuners.close())  # before the Lease goes
 
     def _watches_of(self, kind: WatchedKind, follower: Follower) -> list[Watch]:
         namespaces: Sequence[str | None] = self._settings.namespaces or [None]

@@ -12,10 +12,12 @@ from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.workloads import Member, live_variables
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.environment import Secrets, engine_environment, fetch_environment
+from setpoint_operator.local.group import as_one_command
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.bundled import SETPOINT
 from setpoint_operator.runtimes.interface import MissingRuntimeError
 from setpoint_operator.runtimes.plugin import write_plugin
+from setpoint_operator.runtimes.vllm import as_worker
 from setpoint_operator.spec import Spec
 from setpoint_operator.spec.source import claim_of, download_name, is_in_s3
 
@@ -114,10 +116,19 @@ class Engines:
         if self._role == "probe":  # it shares this machine's cores with the engines that serve users
             program = ["nice", "-n", "19", *program]
         arguments = runtime.check_arguments if is_check else runtime.arguments
+
+        def command(listening: Sequence[str]) -> Sequence[str]:
+            """At each start, since the commit is known only once the first engine has loaded it."""
+            leader = [*program, *arguments(spec.at_commit(self._commit), folder, listening)]
+            return (
+                leader
+                if is_check or spec.nodes == 1
+                else as_one_command(leader, as_worker(leader), spec.nodes)
+            )
+
         return Child(
             name,
-            # At each start, since the commit is known only once the first engine has loaded it.
-            lambda listening: [*program, *arguments(spec.at_commit(self._commit), folder, listening)],
+            command,
             self._folder / f"{name}.log",
             "127.0.0.1",
             None,

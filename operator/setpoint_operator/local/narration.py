@@ -19,22 +19,36 @@ class Narrator:
         self._said[topic] = line
 
     def tell_of_deployment(self, status: Status, path: Path) -> None:
-        ready, slo = status.condition("Ready"), status.condition("SLOMet")
-        if ready:
+        if ready := status.condition("Ready"):
             self.say_once("suspend", ready.message if ready.reason == "Suspended" else None)
-        if not (ready and slo and status.tuning):
-            return
+        if ready and status.tuning:
+            self._tell_of_scaling(status)
+            self._tell_of_health(status)
+            self._tell_of_tuning(status, f"merge this into {path}")
+
+    def tell_of_tuner(self, status: Status) -> None:
+        ready = status.condition("Ready")
+        self.say_once("ready", ready.message if ready else None)
+        self.has_served = True
+        self._tell_of_scaling(status)
+        self._tell_of_tuning(status, "give vLLM these flags")
+
+    def _tell_of_scaling(self, status: Status) -> None:
         if scaling := status.autoscaling:
             self.say_once("scaling", f"Engines wanted: {scaling.replicas}. {scaling.reason}")
-        self._tell_of_health(status)
+
+    def _tell_of_tuning(self, status: Status, how_to_apply: str) -> None:
+        if not ((slo := status.condition("SLOMet")) and status.tuning):
+            return
         self.say_once("knobs", f"Knobs: {status.tuning.knobs}" if self.has_served else None)
-        if slo.status != "Unknown" and self._said.get("slo") != slo.status:
+        is_news = slo.status != "Unknown" or slo.reason == "MayQueueUpstream"
+        if is_news and self._said.get("slo") != slo.status:
             self._said["slo"] = slo.status
-            self.say(f"SLO {slo.reason.lower()}. {slo.message}")
+            self.say(f"SLO {'unknown' if slo.status == 'Unknown' else slo.reason.lower()}. {slo.message}")
         if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
             self.say_once("tuning", status.tuning.message)
         patch = status.tuning.patch if status.tuning.recommendation else None
-        self.say_once("patch", patch and f"To apply that, merge this into {path}:\n{patch.rstrip()}")
+        self.say_once("patch", patch and f"To apply that, {how_to_apply}:\n{patch.rstrip()}")
 
     def tell_of_gateway(self, status: GatewayStatus) -> None:
         self._tell_of_health(status)

@@ -8,18 +8,22 @@ from pathlib import Path
 
 import aiohttp
 
+from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
+from setpoint_engine.supervision import admin_token
+from setpoint_operator.control.attached.reconcile import TunerReconciler
 from setpoint_operator.control.probing.wishes import request_in
 from setpoint_operator.control.reconcile import Reconciler
 from setpoint_operator.control.rollout.steps import resumed
 from setpoint_operator.control.shared_gateway import GatewayReconciler
+from setpoint_operator.local.attached import LocalTunerBackend
 from setpoint_operator.local.backend import LocalBackend
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.gateway import LocalGateway, gateway_folder
 from setpoint_operator.local.narration import Narrator
-from setpoint_operator.local.store import Saved, Store
+from setpoint_operator.local.store import StateError, Store
 from setpoint_operator.manifest import Manifest
-from setpoint_operator.spec import SharedGatewaySpec, Spec
-from setpoint_operator.status import GatewayStatus, Status
+from setpoint_operator.spec import SharedGatewaySpec, Spec, TunerSpec
+from setpoint_operator.status import GatewayStatus, Status, TunerStatus
 from setpoint_tuner.live.advisor import Advisor
 from setpoint_tuner.live.pool import SearchPool
 
@@ -114,8 +118,7 @@ class DeploymentRun(Run):
     async def run(self) -> None:
         site, name, say = self._site, self.manifest.name, self._narrator.say
         with site.store.claim(name):
-            # Marked as stopped, in case the last run was killed before it could do that.
-            saved = (site.store.load_or_set_aside(name) or Saved(name, 0, {}, Status())).stopped()
+            saved = site.store.resume(name, Status())
             rollout = resumed(saved.status.rollout, self.manifest.spec)
             saved = replace(saved, status=saved.status.model_copy(update={"rollout": rollout}))
             say(f"Starting {self.manifest.spec.model}. State and logs are in {site.store.folder / name}.")
@@ -137,8 +140,7 @@ class DeploymentRun(Run):
         while self.is_wanted:
             spec, backend.secrets = self.manifest.spec, self.manifest.secrets
             backend.shared, backend.port = self.shared, None if self.shared else self._site.port
-            if (fields := spec.model_dump(mode="json", exclude_unset=True)) != backend.saved.spec:
-                backend.saved = replace(backend.saved, spec=fields, generation=backend.saved.generation + 1)
+            backend.saved = backend.saved.with_spec(spec)
             reconciler.probe_request = request_in(self._site.store.annotations(self.manifest.name))
             try:
                 await reconciler.reconcile(spec, backend.saved.generation)
@@ -153,6 +155,38 @@ class DeploymentRun(Run):
             ):
                 raise StartError(problem)
             await self._pause(reconciler.interval)
+
+
+class TunerRun(Run):
+    def __init__(self, site: Site, manifest: Manifest[TunerSpec], say: Callable[[str], None]) -> None:
+        super().__init__(site, say)
+        self.manifest = manifest
+
+    async def run(self) -> None:
+        site, name, narrator = self._site, self.manifest.name, self._narrator
+        if not admin_token():
+            raise StateError(
+                f"{name}: set {ADMIN_TOKEN_VARIABLE} to the token that its engines were started with"
+            )
+        with site.store.claim(name):
+            backend = LocalTunerBackend(site.store, site.store.resume(name, TunerStatus()), narrator.say)
+            status = backend.saved.status
+            assert isinstance(status, TunerStatus)
+            reconciler = TunerReconciler(backend, site.session, status, advisor=Advisor(site.searches))
+            try:
+                while self.is_wanted:
+                    backend.saved = backend.saved.with_spec(spec := self.manifest.spec)
+                    try:
+                        await reconciler.reconcile(spec, backend.saved.generation)
+                        narrator.say_once("disk", None)
+                    except OSError as error:
+                        narrator.say_once("disk", f"Tuning is paused, because state can't be saved: {error}")
+                    narrator.tell_of_tuner(reconciler.status)
+                    await self._pause(reconciler.interval)
+            finally:
+                await reconciler.let_go()
+                with suppress(OSError):
+                    site.store.save(backend.saved.stopped())
 
 
 def _why_it_cannot_start(backend: LocalBackend, status: Status) -> str | None:

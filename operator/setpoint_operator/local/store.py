@@ -12,9 +12,10 @@ from typing import Any
 
 from setpoint_operator.control.events import loss
 from setpoint_operator.control.summary import Stamp
-from setpoint_operator.spec.names import API_VERSION, KIND
-from setpoint_operator.status import Status
-from setpoint_operator.status.salvage import salvaged
+from setpoint_operator.spec.names import API_VERSION, KIND, TUNER_KIND
+from setpoint_operator.spec.section import Section
+from setpoint_operator.status import Status, TunerStatus
+from setpoint_operator.status.salvage import status_of
 from setpoint_tuner.files import set_aside, write_atomically
 
 logger = logging.getLogger(__name__)
@@ -39,15 +40,23 @@ class Saved:
     status: Status
     lost: Sequence[str] = ()  # the fields of its status that couldn't be read
 
+    @property
+    def kind(self) -> str:
+        return TUNER_KIND if isinstance(self.status, TunerStatus) else KIND
+
     def as_resource(self) -> dict[str, Any]:
         metadata = {"name": self.name, "generation": self.generation}
         return {
             "apiVersion": API_VERSION,
-            "kind": KIND,
+            "kind": self.kind,
             "metadata": metadata,
             "spec": self.spec,
             "status": self.status.as_json(),
         }
+
+    def with_spec(self, spec: Section) -> "Saved":
+        fields = spec.model_dump(mode="json", exclude_unset=True)
+        return self if fields == self.spec else replace(self, spec=fields, generation=self.generation + 1)
 
     def stopped(self) -> "Saved":
         status = Stamp(self.status, self.generation, time.time()).halted(
@@ -99,7 +108,7 @@ class Store:
             if content["formatVersion"] > FORMAT_VERSION:
                 raise StateError(f"{path} is from a newer Setpoint; upgrade, or use another --state-dir")
             resource = content["resource"]
-            status, lost = salvaged(Status, resource["status"])
+            status, lost = status_of({"kind": resource["kind"], "status": resource["status"]})
             saved = Saved(name, int(resource["metadata"]["generation"]), dict(resource["spec"]), status, lost)
             _check(saved)
             return saved
@@ -109,6 +118,13 @@ class Store:
             raise StateError(f"{path} can't be read: {error.strerror}") from None
         except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             raise DamagedStateError(f"{path} is damaged") from None
+
+    def resume(self, name: str, blank: Status) -> Saved:
+        """It is marked as stopped, in case the last run was killed before it could do that."""
+        new = Saved(name, 0, {}, blank)
+        if (saved := self.load_or_set_aside(name) or new).kind != new.kind:
+            raise StateError(f"{self.folder / name} is an {saved.kind}'s; use another name or --state-dir")
+        return saved.stopped()
 
     def load_or_set_aside(self, name: str) -> Saved | None:
         try:

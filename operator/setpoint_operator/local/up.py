@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 
 from setpoint_operator.local.narration import Narrator
-from setpoint_operator.local.runs import DeploymentRun, GatewayRun, Site
+from setpoint_operator.local.runs import DeploymentRun, GatewayRun, Site, TunerRun
 from setpoint_operator.local.store import StateError, Store
 from setpoint_operator.manifest import Bundle, ManifestError, read_local_bundle
 from setpoint_tuner.live.pool import SearchPool
@@ -22,15 +22,13 @@ class Up:
     def __init__(self, path: Path, bundle: Bundle, say: Callable[[str], None]) -> None:
         self._path = path
         self._bundle = bundle
-        self._first_names = {each.name for each in bundle.deployments} | {
-            each.name for each in bundle.gateways
-        }
+        self._first_names = set(bundle.names)
         self._narrator = Narrator(say)
         self._stop = asyncio.Event()
         self._content = b""
         self._deployments: dict[str, DeploymentRun] = {}
         self._gateway: GatewayRun | None = None
-        self._tasks: dict[DeploymentRun | GatewayRun, asyncio.Task[None]] = {}
+        self._tasks: dict[DeploymentRun | GatewayRun | TunerRun, asyncio.Task[None]] = {}
 
     async def run(self, store: Store, host: str, port: int) -> None:
         for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -43,6 +41,7 @@ class Up:
                     while not self._stop.is_set():
                         self._reap()
                         self._follow_file()
+                        self._match_tuners(site)
                         self._match_runs(site)
                         await self._pause(_FILE_SECONDS)
                 finally:
@@ -68,7 +67,7 @@ class Up:
         self._content = content
         try:
             bundle = read_local_bundle(self._path)
-            is_lone = not (bundle.gateways or self._bundle.gateways)
+            is_lone = all(each.deployments and not each.gateways for each in (bundle, self._bundle))
             if is_lone and bundle.deployments[0].name != self._bundle.deployments[0].name:
                 raise ManifestError(f"{self._path}: metadata.name can't change while it runs")
         except ManifestError as error:
@@ -99,8 +98,21 @@ class Up:
                 self._tasks[run] = asyncio.create_task(run.run())
             self._deployments[name].follow(manifest, self._gateway.backend if self._gateway else None)
 
+    def _match_tuners(self, site: Site) -> None:
+        wanted = {manifest.name: manifest for manifest in self._bundle.tuners}
+        running = {run.manifest.name: run for run in self._tasks if isinstance(run, TunerRun)}
+        for name in running.keys() - wanted.keys():
+            running[name].stop()
+        for name, manifest in wanted.items():
+            if name not in running:
+                run = running[name] = TunerRun(site, manifest, self._sayer(name))
+                self._tasks[run] = asyncio.create_task(run.run())
+            running[name].manifest = manifest
+
     def _sayer(self, name: str) -> Callable[[str], None]:
-        return lambda line: self._narrator.say(f"{name}: {line}" if self._bundle.gateways else line)
+        return lambda line: self._narrator.say(
+            f"{name}: {line}" if self._bundle.gateways or self._bundle.names[1:] else line
+        )
 
     async def _pause(self, seconds: float) -> None:
         with suppress(TimeoutError):

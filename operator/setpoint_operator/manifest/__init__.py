@@ -1,4 +1,4 @@
-"""Reads an LLMDeployment or an LLMGateway, from a file's documents or from the API server."""
+"""Reads our resources, from a file's documents or from the API server."""
 
 import re
 from base64 import b64decode
@@ -13,14 +13,16 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from setpoint_operator.manifest.documents import MAX_MANIFEST_BYTES, read_documents
-from setpoint_operator.spec import SharedGatewaySpec, Spec
+from setpoint_operator.spec import SharedGatewaySpec, Spec, TunerSpec
 from setpoint_operator.spec.deployment import NO_IMAGE_FOR_IT
 from setpoint_operator.spec.errors import explain, unknown_field
-from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND, KIND, NAME_PATTERN, NAME_RULE
+from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND, KIND, NAME_PATTERN, NAME_RULE, TUNER_KIND
 from setpoint_operator.spec.rules import LABEL_KEY, LABEL_VALUE
 from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tuner import ONLY_UNDER_UP
 
-LISTS = ("List", f"{KIND}List", f"{GATEWAY_KIND}List", "DeploymentList")
+_KINDS = (KIND, GATEWAY_KIND, TUNER_KIND)
+LISTS = ("List", "DeploymentList", *(f"{kind}List" for kind in _KINDS))
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA = (
     *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
@@ -52,6 +54,11 @@ class Bundle:
 
     deployments: list[Manifest[Spec]]
     gateways: list[Manifest[SharedGatewaySpec]]
+    tuners: list[Manifest[TunerSpec]] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for kind in (self.gateways, self.deployments, self.tuners) for each in kind]
 
 
 def read_bundle(path: Path) -> Bundle:
@@ -99,9 +106,10 @@ def _read(path: Path, parse: Callable[[bytes], Parsed]) -> Parsed:
 
 
 def parse_manifests(content: bytes, *, for_cluster: bool = False) -> list[Manifest[Spec]]:
-    if not (manifests := parse_bundle(content, for_cluster=for_cluster).deployments):
-        raise ManifestError(f"no document has `kind: {KIND}`, not {GATEWAY_KIND!r}")
-    return manifests
+    if not (bundle := parse_bundle(content, for_cluster=for_cluster)).deployments:
+        other = GATEWAY_KIND if bundle.gateways else TUNER_KIND
+        raise ManifestError(f"no document has `kind: {KIND}`, not {other!r}")
+    return bundle.deployments
 
 
 def _parse_local_bundle(content: bytes) -> Bundle:
@@ -116,6 +124,11 @@ def _parse_local_bundle(content: bytes) -> Bundle:
             f"it has {len(names)} {KIND}s; give each its own file, --port and --state-dir, "
             f"or add an {GATEWAY_KIND}"
         )
+    for tuner in bundle.tuners:
+        if not tuner.spec.endpoints:
+            raise ManifestError(f"{tuner.name}: targetRef needs a cluster; here, give spec.endpoints")
+        if [*names, *(each.name for each in bundle.tuners)].count(tuner.name) > 1:
+            raise ManifestError(f"two of its resources are named {tuner.name}")
     for each in bundle.deployments:
         if names.count(each.name) > 1:
             raise ManifestError(f"two of its {KIND}s are named {each.name}")
@@ -127,7 +140,7 @@ def _parse_local_bundle(content: bytes) -> Bundle:
 def parse_bundle(content: bytes, *, for_cluster: bool = False) -> Bundle:
     """Secrets in the file are read too. Other kinds of object are for a cluster, and are passed over."""
     documents = objects_of(content, for_cluster=for_cluster)
-    ours = [document for document in documents if document.get("kind") in (KIND, GATEWAY_KIND)]
+    ours = [document for document in documents if document.get("kind") in _KINDS]
     if not ours:
         found = "".join(
             f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
@@ -135,7 +148,12 @@ def parse_bundle(content: bytes, *, for_cluster: bool = False) -> Bundle:
         raise ManifestError(f"no document has `kind: {KIND}`{found}")
     bundle = Bundle(
         [_resource(each, Spec, documents, len(ours)) for each in ours if each["kind"] == KIND],
-        [_resource(each, SharedGatewaySpec, documents, len(ours)) for each in ours if each["kind"] != KIND],
+        [
+            _resource(each, SharedGatewaySpec, documents, len(ours))
+            for each in ours
+            if each["kind"] == GATEWAY_KIND
+        ],
+        [_resource(each, TunerSpec, documents, len(ours)) for each in ours if each["kind"] == TUNER_KIND],
     )
     if for_cluster:
         named = Counter(
@@ -152,12 +170,14 @@ def parse_bundle(content: bytes, *, for_cluster: bool = False) -> Bundle:
 
 def _refusals_of_a_cluster(document: Document) -> Iterator[str]:
     """For a document whose spec is valid."""
-    if document.get("kind") not in (KIND, GATEWAY_KIND):
+    if document.get("kind") not in _KINDS:
         if document.get("apiVersion") == API_VERSION:
-            yield f"kind must be {KIND} or {GATEWAY_KIND}, not {document.get('kind')!r:.40}"
+            yield f"kind must be {KIND}, {GATEWAY_KIND} or {TUNER_KIND}, not {document.get('kind')!r:.40}"
         return
     yield from _refusals_of_metadata(_metadata(document))
     yield from _fractional_quantities(document.get("spec"), "spec")
+    if document["kind"] == TUNER_KIND and document["spec"].keys() & {"endpoints", "routerMetrics"}:
+        yield ONLY_UNDER_UP
     if document["kind"] == KIND:
         spec = parse_spec(document["spec"])
         if spec.resources.has_other_accelerator and not spec.pod.image:
@@ -263,6 +283,10 @@ def parse_spec(fields: object) -> Spec:
 
 def parse_gateway_spec(fields: object) -> SharedGatewaySpec:
     return _parse(SharedGatewaySpec, fields)
+
+
+def parse_tuner_spec(fields: object) -> TunerSpec:
+    return _parse(TunerSpec, fields)
 
 
 def _parse(kind: type[_Spec], fields: object) -> _Spec:

@@ -30,11 +30,13 @@ from setpoint_vllm import MIDDLEWARE, SCHEDULER
 VERSION = "0.32.0"
 CUDA_IMAGE, CPU_IMAGE = f"vllm/vllm-openai:v{VERSION}", f"vllm/vllm-openai-cpu:v{VERSION}"
 PROGRAM_VARIABLE = "SETPOINT_VLLM"
+_ONE_API_SERVER = "--api-server-count=1"
+_WAYS_TO_DIVIDE = ("--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp")
 _OWN_FLAGS = (
     f"--scheduler-cls={SCHEDULER}",
     f"--middleware={MIDDLEWARE}",
     "--scheduling-policy=priority",
-    "--api-server-count=1",
+    _ONE_API_SERVER,
     "--enable-prompt-tokens-details",  # so that usage has the cached tokens
 )
 _FOR_ADAPTERS = ("--enable-lora", "--max-loras=8")  # before extraArgs, which may say otherwise
@@ -117,6 +119,7 @@ class Vllm:
             "served-model-name": spec.served_name if folder else spec.served_model_name,
             "tensor-parallel-size": engine.tensor_parallel_size if engine.tensor_parallel_size > 1 else None,
             "speculative-config": _speculative_config(spec),
+            **_across_nodes(spec),
         }
         extra = [*(() if spec.adapters is None else _FOR_ADAPTERS), *(engine.extra_args or ())]
         if spec.source.revision and self.can_pin(spec):
@@ -178,6 +181,28 @@ class Vllm:
             schedules_ahead=not profile.on_cpu,
             chunks_lone_prompts=False,
         )
+
+
+def knobs_as_flags(knobs: Knobs) -> str:
+    chunk = knobs.chunk_size if knobs.chunk_size < knobs.max_num_batched_tokens else 0
+    return (
+        f"--max-num-seqs={knobs.max_num_seqs} --max-num-batched-tokens={knobs.max_num_batched_tokens}"
+        f" --long-prefill-token-threshold={chunk}"
+    )
+
+
+def as_worker(arguments: Sequence[str]) -> list[str]:
+    """Of any pod of a group but the first, which alone serves HTTP."""
+    return [*(each for each in arguments if each != _ONE_API_SERVER), "--headless"]
+
+
+def _across_nodes(spec: Spec) -> dict[str, int | None]:
+    """The devices that tensor parallelism leaves become stages, unless extraArgs divide them."""
+    if spec.nodes == 1:
+        return {}
+    is_divided = any(value_in(spec.engine.extra_args, flag) for flag in _WAYS_TO_DIVIDE)
+    stages = spec.nodes * max(1, int(spec.resources.gpus)) // spec.engine.tensor_parallel_size
+    return {"nnodes": spec.nodes, "pipeline-parallel-size": None if is_divided or stages < 2 else stages}
 
 
 def _for_another_tokenizer(spec: Spec) -> list[str]:

@@ -25,9 +25,11 @@ from setpoint_tuner.policy import Mode, Policy, Probes
 from setpoint_tuner.slo import Slo, Target
 
 TOO_FEW_GPUS = (
-    f"engine.tensorParallelSize must be at most resources.limits['{GPU}']: a rank needs its own GPU"
+    f"engine.tensorParallelSize must be at most nodes times resources.limits['{GPU}']:"
+    " a rank needs its own GPU"
 )
 ONLY_FOR_VLLM = "engine.extraArgs is for runtime: vllm"
+NODES_FOR_VLLM = "nodes is for runtime: vllm"
 MODEL_LIKE_A_FLAG = "model must not start with a dash on runtime: vllm"
 # The fields that mean nothing to vLLM, each with the values that ask for nothing, and what to do instead.
 NOT_FOR_VLLM: dict[str, tuple[tuple[str, ...], str]] = {
@@ -151,6 +153,8 @@ class Spec(Section):
     """LoRA adapters, added and removed with no restart. vLLM must have started with the field, even as []."""
     replicas: int = Field(1, ge=0, le=1024, strict=True)
     """How many engines to run. With autoscaling, how many to start with."""
+    nodes: int = Field(1, ge=1, le=64, strict=True)
+    """Pods for each replica, on vLLM. More than one needs LeaderWorkerSet. resources are each pod's."""
     slo: SloSpec = SloSpec()
     """The latency targets: any of the three."""
     engine: EngineSpec = EngineSpec()
@@ -210,6 +214,8 @@ class Spec(Section):
         if self.runtime is not Runtime.VLLM:
             if self.engine.extra_args:
                 raise ValueError(ONLY_FOR_VLLM)
+            if self.nodes > 1:
+                raise ValueError(NODES_FOR_VLLM)
             if self.resources.gpus and self.engine.speculative and self.engine.speculative.model:
                 raise ValueError(DRAFT_ON_A_GPU)
             return self
@@ -236,7 +242,7 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _check_model_and_hardware(self) -> Self:
-        if 0 < self.resources.gpus < self.engine.tensor_parallel_size:
+        if 0 < self.resources.gpus * self.nodes < self.engine.tensor_parallel_size:
             raise ValueError(TOO_FEW_GPUS)
         if self.resources.gpus and self.engine.quantization:
             raise ValueError(INT8_ON_A_GPU)
@@ -300,6 +306,7 @@ class Spec(Section):
             "ranks": engine.tensor_parallel_size > 1 and engine.tensor_parallel_size,
             "drafts": engine.speculative and (engine.speculative.model or engine.speculative.method.value),
             "gpus": self.resources.gpus,
+            "pods": self.nodes > 1 and self.nodes,
             "nodes": sorted((self.pod.node_selector or {}).items()),
         }
         named = [f"{name}={value}" for name, value in settings.items() if value]

@@ -53,6 +53,10 @@ def _bounds(knob: Knob) -> tuple[Any, Any]:
 if TYPE_CHECKING:
     StartingKnobs = Section
     Bounds = Section
+    TunerBounds = Section
 else:
     StartingKnobs = _section("StartingKnobs", {knob.attribute: _starting_value(knob) for knob in Knob})
     Bounds = _section("Bounds", {knob.attribute: _bounds(knob) for knob in Knob})
+    TunerBounds = _section(
+        "TunerBounds", {knob.attribute: _bounds(knob) for knob in (Knob.SEQUENCES, Knob.BUDGET, Knob.CHUNK)}
+    )

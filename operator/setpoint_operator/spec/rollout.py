@@ -63,11 +63,14 @@ class RolloutSpec(Section):
     canary: CanarySpec | None = None
     """Tries each new revision on a share of conversations first. It needs room for one more engine."""
 
-    def needs_spare_room(self, replicas: int) -> bool:
-        """Whether a new pod must start before any old one stops. Kubernetes rounds a percentage down."""
+    def may_stop(self, replicas: int) -> int:
+        """Kubernetes rounds a percentage down."""
         most = self.max_unavailable
-        may_stop = most if isinstance(most, int) else replicas * int(most.removesuffix("%")) // 100
-        return not may_stop and self.max_surge not in (0, "0%")
+        return most if isinstance(most, int) else replicas * int(most.removesuffix("%")) // 100
+
+    def needs_spare_room(self, replicas: int) -> bool:
+        """Whether a new pod must start before any old one stops."""
+        return not self.may_stop(replicas) and self.max_surge not in (0, "0%")
 
     @model_validator(mode="after")
     def _can_move(self) -> Self:

@@ -34,6 +34,7 @@ class TargetStatus(Stored):
 
 class SloStatus(Stored):
     kind: Kind | None = None
+    seen_by: Literal["Engines", "EnginesAndRouter"] | None = None  # where no gateway of ours sees the clients
     verdict: Verdict
     percentile: float
     measured: str | None = None  # of the target that is nearest its limit, as is `target`
@@ -142,4 +143,29 @@ class Status(ResourceStatus):
     )
     adapters: list[AdapterStatus] | None = Field(
         None, description="Each adapter's worst state on any engine."
+    )
+
+
+class FoundEngines(Stored):
+    """Someone else's, as their own flags have them."""
+
+    model: str
+    settings: str
+    knobs: StoredKnobs
+    max_num_seqs: int  # the capacity, as is the next
+    max_num_batched_tokens: int
+
+
+class TunerStatus(Status):
+    conditions: list[Condition] = Field([], description="Ready, Reconciling, Stalled, SLOMet and Tuning.")
+    ready_replicas: int = Field(0, description="Engines that it reads and can tune.")
+    wanted_replicas: int | None = Field(None, description="For your autoscaler. Setpoint scales nothing.")
+    concurrency_per_replica: int | None = Field(
+        None, description="Predicted: the most requests that a replica can keep open within the SLO."
+    )
+    engines: FoundEngines | None = Field(
+        None, description="The model, and the knobs that the pods' flags give."
+    )
+    unattached_pods: dict[str, str] | None = Field(
+        None, description="Pods that it can't tune, each with what to do. At most 16 are named."
     )

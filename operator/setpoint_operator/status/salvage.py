@@ -1,7 +1,7 @@
 """Reads a stored status that may be damaged, and keeps all of it that can be read."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, TypeVar
@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_operator.spec import Spec
-from setpoint_operator.status import ResourceStatus, Status
+from setpoint_operator.spec.names import TUNER_KIND
+from setpoint_operator.status import ResourceStatus, Status, TunerStatus
 from setpoint_operator.status.rollout import Stage
 from setpoint_tuner.migration import migrated
 
@@ -34,6 +35,11 @@ def salvaged(kind: type[_Status], stored: object) -> tuple[_Status, list[str]]:
             wrong = error.errors()[0]["loc"]
         lost.append(".".join(map(str, _mend(fields, ("status", *wrong)))))
     return kind(), ["status"]
+
+
+def status_of(resource: Mapping[str, Any]) -> tuple[Status, list[str]]:
+    """Of an LLMDeployment or an LLMTuner."""
+    return salvaged(TunerStatus if resource.get("kind") == TUNER_KIND else Status, resource.get("status", {}))
 
 
 def has_lost_its_rollout(lost: Sequence[str]) -> bool:

@@ -155,6 +155,8 @@ def foresee(question: Question) -> Outlook:
     if not is_closed:
         figures["capacity_range"] = predicted = Range.of(capacities(worlds, knobs))
         figures["by_replicas"] = _by_replicas(question, slo, predicted.mean)
+    if policy.is_attached:
+        figures["concurrency"] = typical(worlds).concurrency(knobs)
     outlook = Outlook(forecast.model_copy(update=figures), question.fit)
     if knobs == policy.start or hopeless:
         return outlook

@@ -15,6 +15,7 @@ from setpoint_tuner.slo import LATEST_SECONDS, Slo, Target, Verdict, backlog, pe
 from setpoint_tuner.state import ActiveTrial, Baseline, Result, Stage
 from setpoint_tuner.twin.calibration import SLICE_SECONDS
 from setpoint_tuner.twin.window import FEWEST_REQUESTS
+from setpoint_tuner.upstream.steering import hidden_harm
 
 LEASE_SECONDS = 30  # many passes of the control loop, so that only its death ends a trial
 STAGE_SECONDS = 2 * SLICE_SECONDS  # so that one whole slice is its own
@@ -48,7 +49,14 @@ def baseline_of(replica: Replica, seen: Assessment, slo: Slo) -> Baseline:
         limits={name: rounded(limit) for name, limit in limits.targets.items()},
         tallies={check: Tally(*map(rounded, tally)) for check, tally in tallies.items()},
         observed=_observed(own, replica, start, slo, now),
+        share=_share_of(replica, own, seen.observation) if seen.observation.is_attached else None,
     )
+
+
+def _share_of(replica: Replica, requests: Requests, observation: Observation) -> float:
+    """The busiest replica gets the trial, so more than an even share was luck."""
+    own, routed = requests.went_to([replica.url]).sum(), (~requests.went_to([None])).sum()
+    return rounded(min(own / max(1, routed), 1 / len(observation.replicas)))
 
 
 def advance(trial: ActiveTrial, seen: Assessment, review: Review | None) -> Conclusion | ActiveTrial:
@@ -109,6 +117,8 @@ def _guarded(trial: ActiveTrial, replica: Replica, seen: Assessment) -> Conclusi
     if any(step.out_of_memory for step in replica.steps_since(trial.started)):
         return ended(Result.CRASHED, "a step ran out of memory")
     if harm := guard.harm(so_far):
+        return ended(Result.ROLLED_BACK, harm)
+    if seen.observation.is_attached and (harm := hidden_harm(trial, replica, seen)):
         return ended(Result.ROLLED_BACK, harm)
     if baseline.met and seen.is_missed:
         return ended(Result.ROLLED_BACK, "the SLO, which had been met, was missed while it ran")

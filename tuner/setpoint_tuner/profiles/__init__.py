@@ -54,6 +54,10 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("its sizes must be from 1 to 2^60")
         if not all(0 <= size < 1 << 60 for size in (*astuple(memory)[:-1], memory.max_blocks or 0)):
             raise ValueError("config.memory must hold sizes from 0 to 2^60")
+        if not all(
+            1 <= each <= 1024 for each in (self.config.pipeline_stages, self.config.data_parallel_ranks)
+        ):
+            raise ValueError("its stages and ranks must be from 1 to 1024")
         return self
 
 

@@ -75,7 +75,7 @@ def scale(
     if not observation.replicas:
         return _holding(state, state.replicas, now, policy)
     # An engine that should answer and doesn't may have work that we can't see.
-    is_known = {each.name for each in observation.replicas} | observation.starting >= observation.members
+    is_known = not observation.unread
     if (
         is_known
         and not policy.min_replicas

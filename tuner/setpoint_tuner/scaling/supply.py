@@ -162,7 +162,7 @@ def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, cavea
     judged, since = requests[requests.is_judged], seen.now - min(seen.demand.lasted, LATEST_SECONDS)
     running = judged.mean_open(judged.dispatch, since, seen.now)
     per_slot = occupancy * rate / running if running and rate else math.inf
-    slots = fmean(each.knobs.max_num_seqs for each in replicas)
+    slots = fmean(each.config.seats(each.knobs) for each in replicas)
     is_on_trial = any(each.lease for each in replicas)
     surely = max(per_slot, occupancy * proven.requests_per_second if proven else 0)
     account = f"Batches are {running / len(replicas) / slots:.0%} full."

@@ -35,6 +35,7 @@ class Settings(Structure):
             "chunked_prefill is_vllm schedules_ahead chunks_lone_prompts state_blocks cuts_at widest_step",
         ),
         (c_double, "windowed_share"),
+        (c_int64, "stages ranks in_lockstep"),
     )
 
     def __init__(self, config: SchedulerConfig, knobs: Knobs) -> None:
@@ -57,8 +58,12 @@ class Settings(Structure):
             chunks_lone_prompts=config.chunks_lone_prompts,
             state_blocks=config.state_blocks,
             cuts_at=config.cuts_prompts_at,
-            widest_step=config.capacity.max_num_batched_tokens * (1 + config.schedules_ahead),
+            widest_step=config.capacity.max_num_batched_tokens
+            * (config.pipeline_stages + config.schedules_ahead),
             windowed_share=config.windowed_share,
+            stages=config.pipeline_stages,
+            ranks=config.data_parallel_ranks,
+            in_lockstep=config.ranks_in_lockstep,
         )
 
 

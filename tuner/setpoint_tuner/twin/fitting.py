@@ -107,8 +107,9 @@ def _mean(rows: Sequence[tuple[float, ...]]) -> Timing:
 def timed(steps: Sequence[StepRecord]) -> Iterator[tuple[StepRecord, Shape, float]]:
     """A step's time runs to the start of the next, unless the engine went idle between them."""
     for step, following in zip_longest(steps, steps[1:]):
-        if step.prefill_tokens + step.decodes > 0 and not step.out_of_memory:
-            pause = following.start - step.start - step.seconds if following and following.decodes else 0.0
+        if step.prefill_tokens + step.decodes > 0 and not (step.out_of_memory or step.is_paced):
+            goes_on = following and following.decodes and not step.overlaps
+            pause = following.start - step.start - step.seconds if following and goes_on else 0.0
             contexts = (step.context - step.decode_context, step.decode_context)
             decodes, sampled, seconds = step.decodes, step.sampled, step.seconds
             if drafts := step.drafts:  # each is a row like a decode's, and making them is priced apart

@@ -5,6 +5,7 @@ compared in the same worlds, so thin data, a noisy machine and the edge of a cli
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -110,9 +111,17 @@ class World:
     def ceiling(self, knobs: Knobs) -> float:
         """The most that it keeps up with, whatever the latency."""
         if knobs not in self._ceiling:
-            full = self.replayer.replay(knobs, self.slo, clients=knobs.max_num_seqs + 1)
+            full = self.replayer.replay(knobs, self.slo, clients=self.config.seats(knobs) + 1)
             self._ceiling[knobs] = full.tokens_per_second
         return self._ceiling[knobs]
+
+    def concurrency(self, knobs: Knobs) -> int:
+        """The most clients that it serves within the SLO, each of which always has a request open."""
+
+        def misses(clients: int) -> bool:
+            return not self.replayer.replay(knobs, self.slo, clients=clients, give_up=True).meets(self.slo)
+
+        return bisect_left(range(1, self.config.seats(knobs) + 1), True, key=misses)
 
     def missed_alone(self, knobs: Knobs) -> set[Target]:
         """The targets that a request misses even with the engine to itself."""
@@ -125,7 +134,7 @@ class World:
         seconds, prompt = self.replayer.clock.seconds, float(self.traffic.rows["prompt"].mean())
         output = self.traffic.output_tokens / len(self.traffic)
         alone = seconds(prompt, 0, 1, prompt**2 / 2, 0) + output * seconds(0, 1, 1, 0, prompt)
-        return _NO_CAPACITY * output / alone
+        return _NO_CAPACITY * output / alone / self.config.pipeline_stages
 
     def _measure(self, knobs: Knobs, near: float) -> float:
         if self.traffic.clients:

@@ -1,12 +1,15 @@
 """The routes that operators, probes, gateways and the tuner call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 
 from setpoint_engine.adapter_set import sources_in
 from setpoint_engine.core.errors import RequestError
-from setpoint_engine.core.lease import Lease
+from setpoint_engine.core.lease import ClaimedError, Lease
 from setpoint_engine.lending import LoanEndedError, terms_in
 from setpoint_engine.server.engine import Engine
 from setpoint_engine.server.errors import ApiError
@@ -23,6 +26,7 @@ class AdminRoutes:
         self.router.get("/metrics")(self.metrics)
         self.router.get("/admin/knobs")(self.knobs)
         self.router.patch("/admin/knobs")(self.change_knobs)
+        self.router.put("/admin/claim")(self.claim)
         self.router.put("/admin/probe")(self.lend)
         self.router.get("/admin/records")(self.records)
         self.router.get("/admin/usage")(self.usage)
@@ -52,14 +56,18 @@ class AdminRoutes:
         changes = await read_json(request)
         if not isinstance(changes, dict):
             raise RequestError('the body must be a JSON object of knobs, such as {"maxNumSeqs": 32}')
+        with _conflicts():
+            self._engine.knobs.in_force.check_holder(request.query_params)
         await self._engine.change_knobs(changes, Lease.asked_by(request.query_params))
         return await self.knobs()
 
+    async def claim(self, request: Request) -> Response:
+        with _conflicts():
+            return _json(self._engine.claim(request.query_params))
+
     async def lend(self, request: Request) -> Response:
-        try:
+        with _conflicts():
             return _json(await self._engine.lender.lend(terms_in(await read_json(request))))
-        except LoanEndedError as error:
-            raise ApiError(409, str(error)) from None
 
     async def records(self, request: Request) -> Response:
         return _json(self._engine.report(request.query_params))
@@ -85,6 +93,14 @@ class AdminRoutes:
                 self._engine.gateway_only = gateway_only
                 return _json({"gatewayOnly": gateway_only})
         raise RequestError('the body must be {"gatewayOnly": true} or {"gatewayOnly": false}')
+
+
+@contextmanager
+def _conflicts() -> Iterator[None]:
+    try:
+        yield
+    except (ClaimedError, LoanEndedError) as error:
+        raise ApiError(409, str(error)) from None
 
 
 def _json(content: object) -> Response:

@@ -9,6 +9,7 @@ from setpoint_operator.spec import Spec
 _SECTIONS = {
     "model",
     "runtime",
+    "nodes",
     "served_model_name",
     "source",
     "engine",

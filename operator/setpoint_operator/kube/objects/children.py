@@ -16,6 +16,7 @@ from setpoint_operator.kube.objects.common import (
     PROBE,
     TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
+    WORKER,
     Object,
     Owner,
     disruption_budget,
@@ -29,6 +30,7 @@ from setpoint_operator.kube.objects.engines import (
 )
 from setpoint_operator.kube.objects.exposure import exposure, service
 from setpoint_operator.kube.objects.gateways import gateway_objects, route_secret
+from setpoint_operator.kube.objects.groups import ranks_policy
 from setpoint_operator.runtimes import policy_of
 from setpoint_operator.runtimes.interface import Platform
 from setpoint_operator.spec import SharedGatewaySpec, Spec
@@ -65,6 +67,7 @@ class Situation:
     running: Running | None = None
     rollout: Rollout = NO_ROLLOUT
     outgoing: Mapping[str, str] | None = None  # the engines' settings, while some have an earlier template
+    replaced: Object | None = None  # the engines' last workload, once `nodes` has changed its kind
 
 
 def children(owner: Owner, spec: Spec, now: Situation, installation: Installation) -> list[Object]:
@@ -88,15 +91,18 @@ def children(owner: Owner, spec: Spec, now: Situation, installation: Installatio
             ),
             *exposure(owner, spec.gateway),
         ]
+    has_groups = spec.nodes > 1 or now.replaced or (rollout.canary and rollout.canary.spec.nodes > 1)
     return [
         *first,
         _admin_secret(owner, now.token),
         _network_policy(owner, spec, installation),
+        *([ranks_policy(owner)] if has_groups else ()),
+        *([now.replaced] if now.replaced else ()),
         *engine_objects(owner, spec, now.knobs, platform, now.running, rollout.commit, now.outgoing),
         *(check_objects(owner, rollout.check, platform) if rollout.check else ()),
         *(canary_objects(owner, rollout.canary, platform) if rollout.canary else ()),
         *gateway,
-        disruption_budget(owner, ENGINE),
+        disruption_budget(owner, ENGINE, *[WORKER] * bool(has_groups)),
     ]
 
 

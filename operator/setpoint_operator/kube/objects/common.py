@@ -7,13 +7,13 @@ from typing import Any
 
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE
 from setpoint_operator.digests import digest_of
-from setpoint_operator.spec.names import API_VERSION, GROUP, KIND
+from setpoint_operator.spec.names import API_VERSION, GROUP, GROUP_API_VERSION, GROUP_KIND, KIND, TUNER_KIND
 from setpoint_operator.spec.pod import PLACEMENT_FIELDS, AnyPod
 
 Object = dict[str, Any]
 
 PORT, METRICS_PORT = 8000, 9090
-ENGINE, GATEWAY, ADMIN = "engine", "gateway", "admin"
+ENGINE, WORKER, GATEWAY, ADMIN = "engine", "worker", "gateway", "admin"
 CANARY, CHECK, KNOBS, PROBE, ROUTE = "canary", "check", "knobs", "probe", "route"
 DEPLOYMENT_LABEL, COMPONENT_LABEL = f"{GROUP}/deployment", "app.kubernetes.io/component"
 TEMPLATE_ANNOTATION, TOKEN_ISSUE_ANNOTATION = f"{GROUP}/template", f"{GROUP}/token-issue"
@@ -25,11 +25,13 @@ KINDS = {
     **dict.fromkeys(("Secret", "ConfigMap", "ServiceAccount", "Service"), "v1"),
     **dict.fromkeys(("Role", "RoleBinding"), f"{RBAC}/v1"),
     "Deployment": "apps/v1",
+    GROUP_KIND: GROUP_API_VERSION,
     "PodDisruptionBudget": "policy/v1",
     **dict.fromkeys(("NetworkPolicy", "Ingress"), "networking.k8s.io/v1"),
     "HTTPRoute": "gateway.networking.k8s.io/v1",
 }
-OPTIONAL_KINDS = ("Ingress", "HTTPRoute")  # a cluster may lack them, or not let us have them
+WORKLOAD_KINDS = ("Deployment", GROUP_KIND)
+OPTIONAL_KINDS = ("Ingress", "HTTPRoute", GROUP_KIND)  # a cluster may lack them, or not let us have them
 _DRAIN_SECONDS, _HUNG_DRAIN_SECONDS = 300, 10
 _SCRATCH = {"name": "scratch", "mountPath": "/scratch"}
 _OF_A_CONTAINER = {"readOnlyRootFilesystem", "allowPrivilegeEscalation", "capabilities"}
@@ -47,8 +49,12 @@ class Owner:
 
     @property
     def label(self) -> str:
-        """No name has a dot, so an LLMGateway's children are never taken for a deployment's."""
-        return self.name if self.kind == KIND else f"{GATEWAY}.{self.name}"
+        """No name has a dot, so another kind's children are never taken for a deployment's."""
+        return (
+            self.name
+            if self.kind == KIND
+            else f"{'tuner' if self.kind == TUNER_KIND else GATEWAY}.{self.name}"
+        )
 
     def child_name(self, component: str) -> str:
         """An LLMGateway may have the name of a deployment that joins it, and so take over its URL."""
@@ -98,6 +104,15 @@ def placement(owner: Owner, component: str, pod: AnyPod) -> Object:
 def by_name(variables: list[Object]) -> list[Object]:
     """The last one wins: the API server refuses to apply a name twice."""
     return list({variable["name"]: variable for variable in variables}.values())
+
+
+def template_of(workload: Object) -> Object:
+    """Of a Deployment's pods, or of a LeaderWorkerSet's leaders."""
+    spec = workload["spec"]
+    template: Object = spec.get("template") or spec["leaderWorkerTemplate"].get(
+        "leaderTemplate", {"metadata": {}}
+    )
+    return template
 
 
 def template_digest(pod_or_template: Object) -> str | None:
@@ -211,10 +226,17 @@ def deployment(
     return owner.child("Deployment", component, spec=spec)
 
 
-def disruption_budget(owner: Owner, component: str) -> Object:
+def selector(owner: Owner, component: str, *others: str) -> Object:
+    if not others:
+        return {"matchLabels": owner.labels(component)}
+    among = {"key": COMPONENT_LABEL, "operator": "In", "values": [component, *others]}
+    return {"matchLabels": {DEPLOYMENT_LABEL: owner.label}, "matchExpressions": [among]}
+
+
+def disruption_budget(owner: Owner, component: str, *others: str) -> Object:
     """One pod at a time."""
     spec = {
-        "selector": {"matchLabels": owner.labels(component)},
+        "selector": selector(owner, component, *others),
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }

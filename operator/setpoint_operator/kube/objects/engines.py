@@ -23,6 +23,7 @@ from setpoint_operator.kube.objects.common import (
     Owner,
     deployment,
     template_digest,
+    template_of,
 )
 from setpoint_operator.kube.objects.engine_pod import (
     FETCH,
@@ -34,6 +35,7 @@ from setpoint_operator.kube.objects.engine_pod import (
     pin_key,
     unpinned,
 )
+from setpoint_operator.kube.objects.groups import in_groups
 from setpoint_operator.migration import was_started_with
 from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.runtimes.interface import Platform, PodNeeds
@@ -43,7 +45,7 @@ from setpoint_operator.spec.names import GROUP
 
 _TRACK_LABEL = f"{GROUP}/track"
 _DEFAULT_IMAGE, _SPEC_DIGEST = f"{GROUP}/default-image", f"{GROUP}/spec"
-_SHAPES_THE_POD = {"model", "runtime", "served_model_name", "source", "engine", "resources", "pod"}
+_SHAPES_THE_POD = {"model", "runtime", "nodes", "served_model_name", "source", "engine", "resources", "pod"}
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def engine_objects(
     needs = _needs(spec, platform)
     if running and _is_of_this_spec(running.deployment, owner, spec):
         return [settings, _as_it_runs(owner, spec, needs, running)]
-    return [settings, _deployment(owner, spec, needs, KNOBS)]
+    return [settings, in_groups(_deployment(owner, spec, needs, KNOBS), spec.nodes)]
 
 
 def canary_objects(owner: Owner, canary: CanaryEngines, platform: Platform) -> list[Object]:
@@ -84,7 +86,7 @@ def canary_objects(owner: Owner, canary: CanaryEngines, platform: Platform) -> l
     built = _deployment(owner, spec, _needs(spec, platform), CANARY)
     built["metadata"]["name"] = owner.child_name(CANARY)
     built["spec"]["selector"]["matchLabels"] |= track
-    return [_settings(owner, CANARY, spec, canary.knobs, canary.commit), built]
+    return [_settings(owner, CANARY, spec, canary.knobs, canary.commit), in_groups(built, spec.nodes)]
 
 
 def extra_objects(owner: Owner, extra: ExtraEngine, platform: Platform) -> list[Object]:
@@ -95,7 +97,7 @@ def extra_objects(owner: Owner, extra: ExtraEngine, platform: Platform) -> list[
     built["spec"]["selector"]["matchLabels"] = labels
     for each in (built, built["spec"]["template"]):
         each["metadata"]["labels"] |= labels
-    return [_settings(owner, PROBE, spec, extra.knobs, extra.commit), built]
+    return [_settings(owner, PROBE, spec, extra.knobs, extra.commit), in_groups(built, spec.nodes)]
 
 
 def check_objects(owner: Owner, spec: Spec, platform: Platform) -> list[Object]:
@@ -157,19 +159,22 @@ def _spec_digest(owner: Owner, spec: Spec) -> str:
 def _is_of_this_spec(running: Object, owner: Owner, spec: Spec) -> bool:
     if recorded := running["metadata"].get("annotations", {}).get(_SPEC_DIGEST):
         return bool(recorded == _spec_digest(owner, spec))
+    if spec.nodes > 1 or "template" not in running["spec"]:
+        return False
     arguments = runtime_of(spec).arguments(unpinned(spec), model_folder(spec), ())
-    template = running["spec"]["template"]
+    template = template_of(running)
     token_issue = template["metadata"]["annotations"].get(TOKEN_ISSUE_ANNOTATION)
     return token_issue == owner.token_issue and was_started_with(template, arguments)
 
 
 def _as_it_runs(owner: Owner, spec: Spec, needs: PodNeeds, running: Running) -> Object:
     """Built again where that gives the same template, since only then can a hand edit be undone exactly."""
-    template = running.deployment["spec"]["template"]
+    template = template_of(running.deployment)
     image = running.deployment["metadata"].get("annotations", {}).get(_DEFAULT_IMAGE, needs.image)
     fetchers = [each for each in template["spec"].get("initContainers", ()) if each["name"] == FETCH]
     fetch_image = fetchers[0]["image"] if fetchers and needs.fetch_image else None
     built = _deployment(owner, spec, replace(needs, image=image, fetch_image=fetch_image), KNOBS)
-    if not running.is_edited and template_digest(built["spec"]["template"]) != template_digest(template):
-        built["spec"]["template"] = template
+    built, pods = in_groups(built, spec.nodes), "template" if spec.nodes == 1 else "leaderWorkerTemplate"
+    if not running.is_edited and template_digest(template_of(built)) != template_digest(template):
+        built["spec"][pods] = running.deployment["spec"][pods]
     return built

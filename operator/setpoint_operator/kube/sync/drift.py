@@ -39,7 +39,9 @@ def was_edited(child: Object) -> bool:
 
 
 def has_edited_template(deployment: Object) -> bool:
-    return any(path.startswith("spec.template") for path in edits_of(deployment))
+    return any(
+        path.startswith(("spec.template", "spec.leaderWorkerTemplate")) for path in edits_of(deployment)
+    )
 
 
 def edits_of(child: Object) -> dict[str, str]:

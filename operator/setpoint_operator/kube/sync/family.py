@@ -25,15 +25,17 @@ from setpoint_operator.kube.objects.common import (
     PROBE,
     TOKEN_ISSUE_ANNOTATION,
     TOKEN_KEY,
+    WORKLOAD_KINDS,
     Object,
     Owner,
     template_digest,
+    template_of,
 )
 from setpoint_operator.kube.sync import drift, pods
 from setpoint_operator.kube.sync.hand_edits import account_of_edit
 from setpoint_operator.kube.sync.http_route import standing_of
 from setpoint_operator.kube.sync.mirror import Mirror
-from setpoint_operator.spec.names import API_VERSION, KIND
+from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND, GROUP_KIND
 from setpoint_operator.spec.tenancy import TenantKeys, TenantSpec, tenant_keys
 from setpoint_operator.status import ResourceStatus
 from setpoint_tuner.stored import format_timestamp
@@ -44,6 +46,7 @@ _KEY_SECONDS = 10  # tenants' Secrets are read by name: watching them would mean
 _LOOKS_FOR_NEW_SECRETS = 6
 _REFUSAL_SECONDS = 15
 _MOST_CREATING = 8
+_PROVIDERS = {GROUP_KIND: "its CRD and controller, from https://github.com/kubernetes-sigs/lws"}
 
 
 class GoneError(Exception):
@@ -67,6 +70,7 @@ class Family:
     def __init__(self, cluster: Cluster, owner: Owner) -> None:
         self.owner = owner
         self.token = ""
+        self.engine_kind = "Deployment"  # that is wanted, while there is also the other
         self.keys = TenantKeys({}, {})
         self._path = path_of(API_VERSION, owner.kind, owner.namespace, owner.name)
         self._cluster = cluster
@@ -75,9 +79,12 @@ class Family:
         self._in_place: object = None  # all that the last complete `ensure` depended on
         self._refusal: tuple[object, StalledError, float] | None = None
 
-    async def read_secrets(self, tenants: Sequence[TenantSpec]) -> None:
+    def check_read(self) -> None:
         if not self._cluster.has_read(self.owner.namespace):  # every child would seem to be missing
             raise PermissionError("the operator can't list its children in this namespace")
+
+    async def read_secrets(self, tenants: Sequence[TenantSpec]) -> None:
+        self.check_read()
         await self._read_keys(tenants)
         self.token = self.token or await self._find_token()
 
@@ -153,7 +160,7 @@ class Family:
         if metadata.get("uid") != self.owner.uid or "deletionTimestamp" in metadata:
             raise GoneError
         # No pod starts until every name is known to be free, or it would hold a GPU and serve no one.
-        stale = sorted(stale, key=lambda child: child["kind"] == "Deployment")
+        stale = sorted(stale, key=lambda child: child["kind"] in WORKLOAD_KINDS)
         wants_gateway = any(child["metadata"]["name"] == self.owner.child_name(GATEWAY) for child in stale)
         if wants_gateway and not self.deployment(GATEWAY):
             await self._ours_or_none("Deployment", self.owner.child_name(GATEWAY))
@@ -163,9 +170,8 @@ class Family:
                 self._cluster.mirror.note(child["kind"], await self._write(child))
             except ApiError as error:
                 if error.status == 404 and child["kind"] in OPTIONAL_KINDS:
-                    refusals.append(
-                        f"this cluster has no {child['apiVersion']} {child['kind']}; install its CRD"
-                    )
+                    missing, remedy = f"{child['apiVersion']} {child['kind']}", _PROVIDERS.get(child["kind"])
+                    refusals.append(f"this cluster has no {missing}; install {remedy or 'its CRD'}")
                     continue
                 if error.status not in (400, 403, 422) and "failed calling webhook" not in str(error):
                     raise
@@ -243,13 +249,17 @@ class Family:
 
     @property
     def _has_pods(self) -> bool:
-        return bool(self.deployment(ENGINE) or (self.owner.kind != KIND and self.deployment(GATEWAY)))
+        return bool(self.deployment(ENGINE) or (self.owner.kind == GATEWAY_KIND and self.deployment(GATEWAY)))
 
     def held(self, kind: str, name: str) -> Object | None:
         return self._cluster.mirror.family(self.owner).get((kind, name))
 
     def deployment(self, component: str) -> Object | None:
-        return self.held("Deployment", self.owner.child_name(component))
+        """Or the LeaderWorkerSet in its place."""
+        held = (
+            self.held(kind, self.owner.child_name(component)) for kind in (self.engine_kind, *WORKLOAD_KINDS)
+        )
+        return next(filter(None, held), None)
 
     def refusal(self, *components: str) -> str | None:
         """Why pods of theirs can't even be created."""
@@ -261,16 +271,24 @@ class Family:
         return standing_of(route) if route else None
 
     def pods(self, component: str) -> list[Object]:
-        family, name = self._cluster.mirror.family(self.owner), self.owner.child_name(component)
+        return self.owned_by(self.owner.child_name(component))
+
+    def owned_by(self, name: str) -> list[Object]:
+        """The pods of a workload, or the workers of a leader."""
+        family = self._cluster.mirror.family(self.owner)
         return [
             pod for (kind, _), pod in sorted(family.items()) if kind == "Pod" and pods.belongs_to(pod, name)
         ]
 
     def members(self, component: str) -> list[Member]:
-        deployment = self.deployment(component)
-        digest = template_digest(deployment["spec"]["template"]) if deployment else None
+        deployment, now = self.deployment(component), self._cluster.clock()
+        digest = template_digest(template_of(deployment)) if deployment else None
+        members = [
+            pods.as_member(pod, digest, now) for pod in self.pods(component) if not pods.is_leaving(pod)
+        ]
+        if not (deployment and "leaderWorkerTemplate" in deployment["spec"]):
+            return members
         return [
-            pods.as_member(pod, digest, self._cluster.clock())
-            for pod in self.pods(component)
-            if not pods.is_leaving(pod)
+            pods.with_workers(each, (pods.as_member(pod, digest, now) for pod in self.owned_by(each.name)))
+            for each in members
         ]

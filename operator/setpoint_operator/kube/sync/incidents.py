@@ -24,6 +24,7 @@ class Incidents:
             evicted = [
                 each for each in self._cluster.mirror.evicted(whose.owner) if pods.belongs_to(each, name)
             ]
+            present += [worker for each in present for worker in whose.owned_by(each["metadata"]["name"])]
             found += [pods.last_restart(each, is_engine=component != GATEWAY) for each in present]
             found += map(pods.eviction_of, evicted)
             unexplained += filter(pods.has_ended_unexplained, present)

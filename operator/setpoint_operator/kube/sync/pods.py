@@ -1,6 +1,7 @@
 """Reads a Pod: where it listens, whether it is ready, and what is really wrong with it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from datetime import datetime
 
 from setpoint_gateway.config import pod_url
@@ -22,7 +23,8 @@ def belongs_to(pod: Object, deployment_name: str) -> bool:
     """Labels alone would send the admin token to any pod that copies them, or to a node's own address."""
     owners = pod["metadata"].get("ownerReferences", [])
     return not pod["spec"].get("hostNetwork") and any(
-        owner["kind"] == "ReplicaSet" and owner["name"].rpartition("-")[0] == deployment_name
+        (owner["kind"] == "ReplicaSet" and owner["name"].rpartition("-")[0] == deployment_name)
+        or (owner["kind"] == "StatefulSet" and owner["name"] == deployment_name)  # as a group's pods are
         for owner in owners
     )
 
@@ -31,9 +33,13 @@ def is_leaving(pod: Object) -> bool:
     return "deletionTimestamp" in pod["metadata"] or pod["status"].get("phase") in ("Failed", "Succeeded")
 
 
+def is_ready(pod: Object) -> bool:
+    return _condition(pod, "Ready").get("status") == "True"
+
+
 def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
     status, scheduled = pod.get("status", {}), _condition(pod, "PodScheduled")
-    ready = _condition(pod, "Ready").get("status") == "True"
+    ready = is_ready(pod)
     return Member(
         name=pod["metadata"]["name"],
         url=pod_url(status["podIP"], PORT) if status.get("podIP") else None,
@@ -43,6 +49,14 @@ def as_member(pod: Object, current_digest: str | None, now: float) -> Member:
         lacks_room="Insufficient" in scheduled.get("message", ""),
         awaits_node=_awaits_node(scheduled, now),
     )
+
+
+def with_workers(leader: Member, workers: Iterable[Member]) -> Member:
+    """A leader waits for its workers, so what is wrong with one of them is why it isn't ready."""
+    if leader.ready or not (worker := next((each for each in workers if each.problem), None)):
+        return leader
+    problem = f"worker {worker.name}: {worker.problem}"
+    return replace(leader, problem=problem, lacks_room=worker.lacks_room, awaits_node=worker.awaits_node)
 
 
 def last_restart(pod: Object, *, is_engine: bool) -> Incident | None:

@@ -40,6 +40,7 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         model=model,
         slo=policy.slo,
         start=policy.start,
+        is_attached=policy.is_attached,
         state=state,
         forecast=state.forecast,
         knob_names=list(state.knobs),

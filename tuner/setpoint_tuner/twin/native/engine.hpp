@@ -1,4 +1,4 @@
-// One engine on a virtual clock, and the tally of what its clients see.
+// An engine's ranks on a virtual clock, and the tally of what its clients see.
 #pragma once
 #include "scheduler.hpp"
 
@@ -59,12 +59,13 @@ class Tally {
   Result& result_;
 };
 
-class Engine {
+// One scheduler, and what its steps cost.
+class Rank {
  public:
   Scheduler scheduler;
   int64_t open = 0;
 
-  Engine(const Settings& settings, const Costs& costs, const Span* spans, Tally& tally)
+  Rank(const Settings& settings, const Costs& costs, const Span* spans, Tally& tally)
       : scheduler(settings, spans), settings_(settings), costs_(costs), tally_(tally) {}
 
   // What the gateway routes by, in prompt tokens.
@@ -80,47 +81,45 @@ class Engine {
     ++open;
   }
 
-  // The last step may end after it.
-  void run_until(double moment) {
-    while (open && scheduler.now < moment) advance(moment);
-    scheduler.now = std::max(scheduler.now, moment);
+  void plan_step() {
+    plan_ = scheduler.schedule();
+    drafted_ = accepted_ = drafting_ = 0;
+    if (settings_.most_drafts) expect_drafts(plan_, drafted_, accepted_, drafting_);
+    scheduler.pace = 1 + accepted_;
   }
 
-  // One step, or as many equal ones as start before the horizon.
-  void advance(double horizon) {
-    Plan plan = scheduler.schedule();
-    double decodes = scheduler.decodes, drafted = 0, accepted = 0, drafting = 0;
-    if (settings_.most_drafts) expect_drafts(plan, drafted, accepted, drafting);
-    scheduler.pace = 1 + accepted;
-    double rows = decodes * (1 + drafted);
-    double prefill = plan.prefill_tokens + std::floor(plan.swapped_in * settings_.swap_block_cost);
-    auto seconds_of_step = [&](double index) {
-      double prefill_context = plan.prefill_context;
-      for (const Request* request : scheduler.prefills) prefill_context += index * request->grant * request->grant;
-      double decode_context = scheduler.decode_context + index * decodes * scheduler.pace;
-      return drafting + step_seconds(costs_, prefill, rows, rows + plan.samples, prefill_context, decode_context);
-    };
+  bool has_planned_work() const { return plan_.prefill_tokens || scheduler.lane().decodes; }
+  double repeats() const { return scheduler.repeats(plan_); }
 
-    double seconds = seconds_of_step(0), left = horizon - scheduler.now;
-    double steps = seconds < left ? std::min(scheduler.repeats(plan), std::ceil(left / seconds)) : 1;
-    if (steps > 1) seconds = seconds_of_step((steps - 1) / 2);  // contexts grow evenly
-    scheduler.now += steps * seconds;
+  // Of the plan, once it has been repeated so many times.
+  double seconds_of_step(double index) const {
+    const Lane& lane = scheduler.lane();
+    double rows = lane.decodes * (1 + drafted_), prefill_context = plan_.prefill_context;
+    double prefill = plan_.prefill_tokens + std::floor(plan_.swapped_in * settings_.swap_block_cost);
+    for (const Request* request : scheduler.prefills) prefill_context += index * request->grant * request->grant;
+    double decode_context = lane.context + index * lane.decodes * scheduler.pace;
+    return drafting_ + step_seconds(costs_, prefill, rows, rows + plan_.samples, prefill_context, decode_context);
+  }
 
-    tally_.add_step(plan, 1 + kStepsPerAdmission * plan.admitted + scheduler.looked_at() / kRequestsPerStep);
-    tally_.add(kGap, seconds, steps * scheduler.scored_decodes);
-    tally_.add(kGap, kAtOnce, steps * scheduler.scored_decodes * accepted);
+  // Returns how many requests end with them.
+  int64_t complete(double steps, double gap, double end) {
+    int64_t ended = 0;
+    tally_.add_step(plan_, 1 + kStepsPerAdmission * plan_.admitted + scheduler.looked_at() / kRequestsPerStep);
+    tally_.add(kGap, gap, steps * scheduler.lane().scored_decodes);
+    tally_.add(kGap, kAtOnce, steps * scheduler.lane().scored_decodes * accepted_);
     auto on_start = [&](Request& request) {
       if (!request.last_token) unanswered_tokens_ -= request.row->prompt;
       double since = request.last_token ? request.last_token : request.arrival;
-      tally_.add(request.last_token ? kGap : kFirstToken, scheduler.now - since, request.row->is_scored);
-      request.last_token = scheduler.now;
+      tally_.add(request.last_token ? kGap : kFirstToken, end - since, request.row->is_scored);
+      request.last_token = end;
     };
     auto on_end = [&](const Request& request) {
-      tally_.add(kLatency, scheduler.now - request.arrival, request.row->is_scored);
+      tally_.add(kLatency, end - request.arrival, request.row->is_scored);
       tally_.add_hit(request);
-      --open;
+      ++ended;
     };
-    scheduler.complete(static_cast<int64_t>(steps), on_start, on_end);
+    scheduler.complete(static_cast<int64_t>(steps), end, on_start, on_end);
+    return ended;
   }
 
  private:
@@ -130,7 +129,7 @@ class Engine {
 
   // For each decode. Drafting is priced as a share of the served model's doing it.
   void expect_drafts(const Plan& plan, double& drafted, double& accepted, double& seconds) const {
-    int64_t decodes = scheduler.decodes, room = settings_.budget - decodes - plan.prefill_tokens;
+    int64_t decodes = scheduler.lane().decodes, room = settings_.budget - decodes - plan.prefill_tokens;
     double passes = 0;
     for (int64_t ahead = 0; decodes && ahead < std::min(settings_.most_drafts, room / decodes); ++ahead) {
       drafted += costs_.drafted[ahead];
@@ -148,4 +147,76 @@ class Engine {
   const Costs& costs_;
   Tally& tally_;
   int64_t unanswered_tokens_ = 0;
+  Plan plan_;
+  double drafted_ = 0, accepted_ = 0, drafting_ = 0;
+};
+
+// The ranks that share a clock. Most often there is one.
+class Engine {
+ public:
+  std::vector<Rank> ranks;
+  double now = 0;  // when it next plans a step
+
+  Engine(const Settings& settings, const Costs& costs, const Span* spans, Tally& tally)
+      : settings_(settings), stage_free_at_(settings.stages) {
+    int64_t count = settings.in_lockstep ? settings.ranks : 1;
+    ranks.reserve(count);
+    while (count--) ranks.emplace_back(settings, costs, spans, tally);
+  }
+
+  bool is_busy() const {
+    return std::any_of(ranks.begin(), ranks.end(), [](const Rank& rank) { return rank.open; });
+  }
+
+  // The last step may end after it.
+  void run_until(double moment) {
+    while (now < moment && is_busy()) advance(moment);
+    now = std::max(now, moment);
+  }
+
+  // One step, or as many equal ones as start before the horizon.
+  void advance(double horizon) {
+    for (Rank& rank : ranks) rank.plan_step();
+    if (settings_.stages > 1) return send_down_the_pipeline();
+    double seconds = slowest(0), left = horizon - now, steps = seconds < left ? std::ceil(left / seconds) : 1;
+    for (const Rank& rank : ranks) steps = steps > 1 ? std::min(steps, rank.repeats()) : 1;
+    if (steps > 1) seconds = slowest((steps - 1) / 2);  // contexts grow evenly
+    now += steps * seconds;
+    for (Rank& rank : ranks) rank.open -= rank.complete(steps, seconds, now);
+  }
+
+ private:
+  static constexpr double kPlanningSeconds = 2e-5;
+
+  struct InFlight {
+    double end;
+    Rank* rank;
+    int64_t endings;
+  };
+
+  double slowest(double index) const {
+    double seconds = 0;
+    for (const Rank& rank : ranks) seconds = std::max(seconds, rank.seconds_of_step(index));
+    return seconds;
+  }
+
+  // vLLM plans steps, even empty ones, until its queue of them is full, and then waits for the oldest.
+  void send_down_the_pipeline() {
+    double last_turn = ranks[0].scheduler.lane().last_end, end = std::max(now, last_turn);
+    if (std::any_of(ranks.begin(), ranks.end(), [](const Rank& rank) { return rank.has_planned_work(); })) {
+      double seconds = slowest(0);
+      for (double& free_at : stage_free_at_) end = free_at = std::max(end, free_at) + seconds;
+    }
+    end = std::max(end + kPlanningSeconds, stage_free_at_.back());
+    for (Rank& rank : ranks) in_flight_.push_back({end, &rank, rank.complete(1, end - last_turn, end)});
+    size_t room = (settings_.stages + settings_.schedules_ahead - 1) * ranks.size();
+    for (; in_flight_.size() > room; in_flight_.pop_front()) {
+      now = std::max(now, in_flight_.front().end);
+      in_flight_.front().rank->open -= in_flight_.front().endings;
+    }
+  }
+
+  const Settings& settings_;
+  std::vector<double> stage_free_at_;
+  std::deque<InFlight> in_flight_;
 };

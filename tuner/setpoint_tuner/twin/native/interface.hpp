@@ -15,6 +15,7 @@ struct Settings {
   double swap_block_cost;
   int64_t chunked_prefill, is_vllm, schedules_ahead, chunks_lone_prompts, state_blocks, cuts_at, widest_step;
   double windowed_share;
+  int64_t stages, ranks, in_lockstep;
 };
 
 // A `CostModel`, or any other clock by a call back into Python.

@@ -18,7 +18,7 @@ struct Request {
   double arrival;
   int64_t tokens, computed;  // of a decode, as of step `since`
   bool is_decoding = false;
-  int64_t since = 0, due = 0, grant = 0;
+  int64_t since = 0, due = 0, grant = 0, lane = 0;
   int64_t cached = -1;    // its prefix hit, once it has been admitted
   double last_token = 0;  // while it isn't decoding
 

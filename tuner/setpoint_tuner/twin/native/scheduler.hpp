@@ -13,24 +13,38 @@ struct Plan {
   int64_t admitted = 0, preemptions = 0, swapped_in = 0;
 };
 
+// Requests that decode in the same steps. A pipeline has a lane for each stage, and they take turns.
+struct Lane {
+  using Due = std::pair<int64_t, Request*>;
+  struct IsLater {
+    bool operator()(const Due& one, const Due& other) const {
+      return one.first != other.first ? one.first > other.first : one.second->order > other.second->order;
+    }
+  };
+
+  int64_t decodes = 0, scored_decodes = 0, context = 0;
+  int64_t tokens_done = 0;  // by a decode that had run from the start
+  double part_done = 0, last_end = 0;
+  std::priority_queue<Due, std::vector<Due>, IsLater> due;
+};
+
 class Scheduler {
  public:
-  // Of the requests that are decoding.
-  int64_t decodes = 0, scored_decodes = 0, decode_context = 0;
-  int64_t tokens_done = 0;  // by a decode that had run from the start
-  double pace = 1;          // those tokens in a step, which accepted drafts raise
-  double now = 0;
+  double pace = 1;                          // a decode's tokens in a step, which accepted drafts raise
   std::vector<Request*> running, prefills;  // oldest first
 
-  Scheduler(const Settings& settings, const Span* spans) : settings_(settings), kv_(settings, spans) {}
+  Scheduler(const Settings& settings, const Span* spans)
+      : settings_(settings), kv_(settings, spans), lanes_(settings.stages) {}
 
+  // That of the next step.
+  const Lane& lane() const { return lanes_[turn_]; }
   const KvCache& kv() const { return kv_; }
 
   // One that plans a step while the last runs hears of an arrival, and vLLM of an ending, a step later.
   void add(Request& request) { unheard_arrivals_.push_back(&request); }
 
   Plan schedule() {
-    if (running.empty() || !settings_.schedules_ahead) hear_news();
+    if (running.empty() || !settings_.schedules_ahead || is_pipelined()) hear_news();
     Plan plan;
     is_exact_ = false;
     vllm_budget_ = std::max<int64_t>(settings_.budget, settings_.cuts_at ? settings_.cuts_at + running.size() : 0);
@@ -46,7 +60,7 @@ class Scheduler {
       plan.prefill_context += request->grant * (2 * request->computed + request->grant + 1) / 2;
       plan.samples += request->grant == request->gap();
     }
-    has_news_ = hear_news();
+    has_news_ = is_pipelined() || hear_news();
     return plan;
   }
 
@@ -56,26 +70,29 @@ class Scheduler {
   // For how many steps in a row the plan would stay as it is, if nothing arrived.
   double repeats(const Plan& plan) const {
     if (plan.admitted || plan.preemptions || plan.samples || has_news_) return 1;
-    double steps = due_.empty() ? INFINITY : std::ceil((due_.top().first - tokens_done - part_done_) / pace);
+    const Lane& lane = lanes_[turn_];
+    double steps = INFINITY;
+    if (!lane.due.empty()) steps = std::ceil((lane.due.top().first - lane.tokens_done - lane.part_done) / pace);
     for (const Request* request : prefills) {
       // A grant changes when the gap falls to the budget, and again for the last chunk.
       int64_t over = settings_.is_vllm ? 0 : request->gap() - settings_.budget, size = request->grant;
       if (size) steps = std::min<double>(steps, ((over > 0 ? over + size : request->gap()) - 1) / size);
     }
-    double growth = decodes * pace + settings_.is_vllm * plan.prefill_tokens;
+    double growth = lane.decodes * pace + settings_.is_vllm * plan.prefill_tokens;
     if (growth) steps = std::min(steps, std::floor(surely_spare() * settings_.block_size / growth));
     return std::max(1.0, steps);
   }
 
   // Completes the plan so many times over, and tells of each stream that starts, resumes or ends.
   template <class OnStart, class OnEnd>
-  void complete(int64_t steps, OnStart on_start, OnEnd on_end) {
-    auto tokens = static_cast<int64_t>(part_done_ += steps * pace);
-    part_done_ -= tokens;
-    tokens_done += tokens;
-    decode_context += tokens * decodes;
-    uncounted_tokens_ += tokens * decodes;
-
+  void complete(int64_t steps, double end, OnStart on_start, OnEnd on_end) {
+    Lane& lane = lanes_[turn_];
+    auto tokens = static_cast<int64_t>(lane.part_done += steps * pace);
+    lane.part_done -= tokens;
+    lane.tokens_done += tokens;
+    lane.context += tokens * lane.decodes;
+    lane.last_end = end;
+    uncounted_tokens_ += tokens * lane.decodes;
     size_t kept = 0;
     for (Request* request : prefills) {
       if (request->grant) {
@@ -93,21 +110,28 @@ class Scheduler {
     }
     prefills.resize(kept);
 
-    while (!due_.empty() && due_.top().first <= tokens_done) {
-      auto [due, request] = due_.top();
-      due_.pop();
-      if (!request->is_decoding || request->due != due) continue;  // it was preempted
+    while (!lane.due.empty() && lane.due.top().first <= lane.tokens_done) {
+      auto [due, request] = lane.due.top();
+      lane.due.pop();
+      if (!request->is_decoding || request->due != due || request->lane != turn_) continue;  // it was preempted
       stop(*request);
-      settings_.is_vllm ? unheard_endings_.push_back(request) : kv_.free(*request);
+      settings_.is_vllm ? unheard_endings_.push_back({steps_, request}) : kv_.free(*request);
       on_end(*request);
     }
+    if (is_pipelined()) turn_ = ++steps_ % settings_.stages;
   }
 
  private:
+  bool is_pipelined() const { return settings_.stages > 1; }
+
   bool hear_news() {
     bool had_news = !unheard_arrivals_.empty() || !unheard_endings_.empty();
     if (!had_news) return false;
-    for (; !unheard_endings_.empty(); unheard_endings_.pop_back()) kv_.free(*unheard_endings_.back());
+    int64_t in_flight = is_pipelined() * (settings_.stages + settings_.schedules_ahead);
+    auto heard = unheard_endings_.begin();
+    while (heard != unheard_endings_.end() && heard->first <= steps_ - in_flight) ++heard;
+    for (auto each = heard; each != unheard_endings_.begin();) kv_.free(*(--each)->second);
+    unheard_endings_.erase(unheard_endings_.begin(), heard);
     for (Request* request : unheard_arrivals_) waiting_.push_back(request);
     unheard_arrivals_.clear();
     return true;
@@ -125,7 +149,7 @@ class Scheduler {
     if (is_exact_) {
       for (Request* request : running) catch_up(*request);
     }
-    int64_t room = vllm_budget_ - decodes;
+    int64_t room = vllm_budget_ - lane().decodes;
     for (size_t index = 0; index < growing.size();) {
       Request& request = *growing[index];
       int64_t grant = settings_.is_vllm && !request.is_decoding ? vllm_grant(request, room) : 0;
@@ -140,7 +164,7 @@ class Scheduler {
   }
 
   void grant(Plan& plan) {
-    int64_t room = settings_.budget - decodes;
+    int64_t room = settings_.budget - lane().decodes;
     bool admits = settings_.admission != kStatic && !plan.preemptions;
     for (size_t index = 0; room && (index < prefills.size() || (admits && admit(plan))); ++index) {
       Request& request = *prefills[index];
@@ -157,7 +181,7 @@ class Scheduler {
   }
 
   void grant_as_vllm(Plan& plan) {
-    int64_t room = vllm_budget_ - decodes;
+    int64_t room = vllm_budget_ - lane().decodes;
     for (const Request* request : prefills) room -= request->grant;
     while (!plan.preemptions && !waiting_.empty() && vllm_grant(*waiting_.front(), room) && admit(plan)) {
       Request& request = *prefills.back();
@@ -203,7 +227,7 @@ class Scheduler {
   }
 
   void preempt(Request& request) {
-    if (request.is_decoding) request.last_token = now;
+    if (request.is_decoding) request.last_token = lanes_[request.lane].last_end;
     stop(request);
     kv_.preempt(request);
     waiting_.push_front(&request);
@@ -211,16 +235,17 @@ class Scheduler {
 
   void start_decoding(Request& request) {
     request.is_decoding = true;
-    request.since = tokens_done;
-    request.due = tokens_done + request.most_tokens() - request.tokens;
-    due_.emplace(request.due, &request);
+    request.lane = turn_;
+    request.since = lane().tokens_done;
+    request.due = request.since + request.most_tokens() - request.tokens;
+    lanes_[turn_].due.emplace(request.due, &request);
     count_decode(request, 1);
   }
 
   void catch_up(Request& request) {
     if (!request.is_decoding) return;
-    int64_t tokens = tokens_done - request.since;
-    request.since = tokens_done;
+    int64_t tokens = lanes_[request.lane].tokens_done - request.since;
+    request.since += tokens;
     request.tokens += tokens;
     request.computed += tokens;
     uncounted_tokens_ -= tokens;
@@ -238,24 +263,19 @@ class Scheduler {
   }
 
   void count_decode(const Request& request, int sign) {
-    decodes += sign;
-    scored_decodes += sign * request.row->is_scored;
-    decode_context += sign * request.tokens;
+    Lane& lane = lanes_[request.lane];
+    lane.decodes += sign;
+    lane.scored_decodes += sign * request.row->is_scored;
+    lane.context += sign * request.tokens;
   }
-
-  using Due = std::pair<int64_t, Request*>;
-  struct IsLater {
-    bool operator()(const Due& one, const Due& other) const {
-      return one.first != other.first ? one.first > other.first : one.second->order > other.second->order;
-    }
-  };
 
   const Settings& settings_;
   KvCache kv_;
+  std::vector<Lane> lanes_;
   std::deque<Request*> waiting_;
-  std::vector<Request*> unheard_arrivals_, unheard_endings_;
-  std::priority_queue<Due, std::vector<Due>, IsLater> due_;
-  double part_done_ = 0;
+  std::vector<Request*> unheard_arrivals_;
+  std::vector<std::pair<int64_t, Request*>> unheard_endings_;  // each with its step
+  int64_t steps_ = 0, turn_ = 0;                               // only a pipeline counts them
   int64_t uncounted_tokens_ = 0, vllm_budget_ = 0;
   bool has_news_ = false, is_exact_ = false;
 };

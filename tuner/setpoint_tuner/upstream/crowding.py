@@ -1,0 +1,75 @@
+"""Whether requests may be waiting, or being shed, in a router that can't be read.
+
+A router holds requests back while engines are full, or at a limit of its own. A limit shows in the number
+that are open: at random, that soon passes any peak that it often reaches.
+"""
+
+import math
+from statistics import fmean
+
+import numpy as np
+
+from setpoint_engine.core.knobs import Knob
+from setpoint_tuner.observation import Observation, Replica
+from setpoint_tuner.outcomes import Requests
+from setpoint_tuner.slo import LATEST_SECONDS, Slo
+
+_LONG_QUEUE = 5  # which llm-d takes for saturation
+_TURNOVERS = 8  # of the requests that are open, for chance to have passed a peak
+_BLIP = 0.03  # of the time at the count below it. Engines' clocks are known only to a few milliseconds.
+_CLOCKWORK, _PINNED = 0.25, 0.9  # the pauses' deviation over their mean, and the share of time at the peak
+
+
+def why_crowded(observation: Observation, slo: Slo, now: float) -> str | None:
+    since = now - LATEST_SECONDS
+    if not observation.replicas or (observation.router_read_since or now) <= since:
+        return None
+    if fmean(_share_full(each, since) for each in observation.replicas) > slo.allowance:
+        return "The engines are often full"
+    requests = observation.requests[observation.requests.is_load & ~observation.requests.is_lost]
+    enough = 2 * slo.requests_needed + _TURNOVERS * int(requests.is_open.sum())
+    latest = requests[requests.arrival >= min(since, requests.arrival[-enough:].min(initial=now))]
+    fleet = _Peak(latest, now)
+    engines = (_Peak(latest[latest.went_to([each.url])], now) for each in observation.replicas)
+    pauses = np.diff(np.sort(latest.dispatch))
+    if (
+        fleet.is_pinned
+        or (fleet.share_turned_away > slo.allowance and pauses.std() > _CLOCKWORK * pauses.mean())
+        or any(each.is_pinned for each in engines)
+    ):
+        return "The number of open requests stops at a limit"
+    return None
+
+
+def _share_full(replica: Replica, since: float) -> float:
+    seconds = sum(
+        step.seconds
+        for step in replica.steps_since(since)
+        if step.running >= replica.knobs.max_num_seqs
+        or step.waiting >= _LONG_QUEUE
+        or Knob.MEMORY in step.held_by
+    )
+    return seconds / LATEST_SECONDS / replica.config.data_parallel_ranks
+
+
+class _Peak:
+    """Of the number of requests that are open. One at a time is taken for a lone client."""
+
+    def __init__(self, requests: Requests, now: float) -> None:
+        self.is_pinned, self.share_turned_away = False, 0.0
+        if len(requests) < 2:
+            return
+        moments = np.concatenate(
+            [requests.dispatch, np.maximum(requests.dispatch, np.minimum(requests.end, now))]
+        )
+        order = moments.argsort(kind="stable")
+        is_arrival = order < len(requests)
+        counts = np.where(is_arrival, 1, -1).cumsum()
+        seconds = np.bincount(counts, np.diff(moments[order], append=moments.max()))
+        top = int(np.flatnonzero(seconds[1:] > _BLIP * seconds[:-1]).max(initial=0)) + 1
+        if (peak := top - math.isqrt(top) // 4) < 2:
+            return
+        at_peak, visits = seconds[peak:].sum(), int((is_arrival & (counts == peak)).sum())
+        self.is_pinned = bool(at_peak > _PINNED * seconds[1:].sum() and len(requests) > 2 * peak)
+        # As many would have come at the peak, in a second, as came just below it.
+        self.share_turned_away = visits * min(at_peak / max(seconds[peak - 1], 1e-9), peak) / len(requests)
