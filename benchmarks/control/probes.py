@@ -25,7 +25,7 @@ from testkit.scenarios.audit import contradictions
 from testkit.scenarios.control import ControlScenario
 from testkit.scenarios.run import Run, run
 
-_LONGEST_SECONDS = 4 * 3600
+_PATIENCE_SECONDS, _LONGEST_SECONDS = 3600, 4 * 3600  # for a probe to start, and to measure
 _MOST_STEPS_A_REQUEST = 6  # of a replica at its capacity. More takes too long to simulate.
 _COVERAGE = 0.9
 
@@ -56,7 +56,13 @@ def _probes(status: Status) -> ProbeState:
 def measure(seed: int) -> dict[str, object]:
     (scenario, oracle), rng = generate(seed), random.Random(f"burst {seed}")
     spec, ((_, usual),) = scenario.specs[0], scenario.rate
-    start = run(scenario, seed, lambda status: _probes(status).running).statuses[-1][0] + rng.uniform(20, 120)
+    setup = f"{spec.tuning.probes} on {spec.replicas}, {spec.tuning.mode}"
+    began, status = run(
+        scenario.with_fields(seconds=_PATIENCE_SECONDS), seed, lambda e: _probes(e).running
+    ).statuses[-1]
+    if not _probes(status).running:
+        return {"seed": seed, "setup": setup, "declined": _probes(status).message}
+    start = began + rng.uniform(20, 120)
     peak, end = rng.uniform(0.8, 1) * oracle.requests_per_second(spec.replicas), start + rng.uniform(30, 90)
     scenario = scenario.with_fields(rate=[[start, usual], [start + 1, peak], [end, peak], [end + 1, usual]])
 
@@ -73,7 +79,7 @@ def measure(seed: int) -> dict[str, object]:
 
     return {
         "seed": seed,
-        "setup": f"{spec.tuning.probes} on {spec.replicas}, {spec.tuning.mode}",
+        "setup": setup,
         "minutes": probed.seconds / 60,
         "cutShort": sum(each.result is Ending.CUT_SHORT for each in ended.values()),
         "results": [
@@ -92,6 +98,8 @@ def _is_harmed(found: dict) -> bool:
 
 
 def describe(found: dict) -> str:
+    if "declined" in found:
+        return "{seed}, {setup}: no probe started. {declined:.50}".format(**found)
     brackets = (
         "; ".join("{:.0f} < {:.0f} < {:.0f}".format(*each) for each in found["results"]) or "no measurement"
     )
@@ -105,7 +113,8 @@ def describe(found: dict) -> str:
     )
 
 
-def summarise(runs: list[dict]) -> tuple[str, bool]:
+def summarise(all_runs: list[dict]) -> tuple[str, bool]:
+    runs = [each for each in all_runs if "declined" not in each]
     brackets = [each for found in runs for each in found["results"]]
     held = sum(low <= true <= high for low, true, high in brackets)
     widths = sorted(high / low - 1 if low else math.inf for low, _, high in brackets)
@@ -121,6 +130,7 @@ def summarise(runs: list[dict]) -> tuple[str, bool]:
     lines = [
         f"Simulated. Of {len(brackets)} brackets, {held} held the true capacity, and {narrow} were at most "
         f"{WIDEST:.0%} wide. The widest was {max(widths, default=0):.0%}. {unmeasured} runs had none.",
+        f"In {len(all_runs) - len(runs)} more, no probe started.",
         f"Users missed more with probes, beyond chance, in {harmed} of {len(runs)}.",
         "On average they missed {:.2%} against {:.2%}, and in the burst {:.1%} against {:.1%}.".format(
             *missed, *in_burst

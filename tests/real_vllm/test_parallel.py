@@ -8,7 +8,7 @@ import pytest
 from setpoint_tuner.offline.records import REPORT
 from testkit.engines.serving import Http
 from testkit.engines.vllm import VLLM, fast_dtype, serving_variables, vllm_spec
-from testkit.processes import ADMIN_TOKEN, SETPOINT, running, status_of, wait_for
+from testkit.processes import ADMIN_TOKEN, REAL_MODEL, SETPOINT, running, status_of, wait_for
 from testkit.sites import site
 
 ONE_THREAD = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
@@ -20,8 +20,8 @@ def ranks_of(where):
 
 
 @pytest.mark.timeout(1500)
-def test_two_nodes_serve_one_model_and_killing_either_restarts_both(tiny_model, tmp_path):
-    spec = vllm_spec(tiny_model) | {"nodes": 2}
+def test_two_nodes_serve_one_model_and_killing_either_restarts_both(tmp_path):
+    spec = vllm_spec(REAL_MODEL, maxModelLen=512) | {"nodes": 2}
     spec["pod"]["env"] += [{"name": name, "value": value} for name, value in ONE_THREAD.items()]
     with site("local", tmp_path) as where:
         where.apply(spec)
@@ -46,9 +46,9 @@ def test_two_nodes_serve_one_model_and_killing_either_restarts_both(tiny_model, 
 
 
 @pytest.mark.timeout(900)
-def test_knobs_reach_every_data_parallel_rank_through_any_http_process(tiny_model):
+def test_knobs_reach_every_data_parallel_rank_through_any_http_process():
     flags = ["--host=127.0.0.1", "--enforce-eager", f"--dtype={fast_dtype()}", "--data-parallel-size=2"]
-    command = [*SETPOINT, "attach", "--", VLLM, "serve", tiny_model]
+    command = [*SETPOINT, "attach", "--", VLLM, "serve", REAL_MODEL, "--max-model-len=512"]
     with running(*flags, command=command, env=serving_variables() | ONE_THREAD, ready=False) as server:
         wait_for(
             lambda: status_of(f"{server.url}/health") == 200, lambda: server.log[-6000:], seconds=600, every=1
@@ -62,7 +62,7 @@ def test_knobs_reach_every_data_parallel_rank_through_any_http_process(tiny_mode
             with ThreadPoolExecutor(24) as clients:
                 assert {
                     e.status
-                    for e in clients.map(lambda _: http.complete(max_tokens=60, ignore_eos=True), range(24))
+                    for e in clients.map(lambda _: http.complete(max_tokens=16, ignore_eos=True), range(24))
                 } == {200}
             report = REPORT.validate_python(
                 http.call("GET", f"/admin/records?steps={cursor}", token=ADMIN_TOKEN).json

@@ -175,6 +175,7 @@ class Forecast(Stored):
     capacity_range: Range | None = None  # at the targets that are in reach
     correction: float | None = None  # the twin's own figure was multiplied by this, to agree with a probe's
     by_replicas: dict[int, float] | None = None  # the same in fleets of other sizes, which share their bursts
+    missed_more_without_one: float | None = None  # the share that one replica fewer would add to the misses
     concurrency: int | None = None  # the most requests that a replica can keep open within the SLO
     out_of_reach: list[Target] | None = None  # targets that a lone request misses, at these knobs
     fall_back_at: float | None = None  # a load that these knobs can't keep up with, and the spec's do better
@@ -195,7 +196,9 @@ class Forecast(Stored):
 
     def distrusted(self) -> "Forecast":
         figures = ("capacity", "capacity_range", "correction", "by_replicas", "headroom", "cost_at_capacity")
-        return self.model_copy(update=dict.fromkeys([*figures, "concurrency"]) | {"trusted": False})
+        return self.model_copy(
+            update=dict.fromkeys([*figures, "concurrency", "missed_more_without_one"]) | {"trusted": False}
+        )
 
 
 def latency_error(checks: Sequence[Check]) -> float | None:

@@ -155,6 +155,7 @@ def foresee(question: Question) -> Outlook:
     if not is_closed:
         figures["capacity_range"] = predicted = Range.of(capacities(worlds, knobs))
         figures["by_replicas"] = _by_replicas(question, slo, predicted.mean)
+        figures["missed_more_without_one"] = _missed_more_without_one(question)
     if policy.is_attached:
         figures["concurrency"] = typical(worlds).concurrency(knobs)
     outlook = Outlook(forecast.model_copy(update=figures), question.fit)
@@ -172,6 +173,18 @@ def _by_replicas(question: Question, slo: Slo, capacity: float) -> dict[int, flo
         worlds = replace(twin, replicas=replicas).worlds(_SIZING_WORLDS, slo, question.seed)
         found[replicas] = fmean(worths(worlds, question.state.knobs))
     return {size: rounded(capacity * found[size] / found[twin.replicas]) for size in sorted(found)}
+
+
+def _missed_more_without_one(question: Question) -> float | None:
+    twin, knobs, slo = question.twin, question.state.knobs, question.policy.slo
+    if twin.replicas < 2 or not slo.targets:
+        return None
+
+    def missed(replicas: int) -> float:
+        worlds = replace(twin, replicas=replicas).worlds(_SIZING_WORLDS, slo, question.seed)
+        return fmean(each.at(knobs, question.load * twin.replicas / replicas).missed_share for each in worlds)
+
+    return round(max(0, missed(twin.replicas - 1) - missed(twin.replicas)), 5)
 
 
 def _is_beyond_knobs(question: Question, world: World) -> bool:

@@ -12,6 +12,7 @@ from setpoint_tuner.state import TunerState
 
 # The load on the other replicas, as a share of the least that they are known to give.
 _SPARED_AT, _NEEDED_AT = 0.5, 0.75
+_UNNOTICED = 0.01  # of the SLO's allowance. Well within its capacity, a busier replica still misses more.
 _PEAK_SECONDS, _BUSY_SHARE = 300, 0.1
 
 
@@ -25,7 +26,8 @@ def spare_replica(state: TunerState, seen: Assessment, idle_seconds: float) -> S
     if not (replicas := observation.replicas) or len(replicas) < len(observation.members):
         return None
     name, strain = max(each.name for each in replicas), _strain_without_one(state, seen)
-    if strain > _SPARED_AT:
+    added_misses = (state.forecast and state.forecast.missed_more_without_one) or 0
+    if strain > _SPARED_AT or added_misses > _UNNOTICED * seen.slo.allowance:
         return Spare(name, 1) if is_idle_since(seen, seen.now - idle_seconds) else None
     crowd = _peak_open(requests[requests.arrival > seen.now - _PEAK_SECONDS], _NEEDED_AT / max(strain, 0.1))
     return Spare(name, round(crowd / (len(replicas) - 1), 2))

@@ -35,7 +35,7 @@ _TOO_LITTLE = (
 )
 _NO_ROOM = (
     "no replica can be spared. One is lent while the deployment is idle, or while the others could serve"
-    " twice the load. With tuning.probes: Extra, it runs on a pod of its own"
+    " twice the load and would miss no more. With tuning.probes: Extra, it runs on a pod of its own"
 )
 
 
