@@ -66,6 +66,7 @@ check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cp
 	$(BIN)/pytest tests/real_vllm
 	for on in local cluster; do for case in raise lower; do \
 		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
+	for on in local cluster; do $(BIN)/python -m benchmarks.tuning.attached --on $$on || exit; done
 	$(BIN)/python -m benchmarks.engine.plugin_overhead
 
 check-agents: .venv/.dev  ## Run the openai client, openai-agents and LangChain through a tool loop on Granite.

@@ -123,7 +123,14 @@ def installed(folder, *flags, chart=CHART, images=None):
         create_namespaces(cluster)
         if not cluster.node:
             stack.callback(cluster.kubectl, "delete", "namespace", NAMESPACE, OPERATOR_NAMESPACE)
-            stack.callback(cluster.kubectl, "delete", CRD, GATEWAY_CRD, "--ignore-not-found")
+            stack.callback(
+                cluster.kubectl,
+                "delete",
+                CRD,
+                GATEWAY_CRD,
+                "crd/llmtuners.setpoint.dev",
+                "--ignore-not-found",
+            )
             stack.callback(cluster.helm, "uninstall", "--ignore-not-found")
         cluster.helm("install", *flags, chart=chart)
         yield cluster

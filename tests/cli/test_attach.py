@@ -117,6 +117,7 @@ def test_a_pool_is_the_target_only_where_it_has_one_workload():
         return [each.tuner["spec"]["targetRef"]["name"] for each in attachments(list(objects), {})]
 
     assert (targets(pool, decode), targets(pool, decode, prefill)) == (["pool"], ["decode", "prefill"])
+    assert attachments([pool, decode], {})[0].tuner["metadata"]["namespace"] == "team"
 
 
 @pytest.mark.parametrize(
@@ -127,12 +128,38 @@ def test_a_pool_is_the_target_only_where_it_has_one_workload():
             workload(CONTAINERS["a script"] | {"env": [{"name": "PYTHONPATH", "valueFrom": {"x": 1}}]}),
             "a plain value",
         ),
+        (workload({"command": ["sh", "-c", "export PYTHONPATH=/app; vllm serve m"]}), "sets PYTHONPATH"),
+        (workload({"command": ["sh", "-c", "VLLM_PLUGINS=x vllm serve m"]}), "sets VLLM_PLUGINS"),
         ({"kind": "Deployment", "metadata": {"name": "a"}, "spec": {"template": []}}, "isn't laid out"),
     ],
 )
 def test_what_cannot_be_patched_is_refused_with_the_cause(theirs, message):
     with pytest.raises(ManifestError, match=message):
         attachments([theirs], {})
+
+
+def patched_containers(*objects):
+    (found,) = attachments(list(objects), {})
+    return found.patch["spec"]["template"]["spec"]["containers"]
+
+
+def test_a_path_from_a_source_that_is_not_at_hand_is_kept_also_by_a_second_patch():
+    container = {"command": ["vllm", "serve", "m"], "envFrom": [{"secretRef": {"name": "s"}}]}
+    (first,) = patched_containers(workload(container))
+    assert first["env"][0] == {"name": "PYTHONPATH", "value": "$(PYTHONPATH):/setpoint/setpoint-vllm.zip"}
+    assert patched_containers(workload(container | first)) == [first]
+
+
+def test_a_script_may_add_to_the_path_and_a_sidecar_may_name_vllm():
+    theirs = workload({"command": ["sh", "-c", "export PYTHONPATH=/app:$PYTHONPATH; vllm serve m"]})
+    watcher = {"name": "watch", "command": ["sh", "-c", "while true; do pgrep -f 'vllm serve'; done"]}
+    theirs["spec"]["template"]["spec"]["containers"].append(watcher)
+    assert [each["name"] for each in patched_containers(theirs)] == ["vllm"]
+
+
+def test_two_files_are_not_taken_for_a_command():
+    ran = subprocess.run([*SETPOINT, "attach", "a.yaml", "b.yaml"], capture_output=True, text=True)
+    assert ran.returncode == 2 and "give one file" in ran.stderr
 
 
 def test_a_command_runs_as_it_was_given_and_finds_the_entry_point(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from setpoint_operator.control.attached.claims import CLAIM_SECONDS
 from setpoint_tuner.slo import Verdict
 from setpoint_tuner.state import Result
-from testkit.simulation.attached import ROOMY, Fleet, Router
+from testkit.simulation.attached import ROOMY, Fleet, Network, Router
 from testkit.simulation.clock import run_virtually
 
 SLO, POOR = {"slo": {"timeToFirstToken": "500ms"}}, replace(ROOMY, max_num_seqs=2)
@@ -112,3 +112,16 @@ def test_pods_that_differ_keep_their_own_flags():
     fleet, status = run_virtually(tune())
     assert [each.engine.in_force.revision for each in fleet.pods] == [0, 0]
     assert "differ in their model or their flags" in status.tuning.message
+
+
+@pytest.mark.slow
+def test_a_pod_that_does_not_answer_holds_back_trials_and_the_verdict():
+    async def tune():
+        fleet = Fleet(Router(), (POOR, POOR, POOR))
+        answering = {each.url: each.answer for each in fleet.pods[:2]}
+        fleet.network = Network(answering.get)
+        return [status for status, _ in await fleet.serve(fleet.tuner(), APPLY, 7, 240)]
+
+    statuses = run_virtually(tune())
+    assert not any(each.tuning.trial or each.slo.verdict is Verdict.MET for each in statuses)
+    assert "doesn't answer" in statuses[-1].unattached_pods["pod-2"]

@@ -22,6 +22,8 @@ def ranks_of(where):
 @pytest.mark.timeout(1500)
 def test_two_nodes_serve_one_model_and_killing_either_restarts_both(tmp_path):
     spec = vllm_spec(REAL_MODEL, maxModelLen=512) | {"nodes": 2}
+    # In eager mode the CPU build skips the warm-up that makes a later stage's buffers, and then fails.
+    spec["engine"]["extraArgs"] = ['--compilation-config={"mode": 2, "backend": "eager"}']
     spec["pod"]["env"] += [{"name": name, "value": value} for name, value in ONE_THREAD.items()]
     with site("local", tmp_path) as where:
         where.apply(spec)

@@ -48,12 +48,14 @@ def attach(
         "latency": latency,
     }
     slo = {target: limit for target, limit in targets.items() if limit}
-    if source[1:] or "--" in sys.argv:
+    if "--" in sys.argv:
         if output or name or container or slo:
             raise CommandError(
                 "with a command, options have no meaning; an LLMTuner lists it in spec.endpoints"
             )
         _become(source)
+    if source[1:]:
+        raise CommandError("give one file, such as the output of `kubectl kustomize`; or -- and a command")
     found = _read(source[0], slo or {"timeToFirstToken": "2s"}, name, container)
     if output:
         with explained(OSError):

@@ -4,6 +4,7 @@ The patch has a volume, a mount and variables, which all merge by name. It leave
 chart can go on changing that.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,14 +12,20 @@ from setpoint_engine.core.wire import ADMIN_TOKEN_FILE_VARIABLE
 from setpoint_operator.importing.draft import Object, as_name
 from setpoint_operator.importing.shell import UNKNOWN
 from setpoint_operator.importing.variables import ConfigMaps, variables_of
-from setpoint_operator.importing.workload import as_kubernetes_objects, beside, config_maps_in, runs_vllm
+from setpoint_operator.importing.workload import (
+    as_kubernetes_objects,
+    beside,
+    command_in,
+    config_maps_in,
+    vllm_containers,
+)
 from setpoint_operator.manifest import ManifestError
 from setpoint_operator.runtimes.plugin import ARCHIVE, attaching_variables
 from setpoint_operator.spec.alternatives import laid_over
 from setpoint_operator.spec.names import API_VERSION, GROUP_KIND, TUNER_KIND
 
 VOLUME, TOKEN_KEY, SECRET_SUFFIX = "setpoint", "token", "-setpoint"
-_MOUNT = "/setpoint"
+_MOUNT, _INHERITED = "/setpoint", "$(PYTHONPATH)"
 _KINDS = ("Deployment", "StatefulSet", GROUP_KIND)
 
 
@@ -56,7 +63,7 @@ def attachments(
         for workload in workloads:
             neighbours = beside(workload, objects)
             target = _pool_of(workload, workloads, neighbours) or workload
-            tuner = _tuner(target, name or as_name(workload["metadata"]["name"]), slo)
+            tuner = _tuner(target, workload, name or as_name(workload["metadata"]["name"]), slo)
             secret = tuner["metadata"]["name"] + SECRET_SUFFIX
             found.append(Attachment(_patch(workload, secret, container, config_maps_in(neighbours)), tuner))
         return found
@@ -70,7 +77,7 @@ def _pods(workload: Object) -> dict[str, Object]:
 
 def _chosen(template: Object, name: str | None, config_maps: ConfigMaps) -> list[Object]:
     containers = template["spec"]["containers"]
-    return [each for each in containers if (each["name"] == name if name else runs_vllm(each, config_maps))]
+    return [e for e in containers if e["name"] == name] if name else vllm_containers(containers, config_maps)
 
 
 def _pool_of(workload: Object, workloads: Sequence[Object], objects: list[Object]) -> Object | None:
@@ -85,13 +92,13 @@ def _pool_of(workload: Object, workloads: Sequence[Object], objects: list[Object
     return next((pool for pool in pools if [e for e in workloads if selects(pool, e)] == [workload]), None)
 
 
-def _tuner(target: Object, name: str, slo: Mapping[str, str]) -> Object:
+def _tuner(target: Object, workload: Object, name: str, slo: Mapping[str, str]) -> Object:
     reference = {"kind": target["kind"], "name": target["metadata"]["name"]}
     spec = {"targetRef": reference, "slo": dict(slo), "tuning": {"mode": "Recommend"}}
     return {
         "apiVersion": API_VERSION,
         "kind": TUNER_KIND,
-        "metadata": _named(target) | {"name": name},
+        "metadata": _named(workload) | {"name": name},
         "spec": spec,
     }
 
@@ -124,7 +131,11 @@ def _patch(workload: Object, secret: str, container: str | None, config_maps: Co
 
 
 def _additions(container: Object, config_maps: ConfigMaps) -> Object:
-    theirs = variables_of(container, config_maps).values
+    known = variables_of(container, config_maps)
+    # The kubelet fills that in from envFrom. If it isn't there, it stays as a folder that doesn't exist.
+    theirs = ({} if known.is_whole else {"PYTHONPATH": _INHERITED}) | {
+        name: value.replace(f"{UNKNOWN}PYTHONPATH:", f"{_INHERITED}:") for name, value in known.values.items()
+    }
     variables = attaching_variables(f"{_MOUNT}/{ARCHIVE}", theirs)
     written = {each["name"]: each for each in container.get("env") or ()}
     for name, value in variables.items():
@@ -133,11 +144,28 @@ def _additions(container: Object, config_maps: ConfigMaps) -> Object:
                 f"container {container['name']} must give {name} a plain value, for the patch to add to"
             )
     variables[ADMIN_TOKEN_FILE_VARIABLE] = f"{_MOUNT}/{TOKEN_KEY}"
+    env = [{"name": name, "value": value} for name, value in variables.items()]
+    _check_script_keeps_them(container | {"env": [*written.values(), *env]}, config_maps)
     return {
         "name": container["name"],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "env": env,
         "volumeMounts": [{"name": VOLUME, "mountPath": _MOUNT, "readOnly": True}],
     }
+
+
+def _check_script_keeps_them(patched: Object, config_maps: ConfigMaps) -> None:
+    try:
+        command = command_in(patched, variables_of(patched, config_maps))
+    except ManifestError:  # status will say if the plugin didn't load
+        return
+    exported = command.exported if command else {}
+    for name, needed in attaching_variables(f"{_MOUNT}/{ARCHIVE}", exported).items():
+        ours = re.split("[:,]", needed)
+        if name in exported and UNKNOWN not in needed and set(ours) - set(re.split("[:,]", exported[name])):
+            raise ManifestError(
+                f"container {patched['name']}'s script sets {name}, which would keep the plugin out."
+                " Move it to the container's env, for the patch to add to"
+            )
 
 
 def _in_full(theirs: Object, changes: Object) -> Object:

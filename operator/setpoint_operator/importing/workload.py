@@ -86,14 +86,18 @@ def config_maps_in(objects: list[Object]) -> ConfigMaps:
     }
 
 
-def runs_vllm(container: Object, config_maps: ConfigMaps) -> bool:
-    """Also where its command can't be read for certain."""
-    if not container.get("command") and _VLLMS_OWN.fullmatch(_image_name(container)):
-        return True
-    try:
-        return bool(command_in(container, variables_of(container, config_maps)))
-    except ManifestError:
-        return bool(re.search(r"vllm\s+serve|api_server", str(_command_of(container))))
+def vllm_containers(containers: list[Object], config_maps: ConfigMaps) -> list[Object]:
+    """Those whose command can't be read count only if no other is certain, since a sidecar may name vLLM."""
+    certain, likely = [], []
+    for container in containers:
+        is_its_image = not container.get("command") and _VLLMS_OWN.fullmatch(_image_name(container))
+        try:
+            if is_its_image or command_in(container, variables_of(container, config_maps)):
+                certain.append(container)
+        except ManifestError:
+            if re.search(r"vllm\s+serve|api_server", str(_command_of(container))):
+                likely.append(container)
+    return certain or likely
 
 
 def _drafts(workload: Object, objects: list[Object]) -> Iterator[Draft]:

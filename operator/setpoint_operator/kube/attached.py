@@ -51,7 +51,8 @@ class KubeTunerBackend(OnACluster):
             no_plugin=_NOT_LOADED,
             wrong_token=_OLD_TOKEN,
             routers=found.routers,
-            engines_per_replica=found.engines_per_pod,
+            engines_per_replica=found.engines_per_replica,
+            replicas=found.replicas,
         )
 
     async def _ensure_secret(self) -> None:

@@ -1,5 +1,6 @@
 """Finds the pods that an LLMTuner points at. It only reads them, and what selects them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from setpoint_operator.control.workloads import Member
 from setpoint_operator.importing.attaching import SECRET_SUFFIX, VOLUME
 from setpoint_operator.importing.command import VllmCommand
 from setpoint_operator.importing.variables import variables_of
-from setpoint_operator.importing.workload import command_in
+from setpoint_operator.importing.workload import command_in, vllm_containers
 from setpoint_operator.kube.client.api import Api, ApiError, path_of
 from setpoint_operator.kube.objects.common import Object
 from setpoint_operator.kube.sync import pods
@@ -20,6 +21,7 @@ from setpoint_operator.spec.tuner import TargetRef
 
 _VERSIONS = {GROUP_KIND: GROUP_API_VERSION, "InferencePool": "inference.networking.k8s.io/v1"}
 _GROUP_LABEL, _WORKER_LABEL = "leaderworkerset.sigs.k8s.io/name", "leaderworkerset.sigs.k8s.io/worker-index"
+_GROUP_INDEX_LABEL = "leaderworkerset.sigs.k8s.io/group-index"
 _VLLM_PORT, _ROUTER_METRICS_PORT, _MOST_ROUTERS = 8000, 9090, 16
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
@@ -28,7 +30,8 @@ _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "Doe
 class Found:
     engines: Sequence[Member]
     routers: Sequence[str]
-    engines_per_pod: int
+    engines_per_replica: int
+    replicas: int | None
 
 
 async def find(api: Api, namespace: str, tuner: str, reference: TargetRef) -> Found:
@@ -49,10 +52,22 @@ async def find(api: Api, namespace: str, tuner: str, reference: TargetRef) -> Fo
     # Several are data-parallel ranks. A lone one may be a sidecar's, which stands in front of vLLM.
     ports = [each["number"] for each in spec.get("targetPorts", ())]
     ports = ports if ports[1:] else []
-    engines = [
-        each for pod in await _pods(api, namespace, selector) for each in _engines_in(pod, tuner, ports)
-    ]
-    return Found(engines, await _routers(api, namespace, spec), max(1, len(ports)))
+    by_replica = defaultdict[str, list[Member]](list)
+    for pod in await _pods(api, namespace, selector):
+        by_replica[_replica_of(pod)] += _engines_in(pod, tuner, ports)
+    engines = [engine for each in by_replica.values() for engine in each]
+    per_replica = max([1, *map(len, by_replica.values())])
+    return Found(engines, await _routers(api, namespace, spec), per_replica, spec.get("replicas"))
+
+
+def _replica_of(pod: Object) -> str:
+    labels = pod["metadata"].get("labels", {})
+    is_grouped = _GROUP_INDEX_LABEL in labels
+    return (
+        f"{labels.get(_GROUP_LABEL)}/{labels[_GROUP_INDEX_LABEL]}"
+        if is_grouped
+        else str(pod["metadata"]["name"])
+    )
 
 
 async def _pods(api: Api, namespace: str, selector: Object | None) -> list[Object]:
@@ -78,9 +93,7 @@ def _engines_in(pod: Object, tuner: str, ports: Sequence[int]) -> list[Member]:
         if any(mount["name"] == VOLUME for mount in each.get("volumeMounts", ()))
     ]
     is_worker = pod["metadata"].get("labels", {}).get(_WORKER_LABEL, "0") != "0"
-    if is_worker and not any(
-        each.get("readinessProbe") for each in pod["spec"]["containers"]
-    ):  # it serves no HTTP
+    if is_worker and not any(map(_serves_http, [each for each, _ in containers] or _vllms_in(pod))):
         return []
     secrets = (each.get("secret", {}) for each in pod["spec"].get("volumes", ()) if each["name"] == VOLUME)
     whose = next((each.get("secretName", "") for each in secrets), "").removesuffix(SECRET_SUFFIX)
@@ -98,6 +111,14 @@ def _engines_in(pod: Object, tuner: str, ports: Sequence[int]) -> list[Member]:
     ]
 
 
+def _vllms_in(pod: Object) -> list[Object]:
+    return vllm_containers(pod["spec"]["containers"], {})
+
+
+def _serves_http(container: Object) -> bool:
+    return "httpGet" in container.get("readinessProbe", {})
+
+
 def _command_of(container: Object) -> VllmCommand | None:
     with suppress(ManifestError):
         return command_in(container, variables_of(container, {}))
@@ -108,8 +129,17 @@ def _port_of(container: Object, command: VllmCommand | None) -> int:
     flagged = (command and command.value_of("--port")) or ""
     if flagged.isdecimal():
         return int(flagged[:5])
-    ports = [each["containerPort"] for each in container.get("ports", ())]
-    return _VLLM_PORT if _VLLM_PORT in ports or not ports else int(ports[0])
+    declared = container.get("ports", ())
+    by_name = {each.get("name"): each["containerPort"] for each in declared}
+    probed = container.get("readinessProbe", {}).get("httpGet", {}).get("port")
+    numbers = [each["containerPort"] for each in declared]
+    likely = [
+        probed if isinstance(probed, int) else probed and by_name.get(probed),
+        by_name.get("http"),
+        _VLLM_PORT in numbers and _VLLM_PORT,
+        *numbers,
+    ]
+    return int(next(filter(None, likely), _VLLM_PORT))
 
 
 async def _routers(api: Api, namespace: str, spec: Object) -> list[str]:

@@ -26,13 +26,14 @@ class LocalTunerBackend:
         )  # for `export`
 
     async def find(self, spec: TunerSpec) -> Target:
-        """Only an answer shows that one is serving."""
+        """Their router may be sending to any of them, so a silent one isn't taken to be starting."""
         return Target(
             holder=f"LLMTuner {self.saved.name} in {platform.node()}:{self._store.folder.absolute()}",
             token=admin_token(),
-            engines=[Member(url, url, ready=False) for url in spec.endpoints or ()],
+            engines=[Member(url, url, ready=True) for url in spec.endpoints or ()],
             no_plugin="it has no plugin; start it with `setpoint attach -- vllm serve ...`",
             wrong_token=f"it refuses our token; give it and `setpoint up` the same {ADMIN_TOKEN_VARIABLE}",
+            silent="it doesn't answer; see that vLLM is running there",
             routers=spec.router_metrics or (),
         )
 

@@ -28,6 +28,15 @@ class Target:
     wrong_token: str
     routers: Sequence[str] = ()  # the URLs of their metrics
     engines_per_replica: int = 1
+    replicas: int | None = None  # that the workload is set to, if it has such a field
+    silent: str = "it is ready, but doesn't answer; a NetworkPolicy or a mesh must let the operator reach it"
+
+    @property
+    def engines_meant(self) -> int:
+        """Not all that there are: a rollout's surge, if asked for as replicas, would surge again."""
+        if self.replicas is None:
+            return sum(each.ready for each in self.engines)
+        return self.replicas * self.engines_per_replica
 
 
 @dataclass(frozen=True)

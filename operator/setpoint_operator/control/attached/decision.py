@@ -22,7 +22,6 @@ from setpoint_tuner.state import TunerState
 
 _ANY_COUNT = ScalingPolicy(min_replicas=1, max_replicas=1024)  # the bounds are their autoscaler's
 _MOST_PODS_NAMED = 16
-_SILENT = "it is ready, but doesn't answer; a NetworkPolicy or a mesh must let the operator reach its port"
 _UNLIKE = (
     "Waiting, since the pods differ in their model or their flags. That ends with a rollout. "
     "If they are meant to differ, give each workload its own LLMTuner."
@@ -73,8 +72,8 @@ def next_status(
     tuner, actions = _tune(
         follow_spec(last.tuning, policy, stamp.now), policy, found, seen, assessment, advisor
     )
-    scaling = _scale(last.autoscaling, tuner, assessment)
-    problems = dict.fromkeys(sorted(observation.unread), _SILENT) | seen.claims.problems
+    scaling = _scale(last.autoscaling, tuner, assessment, seen.target)
+    problems = dict.fromkeys(sorted(observation.unread), seen.target.silent) | seen.claims.problems
     conditions, figures = measured(
         stamp, policy.slo, observation, assessment.judgement, tuner, _doubt(assessment)
     )
@@ -106,9 +105,10 @@ def _tune(
     def knobs_for(name: str) -> Knobs:
         return state.knobs if held[name] == found else held[name].knobs
 
+    unread = set(seen.observation.unread) - {state.trial and state.trial.replica}  # that is for its guard
     if len(set(held.values())) > 1:
         why = _UNLIKE
-    elif seen.claims.problems and policy.mode is Mode.APPLY:
+    elif (seen.claims.problems or unread) and policy.mode is Mode.APPLY:
         why = "Waiting until every pod is attached, since a trial's harm could fall on the others unseen."
     elif not (replicas or state.trial):
         why = "Waiting for an engine that has the plugin."
@@ -127,10 +127,12 @@ def _tune(
     return state.updated(patch=unsaved and knobs_as_flags(unsaved)), actions
 
 
-def _scale(state: ScalingState | None, tuner: TunerState, seen: Assessment) -> ScalingState | None:
+def _scale(
+    state: ScalingState | None, tuner: TunerState, seen: Assessment, target: Target
+) -> ScalingState | None:
     if not (state or seen.observation.replicas):
         return None
-    state = state or autoscaler.start(len(seen.observation.members), seen.now)
+    state = state or autoscaler.start(max(1, target.engines_meant), seen.now)
     return autoscaler.scale(state, seen, _ANY_COUNT, tuner.forecast, tuner.gain)
 
 
@@ -138,7 +140,7 @@ def _wanted(scaling: ScalingState | None, seen: Assessment, target: Target) -> i
     """Demand that can't be seen is no reason to have fewer."""
     if not (scaling and seen.observation.replicas):
         return None
-    engines = max(scaling.replicas, len(seen.observation.members) * seen.is_partly_blind)
+    engines = max(scaling.replicas, target.engines_meant * seen.is_partly_blind)
     return math.ceil(engines / target.engines_per_replica)
 
 
