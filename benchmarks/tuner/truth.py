@@ -11,7 +11,6 @@ from setpoint_tuner.twin.replay import Replayer
 # Each sample of the traffic meets the machine at another point of its drift: slowest first, then fastest.
 _PHASES = (0.1875, 0.6875, 0.0625, 0.5625)
 _PRECISION = 1.005
-_MOST_MEMORY = 0.95  # which never hurts
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,8 @@ class Truth:
     def legal(self, sequences, budget, chunk):
         budget = max(1, min(round(budget), self.scenario.policy.capacity.max_num_batched_tokens))
         sequences = max(1, min(round(sequences), budget, self.scenario.policy.capacity.max_num_seqs))
-        return Knobs(sequences, budget, max(1, min(round(chunk), budget)), _MOST_MEMORY)
+        _, memory = self.scenario.policy.bounds(Knob.MEMORY)  # the most, which never hurts
+        return Knobs(sequences, budget, max(1, min(round(chunk), budget)), memory)
 
     def _capacity(self, sample, knobs, near):
         if sample.traffic.clients:

@@ -11,6 +11,7 @@ from setpoint_engine.core.knobs import Capacity, Knob, Knobs
 from setpoint_engine.core.memory import MemoryPlan
 from setpoint_engine.core.wire import KNOBS_VARIABLE
 from setpoint_vllm.compatibility import release
+from setpoint_vllm.hardware import hardware_of
 
 _LONE_PROMPTS_UNCHUNKED_FROM = (0, 32)
 
@@ -77,6 +78,7 @@ def scheduler_config(config: Any, cache: Any, block_size: int, floors: "Floors")
         experts=experts,
         experts_per_token=per_token,
         pipeline_stages=config.parallel_config.pipeline_parallel_size,
+        hardware=hardware_of(config),
     )
 
 

@@ -11,13 +11,15 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
+from setpoint_operator.runtimes import runtime_of
 from setpoint_operator.spec import Spec
+from setpoint_tuner.estimating.profile import MEMORY_SHARE
 from setpoint_tuner.mixes import SyntheticMix, between, one_of
 from setpoint_tuner.profiles import bundled_names, load_profile
 from setpoint_tuner.traces import read_trace
 from setpoint_tuner.workload import Workload
 from testkit.processes import ROOT
-from testkit.scenarios import tables
+from testkit.scenarios import models, tables
 
 FOLDER = ROOT / "benchmarks/tuner/scenarios"
 SAMPLE_REQUESTS, MAX_MODEL_LEN = 1200, 32768
@@ -91,7 +93,8 @@ class Stage(Section):
 
         scenario = cls.model_validate(yaml.safe_load(path.read_bytes()))
         profile, traffic = scenario.profile, scenario.traffic
-        profile = profile if profile in (*bundled_names(), *tables.NAMES) else str(located(profile))
+        is_named = profile in (*bundled_names(), *tables.NAMES) or models.is_estimated(profile)
+        profile = profile if is_named else str(located(profile))
         traffic = traffic.model_copy(update={"trace": traffic.trace and located(traffic.trace)})
         scenario = scenario.model_copy(update={"profile": profile, "traffic": traffic})
         scenario.config.check(scenario.policy.start)
@@ -102,7 +105,8 @@ class Stage(Section):
     def _hardware(self):
         if self.profile in tables.NAMES:
             return (steps := tables.MeasuredSteps(self.profile)), steps.config
-        return (profile := load_profile(self.profile)).cost, profile.config
+        profile = (models.estimated if models.is_estimated(self.profile) else load_profile)(self.profile)
+        return profile.cost, profile.config
 
     @cached_property
     def config(self):
@@ -162,4 +166,5 @@ class Scenario(Stage):
     @cached_property
     def policy(self):
         spec = {"model": "simulated", "slo": self.slo, "engine": self.engine, "tuning": {"mode": "Apply"}}
-        return Spec.model_validate(spec).policy()
+        spec = Spec.model_validate(spec | {"runtime": self.config.runtime})
+        return runtime_of(spec).policy(spec, self.config.capacity.in_full(MEMORY_SHARE))

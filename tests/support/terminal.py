@@ -3,6 +3,7 @@
 A tiny checkpoint stands in for the model, a free port for 8000, and the suite's control plane for a cluster.
 """
 
+import json
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 from testkit.cluster.control_plane import TOOLS, control_plane
 from testkit.cluster.process_node import running_node
 from testkit.processes import REAL_MODEL, ROOT, kill_tree, running
+from testkit.scenarios.models import CONFIGS
 from tests.support.docs import programs_in
 
 # The last of a repeated flag counts. These keep long work short, and make an HTTP error a failure.
@@ -36,6 +38,8 @@ class Terminal(ExitStack):
         self.env["KUBECACHEDIR"] = str(folder / "cache")
         self._plane = None
         (folder / "charts").symlink_to(ROOT / "charts")
+        (folder / "Qwen/Qwen3-32B").mkdir(parents=True)  # so that the hub isn't asked
+        (folder / "Qwen/Qwen3-32B/config.json").write_text(json.dumps(CONFIGS["qwen3-32b"]))
         for example in shutil.copytree(ROOT / "examples", folder / "examples").rglob("*.yaml"):
             example.write_text(example.read_text().replace(REAL_MODEL, model))
         rows = (f"{index / 5},{20 + index % 50},{5 + index % 20}\n" for index in range(100))

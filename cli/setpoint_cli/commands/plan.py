@@ -1,148 +1,269 @@
 """`setpoint plan`."""
 
 import math
-from dataclasses import replace
+import re
+import sys
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from setpoint_cli.options.traffic import TimeUnit
+from setpoint_cli.options.traffic import TimeUnit, check_writable
 from setpoint_cli.support import CommandError, explained
 from setpoint_cli.views.progress import progress_bar
 from setpoint_engine.core.errors import SettingError
 
 if TYPE_CHECKING:
-    from setpoint_engine.core.config import SchedulerConfig
+    from setpoint_operator.manifest import Manifest
+    from setpoint_operator.planning import Market
     from setpoint_operator.spec import Spec
-    from setpoint_tuner.planning import Plan, Setting
-    from setpoint_tuner.policy import Policy
-    from setpoint_tuner.profiles import Profile
+    from setpoint_tuner.estimating.gpus import Gpu
+    from setpoint_tuner.estimating.options import Ranking
+    from setpoint_tuner.mixes import Length
+    from setpoint_tuner.traces import Trace
+
+_HARDWARE, _TRAFFIC = "Hardware: --gpu, or --profile", "Traffic: --trace, or --rate with both lengths"
+_MOST_GPUS, _MOST_TOKENS, _MADE_UP_REQUESTS = 16, 1 << 20, 3000
+_PAGE, _MANIFEST = (".html",), (".yaml", ".yml")
+Lengths = Annotated[
+    str | None, Option(metavar="N[-N]", help="In each request, such as 200-2000.", rich_help_panel=_TRAFFIC)
+]
 
 
 def plan(
     file: Annotated[
         Path, Argument(help="An LLMDeployment manifest, for the SLO, the starting knobs and the bounds.")
     ],
-    trace: Annotated[Path, Option(help="CSV or JSON Lines, with a time and two lengths for each request.")],
+    gpus: Annotated[
+        list[str] | None,
+        Option(
+            "--gpu",
+            metavar="NAME=PRICE",
+            help="a100, l40s, h100, h200, b200 or a file of rated figures, with the price of one for an hour."
+            " Repeat it to compare.",
+            rich_help_panel=_HARDWARE,
+        ),
+    ] = None,
+    config: Annotated[
+        str | None,
+        Option(help="The model's config.json, if spec.model can't give it.", rich_help_panel=_HARDWARE),
+    ] = None,
     profile: Annotated[
-        str, Option(help="A file from `setpoint profile`, llama2-70b-8xh100 or llama2-70b-8xa100.")
-    ],
+        str | None,
+        Option(
+            help="A file from `setpoint profile`, llama2-70b-8xh100 or llama2-70b-8xa100.",
+            rich_help_panel=_HARDWARE,
+        ),
+    ] = None,
     price: Annotated[
         float | None,
-        Option(min=0, help="Of one replica for an hour, in place of the manifest's pricePerHour."),
+        Option(
+            min=0,
+            help="Of the profile's replica for an hour, if not pricePerHour.",
+            rich_help_panel=_HARDWARE,
+        ),
     ] = None,
     stands_in: Annotated[
-        bool, Option("--stands-in", help="The profile is of another model, which is to stand for this one.")
+        bool,
+        Option(
+            "--stands-in",
+            help="The profile is of another model, and stands for this one.",
+            rich_help_panel=_HARDWARE,
+        ),
     ] = False,
-    settings: Annotated[int, Option(min=10, max=5000, help="How many settings to search.")] = 120,
+    trace: Annotated[
+        Path | None,
+        Option(
+            help="CSV or JSON Lines, with a time and two lengths for each request.", rich_help_panel=_TRAFFIC
+        ),
+    ] = None,
     time_unit: TimeUnit = None,
+    rate: Annotated[
+        float | None,
+        Option(min=1e-3, max=1e6, help="Requests a second at the peak.", rich_help_panel=_TRAFFIC),
+    ] = None,
+    prompt_tokens: Lengths = None,
+    output_tokens: Lengths = None,
+    scale: Annotated[
+        float, Option(min=1e-6, max=1e6, help="Multiplies the traffic.", rich_help_panel=_TRAFFIC)
+    ] = 1,
+    outputs: Annotated[
+        list[Path] | None,
+        Option(
+            "--output", "-o", help="With --gpu: a .html page of cost against latency, or the winner as .yaml."
+        ),
+    ] = None,
+    settings: Annotated[
+        int | None, Option(min=10, max=5000, help="How many settings to search: 120, or 60 for each option.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Find knobs, replicas and cost for a trace, before deploying.
+    """Find GPUs, knobs, replicas and cost, before deploying.
 
     \b
     Examples:
+      setpoint plan examples/qwen3-32b.yaml --trace requests.csv \\
+        --gpu h100=3 --gpu l40s=1 -o plan.html -o winner.yaml
+      setpoint plan examples/qwen3-32b.yaml --gpu h200=3.5 \\
+        --rate 20 --prompt-tokens 500-4000 --output-tokens 50-400
       setpoint plan examples/chat.yaml --trace requests.csv --profile smol.json
-      setpoint plan examples/rag-gpu.yaml --trace requests.csv \\
-        --profile llama2-70b-8xh100 --stands-in --price 32
     """
-    from setpoint_engine.core.knobs import Knob
     from setpoint_operator.manifest import ManifestError, read_manifest
-    from setpoint_operator.runtimes import runtime_of
-    from setpoint_tuner.planning import Planner
-    from setpoint_tuner.profiles import ProfileError, load_profile
+    from setpoint_tuner.estimating import EstimateError
+    from setpoint_tuner.profiles import ProfileError
     from setpoint_tuner.traces import TraceError, read_trace
 
-    if not math.isfinite(price or 0):
-        raise CommandError("--price must be a number")
-    with explained(ManifestError, ProfileError, TraceError, SettingError):
-        spec, costs = read_manifest(file).spec, load_profile(profile)
-        if not (stands_in or costs.is_of(spec.model)):
-            raise CommandError(
-                f"the profile is of {costs.model}, and the manifest's model is {spec.model}. Measure it "
-                "with `setpoint profile`, or give --stands-in if the two cost the same to run"
-            )
-        runtime = runtime_of(spec)
-        if costs.config.runtime is not spec.runtime:
-            costs = costs.model_copy(update={"config": runtime.supposed_config(costs), "measured": False})
-        policy = runtime.policy(spec, costs.config.capacity.in_full(costs.memory_share)).without(
-            Knob.SPECULATION
+    for flag, value in {"--price": price, "--rate": rate, "--scale": scale}.items():
+        if not math.isfinite(value or 0):
+            raise CommandError(f"{flag} must be a number")
+    if bool(gpus) == bool(profile):
+        raise CommandError("give either --gpu NAME=PRICE, for estimates, or --profile")
+    if (price is not None or stands_in) if gpus else (outputs or config):
+        raise CommandError("--price and --stands-in go with --profile, and -o and --config with --gpu")
+    described = (rate, prompt_tokens, output_tokens)
+    if any(described) if trace else not all(described):
+        raise CommandError("give either --trace, or all of --rate, --prompt-tokens and --output-tokens")
+    for output in outputs or ():
+        _check_output(output, file)
+
+    with explained(ManifestError, ProfileError, TraceError, SettingError, EstimateError):
+        manifest = read_manifest(file)
+        market = _market(manifest.spec, gpus, config) if gpus else None
+        requests = (
+            read_trace(trace, time_unit) if trace else _made_up(rate or 0, prompt_tokens, output_tokens)
         )
-        policy = policy if price is None else replace(policy, hourly_price=price)
-        requests = read_trace(trace, time_unit)
-        with progress_bar("Searching the twin", settings) as advance:
-            found = Planner(costs, _as_deployed(costs, spec, policy), policy).plan(
-                requests, settings, advance
-            )
+        if market:
+            _rank(manifest, market, requests, scale, settings, outputs or [], as_json=as_json)
+        elif profile:
+            _plan_one(manifest.spec, profile, price, requests, scale, settings, stands_in, as_json=as_json)
+
+
+def _check_output(output: Path, manifest: Path) -> None:
+    if output.suffix.lower() not in _PAGE + _MANIFEST:
+        raise CommandError(f"-o {output} must end in .html, for a page, or .yaml, for a manifest")
+    check_writable(output)
+    if output.exists() and manifest.exists() and output.samefile(manifest):
+        raise CommandError(
+            f"-o {output} would overwrite the manifest, and lose its comments; give another file"
+        )
+
+
+def _made_up(rate: float, prompts: str | None, answers: str | None) -> "Trace":
+    from setpoint_tuner.mixes import SyntheticMix
+    from setpoint_tuner.traces import Trace
+
+    mix = SyntheticMix(_lengths("--prompt-tokens", prompts), _lengths("--output-tokens", answers))
+    requests = mix.draw(_MADE_UP_REQUESTS).at_rate(rate).requests
+    return Trace(list(requests), Counter(), ["Arrivals are at random, and share no prefix."], is_steady=True)
+
+
+def _lengths(flag: str, text: str | None) -> "Length":
+    from setpoint_tuner.mixes import between
+
+    ends = re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", text or "")
+    least, most = (int(ends[1]), int(ends[2] or ends[1])) if ends else (0, 0)
+    if not 1 <= least <= most <= _MOST_TOKENS:
+        raise CommandError(
+            f"{flag} must be a length or a range, such as 200-2000, from 1 to {_MOST_TOKENS:,}"
+        )
+    return between(least, most)
+
+
+def _plan_one(
+    spec: "Spec",
+    profile: str,
+    price: float | None,
+    requests: "Trace",
+    scale: float,
+    settings: int | None,
+    stands_in: bool,
+    *,
+    as_json: bool,
+) -> None:
+    from setpoint_cli.views.plans import show_plan
+    from setpoint_operator.planning import NO_SPECULATION, planner_for
+    from setpoint_tuner.deciding.search import SETTINGS
+    from setpoint_tuner.profiles import load_profile
+
+    costs = load_profile(profile)
+    if not (stands_in or costs.is_of(spec.model)):
+        raise CommandError(
+            f"the profile is of {costs.model}, and the manifest's model is {spec.model}. Measure it "
+            "with `setpoint profile`, or give --stands-in if the two cost the same to run"
+        )
+    planner = planner_for(spec, costs, price)
+    with progress_bar("Searching the twin", settings or SETTINGS) as advance:
+        found = planner.plan(requests, settings or SETTINGS, advance, scale)
     if not costs.is_of(spec.model):
         found.notes.append(f"These are the figures of {costs.model}, which stands in for {spec.model}.")
     if spec.engine.speculative:
-        found.notes.append("Speculation is left out, since a trace doesn't show which drafts would hold.")
+        found.notes.append(NO_SPECULATION)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
-        _show(found, spec, policy)
+        show_plan(found, spec, planner.policy)
 
 
-def _as_deployed(profile: "Profile", spec: "Spec", policy: "Policy") -> "SchedulerConfig":
-    """The profile's engine, with what the manifest would change in it."""
-    from setpoint_operator.spec.units import amount
+def _market(spec: "Spec", offers: list[str], config: str | None) -> "Market":
+    from setpoint_operator.planning import Market
+    from setpoint_tuner.estimating.configs import read_architecture
 
-    config, limit = profile.config, spec.resources.limits.get("memory")
-    memory = (
-        replace(config.memory, total_bytes=int(amount(limit))) if limit and profile.on_cpu else config.memory
-    )
-    return replace(
-        config,
-        memory=memory,
-        max_model_len=spec.engine.max_model_len or config.max_model_len,
-        capacity=policy.capacity,
-        admission=spec.engine.admission,
-        swap=replace(config.swap, mode=spec.engine.preemption_mode),
-    )
+    if len(offers) > _MOST_GPUS:
+        raise CommandError(f"give at most {_MOST_GPUS} GPUs")
+    gpus = {gpu.rated.name: (gpu, price) for gpu, price in map(_offer, offers)}
+    if len(gpus) < len(offers):
+        raise CommandError("a GPU is given twice")
+    if not config and "://" in spec.model:
+        raise CommandError(f"{spec.model} can't be read from here; give its config.json with --config")
+    return Market(spec, read_architecture(config or spec.model, spec.source.revision), gpus)
 
 
-def _show(found: "Plan", spec: "Spec", policy: "Policy") -> None:
-    from rich.console import Console
-    from rich.table import Table
+def _offer(text: str) -> tuple["Gpu", float]:
+    from setpoint_tuner.estimating.gpus import find_gpu
 
-    percentile = policy.slo.percentile
-    basis = "Simulated, on a profile that was not measured on this engine" if found.simulated else "Predicted"
-    skipped = ", ".join(f"{count:,} {why}" for why, count in found.skipped_because.items())
-    print(f"{basis}: {found.profile}.")
-    print(f"{found.requests:,} requests; {found.skipped:,} skipped{f' ({skipped})' if skipped else ''}.")
-    print(f"The busiest five minutes ask for {found.peak_tokens_per_second:,g} output tokens/s.\n")
-    table = Table("", "start", "best", box=None, pad_edge=False)
-    start, best = _column(found.start, percentile), _column(found.best, percentile)
-    for label in best | start:
-        table.add_row(label, start.get(label, "-"), best.get(label, "-"))
-    Console(markup=False, highlight=False).print(table, "")
-    for target in found.out_of_reach:
-        print(f"No setting can meet {target}, even for a lone request. The figures leave it out.")
-    if not found.best.replicas:
-        print("No setting meets all the targets together, even at a light load. Relax one of them.")
-    for note in found.notes:
-        print(note)
-    if found.best.replicas:
-        print("\nTo start from these, merge into the manifest:")
-        count = f"  replicas: {found.best.replicas}"
-        if scaling := spec.autoscaling:
-            least = min(scaling.min_replicas, found.best.replicas)
-            count = f"  autoscaling:\n    minReplicas: {least}\n    maxReplicas: {found.best.replicas}"
-        print(policy.as_patch(found.best.knobs) + count)
+    name, _, price = text.rpartition("=")
+    if not (name and re.fullmatch(r"[0-9]{0,5}\.?[0-9]+", price) and 0 < float(price) <= 100_000):
+        raise CommandError(
+            f"--gpu {text[:200]}: give a name and the price of one for an hour, such as h100=2.5"
+        )
+    return find_gpu(name), float(price)
 
 
-def _column(setting: "Setting", percentile: float) -> dict[str, str]:
-    from setpoint_tuner.slo import format_seconds
+def _rank(
+    manifest: "Manifest[Spec]",
+    market: "Market",
+    requests: "Trace",
+    scale: float,
+    settings: int | None,
+    outputs: list[Path],
+    *,
+    as_json: bool,
+) -> None:
+    from setpoint_cli.views.plans import show_ranking
 
-    figures = {knob.value: setting.knobs[knob] for knob in setting.knobs} | {
-        "Tokens/s a replica, at the SLO": setting.tokens_per_second,
-        "Replicas": setting.replicas,
-        "Cost an hour": setting.cost_per_hour,
-        "Cost of a million tokens": setting.cost_per_million_tokens,
-    }
-    waits = {
-        f"p{percentile:g} {target} there": format_seconds(value) for target, value in setting.seconds.items()
-    }
-    return {label: f"{value:,g}" for label, value in figures.items() if value is not None} | waits
+    with progress_bar("Planning each option", market.size) as advance:
+        found = market.rank(requests, scale, settings, advance)
+    if as_json:
+        print(found.model_dump_json(indent=2))
+    else:
+        show_ranking(found)
+    for output in outputs:
+        _write(output, manifest, market, found)
+
+
+def _write(output: Path, manifest: "Manifest[Spec]", market: "Market", found: "Ranking") -> None:
+    import yaml
+
+    from setpoint_tuner.files import write_atomically
+    from setpoint_tuner.offline.report.options import render_options
+
+    if output.suffix.lower() in _PAGE:
+        text = render_options(manifest.name, manifest.spec.slo.as_slo(), found)
+    elif found.options:
+        text = yaml.safe_dump(market.manifest(manifest, found.options), sort_keys=False)
+    else:
+        raise CommandError(f"{output} wasn't written, since no option meets the SLO")
+    with explained(OSError):
+        write_atomically(output, text)
+    print(f"Wrote {output}.", file=sys.stderr)

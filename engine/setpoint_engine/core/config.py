@@ -39,6 +39,17 @@ class SwapConfig:
 
 
 @dataclass(frozen=True)
+class Hardware:
+    """What a vLLM runs, and on what, so that its steps can be estimated before they are measured."""
+
+    device: str
+    tensor_parallel_size: int
+    quantization: str | None
+    kv_cache_dtype: str
+    model_config: str  # the JSON of the fields of config.json that give its shape
+
+
+@dataclass(frozen=True)
 class SchedulerConfig:
     memory: MemoryPlan
     max_model_len: int
@@ -64,6 +75,7 @@ class SchedulerConfig:
     pipeline_stages: int = 1  # each step passes through them all, and its time is that of one
     data_parallel_ranks: int = 1  # each has a scheduler, and the knobs and the memory are each one's
     ranks_in_lockstep: bool = False  # they share experts, so every step takes as long as the slowest rank's
+    hardware: Hardware | None = None
 
     def check(self, knobs: Knobs) -> None:
         self.capacity.check(knobs)

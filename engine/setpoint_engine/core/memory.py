@@ -1,7 +1,8 @@
 """How many KV blocks a setting of the knobs leaves room for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from setpoint_engine.core.errors import SettingError
 from setpoint_engine.core.knobs import Knob, Knobs
@@ -26,6 +27,11 @@ class MemoryPlan:
             + knobs.max_num_seqs * self.bytes_per_sequence
             + blocks * self.bytes_per_block
         )
+
+    def set_aside_for(self, knobs: Knobs) -> Self:
+        """As vLLM does at start: smaller knobs then leave no more room for blocks."""
+        fixed = self.bytes_needed(knobs, 0)
+        return replace(self, fixed_bytes=fixed, bytes_per_step_token=0, bytes_per_sequence=0)
 
     def share_needed(self, knobs: Knobs, blocks: int) -> float:
         return math.ceil(100 * self.bytes_needed(knobs, blocks) / self.total_bytes) / 100

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from setpoint_tuner.assessment import Assessment
 from setpoint_tuner.deciding.agenda import ANSWERS, Advice, Ask, question_for
 from setpoint_tuner.deciding.promotion import Findings, Question, Review
+from setpoint_tuner.estimating.prior import prior_for
 from setpoint_tuner.live.pool import Pool
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.state import TunerState
@@ -76,7 +77,9 @@ class Advisor:
 
     def question(self, state: TunerState, seen: Assessment, policy: Policy) -> Question | None:
         """None until there are steps and requests enough."""
-        measurements = self._calibration.measurements(seen.observation.replicas)
+        replicas = seen.observation.replicas
+        estimate = prior_for(replicas[0].config.hardware) if replicas else None
+        measurements = self._calibration.measurements(replicas, estimate)
         return question_for(state, seen, policy, measurements, self._unscored) if measurements else None
 
 

@@ -1,8 +1,8 @@
-"""A profile: what one model costs on one kind of hardware. Measured by `setpoint profile`, or bundled."""
+"""A profile: what one model costs on one kind of hardware. From `setpoint profile`, or bundled."""
 
 import json
 import re
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -21,6 +21,15 @@ class ProfileError(ValueError):
     pass
 
 
+@dataclass(frozen=True)
+class EstimateRange:
+    """How far estimates of throughput were from real runs of this kind of model, unseen by the fit."""
+
+    median: float
+    upper_quartile: float
+    borrowed_from: str | None = None  # the GPU that stood in for one with only rated figures
+
+
 class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     format_version: Literal[1] = 1
     model: str
@@ -33,6 +42,7 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
     memory_share: float = Field(0.9, gt=0, le=1)  # as measured
     cost: CostModel
     config: SchedulerConfig
+    error: EstimateRange | None = None  # of an estimate
 
     def is_of(self, model: str) -> bool:
         """By the words of their names, so that a fine-tune, or a folder of that name, is the same."""
@@ -47,6 +57,8 @@ class Profile(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError("costs must be from 0 to 3600 s, and cost.step above 0")
         if self.cost.expert_share > 1:
             raise ValueError("cost.expert_share must be from 0 to 1")
+        if self.error and not 0 <= self.error.median <= self.error.upper_quartile <= 10:
+            raise ValueError("error must have a median, and an upper quartile from that to 10")
         memory, capacity = self.config.memory, self.config.capacity
         sizes = (memory.total_bytes, memory.bytes_per_block, memory.block_size, self.config.max_model_len)
         counts = (*astuple(capacity), self.largest_step, self.most_decodes)

@@ -29,12 +29,15 @@ class Trace:
     skipped: Counter[str]  # rows, by why they can't be served
     notes: list[str]  # what was assumed
     skipped_tokens: int = 0
+    is_steady: bool = False  # it was drawn at one rate, so its busiest minutes are only chance
 
     def within(self, longest: int) -> "Trace":
         fitting = [each for each in self.requests if each.prompt_tokens + each.output_tokens <= longest]
         too_long = Counter({f"longer than {longest:,} tokens": len(self.requests) - len(fitting)})
         skipped_tokens = self.skipped_tokens + _tokens_in(self.requests) - _tokens_in(fitting)
-        return Trace(fitting, self.skipped + too_long, self.notes, skipped_tokens)._usable()
+        return replace(
+            self, requests=fitting, skipped=self.skipped + too_long, skipped_tokens=skipped_tokens
+        )._usable()
 
     @property
     def cautions(self) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 
@@ -14,6 +14,7 @@ from setpoint_tuner.observation import Replica
 from setpoint_tuner.twin.cost import CostModel
 from setpoint_tuner.twin.drafting import UNMEASURED, Drafting, DraftSample
 from setpoint_tuner.twin.fitting import Timing, Timings, expert_share_of, fit, misfit, timed, with_noise
+from setpoint_tuner.twin.prior import Prior
 
 SLICE_SECONDS = 5  # short enough for one speed, and long enough for many steps
 _SLICES_KEPT = 120  # ten minutes of one engine, which also forgets other hardware
@@ -41,6 +42,7 @@ class Measurements:
     slices: Sequence[Slice]
     prompt_steps: Sequence[Timing]  # the latest, one by one, and also without slowness
     drafting: Drafting = UNMEASURED
+    prior: Prior = field(default_factory=Prior)
 
     @property
     def error(self) -> float:
@@ -67,18 +69,24 @@ class Calibration:
                 self.take(replica, steps)
                 self._read_up_to[replica.instance] = steps[-1].start
 
-    def measurements(self, replicas: Sequence[Replica]) -> Measurements | None:
+    def measurements(
+        self, replicas: Sequence[Replica], estimate: CostModel | None = None
+    ) -> Measurements | None:
         """A fleet that has served for less than a slice is measured on what there is."""
         steps = max((each.steps for each in replicas), key=len)[-_SINGLE_STEPS:]
         if not self._slices and steps:
             self.take(replicas[0], steps)
         if not self._slices:
             return None
-        self._cost = with_noise(fit(self._timings, expert_share=expert_share_of(replicas[0].config)), steps)
+        timings = list(self._timings)
+        prior = Prior.beyond(timings, estimate)
+        self._cost = with_noise(
+            fit([*timings, *prior.timings], expert_share=expert_share_of(replicas[0].config)), steps
+        )
         since = self._slices[-1].start - _DRAFT_SECONDS_KEPT
         drafting = Drafting([each for each in self._drafts if each.start > since])
         return Measurements(
-            list(self._timings), self._cost, list(self._slices), list(self._prompt_steps), drafting
+            timings, self._cost, list(self._slices), list(self._prompt_steps), drafting, prior
         )
 
     def take(self, replica: Replica, steps: Sequence[StepRecord]) -> None:

@@ -179,7 +179,13 @@ def resampled_costs(
     rng, share = np.random.default_rng(seed), measured.cost.expert_share
     tiles = rng.choice(TILES, count, p=tile_chances(measured.timings, measured.prompt_steps, share))
     fits = (
-        fit(measured.timings, expert_share=share, tile=tile, resample=rng, is_hopeful=is_hopeful)
+        fit(
+            [*measured.timings, *measured.prior.resampled(rng)],
+            expert_share=share,
+            tile=tile,
+            resample=rng,
+            is_hopeful=is_hopeful,
+        )
         for tile in tiles.tolist()
     )
     return [replace(each, noise=measured.cost.noise) for each in fits]

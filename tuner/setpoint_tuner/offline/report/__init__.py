@@ -2,19 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.forecast import Explanation, Figures
-from setpoint_tuner.offline.report import charts
 from setpoint_tuner.offline.report.charts import Axis, Chart, Point, Series, lay_out
+from setpoint_tuner.offline.report.templates import render
 from setpoint_tuner.policy import Policy
 from setpoint_tuner.probing.state import Measurement
 from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.state import FinishedTrial, Result, TunerState
-from setpoint_tuner.stored import format_age, format_timestamp
+from setpoint_tuner.stored import format_timestamp
 
 _TIME = Axis("UTC", lambda moment: format_timestamp(moment)[11:19], "time")
 _DAYS = Axis("UTC", lambda moment: format_timestamp(moment)[5:16].replace("T", " "), "time")
@@ -22,19 +19,14 @@ _LOAD = Axis("Output tokens/s on one replica")
 
 
 def render_report(name: str, model: str, policy: Policy, state: TunerState) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-    )
-    environment.filters |= {"seconds": format_seconds, "timestamp": format_timestamp, "age": format_age}
     explanation = _explanation(state)
     targets, measurement = (
         list(policy.slo.targets) or [Target.LATENCY],
         state.probes and state.probes.measurement,
     )
-    return environment.get_template("page.html").render(
+    return render(
+        "page.html",
+        title=f"{name}: tuning report",
         name=name,
         now=time.time(),
         model=model,
@@ -44,7 +36,6 @@ def render_report(name: str, model: str, policy: Policy, state: TunerState) -> s
         state=state,
         forecast=state.forecast,
         knob_names=list(state.knobs),
-        frame=charts,
         latencies=list(filter(None, (_over_time(each, policy, state) for each in targets))),
         measurement=measurement,
         curves=list(filter(None, (_measured(each, policy, measurement) for each in targets if measurement))),
