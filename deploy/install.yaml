@@ -647,6 +647,17 @@ spec:
                       minimum: 1
                       type: integer
                       description: Most requests open at once, waiting ones included. By default, no limit.
+                    tokensPerDay:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: A budget of prompt and output tokens for each day, in UTC. On a cluster it needs
+                        a store.
+                    tokensPerMonth:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: The same for each calendar month.
                   required:
                   - name
                   - keySecretRef
@@ -660,11 +671,42 @@ spec:
                 properties:
                   replicas:
                     default: 1
-                    description: How many gateways run on a cluster. Each holds tenants to an equal part of their
-                      quotas.
+                    description: The fewest gateways on a cluster. With no store, each allows an equal part of every
+                      quota.
                     maximum: 64
                     minimum: 1
                     type: integer
+                  maxReplicas:
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                    description: More are added up to this while they are busy. By default 8, or none if quotas
+                      would be divided.
+                  store:
+                    properties:
+                      urlSecretRef:
+                        properties:
+                          name:
+                            description: A Secret in the same namespace. Locally, one in the same file.
+                            maxLength: 253
+                            pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                            type: string
+                          key:
+                            description: The entry in it.
+                            maxLength: 253
+                            pattern: ^[-._a-zA-Z0-9]+$
+                            type: string
+                        required:
+                        - name
+                        - key
+                        type: object
+                        description: Where the URL of a Valkey or Redis is, such as redis://:PASSWORD@valkey:6379,
+                          or rediss:// for TLS.
+                    required:
+                    - urlSecretRef
+                    type: object
+                    description: A Valkey or Redis, through which gateways share quotas, and in which they record
+                      usage.
                   pod:
                     properties:
                       imagePullSecrets:
@@ -1693,7 +1735,7 @@ spec:
                               pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                               x-kubernetes-int-or-string: true
                         type: object
-                        description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and
+                        description: For each gateway. By default it requests 500m of CPU and 256Mi of memory, and
                           has no limits.
                     type: object
                     description: The gateway pods' resources, environment and placement. Locally, only env and envFrom
@@ -3803,12 +3845,15 @@ spec:
                 || name.startsWith('huawei.com/Ascend')) && quantity(string(self.resources.limits[name])).asApproximateFloat()
                 > 0.0)
               message: the default images are for CPUs and NVIDIA's GPUs; set pod.image to one for this accelerator
+            - rule: has(self.gateway.store) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))
+              message: on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store
             - rule: '!has(self.source.s3) || self.model.startsWith(''s3://'')'
               message: source.s3 is for an s3:// model; remove it, or give such a model
-            - rule: '!has(self.gateway.ref) || size(self.tenants) == 0 && self.gateway.replicas == 1 && !has(self.gateway.pod)
-                && !has(self.gateway.service) && !has(self.gateway.ingress) && !has(self.gateway.httpRoute)'
-              message: with gateway.ref, set tenants and the gateway's replicas, pod, service, ingress and httpRoute
-                on that LLMGateway
+            - rule: '!has(self.gateway.ref) || size(self.tenants) == 0 && self.gateway.replicas == 1 && !has(self.gateway.maxReplicas)
+                && !has(self.gateway.store) && !has(self.gateway.pod) && !has(self.gateway.service) && !has(self.gateway.ingress)
+                && !has(self.gateway.httpRoute)'
+              message: with gateway.ref, set tenants and the gateway's replicas, store, pod, service, ingress and
+                httpRoute on that LLMGateway
             - rule: '!has(self.adapters) || self.adapters.all(adapter, adapter.name != (has(self.servedModelName)
                 ? self.servedModelName : self.model))'
               message: an adapter must not have the model's own name
@@ -3918,8 +3963,8 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady, Joined and
-                  RouteAccepted.
+                description: Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, StoreReady, AdaptersReady,
+                  Joined and RouteAccepted.
               replicas:
                 type: integer
                 description: Engines that exist.
@@ -3945,6 +3990,10 @@ spec:
               selector:
                 type: string
                 description: Selects the engine pods, for the scale subresource.
+              gatewayScaling:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: How many gateways run, while they are too busy for the spec's replicas.
               url:
                 type: string
                 description: Where clients send requests.
@@ -4043,10 +4092,41 @@ spec:
             properties:
               replicas:
                 default: 1
-                description: How many gateways run on a cluster. Each holds tenants to an equal part of their quotas.
+                description: The fewest gateways on a cluster. With no store, each allows an equal part of every
+                  quota.
                 maximum: 64
                 minimum: 1
                 type: integer
+              maxReplicas:
+                maximum: 64
+                minimum: 1
+                type: integer
+                description: More are added up to this while they are busy. By default 8, or none if quotas would
+                  be divided.
+              store:
+                properties:
+                  urlSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace. Locally, one in the same file.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      key:
+                        description: The entry in it.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: Where the URL of a Valkey or Redis is, such as redis://:PASSWORD@valkey:6379, or
+                      rediss:// for TLS.
+                required:
+                - urlSecretRef
+                type: object
+                description: A Valkey or Redis, through which gateways share quotas, and in which they record usage.
               pod:
                 properties:
                   imagePullSecrets:
@@ -5072,7 +5152,7 @@ spec:
                           pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has
+                    description: For each gateway. By default it requests 500m of CPU and 256Mi of memory, and has
                       no limits.
                 type: object
                 description: The gateway pods' resources, environment and placement. Locally, only env and envFrom
@@ -5232,6 +5312,17 @@ spec:
                       minimum: 1
                       type: integer
                       description: Most requests open at once, waiting ones included. By default, no limit.
+                    tokensPerDay:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: A budget of prompt and output tokens for each day, in UTC. On a cluster it needs
+                        a store.
+                    tokensPerMonth:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: The same for each calendar month.
                     models:
                       items:
                         maxLength: 256
@@ -5253,6 +5344,9 @@ spec:
             type: object
             description: Its tenants, and the way in.
             default: {}
+            x-kubernetes-validations:
+            - rule: has(self.store) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))
+              message: on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store
           status:
             type: object
             description: What is running, and which models it routes to.
@@ -5267,10 +5361,14 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, NamesUnique, TenantsReady and RouteAccepted.
+                description: Ready, Reconciling, Stalled, NamesUnique, TenantsReady, StoreReady and RouteAccepted.
               readyReplicas:
                 type: integer
                 description: Gateways that take requests.
+              gatewayScaling:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: How many gateways run, while they are too busy for the spec's replicas.
               url:
                 type: string
                 description: Where clients send requests.

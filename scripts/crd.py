@@ -41,11 +41,13 @@ from setpoint_operator.spec.names import (
 from setpoint_operator.spec.pod.resources import ANY_GPU, OTHER_ACCELERATORS
 from setpoint_operator.spec.rules import cel
 from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tenancy import BUDGET_NEEDS_A_STORE
 from setpoint_operator.spec.tuner import ONLY_UNDER_UP
 from setpoint_operator.status import GatewayStatus, ResourceStatus, Status, TunerStatus
 
 Schema = dict[str, Any]
 
+_NO_BUDGETS = "!self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))"
 _KEEP = {
     "helm.sh/resource-policy": "keep",
     "argocd.argoproj.io/sync-options": "Delete=false,Prune=false",
@@ -69,7 +71,7 @@ _TUNER_COLUMNS = [
     *_COLUMNS[-3:],
 ]
 _ONLY_OF_A_DEPLOYMENT = (
-    *("readyGateways", "engineRestarts", "incidents", "selector", "url", "engineDefaults"),
+    *("readyGateways", "gatewayScaling", "engineRestarts", "incidents", "selector", "url", "engineDefaults"),
     *("lockedOutTenants", "awaitsEditOf", "modelCommit", "rollout", "adapters"),
 )
 _GATEWAY_COLUMNS = [
@@ -107,7 +109,8 @@ def gateway_definition() -> Schema:
         "description": "One URL, and one set of keys and quotas, for the LLMDeployments that join it.",
         "properties": {
             "spec": _schema_of(SharedGatewaySpec)
-            | {"description": "Its tenants, and the way in.", "default": {}},
+            | {"description": "Its tenants, and the way in.", "default": {}}
+            | cel((f"has(self.store) || {_NO_BUDGETS}", BUDGET_NEEDS_A_STORE)),
             "status": _status_schema(GatewayStatus, "What is running, and which models it routes to."),
         },
     }
@@ -229,6 +232,7 @@ def _spec_rules() -> list[Schema]:
         " || !self.model.contains('://') && !self.model.startsWith('/')",
         NO_IMAGE_FOR_IT: "has(self.pod.image)"
         f" || !self.resources.limits.exists(name, ({is_other}) && {count} > 0.0)",
+        BUDGET_NEEDS_A_STORE: f"has(self.gateway.store) || {_NO_BUDGETS}",
         NOT_IN_S3: "!has(self.source.s3) || self.model.startsWith('s3://')",
         NOT_WHEN_JOINED: "!has(self.gateway.ref) || size(self.tenants) == 0 && self.gateway.replicas == 1"
         + "".join(f" && !has(self.gateway.{field})" for field in OF_THE_SHARED_GATEWAY),

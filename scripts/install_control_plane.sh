@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs a Kubernetes control plane, and the tools that read our chart and workflows, from conda-forge into the folder $1.
+# Installs a Kubernetes control plane, a Valkey, and the tools that read our chart and workflows, from conda-forge into the folder $1.
 set -eu
 prefix=$1
 
@@ -11,7 +11,8 @@ if [ -z "$installer" ]; then
 fi
 rm -rf "$prefix"
 "$installer" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-    'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd kubernetes-helm prometheus kustomize lua actionlint shellcheck
+    'kubernetes-server=1.34' 'kubernetes-client=1.34' etcd kubernetes-helm prometheus kustomize lua actionlint shellcheck \
+    valkey-server
 
 # conda-forge's Prometheus comes without promtool. Debian's is unpacked here, which needs no root.
 if promtool=$(command -v promtool); then

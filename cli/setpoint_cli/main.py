@@ -25,6 +25,7 @@ from setpoint_cli.commands import (
     serve,
     status,
     up,
+    usage,
     why,
 )
 from setpoint_cli.support import CommandError
@@ -66,6 +67,7 @@ for command in (
     attach.attach,
     status.status,
     why.why,
+    usage.usage,
     probe.probe,
     report.report,
     save.save,

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import asdict
+from datetime import date
 from hmac import compare_digest
 from typing import Any
 
@@ -10,6 +11,9 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from setpoint_engine.core.wire import GATEWAY_HEADER, OutcomeRecord
+from setpoint_gateway.accounting.bookkeeper import Bookkeeper
+from setpoint_gateway.accounting.report import rows_of
+from setpoint_gateway.accounting.store import StoreError
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.pool import Pool, Pools
 from setpoint_gateway.tenancy.tenants import Tenants
@@ -18,8 +22,8 @@ _MOST_MATCHES = 8  # clients may give one id to many requests
 
 
 class AdminRoutes:
-    def __init__(self, pools: Pools, tenants: Tenants, admin_token: str) -> None:
-        self._pools, self._tenants = pools, tenants
+    def __init__(self, pools: Pools, tenants: Tenants, bookkeeper: Bookkeeper, admin_token: str) -> None:
+        self._pools, self._tenants, self._bookkeeper = pools, tenants, bookkeeper
         self._admin_token = admin_token
         self.routes = [
             web.get("/admin/health", self._health),
@@ -27,11 +31,36 @@ class AdminRoutes:
             web.get("/admin/outcomes", self._read_outcomes),
             web.get("/admin/requests", self._find_requests),
             web.get("/admin/engines", self._read_engines),
+            web.get("/admin/ledger", self._read_ledger),
         ]
 
     async def _health(self, request: web.Request) -> web.Response:
         self._opened_by(request)
-        return web.json_response({"status": "ok", "keys": self._tenants.keys_version})
+        keeper = self._bookkeeper
+        store = (
+            {"problem": keeper.problem, "sharesQuotas": keeper.store.shares_quotas} if keeper.store else None
+        )
+        return _json(
+            {
+                "status": "ok",
+                "keys": self._tenants.keys_version,
+                "store": store,
+                "cpuSeconds": time.process_time(),
+            }
+        )
+
+    async def _read_ledger(self, request: web.Request) -> web.Response:
+        self.check_own_token(request)
+        try:
+            since = date.fromisoformat(request.query.get("since", date.min.isoformat()))
+        except ValueError:
+            raise RefusalError(400, "since must be a date such as 2027-01-31") from None
+        if not (store := self._bookkeeper.store):
+            return _json({"rows": None})
+        try:
+            return _json({"rows": rows_of(await store.read(since))})
+        except StoreError as error:
+            return _json({"problem": f"its store can't be read: {error}"})
 
     async def _revoke_keys(self, request: web.Request) -> web.Response:
         """For when the config can't be written. The body has the digests to keep, and it can add none."""

@@ -5,12 +5,15 @@ import math
 import re
 import time
 from contextlib import ExitStack
+from functools import partial
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from setpoint_engine.core.wire import REQUEST_ID_HEADER, OutcomeRecord, Usage
+from setpoint_gateway.accounting.bookkeeper import Bookkeeper
+from setpoint_gateway.accounting.ledger import Ledger
 from setpoint_gateway.admin import AdminRoutes
 from setpoint_gateway.catalog import list_models
 from setpoint_gateway.config import (
@@ -29,12 +32,13 @@ from setpoint_gateway.forms import form_naming_model, model_in_form
 from setpoint_gateway.outcomes import new_outcome
 from setpoint_gateway.pool import Pool, Pools
 from setpoint_gateway.relay import cors
-from setpoint_gateway.relay.client import read_body
+from setpoint_gateway.relay.bodies import Bodies
 from setpoint_gateway.relay.proxy import Exchange
 from setpoint_gateway.telemetry.access_log import AccessLog
 from setpoint_gateway.telemetry.metrics import Metrics
 from setpoint_gateway.telemetry.spans import Spans
-from setpoint_gateway.tenancy.tenants import Tenant, Tenants
+from setpoint_gateway.tenancy import budget
+from setpoint_gateway.tenancy.tenants import Tenant, Tenants, Visit
 from setpoint_gateway.ticket import Ticket
 
 _QUIET_SECONDS = 1
@@ -50,17 +54,20 @@ class Gateway:
         self.pools = pools
         self.num_open = 0
         self._answered_at = -math.inf
-        self._tenants = Tenants()
+        self._ledger, self._bodies = Ledger(), Bodies()
+        self._tenants = Tenants(self._ledger.spending)
+        self.bookkeeper = Bookkeeper(self._ledger, self._tenants, lambda: pools.prices)
         self._origins: set[str] = set()
         self._tasks = tasks
-        self._admin = AdminRoutes(pools, self._tenants, admin_token)
+        self._admin = AdminRoutes(pools, self._tenants, self.bookkeeper, admin_token)
         self._log, self._spans = log, Spans()
-        self._metrics = Metrics(self._tenants, pools)
+        self._metrics = Metrics(self._tenants, pools, self.bookkeeper)
 
     def configure(self, config: GatewayConfig) -> None:
         self._tenants.configure(config, time.monotonic())
         self.pools.configure(config)
         self._metrics.configure()
+        self.bookkeeper.configure(config.store)
         self._origins = {origin for pool in self.pools for origin in pool.config.allowed_origins}
 
     async def drain(self) -> None:
@@ -112,34 +119,40 @@ class Gateway:
         response.headers["X-Request-Id"] = outcome.client_id or outcome.id
         response.headers.update(cors.headers_for(request, request.get(_ORIGINS, self._origins)))
         # A connection is closed only after an answer that said so, or its client's next request is lost.
-        if self.draining:
+        # In HTTP/1.0, closing is also the only way to end a stream.
+        if self.draining or request.version < HttpVersion11:
             response.force_close()
             response.headers["Connection"] = "close"
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         ticket = self._new_ticket(request)
         tenant, outcome = ticket.tenant, ticket.outcome
-        exchange, visit = Exchange(request, ticket), ExitStack()
+        exchange, visit, holding = Exchange(request, ticket), ExitStack(), ExitStack()
         self._spans.begin(request, ticket)
         self.num_open += 1
         if pool := self.pools.only:
             pool.outcomes.open(outcome)
         try:
-            visit.enter_context(tenant.visit(outcome.arrival))  # first: a refusal costs us no body
-            exchange.body = await read_body(request, self.pools.most_body_bytes)
-            if request.path in AUDIO:
-                demand = Demand(model=model_in_form(exchange.body), is_model_guessed=True)
-            else:
-                demand = read_demand(exchange.body, tenant.name, is_pooling=request.path in POOLING)
-            pool = self._route(exchange, ticket, demand)
+            entry = self._enter(ticket, visit)  # first: a refusal costs us no body
+            body = exchange.body = await self._bodies.read(
+                request, tenant, self.pools.most_body_bytes, holding
+            )
+            async with self._bodies.turn_to_parse(body):
+                if request.path in AUDIO:
+                    demand = Demand(model=model_in_form(body.content), is_model_guessed=True)
+                else:
+                    demand = read_demand(body.content, tenant.name, is_pooling=request.path in POOLING)
+                pool = self._route(exchange, ticket, demand)
             pool.outcomes.open(outcome)
-            ticket.reserve(demand, len(exchange.body))
+            guess = ticket.expect(demand, len(body.content))
+            await self.bookkeeper.admit(entry, guess, partial(ticket.charge, guess))
             return await exchange.run(pool)
         except RefusalError as refusal:
             if refusal.status == 429:
                 ticket.is_limited, outcome.counted = True, False
             return exchange.refused(refusal)
         finally:
+            holding.close()
             outcome.end, outcome.ending = time.monotonic(), exchange.ending
             self._answered_at = outcome.end
             is_uncounted = exchange.ending in ("ok", "abandoned") and not exchange.usage
@@ -155,9 +168,12 @@ class Gateway:
         exchange, visit, pool = Exchange(request, ticket), ExitStack(), self.pools.only
         ticket.demand = LOOK_UP
         try:
-            visit.enter_context(ticket.tenant.visit(ticket.outcome.arrival))
-            exchange.body = await read_body(request, self.pools.most_body_bytes)
-            pool = pool or self._route(exchange, ticket, read_demand(exchange.body, ticket.tenant.name))
+            entry, tenant = self._enter(ticket, visit), ticket.tenant
+            body = exchange.body = await self._bodies.read(request, tenant, self.pools.most_body_bytes, visit)
+            if not pool:
+                async with self._bodies.turn_to_parse(body):
+                    pool = self._route(exchange, ticket, read_demand(body.content, tenant.name))
+            await self.bookkeeper.admit(entry, 0, lambda: None)
             return await exchange.run(pool)
         except RefusalError as refusal:
             return exchange.refused(refusal)
@@ -187,6 +203,11 @@ class Gateway:
             self.pools.route(ticket.tenant, request.query.get("model"))
         )
 
+    def _enter(self, ticket: Ticket, until: ExitStack) -> Visit:
+        visit = until.enter_context(ticket.tenant.visit(ticket.outcome.arrival))
+        until.callback(self.bookkeeper.note_end, visit)
+        return visit
+
     def _new_ticket(self, request: web.Request) -> Ticket:
         tenant = self._tenants.identify(*(request.headers.get(name, "") for name in KEY_HEADERS))
         is_batch = tenant and tenant.priority_class is PriorityClass.BATCH
@@ -201,7 +222,7 @@ class Gateway:
         raise RefusalError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def _route(self, exchange: Exchange, ticket: Ticket, demand: Demand) -> Pool:
-        request = exchange.request
+        request, body = exchange.request, exchange.body
         model = demand.model or request.query.get("model") or self.pools.only_model_of(ticket.tenant)
         pool = self.pools.route(ticket.tenant, model)
         request[_ORIGINS] = pool.config.allowed_origins
@@ -210,9 +231,9 @@ class Gateway:
         # So that the engine serves what was allowed, and not its base model or a name that we missed.
         if not self.pools.only and request.path in AUDIO:
             kind = request.headers.get("Content-Type", "")
-            exchange.body = form_naming_model(exchange.body, kind, ticket.outcome.model)
+            body.content = form_naming_model(body.content, kind, ticket.outcome.model)
         elif not self.pools.only and (demand.is_model_guessed or not demand.model):
-            exchange.body = naming_model(exchange.body, ticket.outcome.model)
+            body.content = naming_model(body.content, ticket.outcome.model)
         if percent := pool.fleet.canary_percent:
             ticket.is_for_canary = pool.fleet.split.takes(demand.conversation, percent)
         return pool
@@ -231,6 +252,10 @@ class Gateway:
             if outcome.end and outcome.ending == "ok":
                 pool.dispatcher.observe_answer(ticket, outcome.end)
             pool.outcomes.close(outcome)
+            if any(usage):
+                self._ledger.record(
+                    budget.today(), ticket.tenant.name, outcome.model or "", pool.config.name, usage
+                )
         self.num_open -= 1
         self._metrics.observe(ticket, pool, usage)
         self._spans.end(ticket, usage)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 from hashlib import sha256
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
@@ -44,7 +45,18 @@ class TenantConfig(BaseModel, frozen=True, allow_inf_nan=False):
     tokens_per_minute: PositiveInt | None = None
     requests_per_minute: PositiveInt | None = None
     max_concurrent_requests: PositiveInt | None = None
+    tokens_per_day: PositiveInt | None = None
+    tokens_per_month: PositiveInt | None = None
     models: list[str] | None = None  # of `pools`, all that it may use
+
+
+class StoreConfig(BaseModel, frozen=True):
+    """Where usage is kept: in a file, or in Valkey or Redis, where quotas are shared too."""
+
+    scope: str = "setpoint"  # gateways with the same one share
+    path: Path | None = None
+    url: str | None = Field(None, repr=False)
+    problem: str = "it has no URL"  # if it has neither
 
 
 class Targets(BaseModel, frozen=True, allow_inf_nan=False):
@@ -79,6 +91,7 @@ class PoolConfig(BaseModel, frozen=True):
     targets: Targets = Targets()
     waking: Waking | None = None
     allowed_origins: list[str] = ["*"]  # web pages that may read its answers, as in vLLM
+    price_per_hour: float | None = None  # of each engine
 
     @property
     def names(self) -> list[str]:
@@ -96,10 +109,12 @@ class GatewayConfig(BaseModel, frozen=True):
     adapters: list[str] = []  # requests for these go only to engines that have loaded them
     canary: Canary | None = None
     allowed_origins: list[str] = ["*"]
+    price_per_hour: float | None = None
+    store: StoreConfig | None = None
     pools: list[PoolConfig] | None = None  # to route by the request's `model`, in place of one set of engines
 
     def own_pool(self, admin_token: str) -> PoolConfig:
-        names = ("adapters", "engines", "canary", "targets", "waking", "allowed_origins")
+        names = ("adapters", "engines", "canary", "targets", "waking", "allowed_origins", "price_per_hour")
         shared = {name: getattr(self, name) for name in names}
         model = self.model or (self.waking.model if self.waking else None)
         return PoolConfig(name="", admin_token=admin_token, model=model, **shared)

@@ -3,7 +3,7 @@
 import json
 import re
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 from itertools import islice
@@ -18,6 +18,7 @@ BLOCK_TOKENS = 32
 BYTES_PER_TOKEN = 4
 _MOST_BLOCKS = 4096
 _MOST_SEQUENCES = 1024
+_END_CHARACTERS = 1 << 15
 _COMPLETION_TOKENS = 16  # OpenAI's default for /v1/completions
 # Parsing holds up every stream, so a body with more parts than this goes by its size.
 _MOST_CONTAINERS, _MOST_VALUES = 1 << 14, 1 << 18
@@ -123,7 +124,7 @@ def _conversation(fields: Any, tenant: str) -> Conversation | None:
     is_answered = any(role not in ("user", "system", "developer") for role in roles[first + 1 :])
 
     def digest(count: int) -> int:
-        text = f"{tenant}\n{_text(turns[first : first + count])}".encode()
+        text = f"{tenant}\n{_text(map(_ends_of, _pieces(turns[first : first + count])))}".encode()
         return int.from_bytes(blake2b(text, digest_size=8).digest())
 
     return Conversation(digest(1), digest(2) if is_answered else None)
@@ -164,11 +165,22 @@ def _is_ids(prompt: Any) -> bool:
 
 
 def _text(content: Any) -> str:
+    return "\n".join([*_pieces(content), ""])
+
+
+def _pieces(content: Any) -> Iterator[str]:
     if isinstance(content, str):
-        return f"{content}\n"
-    if isinstance(content, dict):
-        return _text([content[name] for name in _TEXT_OF_A_PART if name in content])
-    return "" if content is None else "".join(map(_text, content))
+        yield content
+    elif isinstance(content, dict):
+        yield from _pieces([content[name] for name in _TEXT_OF_A_PART if name in content])
+    else:
+        for each in () if content is None else content:
+            yield from _pieces(each)
+
+
+def _ends_of(text: str) -> str:
+    """Enough to tell one long document from another."""
+    return text if len(text) <= 2 * _END_CHARACTERS else text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]
 
 
 def _count(value: object) -> int | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import aiohttp
 
@@ -36,6 +37,7 @@ class Pool:
         self.config, self.link.admin_token = config, config.admin_token
         self.dispatcher.shedder.configure(config)
         self.fleet.closes_engines, self.fleet.is_contended = tenants > 0, tenants > 1
+        self.fleet.pools = pools
         self.fleet.has_adapters = bool(config.adapters)
         self.fleet.most_prefix_blocks = _PREFIX_BLOCKS_IN_ALL // pools if pools > 1 else None
         self.outcomes.resize(min(max(_OUTCOMES_IN_ALL // pools, _FEWEST_OUTCOMES), _MOST_OUTCOMES))
@@ -64,9 +66,15 @@ class Pools:
     def __iter__(self) -> Iterator[Pool]:
         return iter(self._by_name.values())
 
-    @property
+    @cached_property
     def most_body_bytes(self) -> int:
         return max((pool.fleet.most_body_bytes for pool in self), default=Fleet.MOST_BODY_BYTES)
+
+    @property
+    def prices(self) -> dict[str, float]:
+        """Of each one's engines, for a second."""
+        priced = ((pool, pool.config.price_per_hour) for pool in self)
+        return {pool.config.name: price * pool.fleet.size / 3600 for pool, price in priced if price}
 
     def configure(self, config: GatewayConfig) -> None:
         wanted = [config.own_pool(self._admin_token)] if config.pools is None else config.pools
@@ -79,6 +87,7 @@ class Pools:
                 pool.fleet.replace(each.engines, each.canary)
         for pool in before.values():
             self._tasks.create_task(pool.retire())
+        self._forget_limit()
         self._by_model = {name: pool for pool in self for name in pool.config.names}
         self.only = next(iter(self)) if config.pools is None else None
         if config.pods and self._pods is not None:
@@ -120,4 +129,9 @@ class Pools:
 
     def _new_pool(self, config: PoolConfig) -> Pool:
         link = Link(self._session, config.admin_token)
-        return Pool(config, link, Fleet(link, self._tasks, self._timing))
+        fleet = Fleet(link, self._tasks, self._timing)
+        fleet.on_change = self._forget_limit
+        return Pool(config, link, fleet)
+
+    def _forget_limit(self) -> None:
+        vars(self).pop("most_body_bytes", None)

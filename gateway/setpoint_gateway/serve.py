@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 4
 _STANDARD_OUTPUT = 1
 _CONNECT_SECONDS = 3
-_SURVEY_SECONDS = 30
-_READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind
+_SURVEY_SECONDS, _STORE_SECONDS = 30, 60
+_READ_AHEAD_BYTES = 32 << 10  # of an answer whose client is behind, or of a body that must wait
 # For a request's headers to arrive whole, from when its connection opened or its last answer ended. Load
 # balancers keep idle connections for up to 600 s, and we must not close one as a request sets out on it.
 HEADER_SECONDS = 620
@@ -69,11 +69,13 @@ async def running_gateway(
                 gateway = Gateway(pools, tasks, log, admin_token)
                 gateway.configure(config)
                 tasks.create_task(follow_file(config_path, config, gateway.configure))
+                tasks.create_task(gateway.bookkeeper.run())
                 if config.pods:
                     tasks.create_task(follow_pods(config.pods, pools.follow))
                 # Listening sooner would pass the probes, and draw requests only to refuse them.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_SURVEY_SECONDS):
+                        await gateway.bookkeeper.is_settled.wait()  # or budgets would start from nothing
                         for pool in list(pools):
                             await pool.fleet.is_surveyed.wait()
                 # Cancelling a handler closes its connection to the engine, which is how a hang-up gets there.
@@ -83,6 +85,7 @@ async def running_gateway(
                     access_log=None,
                     keepalive_timeout=HEADER_SECONDS,
                     shutdown_timeout=5,
+                    read_bufsize=_READ_AHEAD_BYTES,
                 )
                 server_logger.addFilter(_quotes_no_request)
                 await runner.setup()
@@ -131,3 +134,14 @@ async def serve(
         while not (gateway.is_quiet or stop.is_set()):  # a second signal doesn't wait
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.1)
+        await _wait_for_the_store(gateway, stop)
+
+
+async def _wait_for_the_store(gateway: Gateway, stop: asyncio.Event) -> None:
+    """It may be restarting too."""
+    for _ in range(_STORE_SECONDS * 10):
+        if not gateway.bookkeeper.unwritten or (stop.is_set() and gateway.bookkeeper.problem):
+            break
+        await asyncio.sleep(0.1)
+    for account, used in gateway.bookkeeper.unwritten.items():
+        logger.error("The store never took all of this gateway's usage for %s, which was %s", account, used)

@@ -93,16 +93,15 @@ class Ticket:
     def trace_id(self) -> str | None:
         return self.trace_headers.get("traceparent", "")[3:35] or None
 
-    def reserve(self, demand: Demand, body_bytes: int) -> None:
-        """Charges a guess, so that requests sent together can't all spend the same allowance."""
-        self.tenant.check_tokens(time.monotonic())
+    def expect(self, demand: Demand, body_bytes: int) -> int:
+        """The tokens to charge until its real use is known."""
         self.demand, self.body_bytes = demand, body_bytes
         self.prompt_tokens = self.tenant.expected_prompt(demand)
-        self.charge(self.prompt_tokens + self.tenant.expected_output(demand))
+        return self.prompt_tokens + self.tenant.expected_output(demand)
 
     def charge(self, tokens: int) -> None:
         """Makes the charge this much in all."""
-        self.tenant.tokens.spend(tokens - self.charged, time.monotonic())
+        self.tenant.charge(tokens - self.charged, time.monotonic())
         if self.lane and self.is_charged_to_lane:
             self.lane.charge(tokens - self.charged)
         self.charged = tokens
@@ -127,6 +126,7 @@ class Ticket:
         else:
             usage = Usage(0, 0, 0)
         self.charge(usage.prompt_tokens + usage.output_tokens)
+        self.tenant.pending_tokens -= self.charged  # from here on, the ledger has them
         if outcome.ending == "ok":
             self.tenant.retries.refill()
             self.tenant.learn(self.demand, usage.prompt_tokens, usage.output_tokens)

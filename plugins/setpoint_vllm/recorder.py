@@ -4,6 +4,8 @@ import math
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -58,7 +60,7 @@ class Track:
 
     @property
     def is_queued(self) -> bool:
-        return self.request.status.name in _QUEUED
+        return _name_of(self.request.status) in _QUEUED
 
     @property
     def prefixes(self) -> str:
@@ -106,22 +108,25 @@ class Recorder(Ledger):
             self.tracks[request_id].preemptions += 1
         prefill = recomputed = decodes = prefill_context = decode_context = 0
         held_by: set[Knob] = set()
+        tracks = self.tracks
         for request_id, tokens in plan.num_scheduled_tokens.items():
-            track = self.tracks[request_id]
+            track = tracks[request_id]
             request = track.request
             end = request.num_computed_tokens  # it already counts this step
             start = end - tokens
             if track.cached_tokens is None:
                 track.cached_tokens, track.queued = start, max(0, now - track.arrival)
             if start >= request.num_prompt_tokens and start >= request.num_tokens - 1:
-                decodes, decode_context = decodes + 1, decode_context + start + 1
+                decodes += 1
+                decode_context += start + 1
             else:
                 prefill += tokens
                 prefill_context += tokens * (start + end + 1) // 2
                 recomputed += max(0, min(end, track.most_computed) - start)
                 if tokens == limits.chunk and end < request.num_tokens:
                     held_by.add(Knob.CHUNK)
-            track.most_computed = max(end, track.most_computed)
+            if end > track.most_computed:
+                track.most_computed = end
 
         waiting, preemptions = len(self.tracks) - running, len(plan.preempted_req_ids or ())
         if prefill and plan.total_num_scheduled_tokens >= limits.budget:
@@ -173,18 +178,19 @@ class Recorder(Ledger):
         """For each of users' HTTP requests, which may have several prompts and choices."""
         sums: dict[str, Progress] = {}
         for track in list(self.tracks.values()):
-            request, key = track.request, track.trace_id or track.request.request_id
-            left = max(0, request.num_prompt_tokens - track.most_computed) * track.is_first_choice
-            so_far = sums.get(key) or Progress(key, request.priority, 0, False, 0, 0)
-            sums[key] = Progress(
+            request = track.request
+            key, left = track.trace_id or request.request_id, request.num_prompt_tokens - track.most_computed
+            fields = (
                 key,
-                so_far.priority,
-                so_far.sequences + 1,
-                so_far.is_running or request.status.name == "RUNNING",
-                so_far.prompt_left + left,
-                so_far.output_tokens + request.num_output_tokens,
+                request.priority,
+                1,
+                _name_of(request.status) == "RUNNING",
+                left if left > 0 and track.is_first_choice else 0,
+                request.num_output_tokens,
             )
-        return [each for each in sums.values() if not is_probe(each.trace_id)]
+            one = tuple.__new__(Progress, fields)  # a third of the time of a NamedTuple's own constructor
+            sums[key] = _together(sums[key], one) if key in sums else one
+        return [each for key, each in sums.items() if not is_probe(key)]
 
     def still_open(self) -> list[tuple[str, OpenRecord]]:
         tracks = list(self.tracks.values())
@@ -221,3 +227,18 @@ class Recorder(Ledger):
         if len(self._usages) > _USAGES_KEPT:
             self._usages.popitem(last=False)
         del self.tracks[request.request_id]  # last, so that another thread never finds it in neither place
+
+
+@cache
+def _name_of(status: Enum) -> str:
+    """An enum's own `name` is a slow descriptor."""
+    return status.name
+
+
+def _together(first: Progress, other: Progress) -> Progress:
+    return first._replace(
+        sequences=first.sequences + other.sequences,
+        is_running=first.is_running or other.is_running,
+        prompt_left=first.prompt_left + other.prompt_left,
+        output_tokens=first.output_tokens + other.output_tokens,
+    )

@@ -10,6 +10,13 @@ from testkit.processes import free_port, kill_tree, status_of, wait_for
 @contextmanager
 def nginx(folder, urls, most_each=0):
     """With `most_each`, it sheds what would be past so many requests on every server."""
+    with nginx_process(folder, urls, most_each) as (url, _):
+        yield url
+
+
+@contextmanager
+def nginx_process(folder, urls, most_each=0):
+    """Yields its URL and its process id."""
     program = shutil.which("nginx", path="/usr/sbin:/usr/bin")
     assert program, "install Debian's nginx-light"
     port = free_port()
@@ -37,6 +44,6 @@ def nginx(folder, urls, most_each=0):
     process = subprocess.Popen([program, "-e", folder / "nginx.log", "-c", config])
     try:
         wait_for(lambda: status_of(f"http://127.0.0.1:{port}/health"), "nginx to listen")
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", process.pid
     finally:
         kill_tree(process)

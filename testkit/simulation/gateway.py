@@ -64,7 +64,7 @@ class Gateway:
         outcome, stamps, usage = ticket.outcome, [], None
         pool.outcomes.open(outcome)
         demand = Demand(prompt_tokens=what.prompt_tokens, max_tokens=what.output_tokens, blocks=what.prefix)
-        ticket.reserve(demand, 0)
+        ticket.charge(ticket.expect(demand, 0))
         if percent := pool.fleet.canary_percent:
             ticket.is_for_canary = pool.fleet.split.takes(None, percent)
         try:

@@ -83,7 +83,12 @@ def test_every_query_of_the_dashboard_has_data(cluster, own_node, chat, tmp_path
     objects = list(filter(None, yaml.safe_load_all(chart)))
     (dashboard,) = (json.loads(each["data"]["setpoint.json"]) for each in objects if "data" in each)
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", [])]
-    for name, value in {"$namespace": NAMESPACE, "$deployment": "chat", "$__rate_interval": "2m"}.items():
+    for name, value in {
+        "$namespace": NAMESPACE,
+        "$deployment": "chat",
+        "$__rate_interval": "2m",
+        "$__range": "2m",
+    }.items():
         queries = [each.replace(name, value) for each in queries]
     monitors = [each for each in objects if each["kind"] == "PodMonitor"]
 

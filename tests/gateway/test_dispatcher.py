@@ -25,7 +25,7 @@ class Rig:
         monkeypatch.setattr(dispatcher_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(dispatcher_module, "_SWEEP_SECONDS", 0)
         self.engine = backend_with(max_num_seqs=2)
-        self.fleet = SimpleNamespace(ready=[self.engine], is_urgent=asyncio.Event())
+        self.fleet = SimpleNamespace(ready=[self.engine], canaries=[], is_urgent=asyncio.Event())
         self.dispatcher = Dispatcher(self.fleet)
         self.refusals = {}
         self.tasks = []
@@ -42,7 +42,7 @@ class Rig:
 
         tickets = [Ticket(replace(new_outcome(), arrival=self.now), who) for _ in range(count)]
         for ticket in tickets:
-            ticket.reserve(Demand(prompt_tokens=tokens - 1, max_tokens=1), tokens)
+            ticket.charge(ticket.expect(Demand(prompt_tokens=tokens - 1, max_tokens=1), tokens))
             self.tasks.append(asyncio.create_task(place(ticket)))
         await self.wait(0)
         return tickets

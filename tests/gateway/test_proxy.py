@@ -10,7 +10,7 @@ from setpoint_engine.core.wire import MEDIA_BODY_BYTES, TEXT_BODY_BYTES
 from setpoint_gateway import serve
 from setpoint_gateway.config import GatewayConfig
 from setpoint_gateway.engines.fleet import ProbeTiming
-from setpoint_gateway.relay import client, proxy
+from setpoint_gateway.relay import bodies, client, proxy
 from setpoint_gateway.serve import running_gateway
 from testkit.engines.gateways import ADMIN, fake_server, gateway_for
 from testkit.engines.serving import Gate, serving
@@ -237,7 +237,7 @@ async def test_a_slow_body_is_refused(tmp_path, session, monkeypatch):
         yield b"{"
         await never(None)
 
-    monkeypatch.setattr(client, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(bodies, "BODY_SECONDS", 0.1)
     async with gateway_for(tmp_path, []) as gateway:
         assert (await session.post(f"{gateway.url}/v1/completions", data=trickle())).status == 408
 

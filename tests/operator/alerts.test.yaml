@@ -56,6 +56,19 @@ tests:
           - exp_labels: *warning
             exp_annotations: {summary: a/bad has a tenant with no usable key.}
 
+  - name: a store that one gateway can't reach
+    interval: 1m
+    input_series:
+      - {series: 'setpoint_gateway_store_up{namespace="a", deployment="bad", pod="1"}', values: 1x20}
+      - {series: 'setpoint_gateway_store_up{namespace="a", deployment="bad", pod="2"}', values: 0x20}
+      - {series: 'setpoint_gateway_store_up{namespace="a", deployment="good"}', values: 1 0 0 1x20}
+    alert_rule_test:
+      - alertname: SetpointStoreDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: *warning
+            exp_annotations: {summary: a/bad can't write usage to its store.}
+
   - name: no engine, where scaled to zero is not a fault
     interval: 1m
     input_series:

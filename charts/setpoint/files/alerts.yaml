@@ -62,6 +62,13 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.deployment }} fails or sheds over 5% of its requests."
           runbook_url: docs/runbook.md#setpointrequestslost
+      - alert: SetpointStoreDown
+        expr: min by (namespace, deployment) (setpoint_gateway_store_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.deployment }} can't write usage to its store."
+          runbook_url: docs/runbook.md#setpointstoredown
       - alert: SetpointTenantLockedOut
         expr: max by (namespace, deployment) (setpoint_deployment_locked_out_tenants) > 0
         for: 5m

@@ -43,10 +43,41 @@ spec:
             properties:
               replicas:
                 default: 1
-                description: How many gateways run on a cluster. Each holds tenants to an equal part of their quotas.
+                description: The fewest gateways on a cluster. With no store, each allows an equal part of every
+                  quota.
                 maximum: 64
                 minimum: 1
                 type: integer
+              maxReplicas:
+                maximum: 64
+                minimum: 1
+                type: integer
+                description: More are added up to this while they are busy. By default 8, or none if quotas would
+                  be divided.
+              store:
+                properties:
+                  urlSecretRef:
+                    properties:
+                      name:
+                        description: A Secret in the same namespace. Locally, one in the same file.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                        type: string
+                      key:
+                        description: The entry in it.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                    required:
+                    - name
+                    - key
+                    type: object
+                    description: Where the URL of a Valkey or Redis is, such as redis://:PASSWORD@valkey:6379, or
+                      rediss:// for TLS.
+                required:
+                - urlSecretRef
+                type: object
+                description: A Valkey or Redis, through which gateways share quotas, and in which they record usage.
               pod:
                 properties:
                   imagePullSecrets:
@@ -1072,7 +1103,7 @@ spec:
                           pattern: ^([0-9]+(?:\.[0-9]+)?(?:[eE][0-9]{1,2})?)(m|k|M|G|T|P|Ki|Mi|Gi|Ti|Pi)?$
                           x-kubernetes-int-or-string: true
                     type: object
-                    description: For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has
+                    description: For each gateway. By default it requests 500m of CPU and 256Mi of memory, and has
                       no limits.
                 type: object
                 description: The gateway pods' resources, environment and placement. Locally, only env and envFrom
@@ -1232,6 +1263,17 @@ spec:
                       minimum: 1
                       type: integer
                       description: Most requests open at once, waiting ones included. By default, no limit.
+                    tokensPerDay:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: A budget of prompt and output tokens for each day, in UTC. On a cluster it needs
+                        a store.
+                    tokensPerMonth:
+                      maximum: 1099511627776
+                      minimum: 1
+                      type: integer
+                      description: The same for each calendar month.
                     models:
                       items:
                         maxLength: 256
@@ -1253,6 +1295,9 @@ spec:
             type: object
             description: Its tenants, and the way in.
             default: {}
+            x-kubernetes-validations:
+            - rule: has(self.store) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))
+              message: on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store
           status:
             type: object
             description: What is running, and which models it routes to.
@@ -1267,10 +1312,14 @@ spec:
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
-                description: Ready, Reconciling, Stalled, NamesUnique, TenantsReady and RouteAccepted.
+                description: Ready, Reconciling, Stalled, NamesUnique, TenantsReady, StoreReady and RouteAccepted.
               readyReplicas:
                 type: integer
                 description: Gateways that take requests.
+              gatewayScaling:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+                description: How many gateways run, while they are too busy for the spec's replicas.
               url:
                 type: string
                 description: Where clients send requests.

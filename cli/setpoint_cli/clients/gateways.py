@@ -27,6 +27,7 @@ UNREACHABLE = (aiohttp.ClientError, TimeoutError, ApiError, ValueError)
 @dataclass(frozen=True)
 class Gateway:
     name: str
+    owner: str  # the same for all the pods of one gateway
     deployment: str | None  # None for an LLMGateway
     get: Callable[[str, Mapping[str, str]], Awaitable[Any]]  # given a path and a query
 
@@ -68,7 +69,7 @@ def _local_gateways(session: aiohttp.ClientSession, folder: Path) -> list[Gatewa
             url = saved.status.url if (saved := store.load(name)) else None
         if url:
             get = partial(_get, session, url, config.with_name(TOKEN_FILE).read_text())
-            found.append(Gateway(name, None if is_shared else name, get))
+            found.append(Gateway(name, name, None if is_shared else name, get))
     return found
 
 
@@ -85,7 +86,7 @@ async def _gateway_pods(api: Api, session: aiohttp.ClientSession, namespace: str
             get = partial(
                 get_from_pod, api, session, pod, b64decode(secret["data"][reference["key"]]).decode()
             )
-            found.append(Gateway(pod["metadata"]["name"], name if name == label else None, get))
+            found.append(Gateway(pod["metadata"]["name"], name, name if name == label else None, get))
     return found
 
 

@@ -244,12 +244,14 @@ def _rank(
 
     with progress_bar("Planning each option", market.size) as advance:
         found = market.rank(requests, scale, settings, advance)
+    for output in outputs:  # first, or a pipe that closes early would lose them
+        _write(output, manifest, market, found)
     if as_json:
         print(found.model_dump_json(indent=2))
     else:
         show_ranking(found)
-    for output in outputs:
-        _write(output, manifest, market, found)
+    if not found.options and any(each.suffix.lower() in _MANIFEST for each in outputs):
+        raise CommandError("no manifest was written, since no option meets the SLO")
 
 
 def _write(output: Path, manifest: "Manifest[Spec]", market: "Market", found: "Ranking") -> None:
@@ -263,7 +265,7 @@ def _write(output: Path, manifest: "Manifest[Spec]", market: "Market", found: "R
     elif found.options:
         text = yaml.safe_dump(market.manifest(manifest, found.options), sort_keys=False)
     else:
-        raise CommandError(f"{output} wasn't written, since no option meets the SLO")
+        return
     with explained(OSError):
         write_atomically(output, text)
     print(f"Wrote {output}.", file=sys.stderr)

@@ -71,6 +71,7 @@ def _facts(resource: Resource, status: Status) -> list[tuple[str, str | Text]]:
         rows.append((label, _condition(condition, status) if condition else "Not reported yet."))
     for label, kind in (
         ("Tenants", "TenantsReady"),
+        ("Store", "StoreReady"),
         ("Adapters", "AdaptersReady"),
         ("Gateway", "Joined"),
         ("Route", "RouteAccepted"),

@@ -47,6 +47,10 @@ class Backend:
     def serves(self, adapter: str | None) -> bool:
         return adapter is None or (self.adapters or {}).get(adapter) == "Ready"
 
+    def may_take(self, ticket: Ticket) -> bool:
+        """The request hasn't tried it, and it has the request's adapter."""
+        return self.url not in ticket.tried and self.serves(ticket.adapter)
+
     def has_room(self, priority: int | None) -> bool:
         work = self.work(math.inf if priority is None else priority)
         if self.load:
@@ -117,5 +121,4 @@ class Backend:
 
 
 def eligible(backends: Iterable[Backend], ticket: Ticket) -> list[Backend]:
-    """Those that it hasn't tried, and that have its adapter."""
-    return [each for each in backends if each.url not in ticket.tried and each.serves(ticket.adapter)]
+    return [each for each in backends if each.may_take(ticket)]

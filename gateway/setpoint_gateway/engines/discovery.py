@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,11 +35,14 @@ class ConfigError(ValueError):
     pass
 
 
+@lru_cache(1)  # the file is read twice a second, and seldom changes
+def _parse_config(text: str) -> GatewayConfig:
+    return GatewayConfig.model_validate_json(text, extra="forbid")
+
+
 def read_config(path: Path) -> GatewayConfig:
     try:
-        return GatewayConfig.model_validate_json(
-            path.read_text("utf-8-sig", errors="replace"), extra="forbid"
-        )
+        return _parse_config(path.read_text("utf-8-sig", errors="replace"))
     except OSError as error:
         raise ConfigError(f"--config {path}: {error.strerror}") from None
     except ValidationError as error:
@@ -53,7 +57,7 @@ async def follow_file(path: Path, config: GatewayConfig, tell: Callable[[Gateway
     complaint = None
     while True:
         try:
-            if (latest := read_config(path)) != config:
+            if (latest := read_config(path)) is not config and latest != config:
                 tell(config := latest)
             complaint = None
         except ConfigError as error:

@@ -22,6 +22,7 @@ from setpoint_gateway.engines.window import Window
 logger = logging.getLogger(__name__)
 
 _PROBES_PER_SECOND = 50  # over all engines, beyond which probing is never hurried
+_REQUESTS_LISTED_A_SECOND = 5000  # by one engine, which spends its own time on each answer
 _LOAD = TypeAdapter(Load)
 _NO_SUCH_ROUTE = (401, 403, 404, 405)
 _OPEN_TO_ALL = b'"gateway_only":false'
@@ -32,6 +33,7 @@ class ProbeTiming:
     interval: float = 0.5
     timeout: float = 3.0
     silences_until_hung: int = 3
+    idle_interval: float = 5  # at most, in a gateway with hundreds of engines
     busy_interval: float = 0.25  # while the engine has requests
     urgent_interval: float = 0.05  # while requests wait for room
 
@@ -43,11 +45,13 @@ class Fleet:
         self.closes_engines = False  # to all but gateways
         self.is_contended = False  # by several tenants
         self.has_adapters = False
+        self.pools = 1  # that its gateway has
         self.most_prefix_blocks: int | None = None  # over all its engines
         self.canary_percent = 0.0
         self.split = Split()
         self.is_urgent = asyncio.Event()  # requests are waiting for news of room
         self.on_news: Callable[[Backend], None] = lambda _: None
+        self.on_change: Callable[[], None] = lambda: None  # of which engines are ready, or what they take
         self.is_surveyed = asyncio.Event()  # an engine is ready, or all that were first listed are not
         self._link = link
         self._tasks = tasks
@@ -67,6 +71,10 @@ class Fleet:
     @property
     def canaries(self) -> list[Backend]:
         return [each for each in self._backends.values() if each.listed and each.ready and each.is_canary]
+
+    @property
+    def size(self) -> int:
+        return sum(each.listed for each in self._backends.values())
 
     def has_engine(self, url: str | None) -> bool:
         return url in self._backends
@@ -115,6 +123,7 @@ class Fleet:
             backend.listed = backend.url in urls
             backend.is_canary = backend.url in canaries if backend.listed else backend.is_canary
             backend.prefixes.most_blocks = min(blocks or MOST_BLOCKS, MOST_BLOCKS)
+        self.on_change()
         self._note_survey()
 
     def _note_survey(self) -> None:
@@ -124,7 +133,7 @@ class Fleet:
             self.is_surveyed.set()
 
     async def _follow(self, backend: Backend) -> None:
-        silences = 0
+        silences, last_seen = 0, None
         while backend.listed or backend.tickets:
             asked_at = time.monotonic()
             status = await self._probe(backend)
@@ -142,6 +151,8 @@ class Fleet:
                 backend.prefixes.clear()
                 backend.give_up_requests()
             backend.asked_at, backend.is_new = asked_at, backend.is_new and not backend.ready
+            if last_seen != (last_seen := (backend.ready, backend.load and backend.load.most_body_bytes)):
+                self.on_change()
             self._note_survey()
             self.on_news(backend)
             await self._pause(backend)
@@ -152,12 +163,21 @@ class Fleet:
         if not backend.ready:
             await asyncio.sleep(timing.interval)
             return
-        least = min(timing.interval, max(timing.urgent_interval, len(self._backends) / _PROBES_PER_SECOND))
+        listed = len(backend.load.requests) if backend.load else 0
+        costly = max(len(self._backends) / _PROBES_PER_SECOND, listed / _REQUESTS_LISTED_A_SECOND)
+        least = min(timing.interval, max(timing.urgent_interval, costly))
         await asyncio.sleep(least)
         interval = min(timing.interval, timing.busy_interval) if backend.tickets else timing.interval
-        with suppress(TimeoutError):
-            async with asyncio.timeout(interval - least):
-                await self.is_urgent.wait()
+        if interval > least:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval - least):
+                    await self.is_urgent.wait()
+        # Among many, one that nobody is using is asked less often. A request finds out if it has gone.
+        idle_seconds = min(timing.idle_interval, max(self.pools, len(self._backends)) / _PROBES_PER_SECOND)
+        for _ in range(int(idle_seconds / timing.interval) - 1):
+            if backend.tickets or self.is_urgent.is_set() or not (backend.ready and backend.listed):
+                break
+            await asyncio.sleep(timing.interval)
 
     async def _probe(self, backend: Backend) -> int | None:
         ours = set(backend.tickets)

@@ -44,7 +44,7 @@ class Link:
         return bearer(self.admin_token)
 
     def forward(
-        self, url: str, request: web.Request, body: bytes, ticket: Ticket
+        self, url: str, request: web.Request, body: bytes | aiohttp.Payload, ticket: Ticket
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         passed = _CLIENT_HEADERS if ticket.tenant.name else _CLIENT_HEADERS + KEY_HEADERS
         headers = {name: request.headers[name] for name in passed if name in request.headers}

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
 
 from setpoint_gateway.engines.backend import Backend, eligible
 from setpoint_gateway.engines.canary import Dues
@@ -13,7 +15,7 @@ from setpoint_gateway.queueing.fair_share import FairShare
 from setpoint_gateway.queueing.shedding import Shedder
 from setpoint_gateway.ticket import Lane, Ticket
 
-_SWEEP_SECONDS = 0.05
+_SWEEP_SECONDS, _LANES_IN_A_SWEEP = 0.05, 64  # with more lanes, sweeps are as much rarer
 _BURST_REQUESTS = 8  # how far ahead of its turn a tenant that holds few batch slots may get
 
 
@@ -25,6 +27,8 @@ class Dispatcher:
         self._shares = FairShare()
         self.shedder = Shedder(self.queue, fleet, self._shares)
         self._placed: dict[Ticket, Backend] = {}
+        self._has_named_tenants = False
+        self._unused_room: WeakKeyDictionary[Backend, object] = WeakKeyDictionary()
         self._sweeper: asyncio.TimerHandle | None = None
         fleet.on_news = self._hear_from
 
@@ -41,6 +45,7 @@ class Dispatcher:
         lane = ticket.lane = ticket.lane or self.queue.lane_of(ticket.tenant)
         turn: asyncio.Future[RefusalError | None] = asyncio.get_running_loop().create_future()
         ticket.turn, ticket.stranded_at = turn, None
+        self._has_named_tenants |= bool(ticket.tenant.name)
         lane.last_arrival = ticket.queued_at = now
         self.queue.push(lane, ticket)
         self._dispatch(now)
@@ -72,19 +77,29 @@ class Dispatcher:
             self.shedder.budget.observe((ticket.first_token_at or now) - start, now - start)
 
     def _dispatch(self, now: float) -> None:
-        while self.queue.length and any(self._offer(lane, now) for lane in self.queue):
-            pass
+        while self.queue.length and (ready := self._fleet.ready):
+            # Most often every engine is full, and then no lane need be looked at.
+            engines = [*ready, *self._fleet.canaries]
+            open_to = {p for p in self._priorities if any(each.has_room(p) for each in engines)}
+            if not (open_to and any(self._offer(lane, ready, open_to, now) for lane in self.queue)):
+                return
 
-    def _offer(self, lane: Lane, now: float) -> bool:
+    @property
+    def _priorities(self) -> list[int | None]:
+        return [None, *self.queue.priorities] if self._has_named_tenants else [None]
+
+    def _offer(
+        self, lane: Lane, ready: Sequence[Backend], open_to: Collection[int | None], now: float
+    ) -> bool:
         """Whether a request left the lane: its first, or else the first whose adapter has loaded."""
-        ready = self._fleet.ready
         loaded = (each for each in lane.tickets if any(backend.serves(each.adapter) for backend in ready))
-        if not ready or not (ticket := next(loaded, None)):
+        if not (ticket := next(loaded, None)):
             return False
         if ticket.turn is None or ticket.turn.done():  # its client has just hung up
             self.queue.remove(lane, ticket)
             return True
-        priority = self._priority(lane, ticket)
+        if (priority := self._priority(lane, ticket)) not in open_to:
+            return False
         # Nothing waits for a canary, or a slow one would hold up those behind it.
         is_offered = ticket.is_for_canary or self._dues.calls_for(ticket.demand.conversation)
         arms = [self._fleet.canaries if is_offered and not ticket.tried else [], *in_order_of_use(ready)]
@@ -136,14 +151,21 @@ class Dispatcher:
     def _hear_from(self, backend: Backend) -> None:
         now = time.monotonic()
         self.shedder.recall_overdue(backend, now)
-        self._dispatch(now)
+        # Room that no waiting request could use the last time is no news. The sweep looks at the rest.
+        if self.queue.length and self._room_in(backend) != self._unused_room.get(backend):
+            self._dispatch(now)
+        self._unused_room[backend] = self._room_in(backend) if self.queue.length else None
+
+    def _room_in(self, backend: Backend) -> object:
+        return backend.ready, backend.adapters, [each for each in self._priorities if backend.has_room(each)]
 
     def _keep_sweeping(self) -> None:
         if not self.queue.length:
             self._fleet.is_urgent.clear()
         elif not self._sweeper:
             self._fleet.is_urgent.set()
-            self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+            pause = _SWEEP_SECONDS * max(1, self.queue.busy_count / _LANES_IN_A_SWEEP)
+            self._sweeper = asyncio.get_running_loop().call_later(pause, self._sweep)
 
     def _sweep(self) -> None:
         self._sweeper, now = None, time.monotonic()

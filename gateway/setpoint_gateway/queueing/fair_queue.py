@@ -18,6 +18,7 @@ class FairQueue:
         self.body_bytes = 0
         self._lanes: dict[tuple[str, PriorityClass], Lane] = {}
         self._busy: set[Lane] = set()
+        self._by_rank = [0] * len(RANKS)
         self._clocks = [0.0] * len(RANKS)  # how far each class has been served
 
     def __iter__(self) -> Iterator[Lane]:
@@ -25,8 +26,27 @@ class FairQueue:
         return iter(sorted(self._busy, key=lambda lane: (lane.rank, lane.served, lane.first.queued_at)))
 
     @property
+    def busy(self) -> list[Lane]:
+        """In no order."""
+        return list(self._busy)
+
+    @property
+    def busy_count(self) -> int:
+        return len(self._busy)
+
+    @property
+    def priorities(self) -> list[int]:
+        """Those that a waiting request could be given."""
+        return [
+            2 * rank + is_greedy for rank, count in enumerate(self._by_rank) if count for is_greedy in (0, 1)
+        ]
+
+    @property
     def lanes(self) -> list[Lane]:
         return list(self._lanes.values())
+
+    def has_any_below(self, lane: Lane) -> bool:
+        return any(self._by_rank[lane.rank + 1 :])
 
     def lane_of(self, tenant: Tenant) -> Lane:
         key = (tenant.name, tenant.priority_class)
@@ -69,5 +89,6 @@ class FairQueue:
 
     def _count(self, lane: Lane, ticket: Ticket, sign: int) -> None:
         self.length += sign
+        self._by_rank[lane.rank] += sign
         self.body_bytes += sign * ticket.body_bytes
         lane.body_bytes += sign * ticket.body_bytes

@@ -51,7 +51,7 @@ class Shedder:
         ready, is_wait_to_blame = self._fleet.ready, self._is_wait_to_blame(now)
         for lane in self._queue:
             for ticket in list(lane.tickets):
-                if not eligible(ready, ticket):
+                if not any(each.may_take(ticket) for each in ready):
                     self._hold_or_refuse(lane, ticket, now)
                 elif self._is_overdue(lane, ticket, now, by_slo=is_wait_to_blame):
                     self._shed(lane, ticket, now)
@@ -82,7 +82,7 @@ class Shedder:
         free = sum(each.load.max_num_seqs - each.work().sequences for each in roomy if each.load)
         keeps_coming = any(
             lane.last_arrival - lane.first.queued_at > self.budget.limit or _is_overloaded(lane, now)
-            for lane in self._queue
+            for lane in self._queue.busy
             if not lane.is_batch
         )
         return self.budget.is_slo_in_reach and (keeps_coming or self._queue.length > free)
@@ -130,7 +130,7 @@ class Shedder:
     def _shed_lower_classes(self, lane: Lane, now: float) -> None:
         """No class loses a request while a lower one has any waiting."""
         self._last_sheds[lane.rank] = now
-        for lower in self._queue:
+        for lower in self._queue.busy if self._queue.has_any_below(lane) else ():
             for ticket in list(lower.tickets) if lower.rank > lane.rank else ():
                 self._refuse(lower, ticket, self._overloaded(lower, ticket, now))
 

@@ -15,6 +15,8 @@ from setpoint_gateway.relay.usage import largest, read_usage
 
 _EVENT_END = b"\n\n"
 _PLAIN_CHUNK = b'data: {"id"'
+_PLAIN_EVENTS = (_PLAIN_CHUNK, b"event: response.output_text.delta\n")
+_DELTAS = (".delta", "block_delta")
 _ENDINGS: dict[str, OutcomeEnding] = {
     "response.completed": "ok",
     "response.incomplete": "ok",
@@ -52,6 +54,25 @@ class EventReader:
             self.ending = self.ending or "ok"
         return passed if self.ending else b""
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._pending
+
+    def plain_tokens(self, event: bytes) -> int:
+        """Of an event that says nothing but some output. 0 for any other, which is for `take`."""
+        if self._sends_usage:
+            return event.startswith(_PLAIN_EVENTS)
+        try:
+            fields = from_json(event.rpartition(b"\n")[2].removeprefix(b"data:"), cache_strings="keys")
+            if fields.get("usage") or fields.get("error"):
+                return 0
+            if str(fields.get("type")).endswith(_DELTAS):
+                return _tokens_in(fields["delta"])
+            (choice,) = fields["choices"]
+            return 0 if choice.get("finish_reason") else _tokens_in(choice.get("delta") or choice.get("text"))
+        except (ValueError, TypeError, AttributeError, LookupError):
+            return 0
+
     def failure(self, message: str) -> bytes:
         return b"event: error\n" * self._has_named_events + b"data: %b\n\n" % error_body(502, message)
 
@@ -84,7 +105,7 @@ class EventReader:
         self.ending = _ENDINGS.get(kind)
         holder = fields.get("response") or fields.get("message") or fields
         self.usage = largest(self.usage, read_usage(holder.get("usage")))
-        if kind.endswith((".delta", "block_delta")):
+        if kind.endswith(_DELTAS):
             self.tokens += 1 if self._sends_usage else _tokens_in(fields.get("delta"))
         for choice in choices:
             self.tokens += _tokens_in(choice.get("delta") or choice.get("text"))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 import aiohttp
@@ -16,8 +16,10 @@ from setpoint_gateway.engines.backend import Backend
 from setpoint_gateway.engines.fleet import ProbeTiming
 from setpoint_gateway.errors import RefusalError, error_response
 from setpoint_gateway.pool import Pool
+from setpoint_gateway.relay.bodies import SMALL_BYTES, Body, Outgoing
 from setpoint_gateway.relay.client import Stream, send
 from setpoint_gateway.relay.events import EventReader
+from setpoint_gateway.relay.shortcut import Shortcut
 from setpoint_gateway.relay.usage import UsageScanner
 from setpoint_gateway.tenancy.retries import Attempts
 from setpoint_gateway.ticket import Ticket
@@ -39,7 +41,7 @@ class Exchange:
     """Until the client has been sent a byte, a failure just moves the request to another engine."""
 
     def __init__(self, request: web.Request, ticket: Ticket) -> None:
-        self.body = b""
+        self.body = Body()
         self.ending: OutcomeEnding = "abandoned"  # what stands if a hang-up cancels us
         self.usage: Usage | None = None  # the engine's own count, of a whole answer
         self.engine_keeps_usage = False  # the last one that was tried
@@ -47,6 +49,7 @@ class Exchange:
         self._ticket = ticket
         self._started: web.StreamResponse | None = None
         self._events: EventReader | None = None
+        self._shortcut: Shortcut | None = None
         self._canary_attempt: OutcomeRecord | None = None
         self._attempts = Attempts(ticket.tenant.retries)
         self._adapter_waits = 0
@@ -84,7 +87,7 @@ class Exchange:
             if has_second_opinion:
                 self._note_canary_attempt("failed" if response.status >= 500 else "rejected")
             failure = response
-            if not self._attempts.may_go_on:
+            if self.body.is_gone or not self._attempts.may_go_on:
                 return self._failed(failure)
 
     async def _has_waited_for_adapter(self, backend: Backend, response: web.StreamResponse) -> bool:
@@ -93,7 +96,7 @@ class Exchange:
         is_loading = (
             self._ticket.adapter and backend.adapters and (is_missing or _has_code(response, "model_loading"))
         )
-        if not is_loading or self._adapter_waits == _MOST_ADAPTER_WAITS:
+        if not is_loading or self.body.is_gone or self._adapter_waits == _MOST_ADAPTER_WAITS:
             return False
         self._adapter_waits += 1
         self._ticket.tried.remove(backend.url)
@@ -159,14 +162,18 @@ class Exchange:
         request, ticket = self.request, self._ticket
         sends_usage = bool(backend.load and backend.load.sends_usage)
         if ticket.demand.usage_options and not sends_usage and request.path.endswith("/completions"):
-            asking = self._link.forward(
-                backend.url, request, asking_for_usage(self.body, ticket.demand), ticket
-            )
-            async with asking as reply:
-                if reply.status not in (400, 422):  # a server that doesn't know the field is asked again
+            async with self._pass_on(backend, asking_for_usage(self.body.content, ticket.demand)) as reply:
+                # A server that doesn't know the field is asked again.
+                if reply.status not in (400, 422) or self.body.is_gone:
                     return await self._relay(reply, backend, sends_usage=False, hides_usage=True)
-        async with self._link.forward(backend.url, request, self.body, ticket) as reply:
+        async with self._pass_on(backend, self.body.content) as reply:
             return await self._relay(reply, backend, sends_usage=sends_usage, hides_usage=False)
+
+    def _pass_on(
+        self, backend: Backend, content: bytes
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        body = content if len(content) <= SMALL_BYTES else Outgoing(content, self.body)
+        return self._link.forward(backend.url, self.request, body, self._ticket)
 
     async def _relay(
         self, reply: aiohttp.ClientResponse, backend: Backend, *, sends_usage: bool, hides_usage: bool
@@ -205,7 +212,8 @@ class Exchange:
         self, reply: aiohttp.ClientResponse, reader: EventReader, response: web.StreamResponse
     ) -> web.StreamResponse:
         while not reader.ending:
-            seen, data = reader.tokens, await reply.content.readany()
+            data = reply.content.read_nowait() or await self._wait_for_more(reply, reader, response)
+            seen = reader.tokens
             events = reader.take(data) if data else reader.take_rest()
             if not (data or reader.ending):
                 raise aiohttp.ClientPayloadError("the stream was cut short")
@@ -221,6 +229,35 @@ class Exchange:
             if (events or reader.ending) and not await self._send(response, events, ending=reader.ending):
                 break
         return response
+
+    async def _wait_for_more(
+        self, reply: aiohttp.ClientResponse, reader: EventReader, response: web.StreamResponse
+    ) -> bytes:
+        """Plain tokens that come meanwhile go straight to the client."""
+        ticket, seen = self._ticket, reader.tokens
+        try:
+            with self._shortcut_if_any(reply, reader, response):
+                return await reply.content.readany()
+        finally:
+            if reader.tokens > seen:
+                ticket.saw_output(reader.tokens, time.monotonic())
+
+    def _shortcut_if_any(
+        self, reply: aiohttp.ClientResponse, reader: EventReader, response: web.StreamResponse
+    ) -> AbstractContextManager[None]:
+        engine, client = reply.connection and reply.connection.transport, self.request.transport
+        is_chunked = all(each.headers.get("Transfer-Encoding") == "chunked" for each in (reply, response))
+        if (
+            engine
+            and client
+            and is_chunked
+            and reader.tokens
+            and reader.is_between_events
+            and not engine.is_closing()
+        ):
+            self._shortcut = self._shortcut or Shortcut(engine, client, reader, self._ticket.outcome)
+            return self._shortcut
+        return nullcontext()
 
     def _note_tokens(self, tokens: int) -> None:
         ticket, outcome, now = self._ticket, self._ticket.outcome, time.monotonic()
@@ -240,7 +277,8 @@ class Exchange:
             if self._ticket.recall:
                 raise self._ticket.recall
             self._ticket.deadline = None  # it is too late to recall
-            self._started, self.body = response, b""
+            self._started = response
+            self.body.close()
             self._sign(response)
         if ending:
             self.ending = ending  # now, because a client may hang up the moment it reads this

@@ -21,6 +21,14 @@ class Quota:
         self._spent = max(0, self._spent_at(now) + amount) if self.per_minute else 0
         self._as_of = now
 
+    def divide(self, ratio: float, now: float) -> None:
+        """Both the limit and what is spent of it, as the gateway's part of them changes."""
+        self._spent, self._as_of = self._spent_at(now) / ratio, now
+        self.per_minute = self.per_minute and self.per_minute / ratio
+
+    def adopt(self, spent: float, now: float) -> None:
+        self._spent, self._as_of = max(0, spent) if self.per_minute else 0, now
+
     def seconds_until_open(self, now: float) -> float:
         if not self.per_minute:
             return 0

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import aiohttp
@@ -10,7 +9,8 @@ import aiohttp
 from setpoint_operator.control.backend import Backend, StalledError
 from setpoint_operator.control.decision import next_status
 from setpoint_operator.control.events import UNREADABLE, loss
-from setpoint_operator.control.keys import KeyWatch
+from setpoint_operator.control.gateway_scaling import scaled
+from setpoint_operator.control.gateway_watch import GatewayWatch
 from setpoint_operator.control.loop import PASS_SECONDS, ControlLoop
 from setpoint_operator.control.observer import Observer
 from setpoint_operator.control.plan import Plan, plan_pass
@@ -45,7 +45,7 @@ class Reconciler(ControlLoop):
         self.probe_request: ProbeRequest | None = None
         self._backend = backend
         self._observer = Observer(session, self._deployments)
-        self._keys = KeyWatch(session)
+        self._gateways = GatewayWatch(session, clock)
         self._prober = Prober(session, self._advisor)
         self._lost = lost
         self._planned: tuple[Spec, Status, Plan] | None = None
@@ -97,13 +97,17 @@ class Reconciler(ControlLoop):
         self._lost = ()
 
     async def _workloads(self) -> Workloads:
-        found = await self._backend.workloads()
-        behind = await self._keys.count_behind(found.gateways, found.admin_token, found.keys)
-        return replace(found, gateways_behind=behind)
+        return await self._gateways.with_health(await self._backend.workloads())
+
+    async def _ensure(self, plan: Plan) -> None:
+        spec = plan.stable
+        if (front := scaled(spec.gateway, spec.tenants, self.status.gateway_scaling)) is not spec.gateway:
+            spec = spec.model_copy(update={"gateway": front})
+        await self._backend.ensure(spec, plan.knobs, plan.rollout)
 
     async def _run(self, spec: Spec, generation: int) -> None:
         ensured = plan = self._plan(spec, self.status)
-        await self._backend.ensure(plan.stable, plan.knobs, plan.rollout)
+        await self._ensure(plan)
         await self._backend.ensure_extra(self._prober.extra)
         workloads = await self._workloads()
         seen = await self._observer.observe(plan, workloads, self.status.adapters or [])
@@ -133,7 +137,7 @@ class Reconciler(ControlLoop):
         # Neither a request that waits for an engine nor a harmful canary is left until the next pass.
         following = self._plan(spec, self.status)
         if (following.stable, following.rollout) != (ensured.stable, ensured.rollout):
-            await self._backend.ensure(following.stable, following.knobs, following.rollout)
+            await self._ensure(following)
 
     def _plan(self, spec: Spec, status: Status) -> Plan:
         """The one that ends a pass also starts the next, unless the spec has changed."""

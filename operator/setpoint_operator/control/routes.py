@@ -41,12 +41,13 @@ def pool_of(name: str, spec: Spec, admin_token: str) -> PoolConfig:
         ),
         waking=waking,
         allowed_origins=runtime_of(spec).allowed_origins(spec),
+        price_per_hour=spec.price_per_hour,
     )
 
 
 def own_config(pool: PoolConfig, spec: Spec, keys: TenantKeys, replicas: int) -> GatewayConfig:
     fields = pool.model_dump(exclude={"name", "admin_token", "labels"})
-    return GatewayConfig(**fields, tenants=_tenants(spec.tenants, keys), replicas=replicas)
+    return GatewayConfig(**fields, tenants=_tenants(spec.tenants, keys), replicas=replicas, store=keys.store)
 
 
 def shared_config(
@@ -60,7 +61,9 @@ def shared_config(
         )
 
     routed = [with_its_names(pool) for pool in sorted(pools, key=lambda pool: pool.name)]
-    return GatewayConfig(pools=routed, tenants=_tenants(spec.tenants, keys), replicas=replicas)
+    return GatewayConfig(
+        pools=routed, tenants=_tenants(spec.tenants, keys), replicas=replicas, store=keys.store
+    )
 
 
 def claims_of(pools: Sequence[PoolConfig], last: GatewayConfig | None) -> Claims:

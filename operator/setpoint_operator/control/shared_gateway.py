@@ -2,14 +2,14 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Protocol
 
 import aiohttp
 
 from setpoint_operator.control.backend import StalledError
 from setpoint_operator.control.events import Event, stalls
-from setpoint_operator.control.keys import KeyWatch
+from setpoint_operator.control.gateway_scaling import next_scaling, scaled
+from setpoint_operator.control.gateway_watch import GatewayWatch
 from setpoint_operator.control.routes import describe_conflict
 from setpoint_operator.control.summary import ConditionWriter, first_locked_out
 from setpoint_operator.control.workloads import GatewayWorkloads
@@ -40,19 +40,18 @@ class GatewayReconciler:
     ) -> None:
         self.status = status
         self._backend = backend
-        self._keys = KeyWatch(session)
+        self._gateways = GatewayWatch(session, clock)
         self._clock = clock
 
     async def reconcile(self, spec: SharedGatewaySpec, generation: int) -> None:
         try:
-            workloads = await self._backend.ensure(spec)
+            workloads = await self._backend.ensure(scaled(spec, spec.tenants, self.status.gateway_scaling))
         except StalledError as error:
             await self.stall(error, generation)
         else:
-            behind = await self._keys.count_behind(workloads.gateways, workloads.admin_token, workloads.keys)
-            workloads = replace(workloads, gateways_behind=behind)
+            writer = ConditionWriter(self.status, generation, self._clock())
             await self._save(
-                _summarise(ConditionWriter(self.status, generation, self._clock()), spec, workloads)
+                _summarise(writer, self.status, spec, await self._gateways.with_health(workloads))
             )
 
     async def stall(self, error: StalledError, generation: int) -> None:
@@ -72,11 +71,11 @@ class GatewayReconciler:
 
 
 def _summarise(
-    writer: ConditionWriter, spec: SharedGatewaySpec, workloads: GatewayWorkloads
+    writer: ConditionWriter, last: GatewayStatus, spec: SharedGatewaySpec, workloads: GatewayWorkloads
 ) -> GatewayStatus:
     conflicts = [describe_conflict(*each) for each in workloads.claims.items() if len(each[1]) > 1]
     conditions = [
-        *writer.health(*_health(workloads)),
+        *writer.health(*_health(workloads, spec.replicas)),
         writer.condition(
             "NamesUnique",
             not conflicts,
@@ -85,7 +84,9 @@ def _summarise(
         ),
         *writer.front_door(len(spec.tenants), workloads),
     ]
+    cores = workloads.gateway_health.cores if workloads.can_add_gateways else None
     return GatewayStatus(
+        gateway_scaling=next_scaling(last.gateway_scaling, cores, spec, spec.tenants, writer.now),
         observed_generation=writer.generation,
         conditions=conditions,
         ready_replicas=sum(gateway.ready for gateway in workloads.gateways),
@@ -95,7 +96,7 @@ def _summarise(
     )
 
 
-def _health(workloads: GatewayWorkloads) -> tuple[str, str, str]:
+def _health(workloads: GatewayWorkloads, fewest: int) -> tuple[str, str, str]:
     current = [each for each in workloads.gateways if each.is_current]
     failures = (f"{each.name}: {each.problem}" for each in current if each.problem and not each.awaits_node)
     if problem := next(failures, workloads.problem):
@@ -104,6 +105,6 @@ def _health(workloads: GatewayWorkloads) -> tuple[str, str, str]:
         return "Stalled", "RouteRefused", route.message
     ready = sum(each.ready for each in current)
     progress = f"{ready} of {workloads.gateways_wanted} gateways are ready."
-    if ready < workloads.gateways_wanted:
+    if ready < min(fewest, workloads.gateways_wanted):
         return "Reconciling", "Progressing", progress
     return "Ready", "Serving", progress

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from setpoint_operator.control.gateway_scaling import next_scaling
 from setpoint_operator.control.incidents import with_incidents
-from setpoint_operator.control.workloads import GatewayWorkloads, Member, Workloads
+from setpoint_operator.control.workloads import GatewayHealth, GatewayWorkloads, Member, Workloads
 from setpoint_operator.spec import Spec
 from setpoint_operator.status import (
     AdapterState,
@@ -64,8 +65,12 @@ class ConditionWriter:
         return [self.condition(kind, kind == true_one, reason, message) for kind in kinds]
 
     def front_door(self, tenants: int, workloads: Workloads | GatewayWorkloads) -> list[Condition]:
-        keys = _tenancy(tenants, workloads.locked_out, workloads.gateways_behind) if tenants else None
-        stated = {"TenantsReady": keys, "RouteAccepted": workloads.route}
+        keys = _tenancy(tenants, workloads.locked_out, workloads.gateway_health.behind) if tenants else None
+        stated = {
+            "TenantsReady": keys,
+            "StoreReady": _store(workloads.gateway_health),
+            "RouteAccepted": workloads.route,
+        }
         return [self.condition(kind, *each) for kind, each in stated.items() if each]
 
 
@@ -107,6 +112,7 @@ def summarise(
 ) -> Status:
     """`spec.replicas` is the number that should run: under autoscaling, the autoscaler's."""
     conditions, figures = measured(stamp, spec.slo.as_slo(), observation, judgement, tuner)
+    cores = workloads.gateway_health.cores if workloads.can_add_gateways else None
     status = Status(
         observed_generation=stamp.generation,
         conditions=[
@@ -117,6 +123,9 @@ def summarise(
         selector=workloads.selector,
         url=workloads.url,
         autoscaling=scaling,
+        gateway_scaling=next_scaling(
+            stamp.last.gateway_scaling, cores, spec.gateway, spec.tenants, stamp.now
+        ),
         locked_out_tenants=first_locked_out(workloads.locked_out),
         rollout=rollout,
         adapters=list(adapters) or None,
@@ -224,7 +233,11 @@ def _health(
     if joining and not workloads.gateways and not joining.is_joined:
         return "Reconciling", joining.reason, joining.message
     is_unknown_to_it = joining and observation.outcomes is None
-    if gateways < workloads.gateways_wanted or (ready and not observation.is_routable) or is_unknown_to_it:
+    if (
+        gateways < min(workloads.gateways_wanted, spec.gateway.replicas)
+        or (ready and not observation.is_routable)
+        or is_unknown_to_it
+    ):
         return "Reconciling", "Progressing", "Waiting for the gateway." + cause
     return "Ready", "Serving" if ready else "ScaledToZero", progress
 
@@ -241,6 +254,17 @@ def _during(rollout: RolloutState | None, stable: tuple[str, str, str]) -> tuple
     if candidate.stage is Stage.REPLACING and stable[0] != "Ready":
         return stable
     return "Reconciling", candidate.stage, candidate.message
+
+
+def _store(health: GatewayHealth) -> tuple[bool, str, str] | None:
+    if health.store_problem:
+        meanwhile = "each gateway allows its own part of every limit, and holds usage until it can be written"
+        return (
+            False,
+            "StoreDown",
+            f"The store can't be written: {health.store_problem}. Meanwhile {meanwhile}.",
+        )
+    return (True, "Connected", "Gateways share their quotas, and record usage.") if health.has_store else None
 
 
 def _optional_conditions(

@@ -39,6 +39,13 @@ class Route(NamedTuple):
     message: str
 
 
+class GatewayHealth(NamedTuple):
+    behind: int = 0  # how many lack the newest keys
+    has_store: bool = False  # one that they share
+    store_problem: str | None = None
+    cores: float | None = None  # that they use together
+
+
 @dataclass(frozen=True)
 class Workloads:
     url: str
@@ -60,7 +67,8 @@ class Workloads:
     incidents: Sequence[Incident] = ()  # those of which a trace is left
     route: Route | None = None
     keys: str | None = None  # with tenants, the version that every gateway should have
-    gateways_behind: int = 0  # that have another
+    gateway_health: GatewayHealth = field(default_factory=GatewayHealth)
+    can_add_gateways: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,8 @@ class GatewayWorkloads:
     keys: str | None
     problem: str | None = None
     route: Route | None = None
-    gateways_behind: int = 0
+    gateway_health: GatewayHealth = field(default_factory=GatewayHealth)
+    can_add_gateways: bool = False
 
 
 @dataclass(frozen=True)

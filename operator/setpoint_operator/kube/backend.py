@@ -127,7 +127,7 @@ class KubeBackend(OnACluster):
         if name := spec.gateway.ref:
             gateway = Owner(name, family.owner.namespace, "", kind=GATEWAY_KIND)
             self._front, self._pool = Family(self._cluster, gateway), pool_of(family.owner.name, spec, "")
-        await family.read_secrets(spec.tenants)
+        await family.read_secrets(spec.tenants, spec.gateway.store)
 
     async def workloads(self) -> Workloads:
         family, front = self._family, self._front
@@ -155,13 +155,14 @@ class KubeBackend(OnACluster):
             incidents=incidents,
             route=family.route,
             keys=self._keys,
+            can_add_gateways=front is family,
         )
 
 
 class KubeGatewayBackend(OnACluster):
     async def ensure(self, spec: SharedGatewaySpec) -> GatewayWorkloads:
         family, mirror = self._family, self._cluster.mirror
-        await family.read_secrets(spec.tenants)
+        await family.read_secrets(spec.tenants, spec.store)
         pools, claims = joined_pools(mirror, family.owner), claims_at(mirror, family.owner)
         config = shared_config(pools, claims, spec, family.keys, spec.replicas)
         await family.ensure(
@@ -178,4 +179,5 @@ class KubeGatewayBackend(OnACluster):
             claims=claims,
             locked_out=family.keys.locked_out,
             problem=family.refusal(GATEWAY),
+            can_add_gateways=True,
         )

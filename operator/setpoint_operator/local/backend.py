@@ -16,10 +16,10 @@ from setpoint_operator.control.workloads import NO_ROLLOUT, ExtraEngine, Rollout
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.engines import Downloads, Engines
 from setpoint_operator.local.environment import Secrets
-from setpoint_operator.local.gateway import CONFIG_FILE, TOKEN_FILE, GatewayProcess, LocalGateway
+from setpoint_operator.local.gateway import CONFIG_FILE, TOKEN_FILE, GatewayProcess, LocalGateway, local_keys
 from setpoint_operator.local.store import Saved, Store
 from setpoint_operator.spec import Spec
-from setpoint_operator.spec.tenancy import TenantKeys, tenant_keys
+from setpoint_operator.spec.tenancy import TenantKeys
 from setpoint_operator.status import Incident, Status
 from setpoint_tuner.files import write_atomically
 
@@ -72,7 +72,7 @@ class LocalBackend:
         return [*gateways, *self._of_every_role, *self._draining, *self._downloads.children]
 
     async def ensure(self, spec: Spec, knobs: Knobs | None, rollout: Rollout = NO_ROLLOUT) -> None:
-        self._keys = tenant_keys(spec.tenants, self.secrets)
+        self._keys = local_keys(spec.tenants, spec.gateway, self.secrets, self._folder)
         if not self._has_written_token:
             write_atomically(self._folder / TOKEN_FILE, self._token, is_private=True)
             self._has_written_token = True
@@ -90,7 +90,7 @@ class LocalBackend:
             self._draining.remove(child)
 
     async def ensure_keys(self, spec: Spec) -> None:
-        self._keys = tenant_keys(spec.tenants, self.secrets)
+        self._keys = local_keys(spec.tenants, spec.gateway, self.secrets, self._folder)
         if self._gateway and self._gateway.config:
             await self._gateway.tell(with_keys(self._gateway.config, spec.tenants, self._keys))
 

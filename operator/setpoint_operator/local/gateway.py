@@ -2,14 +2,15 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 
 from setpoint_engine.core.wire import ADMIN_TOKEN_VARIABLE, bearer
-from setpoint_gateway.config import GatewayConfig, PoolConfig
+from setpoint_gateway.config import GatewayConfig, PoolConfig, StoreConfig
 from setpoint_operator.control.events import Event
 from setpoint_operator.control.routes import Claims, claims_of, keys_of, shared_config
 from setpoint_operator.control.workloads import GatewayWorkloads
@@ -19,17 +20,26 @@ from setpoint_operator.runtimes.bundled import SETPOINT
 from setpoint_operator.spec import SharedGatewaySpec
 from setpoint_operator.spec.gateway import FrontSpec
 from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND
-from setpoint_operator.spec.tenancy import tenant_keys
+from setpoint_operator.spec.tenancy import TenantKeys, TenantSpec, store_config, tenant_keys
 from setpoint_operator.status import GatewayStatus
 from setpoint_tuner.files import write_atomically
 
 CONFIG_FILE, TOKEN_FILE, STATUS_FILE = "gateway.json", "admin-token", "status.json"
+LEDGER_FILE = "usage.sqlite"
 _TIMEOUT = aiohttp.ClientTimeout(total=2)
 
 
 def gateway_folder(state_dir: Path, name: str) -> Path:
     """No deployment's name has a dot."""
     return state_dir / f"gateway.{name}"
+
+
+def local_keys(tenants: Sequence[TenantSpec], front: FrontSpec, secrets: Secrets, folder: Path) -> TenantKeys:
+    """A store whose Secret isn't in the file is a cluster's, so the ledger is kept here."""
+    store = StoreConfig(path=(folder / LEDGER_FILE).absolute())
+    if front.store and front.store.url_secret_ref.name in secrets:
+        store = store_config(front.store, secrets, folder.name)
+    return replace(tenant_keys(tenants, secrets), store=store)
 
 
 class GatewayProcess:
@@ -107,7 +117,11 @@ class LocalGateway:
     async def ensure(self, spec: SharedGatewaySpec) -> GatewayWorkloads:
         if not self.process.config:
             write_atomically(self._folder / TOKEN_FILE, self._token, is_private=True)
-        self._spec, claims, keys = spec, self.claims, tenant_keys(spec.tenants, self.secrets)
+        self._spec, claims, keys = (
+            spec,
+            self.claims,
+            local_keys(spec.tenants, spec, self.secrets, self._folder),
+        )
         await self.process.ensure(
             shared_config(list(self.pools.values()), claims, spec, keys, 1), spec, self.secrets
         )
@@ -126,7 +140,7 @@ class LocalGateway:
         else:
             del self.pools[name]
         if self.process.config:
-            keys = tenant_keys(self._spec.tenants, self.secrets)
+            keys = local_keys(self._spec.tenants, self._spec, self.secrets, self._folder)
             self.process.write(shared_config(list(self.pools.values()), self.claims, self._spec, keys, 1))
 
     async def save(self, status: GatewayStatus) -> None:

@@ -58,6 +58,8 @@ class Narrator:
     def _tell_of_health(self, status: Status | GatewayStatus) -> None:
         tenants, ready, stalled = map(status.condition, ("TenantsReady", "Ready", "Stalled"))
         self.say_once("tenants", f"Tenants: {tenants.message}" if tenants else None)
+        store = status.condition("StoreReady")
+        self.say_once("store", f"Store: {store.message}" if store else None)
         is_stalled = stalled and stalled.status == "True"
         is_rolling = isinstance(status, Status) and status.rollout and status.rollout.candidate
         if not ready or (is_rolling and status.ready_replicas and not is_stalled):  # it has its own lines

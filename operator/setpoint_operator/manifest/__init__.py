@@ -19,6 +19,7 @@ from setpoint_operator.spec.errors import explain, unknown_field
 from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND, KIND, NAME_PATTERN, NAME_RULE, TUNER_KIND
 from setpoint_operator.spec.rules import LABEL_KEY, LABEL_VALUE
 from setpoint_operator.spec.section import Section
+from setpoint_operator.spec.tenancy import BUDGET_NEEDS_A_STORE
 from setpoint_operator.spec.tuner import ONLY_UNDER_UP
 
 _KINDS = (KIND, GATEWAY_KIND, TUNER_KIND)
@@ -182,6 +183,12 @@ def _refusals_of_a_cluster(document: Document) -> Iterator[str]:
         spec = parse_spec(document["spec"])
         if spec.resources.has_other_accelerator and not spec.pod.image:
             yield NO_IMAGE_FOR_IT
+        if spec.gateway.lacks_a_store_for(spec.tenants):
+            yield BUDGET_NEEDS_A_STORE
+    if document["kind"] == GATEWAY_KIND:
+        shared = SharedGatewaySpec.model_validate(document.get("spec") or {})
+        if shared.lacks_a_store_for(shared.tenants):
+            yield BUDGET_NEEDS_A_STORE
 
 
 def _fractional_quantities(fields: object, path: str) -> Iterator[str]:

@@ -44,10 +44,10 @@ NOT_FOR_VLLM: dict[str, tuple[tuple[str, ...], str]] = {
 SPECULATION_TWICE = "set engine.speculative, or give --speculative-config in engine.extraArgs, but not both"
 SPECULATION_FLAGS = ("--speculative", "--spec-", "-sc")
 DRAFT_ON_A_GPU = "on a GPU, engine.speculative's method draft needs runtime: vllm; ngram runs on both"
-OF_THE_SHARED_GATEWAY = ("pod", "service", "ingress", "httpRoute")
+OF_THE_SHARED_GATEWAY = ("maxReplicas", "store", "pod", "service", "ingress", "httpRoute")
 NOT_WHEN_JOINED = (
-    "with gateway.ref, set tenants and the gateway's replicas, pod, service, ingress and httpRoute"
-    " on that LLMGateway"
+    "with gateway.ref, set tenants and the gateway's replicas, store, pod, service, ingress and"
+    " httpRoute on that LLMGateway"
 )
 ADAPTER_NAMED_AS_MODEL = "an adapter must not have the model's own name"
 INT8_ON_A_GPU = "engine.quantization is for CPUs; remove it, or ask for no GPU"

@@ -1,5 +1,6 @@
 """The LLMGateway type, and what an LLMDeployment says of its own gateway or of the one that it joins."""
 
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
@@ -12,10 +13,11 @@ from setpoint_operator.spec.pod import AnyPod
 from setpoint_operator.spec.pod.resources import Resources
 from setpoint_operator.spec.rules import SUBDOMAIN, ObjectName, matching, named_items, shaped
 from setpoint_operator.spec.section import Flag, Section
-from setpoint_operator.spec.tenancy import MOST_TENANTS, TenantSpec
+from setpoint_operator.spec.tenancy import MOST_TENANTS, StoreSpec, TenantSpec
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import TunerState
 
+_USUAL_MOST_REPLICAS = 8
 _HOST = rf"(\*\.)?{SUBDOMAIN}"
 Host = Annotated[
     str, shaped(_HOST, longest=253), matching(_HOST, "must be a host name, such as llm.example.com")
@@ -63,14 +65,18 @@ class HttpRouteSpec(Section):
 
 class GatewayPod(AnyPod):
     resources: Resources | None = None
-    """For each gateway. By default it requests 100m of CPU and 192Mi of memory, and has no limits."""
+    """For each gateway. By default it requests 500m of CPU and 256Mi of memory, and has no limits."""
 
 
 class FrontSpec(Section):
     """What every gateway has, shared or not."""
 
     replicas: int = Field(1, ge=1, le=64, strict=True)
-    """How many gateways run on a cluster. Each holds tenants to an equal part of their quotas."""
+    """The fewest gateways on a cluster. With no store, each allows an equal part of every quota."""
+    max_replicas: Annotated[int, Field(ge=1, le=64, strict=True)] | None = None
+    """More are added up to this while they are busy. By default 8, or none if quotas would be divided."""
+    store: StoreSpec | None = None
+    """A Valkey or Redis, through which gateways share quotas, and in which they record usage."""
     pod: GatewayPod | None = None
     """The gateway pods' resources, environment and placement. Locally, only env and envFrom apply."""
     service: ServiceSpec | None = None
@@ -79,6 +85,13 @@ class FrontSpec(Section):
     """Makes an Ingress for the clients' routes."""
     http_route: HttpRouteSpec | None = None
     """Makes a Gateway API HTTPRoute for the clients' routes."""
+
+    def most_replicas(self, tenants: Sequence[TenantSpec]) -> int:
+        would_divide = not self.store and any(each.has_quota for each in tenants)
+        return max(self.replicas, self.max_replicas or (1 if would_divide else _USUAL_MOST_REPLICAS))
+
+    def lacks_a_store_for(self, tenants: Sequence[TenantSpec]) -> bool:
+        return not self.store and any(each.has_budget for each in tenants)
 
 
 class Shedding(StrEnum):

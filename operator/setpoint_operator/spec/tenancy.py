@@ -1,6 +1,7 @@
 """The spec's sections on tenants and autoscaling, and the tenants' keys."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pydantic import Field, model_validator
 from setpoint_gateway.config import (
     TENANT_NAME_PATTERN,
     PriorityClass,
+    StoreConfig,
     key_digest,
     keys_version,
 )
@@ -20,6 +22,7 @@ from setpoint_operator.spec.units import Duration, seconds
 from setpoint_tuner.scaling.autoscaler import ScalingPolicy
 
 MOST_TENANTS = 256
+BUDGET_NEEDS_A_STORE = "on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store"
 _MOST_KEYS, _LONGEST_KEY = 16, 4096
 
 Rate = Annotated[int, Field(ge=1, le=1 << 40, strict=True)]
@@ -47,9 +50,26 @@ class TenantSpec(Section):
     """By default, no limit."""
     max_concurrent_requests: Count | None = None
     """Most requests open at once, waiting ones included. By default, no limit."""
+    tokens_per_day: Rate | None = None
+    """A budget of prompt and output tokens for each day, in UTC. On a cluster it needs a store."""
+    tokens_per_month: Rate | None = None
+    """The same for each calendar month."""
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.tokens_per_day or self.tokens_per_month)
+
+    @property
+    def has_quota(self) -> bool:
+        return bool(self.tokens_per_minute or self.requests_per_minute or self.max_concurrent_requests)
 
 
 Tenants = Annotated[list[TenantSpec], *named_items(most=MOST_TENANTS)]
+
+
+class StoreSpec(Section):
+    url_secret_ref: SecretKeyRef
+    """Where the URL of a Valkey or Redis is, such as redis://:PASSWORD@valkey:6379, or rediss:// for TLS."""
 
 
 class AutoscalingSpec(Section):
@@ -88,6 +108,7 @@ class AutoscalingSpec(Section):
 class TenantKeys:
     digests: Mapping[str, Sequence[str]]  # by tenant
     locked_out: Mapping[str, str]  # why, by tenant; fit for status
+    store: StoreConfig | None = None  # its URL is a secret too, and is read with them
 
     @property
     def version(self) -> str:
@@ -110,12 +131,28 @@ def tenant_keys(tenants: Sequence[TenantSpec], secrets: Mapping[str, Mapping[str
     return TenantKeys(own, locked_out)
 
 
-def _read_keys(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes]]) -> list[str]:
+def store_config(store: StoreSpec, secrets: Mapping[str, Mapping[str, bytes]], scope: str) -> StoreConfig:
+    reference = store.url_secret_ref
+    try:
+        url = _read_entry(reference, secrets).strip()
+    except ValueError as error:
+        return StoreConfig(scope=scope, problem=str(error))
+    if re.fullmatch(r"(redis|valkey)s?://[!-~]{1,4096}", url):
+        return StoreConfig(scope=scope, url=url)
+    problem = f"entry {reference.key} of Secret {reference.name} must be one redis:// or rediss:// URL"
+    return StoreConfig(scope=scope, problem=problem)
+
+
+def _read_entry(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes]]) -> str:
     if reference.name not in secrets:
         raise ValueError(f"Secret {reference.name} is missing")
     if (value := secrets[reference.name].get(reference.key)) is None:
         raise ValueError(f"Secret {reference.name} has no entry {reference.key}")
-    text = value.decode(json.detect_encoding(value), "replace")  # as a file may have been saved
+    return value.decode(json.detect_encoding(value), "replace")  # as a file may have been saved
+
+
+def _read_keys(reference: SecretKeyRef, secrets: Mapping[str, Mapping[str, bytes]]) -> list[str]:
+    text = _read_entry(reference, secrets)
     keys = [line.strip() for line in text.splitlines() if line.strip()]
     fit_a_header = all(key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY for key in keys)
     if not (1 <= len(keys) <= _MOST_KEYS and fit_a_header):

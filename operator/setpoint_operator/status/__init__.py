@@ -84,11 +84,21 @@ class ResourceStatus(Stored):
         return self.model_dump(mode="json", exclude_none=True)
 
 
+class GatewayScaling(Stored):
+    replicas: int
+    needed_at: Timestamp
+
+
+_SCALING = "How many gateways run, while they are too busy for the spec's replicas."
+
+
 class GatewayStatus(ResourceStatus):
     conditions: list[Condition] = Field(
-        [], description="Ready, Reconciling, Stalled, NamesUnique, TenantsReady and RouteAccepted."
+        [],
+        description="Ready, Reconciling, Stalled, NamesUnique, TenantsReady, StoreReady and RouteAccepted.",
     )
     ready_replicas: int = Field(0, description="Gateways that take requests.")
+    gateway_scaling: GatewayScaling | None = Field(None, description=_SCALING)
     url: str | None = Field(None, description="Where clients send requests.")
     models: dict[str, str] = Field(
         {}, description="Each model and adapter, with the deployment that serves it."
@@ -101,8 +111,8 @@ class GatewayStatus(ResourceStatus):
 class Status(ResourceStatus):
     conditions: list[Condition] = Field(
         [],
-        description="Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, AdaptersReady, Joined"
-        " and RouteAccepted.",
+        description="Ready, Reconciling, Stalled, SLOMet, Tuning, TenantsReady, StoreReady, AdaptersReady,"
+        " Joined and RouteAccepted.",
     )
     replicas: int = Field(0, description="Engines that exist.")
     ready_replicas: int = Field(0, description="Engines that take requests.")
@@ -115,6 +125,7 @@ class Status(ResourceStatus):
         None, description="Observed: requests that wait for their first token, and those just shed."
     )
     selector: str | None = Field(None, description="Selects the engine pods, for the scale subresource.")
+    gateway_scaling: GatewayScaling | None = Field(None, description=_SCALING)
     url: str | None = Field(None, description="Where clients send requests.")
     tokens_per_second: float | None = Field(
         None, description="Observed output tokens a second, over the last 30 s."

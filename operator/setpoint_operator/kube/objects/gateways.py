@@ -26,7 +26,7 @@ from setpoint_operator.spec.pod.placement import TopologySpread
 CONFIG_FILE, POOL_FILE = "gateway.json", "pool.json"
 JOINS_ANNOTATION = f"{GROUP}/joins"
 _CONFIG_FOLDER = "/etc/setpoint"
-_RESOURCES = {"requests": {"cpu": "100m", "memory": "192Mi"}}
+_RESOURCES = {"requests": {"cpu": "500m", "memory": "256Mi"}}
 _OVER_NODES = TopologySpread.model_validate(
     {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
 )

@@ -36,7 +36,7 @@ from setpoint_operator.kube.sync.hand_edits import account_of_edit
 from setpoint_operator.kube.sync.http_route import standing_of
 from setpoint_operator.kube.sync.mirror import Mirror
 from setpoint_operator.spec.names import API_VERSION, GATEWAY_KIND, GROUP_KIND
-from setpoint_operator.spec.tenancy import TenantKeys, TenantSpec, tenant_keys
+from setpoint_operator.spec.tenancy import StoreSpec, TenantKeys, TenantSpec, store_config, tenant_keys
 from setpoint_operator.status import ResourceStatus
 from setpoint_tuner.stored import format_timestamp
 
@@ -83,9 +83,9 @@ class Family:
         if not self._cluster.has_read(self.owner.namespace):  # every child would seem to be missing
             raise PermissionError("the operator can't list its children in this namespace")
 
-    async def read_secrets(self, tenants: Sequence[TenantSpec]) -> None:
+    async def read_secrets(self, tenants: Sequence[TenantSpec], store: StoreSpec | None) -> None:
         self.check_read()
-        await self._read_keys(tenants)
+        await self._read_keys(tenants, store)
         self.token = self.token or await self._find_token()
 
     async def ensure(self, depends_on: object, build: Callable[[], list[Object]]) -> None:
@@ -227,11 +227,12 @@ class Family:
         self.owner = replace(self.owner, token_issue=issue)
         return token
 
-    async def _read_keys(self, tenants: Sequence[TenantSpec]) -> None:
+    async def _read_keys(self, tenants: Sequence[TenantSpec], store: StoreSpec | None) -> None:
         (read_for, read_at), now = self._keys_read, self._cluster.clock()
-        if read_for == tenants and now - read_at < _KEY_SECONDS:
+        if read_for == (tenants, store) and now - read_at < _KEY_SECONDS:
             return
-        names = sorted({tenant.key_secret_ref.name for tenant in tenants})
+        references = [*(each.key_secret_ref for each in tenants), *([store.url_secret_ref] if store else ())]
+        names = sorted({each.name for each in references})
         paths = [path_of("v1", "Secret", self.owner.namespace, name) for name in names]
         # A Secret is often applied just after its resource. A gateway that started without it would be
         # ready, and refuse that tenant until the kubelet had brought its config up to date.
@@ -245,7 +246,11 @@ class Family:
             for name, secret in zip(names, found, strict=True)
             if secret
         }
-        self.keys, self._keys_read = tenant_keys(tenants, entries), (tenants, now)
+        scope = f"{self.owner.namespace}/{self.owner.name}"
+        self.keys = replace(
+            tenant_keys(tenants, entries), store=store_config(store, entries, scope) if store else None
+        )
+        self._keys_read = (tenants, store), now
 
     @property
     def _has_pods(self) -> bool:

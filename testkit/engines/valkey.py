@@ -1,0 +1,57 @@
+"""A real Valkey on loopback, from the tools that `make tools` installs."""
+
+import signal
+import subprocess
+from contextlib import contextmanager, suppress
+
+import redis
+
+from testkit.cluster.control_plane import TOOLS
+from testkit.processes import free_port, wait_for
+
+PASSWORD = "not-to-be-logged"
+
+
+class Valkey:
+    def __init__(self, folder):
+        self._folder, self._port, self._process = folder, free_port(), None
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{self._port}"
+
+    def start(self):
+        flags = {
+            "bind": "127.0.0.1",
+            "port": self._port,
+            "dir": self._folder,
+            "requirepass": PASSWORD,
+            "save": "3600 1",
+        }
+        arguments = [str(word) for name, value in flags.items() for word in (f"--{name}", value)]
+        self._process = subprocess.Popen([TOOLS / "valkey-server", *arguments], stdout=subprocess.DEVNULL)
+        wait_for(self._answers, "Valkey")
+
+    def stop(self, how=signal.SIGTERM):
+        """It saves on SIGTERM. After SIGKILL it starts from its last save."""
+        self._process.send_signal(how)
+        self._process.wait()
+
+    def signal(self, number):
+        self._process.send_signal(number)
+
+    def call(self, *command):
+        with redis.Redis.from_url(self.url, decode_responses=True, retry=None) as client:
+            return client.execute_command(*command)
+
+    def _answers(self):
+        with suppress(redis.RedisError):
+            return self.call("PING")
+        return False
+
+
+@contextmanager
+def valkey(folder):
+    server = Valkey(folder)
+    server.start()
+    try:
+        yield server
+    finally:
+        server.stop(signal.SIGKILL)
