@@ -1,6 +1,6 @@
-# docker build --target control -t setpoint:0.1.0 .          the operator and the gateway
-# docker build --target engine -t setpoint-engine:0.1.0 .    the engine, for CPUs
-# docker build --target cuda -t setpoint-engine-cuda:0.1.0 . the engine, for NVIDIA GPUs
+# docker build --target control -t setpoint:0.2.0 .          the operator and the gateway
+# docker build --target engine -t setpoint-engine:0.2.0 .    the engine, for CPUs
+# docker build --target cuda -t setpoint-engine-cuda:0.2.0 . the engine, for NVIDIA GPUs
 
 FROM python:3.12 AS wheel
 COPY . /source

@@ -11,13 +11,22 @@ NATIVE := $(wildcard engine/setpoint_engine/kernels/native/* tuner/setpoint_tune
 PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test test-slow test-all tools lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
+.PHONY: demo install images kind docs test test-slow test-all tools lint soak crd gpu-check check-install check-guidellm check-vllm check-agents check-fleet check-traces \
 	check-control check-granite check-arm check-images check-node check-upgrade quantized-fixtures speed always
 
 demo: install  ## Watch a real model miss its SLO at the default knobs, and tune itself until it meets it.
 	$(BIN)/python -m benchmarks.tuning.demo $(ARGS)
 
 install: .venv/.engine  ## Put the `setpoint` command in .venv/bin.
+
+images:  ## Build the images, push them to REGISTRY, and print the command that installs them. GPU=1 adds the CUDA one.
+	@scripts/push_images.sh "$(REGISTRY)" $(if $(GPU),cuda)
+
+kind:  ## Try it all on a kind cluster on this machine.
+	scripts/try_on_kind.sh
+
+docs: .venv/.dev  ## Build the manual as a site in build/site, and check its links.
+	$(BIN)/mkdocs build --strict --quiet
 
 # ARGS go to pytest. Tests spend much of their time waiting, so there are more workers than a small machine's cores.
 test: .venv/.dev  ## The unit tests, and a real model served end to end.

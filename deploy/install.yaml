@@ -5794,15 +5794,15 @@ spec:
           type: RuntimeDefault
       containers:
         - name: operator
-          image: "setpoint:0.1.0"
+          image: "setpoint:0.2.0"
           command: [setpoint]
           args:
             - operator
             - --host=0.0.0.0
             - --port=8080
-            - "--engine-image=setpoint-engine:0.1.0"
-            - "--gateway-image=setpoint:0.1.0"
-            - "--cuda-image=setpoint-engine-cuda:0.1.0"
+            - "--engine-image=setpoint-engine:0.2.0"
+            - "--gateway-image=setpoint:0.2.0"
+            - "--cuda-image=setpoint-engine-cuda:0.2.0"
             - --own-namespace=setpoint
             - --lease=setpoint-operator
             - --search-workers=1

@@ -21,7 +21,7 @@ metadata:
 
 def plain_manifest():
     command = [HELM, "template", "setpoint", ROOT / "charts/setpoint", "--namespace=setpoint"]
-    command += ["--set=image=setpoint:0.1.0"]  # for Kustomize to replace
+    command += ["--set=image=setpoint:0.2.0"]  # for Kustomize to replace
     return f"# {NOTICE}\n{NAMESPACE}{subprocess.check_output(command, text=True)}"
 
 

@@ -92,6 +92,7 @@ def report(name, history):
     say(f"  {len(history.requests)} requests: {tally(each.ending for each in history.requests)}")
     say(f"  trials: {tally(each['result'] for each in judge.trials(history))}")
     say(f"  canaries: {tally(history.canaries)}")
+    say(f"  probes: {tally(history.probes)}")
     say(f"  leases that ran out while the operator was frozen: {len(judge.expired_leases(history))}")
     most = defaultdict(Counter)
     for levels in history.levels:

@@ -7,9 +7,11 @@ from itertools import cycle, islice
 
 import psutil
 
+from benchmarks.soak.attached import attached_engine
 from benchmarks.soak.history import Ending
 from benchmarks.soak.judge import LEASE_OVER_SECONDS
-from benchmarks.soak.sites import is_alive
+from benchmarks.soak.sites import NAME, is_alive
+from setpoint_engine.core.wire import is_probe
 
 _ANY_FAILURE = (Ending.ERROR, Ending.BROKEN)
 
@@ -139,6 +141,51 @@ def hang_up(rig, fault, chance):
     rig.load.hang_up()
 
 
+def interrupt_probe(rig, fault, chance):
+    """By users who come back, by a dead operator, or not at all."""
+    fault.is_a_probe, slo, how = True, rig.spec["slo"], chance.choice(("users", "operator", "nothing"))
+    rig.edit(slo=dict.fromkeys(slo, "300ms"))
+    rig.load.is_paused = True
+    probing = rig.start("probe", NAME, "--minutes=0.1")
+    rig.until(lambda: any(map(is_probe, rig.leases())) or probing.poll() is not None, "a replica to be lent")
+    assert probing.poll() is None, probing.communicate()
+    rig.load.is_paused = how != "users"
+    if how == "operator":
+        kill_operator(rig, fault, chance)
+    probing.communicate()
+    rig.history.probes.append(f"{'measured' if probing.returncode == 0 else 'cut short'} after {how}")
+    rig.until(lambda: not any(map(is_probe, rig.leases())), "the replica to be given back")
+    rig.load.is_paused = False
+    rig.edit(slo=slo)
+
+
+def restart_store(rig, fault, chance):
+    """No request may notice, and the ledger must count what was served meanwhile, once."""
+
+    def send():
+        rig.load.send_audited(count := 4, tokens := chance.randint(8, 24))
+        rig.tokens_audited += count * tokens
+
+    send()
+    rig.site.store.stop()
+    send()
+    time.sleep(chance.choice((1, 5, 20)))
+    rig.site.store.start()
+    send()
+    rig.until(lambda: rig.audited_tokens() >= rig.tokens_audited, "the ledger to catch up")
+    assert (counted := rig.audited_tokens()) == rig.tokens_audited, (
+        f"{counted} of {rig.tokens_audited} tokens"
+    )
+
+
+def orphan_attached_engine(rig, fault, chance):
+    """An LLMTuner's operator dies in mid-trial. The next one tunes the engine, and then lets it go."""
+    with attached_engine(rig) as engine:
+        rig.until(lambda: engine.report()["lease"], "a trial on the attached engine")
+        kill_operator(rig, fault, chance)
+        rig.until(engine.is_tuned, lambda: f"the attached engine to be tuned: {engine.status().tuning}")
+
+
 # Each list is about as long to run as the other, and together they hold each kind once.
 _FIRST = {
     "local": [
@@ -150,6 +197,8 @@ _FIRST = {
         swap_adapters,
         hang_up,
         edit_knobs,
+        send_bad_requests,
+        interrupt_probe,
     ],
     "cluster": [
         freeze_operator,
@@ -159,10 +208,13 @@ _FIRST = {
         roll_engines,
         fail_canary,
         edit_replicas,
-        send_bad_requests,
+        restart_store,
+        orphan_attached_engine,
     ],
 }
-_ONLY_ON = {fill_disk: "local", restart_api_server: "cluster"}
+_ONLY_ON = {fill_disk: "local"} | dict.fromkeys(
+    (restart_api_server, restart_store, orphan_attached_engine), "cluster"
+)
 KINDS = [kind for kinds in _FIRST.values() for kind in kinds]
 ENDS_PROCESSES = {
     fill_disk,
@@ -172,6 +224,8 @@ ENDS_PROCESSES = {
     freeze_operator,
     roll_engines,
     try_canary,
+    interrupt_probe,
+    orphan_attached_engine,
 }
 
 

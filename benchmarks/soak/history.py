@@ -32,6 +32,7 @@ class Fault:
     engine: str | None = None  # the URL of the engine that it struck
     gateway: tuple[Ending, ...] = ()  # how it may end any request, by striking the gateway
     unrenewed: tuple[float, float] | None = None  # while the operator couldn't renew a lease
+    is_a_probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class History:
     engine_of: dict[str, str | None] = field(default_factory=dict)  # by id, for requests that went wrong
     faults: list[Fault] = field(default_factory=list)
     canaries: list[str] = field(default_factory=list)  # their verdicts
+    probes: list[str] = field(default_factory=list)  # how they ended
     engines: list[EngineLook] = field(default_factory=list)
     statuses: list[StatusLook] = field(default_factory=list)
     levels: list[list[Level]] = field(default_factory=list)  # the first is from before any fault

@@ -4,6 +4,7 @@ import json
 from itertools import pairwise
 
 from benchmarks.soak.history import Ending
+from setpoint_engine.core.wire import is_probe
 from setpoint_tuner.deciding.trial import LEASE_SECONDS
 
 LEASE_OVER_SECONDS = LEASE_SECONDS + 3  # a renewal may be on its way when the operator stops
@@ -13,7 +14,16 @@ ALLOWANCES = {"mebibytes": 40, "descriptors": 16, "threads": 8, "tasks": 8, "kv_
 
 
 def violations(history):
-    checks = (unfinished, unexcused, overdue_leases, lost_promotions, stray_knobs, leaks, untested)
+    checks = (
+        unfinished,
+        unexcused,
+        overdue_leases,
+        stray_probes,
+        lost_promotions,
+        stray_knobs,
+        leaks,
+        untested,
+    )
     found = [violation for check in checks for violation in check(history)]
     found += [f"left behind: {process}" for process in history.left_behind]
     return found + [history.stuck] * bool(history.stuck)
@@ -73,12 +83,19 @@ def overdue_leases(history):
             last_possible[f"trial-{trial['number']}"] = following.time if following else float("inf")
     outages = [fault.unrenewed for fault in history.faults if fault.unrenewed]
     first_seen = {}
-    for look in (each for each in history.engines if each.lease):
+    for look in (each for each in history.engines if each.lease and not is_probe(each.lease)):
         # A trial may come and go between two looks at the status.
         renewed = last_possible.get(look.lease, first_seen.setdefault(look.lease, look.time))
         renewed = min([renewed, *(start for start, end in outages if start <= look.time <= end)])
         if look.time - renewed > LEASE_OVER_SECONDS:
             yield f"{look.url} ran {look.lease} at {look.time:.1f}, unrenewed since {renewed:.1f}"
+
+
+def stray_probes(history):
+    probes = [fault for fault in history.faults if fault.is_a_probe]
+    for look in (each for each in history.engines if is_probe(each.lease)):
+        if not any(fault.start <= look.time <= fault.end for fault in probes):
+            yield f"{look.url} was lent to a probe at {look.time:.1f}, when none was asked for"
 
 
 def lost_promotions(history):

@@ -19,6 +19,7 @@ TENANTS = {
     "support": {},
     "evals": {"priorityClass": "batch"},
     "guest": {"maxConcurrentRequests": 1},
+    "audit": {},  # sends only what is checked against the ledger
 }
 _HANG_SECONDS = 90
 _BURST, _BURST_SECONDS = 6, 2  # in bursts, even a light load queues, so that tuning has something to gain
@@ -86,6 +87,14 @@ class Load:
 
         self._run(begin())
 
+    def send_audited(self, count, tokens):
+        async def send():
+            await asyncio.wait(
+                [self._ask("audit", tokens, is_stream=index % 2 == 0) for index in range(count)]
+            )
+
+        self._run(send())
+
     def send_bad_requests(self):
         async def send():
             tasks = [self._start(self._post("support", body, {}), (Ending.REFUSED,)) for body in _BAD]
@@ -125,7 +134,7 @@ class Load:
                     continue
                 next_burst = time.monotonic() + self._random.uniform(0.5, 1.5) * _BURST_SECONDS
                 for _ in range(_BURST):
-                    (tenant,) = self._random.choices(list(TENANTS), weights=(4, 4, 1, 1))
+                    (tenant,) = self._random.choices(list(TENANTS), weights=(4, 4, 1, 1, 0))
                     if self._random.random() < _TOOL_SHARE:
                         self._call_a_tool(tenant)
                         continue

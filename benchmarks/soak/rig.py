@@ -1,16 +1,18 @@
 """A deployment under load and under watch, and the states that a soak waits for it to reach."""
 
 import json
+import os
 import threading
 import time
 from contextlib import suppress
+from subprocess import PIPE, Popen
 
 import psutil
 
 from benchmarks.soak import judge
 from benchmarks.soak.load import key_of
 from benchmarks.soak.watch import UNREACHABLE, fetch
-from testkit.processes import wait_for
+from testkit.processes import SETPOINT, wait_for
 
 INTERRUPTED = threading.Event()
 _PATIENCE_SECONDS = 600
@@ -22,6 +24,7 @@ class Rig:
     def __init__(self, site, spec, load, watch, history):
         self.site, self.spec, self.load, self.watch, self.history = site, spec, load, watch, history
         self.weight = 2  # the first tenant's
+        self.tokens_audited = 0
 
     def members(self, role):
         return [member for member in self.site.members() if member.role == role]
@@ -70,6 +73,17 @@ class Rig:
         listing = json.loads(fetch(f"{self.site.url}/v1/models", key_of("search"), seconds=10))
         return [each["id"] for each in listing["data"]]
 
+    def start(self, *arguments):
+        """A `setpoint` command that is pointed at this back end."""
+        command, variables = [*SETPOINT, *arguments, *self.site.flags], os.environ | self.site.variables
+        return Popen(command, env=variables, stdout=PIPE, stderr=PIPE, text=True)
+
+    def audited_tokens(self):
+        """The output tokens that the ledger has for that tenant."""
+        output, errors = self.start("usage", "--json").communicate()
+        assert output, errors
+        return sum(row["outputTokens"] for row in json.loads(output)["rows"] if row["tenant"] == "audit")
+
     def is_serving(self):
         engines = self.members("engine")
         ready = self.site.url and self._engines_routed_to()
@@ -93,10 +107,13 @@ class Rig:
     def until_tuner(self, probe, what):
         self.until(probe, lambda: f"{what}: {self.history.statuses[-1].tuning}")
 
-    def is_on_trial(self):
+    def leases(self):
         began = time.monotonic()
         self.watch.look()
-        return any(look.lease for look in self.history.engines[-8:] if look.time >= began)
+        return [look.lease for look in self.history.engines[-8:] if look.time >= began and look.lease]
+
+    def is_on_trial(self):
+        return bool(self.leases())
 
     def promotions(self):
         return sum(trial["result"] == "Promoted" for trial in judge.trials(self.history))

@@ -11,9 +11,11 @@ import yaml
 
 from benchmarks.soak.disk import fillable
 from benchmarks.soak.load import MODEL, TENANTS, key_of
-from testkit.cluster.chart import installed
+from testkit.cluster import theirs
+from testkit.cluster.chart import NAMESPACE, installed
 from testkit.engines.agents import write_agent
 from testkit.engines.checkpoints import write_adapter
+from testkit.engines.valkey import valkey
 from testkit.manifests import gateway, resource, secret, tenant
 from testkit.processes import SETPOINT, free_port, kill_tree, wait_for
 
@@ -31,10 +33,11 @@ def write_model(folder):
     return model
 
 
-def documents(spec, weight):
+def documents(spec, weight, **of_gateway):
     """`weight` is the first tenant's."""
     first, *others = (tenant(name) | settings for name, settings in TENANTS.items())
-    return [resource(NAME, **spec), gateway(FRONT, tenants=[first | {"weight": weight}, *others]), *_SECRETS]
+    front = gateway(FRONT, tenants=[first | {"weight": weight}, *others], **of_gateway)
+    return [resource(NAME, **spec), front, *_SECRETS]
 
 
 def first_spec(model):
@@ -77,6 +80,7 @@ class Local:
     def __init__(self, folder, disk):
         self.disk, self._port = disk, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
+        self.flags, self.variables = [f"--state-dir={disk.folder}"], {}
         self._manifest, self._log, self.up = folder / "soak.yaml", folder / "up.log", None
 
     def apply(self, spec, weight):
@@ -123,8 +127,9 @@ class Local:
 class Kube:
     name = "cluster"
 
-    def __init__(self, cluster):
-        self.cluster, self._token = cluster, None
+    def __init__(self, cluster, store):
+        self.cluster, self.store, self._token = cluster, store, None
+        self.flags, self.variables = ["-n", NAMESPACE], {"KUBECONFIG": str(cluster.plane.kubeconfig)}
 
     @property
     def url(self):
@@ -134,7 +139,8 @@ class Kube:
         return f"http://{pods[-1].address}:8000" if pods else None
 
     def apply(self, spec, weight):
-        self.cluster.apply(*documents(spec, weight))
+        store = {"urlSecretRef": {"name": "valkey", "key": "url"}}
+        self.cluster.apply(secret("valkey", url=self.store.url), *documents(spec, weight, store=store))
 
     def resource(self):
         return self.cluster.resource(NAME)
@@ -152,7 +158,7 @@ class Kube:
             with suppress(psutil.NoSuchProcess, AttributeError):  # the node has just seen it exit
                 url = f"http://{pod.address}:{pod.container['ports'][0]['containerPort']}"
                 members.append(Member(pod.container["name"], psutil.Process(pod.process.pid), url))
-        return [member for member in members if is_alive(member.process)]
+        return [each for each in members if is_alive(each.process) and each.role != theirs.CONTAINER]
 
     def stop(self):
         self.cluster.kubectl("delete", f"llm/{NAME}", f"llmgw/{FRONT}")
@@ -173,5 +179,5 @@ def local(folder, *, may_mount):
 
 @contextmanager
 def kube(folder):
-    with installed(folder) as cluster:
-        yield Kube(cluster)
+    with installed(folder) as cluster, valkey(folder) as store:
+        yield Kube(cluster, store)

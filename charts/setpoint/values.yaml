@@ -2,8 +2,8 @@
 # The operator and the gateways. A first install must set it.
 image: ""
 # The engines, without and with GPUs. Running engines take up a new one only with their next roll.
-engineImage: setpoint-engine:0.1.0
-cudaImage: setpoint-engine-cuda:0.1.0
+engineImage: setpoint-engine:0.2.0
+cudaImage: setpoint-engine-cuda:0.2.0
 
 crd:
   # Turn off if you apply crds/ yourself. Uninstalling the chart never deletes the CRD.

@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from importlib.metadata import version
+from inspect import signature
 from typing import Annotated
 
 import typer
@@ -28,11 +29,12 @@ from setpoint_cli.commands import (
     usage,
     why,
 )
+from setpoint_cli.options.commands import ClusterCommand, GroupedCommands
 from setpoint_cli.support import CommandError
 from setpoint_engine.supervision import stop_with_supervisor
 
 app = typer.Typer(
-    add_completion=False,
+    cls=GroupedCommands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # its tables cut long flags short
@@ -85,7 +87,9 @@ for command in (
 ):
     is_serve, passes_flags_on = command is serve.serve, command is profile.profile
     settings = {"allow_extra_args": is_serve or passes_flags_on, "ignore_unknown_options": passes_flags_on}
-    app.command(cls=serve.ServeCommand if is_serve else None, context_settings=settings)(command)
+    reads_a_cluster = "_context" in signature(command).parameters
+    kind = serve.ServeCommand if is_serve else ClusterCommand if reads_a_cluster else None
+    app.command(cls=kind, context_settings=settings)(command)
 app.command("import")(importing.import_vllm)
 
 

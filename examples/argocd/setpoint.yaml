@@ -13,9 +13,9 @@ spec:
     path: charts/setpoint
     helm:
       valuesObject:
-        image: registry.example.com/setpoint:0.1.0
-        engineImage: registry.example.com/setpoint-engine:0.1.0
-        cudaImage: registry.example.com/setpoint-engine-cuda:0.1.0
+        image: registry.example.com/setpoint:0.2.0
+        engineImage: registry.example.com/setpoint-engine:0.2.0
+        cudaImage: registry.example.com/setpoint-engine-cuda:0.2.0
   destination: {server: "https://kubernetes.default.svc", namespace: setpoint}
   syncPolicy:
     automated: {prune: true, selfHeal: true}

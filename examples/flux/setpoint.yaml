@@ -26,9 +26,9 @@ spec:
       reconcileStrategy: Revision
       sourceRef: {kind: GitRepository, name: setpoint}
   values:
-    image: registry.example.com/setpoint:0.1.0
-    engineImage: registry.example.com/setpoint-engine:0.1.0
-    cudaImage: registry.example.com/setpoint-engine-cuda:0.1.0
+    image: registry.example.com/setpoint:0.2.0
+    engineImage: registry.example.com/setpoint-engine:0.2.0
+    cudaImage: registry.example.com/setpoint-engine-cuda:0.2.0
 ---
 apiVersion: kustomize.toolkit.fluxcd.io/v1
 kind: Kustomization

@@ -241,7 +241,7 @@ class Gateway:
     async def _usage_once_stopped(self, ticket: Ticket, pool: Pool, visit: ExitStack) -> Usage | None:
         """Until then the request counts against its tenant, or hanging up would be a way round its cap."""
         with visit:
-            return await pool.link.usage_of(ticket.tried[-1], ticket.outcome.id)
+            return await pool.link.usage_of(ticket.tried[-1], ticket.outcome.id) if ticket.tried else None
 
     async def _settle_with_engine(self, ticket: Ticket, pool: Pool, visit: ExitStack) -> None:
         self._settle(ticket, pool, await self._usage_once_stopped(ticket, pool, visit))

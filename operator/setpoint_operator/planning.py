@@ -38,7 +38,12 @@ from setpoint_tuner.profiles import Profile
 from setpoint_tuner.traces import Trace
 
 _PRODUCT_LABEL, _QUANTIZATION_FLAGS = "nvidia.com/gpu.product", ("--quantization", "-q")
-_RUNNERS_UP = 3
+_RUNNERS_UP, _UNKNOWN_PRODUCT = 3, "FILL-IN"
+_NOT_MODELLED = {
+    *("--pipeline-parallel-size", "-pp", "--data-parallel-size", "-dp", "--enable-expert-parallel"),
+    *("--enforce-eager", "--cpu-offload-gb", "--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
+}
+_STRETCHING_FLAGS = ("--hf-overrides", "--rope-scaling")
 NO_SPECULATION = "Speculation is left out, since a trace doesn't show which drafts would hold."
 
 
@@ -85,10 +90,8 @@ class Market:
     def rank(
         self, trace: Trace, scale: float, settings: int | None, on_option: Callable[[], None]
     ) -> Ranking:
-        own_limit = self.model.max_position_embeddings
-        if self.spec.nodes > 1:
-            raise ManifestError("estimates are for one node, and spec.nodes is more")
-        demand = Demand.of(trace, self.spec.engine.max_model_len or own_limit, scale)
+        self._check_is_modelled()
+        demand = Demand.of(trace, self.spec.engine.max_model_len or self.model.max_position_embeddings, scale)
         options, left_out = plan_all(list(self._candidates()), demand, settings or SETTINGS, on_option)
         return Ranking(
             model=self.spec.model,
@@ -102,6 +105,22 @@ class Market:
             notes=[*demand.notes, *self._notes(options)],
         )
 
+    def _check_is_modelled(self) -> None:
+        engine, longest = self.spec.engine, self.model.max_position_embeddings
+        flags = {each.partition("=")[0].replace("_", "-") for each in engine.extra_args or ()}
+        if self.spec.nodes > 1:
+            raise ManifestError("estimates are for one node, and spec.nodes is more")
+        if engine.dtype == "float32":
+            raise ManifestError("estimates are for 16 bits or fewer; remove engine.dtype")
+        if unmodelled := sorted(flags & _NOT_MODELLED):
+            raise ManifestError(f"{unmodelled[0]} isn't modelled; remove it from engine.extraArgs to plan")
+        is_stretched = self.model.rope_scaling or self.model.rope_parameters.get("factor")
+        is_stretched = is_stretched or any(each.startswith(_STRETCHING_FLAGS) for each in flags)
+        if (engine.max_model_len or 0) > longest and not is_stretched:
+            raise ManifestError(
+                f"engine.maxModelLen must be at most the model's {longest:,}, or vLLM won't start"
+            )
+
     def _notes(self, options: Sequence[Option]) -> Iterator[str]:
         if self.spec.runtime is not Runtime.VLLM:
             yield "The estimates are for runtime: vllm, and the manifest has the bundled engine."
@@ -111,6 +130,8 @@ class Market:
             yield NO_SPECULATION
         if any(each.precision is not self.model.checkpoint_precision for each in options):
             yield "fp8 changes the answers a little, and their quality isn't judged."
+        for name in (name for name, (gpu, _) in self.gpus.items() if not gpu.rated.product):
+            yield f"{name} has no `product`, so a manifest has {_UNKNOWN_PRODUCT} for its nodes' label."
         yield from (borrowing(name, gpu.like) for name, (gpu, _) in self.gpus.items() if gpu.like)
 
     @property
@@ -159,6 +180,8 @@ class Market:
             for section in sections:
                 holder = holder.get(section, {})
             holder.pop(last, None)
+        if self.spec.runtime is not Runtime.VLLM:
+            fields.get("pod", {}).pop("image", None)
         for name, amounts in fields.get("resources", {}).items():
             fields["resources"][name] = {k: each for k, each in amounts.items() if not k.startswith(ANY_GPU)}
         return fields | {"runtime": Runtime.VLLM.value}
@@ -181,7 +204,7 @@ class Market:
                 "extraArgs": flags,
             },
             "resources": {"limits": {GPU: size}},
-            "pod": {"nodeSelector": {_PRODUCT_LABEL: gpu.rated.product or gpu.rated.name}},
+            "pod": {"nodeSelector": {_PRODUCT_LABEL: gpu.rated.product or _UNKNOWN_PRODUCT}},
             "pricePerHour": rounded(size * price),
         }
 

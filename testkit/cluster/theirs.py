@@ -10,13 +10,13 @@ from setpoint_operator.status import TunerStatus
 from testkit.cluster.chart import NAMESPACE
 from testkit.processes import SETPOINT
 
-NAME, PORT = "theirs", 8200
+NAME, CONTAINER, PORT = "theirs", "server", 8200
 _LABELS = {"app": NAME}
 
 
 def deployment(command, arguments, variables=(), replicas=2):
     container = {
-        "name": "server",
+        "name": CONTAINER,
         "image": "theirs",
         "command": [command],
         "args": [*arguments, "--host=0.0.0.0", f"--port={PORT}"],

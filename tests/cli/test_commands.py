@@ -1,13 +1,17 @@
+import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 from setpoint_cli import support
-from setpoint_cli.main import main
+from setpoint_cli.main import app, main
+from setpoint_cli.options.commands import GROUPS
 from testkit.engines.serving import Http
-from testkit.processes import ROOT, running
+from testkit.processes import ROOT, SETPOINT, running
 
 
 @pytest.fixture
@@ -63,6 +67,17 @@ def test_files_that_are_not_there(fails):
     assert fails("up", "absent.yaml") == "error: absent.yaml: No such file or directory"
     assert "nothing has run from --state-dir .setpoint" in fails("status")
     assert "--config absent.json: No such file" in fails("gateway", "--config", "absent.json", "--port", 0)
+
+
+def test_help_puts_every_command_in_one_group():
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(get_command(app).commands)
+    assert "Look and measure:" in subprocess.check_output([*SETPOINT, "--help"], text=True)
+
+
+def test_a_shell_completes_commands():
+    asked = {"_SETPOINT_COMPLETE": "complete_bash", "COMP_WORDS": "setpoint st", "COMP_CWORD": "1"}
+    program = Path(sys.executable).with_name("setpoint")
+    assert subprocess.check_output([program], env=os.environ | asked, text=True).split() == ["status"]
 
 
 def test_the_command_starts_without_heavy_imports():

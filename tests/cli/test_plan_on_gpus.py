@@ -97,6 +97,19 @@ def test_wrong_flags_are_named(manifest, arguments, message):
     assert message in setpoint("plan", manifest, *arguments, code=2)
 
 
+@pytest.mark.parametrize(
+    ("engine", "message"),
+    [
+        ({"maxModelLen": 131072}, "40,960"),
+        ({"dtype": "float32"}, "16 bits"),
+        ({"extraArgs": ["--pipeline_parallel_size=2"]}, "--pipeline-parallel-size isn't modelled"),
+    ],
+)
+def test_what_the_estimate_would_ignore_is_refused(manifest, engine, message):
+    write_manifest(manifest, model=str(manifest.parent / "qwen<b>"), runtime="vllm", engine=engine)
+    assert message in setpoint("plan", manifest, "--gpu", "h100=1", *TRAFFIC, code=2)
+
+
 def test_the_manifest_is_not_overwritten(manifest):
     before = manifest.read_bytes()
     assert "would overwrite" in setpoint(

@@ -17,7 +17,7 @@ from tests.support.terminal import Terminal
 
 _NEEDS_A_PROBE = "setpoint (probe|save .*--cheapest)"
 _NEEDS_A_VLLM = "setpoint (attach -- |up examples/attached)|kubectl .*(setpoint-attach|llmtuners)"
-RUN = f"(?!{_NEEDS_A_PROBE}|{_NEEDS_A_VLLM})(setpoint|curl|export|kubectl|kustomize|helm install) "
+RUN = f"(?!{_NEEDS_A_PROBE}|{_NEEDS_A_VLLM})(setpoint|curl|export|kubectl|kustomize|helm upgrade --install) "
 NOT_RUN = {
     "make (demo|test|install)": "installs packages, and then takes minutes or runs this suite",
     "make speed": "takes most of an hour on an idle machine, and builds its peers",
@@ -28,8 +28,8 @@ NOT_RUN = {
     "TRITON_INTERPRET=1 make gpu-check": "the kernels' tests already run it",
     _NEEDS_A_PROBE: "needs traffic to copy; tests/e2e/test_probes.py runs it",
     _NEEDS_A_VLLM: "needs a vLLM of the reader's own; `python -m benchmarks.tuning.attached` runs it",
-    "docker build": "needs a container engine",
-    "helm upgrade": "its objects need the Prometheus Operator",
+    "make (images|kind)": "needs a container engine; tests/docs/test_installing.py runs it on stand-ins",
+    "helm upgrade setpoint": "its objects need the Prometheus Operator",
 }
 
 
@@ -104,8 +104,6 @@ def test_a_command_that_is_not_run_is_well_formed(command, monkeypatch):
                 assert f"\n{requirement.strip('.[]')} = [" in (ROOT / "pyproject.toml").read_text()
             case ["kubectl", verb, *_]:
                 assert verb in ("apply", "get")
-            case ["docker", "build", "--target", stage, *_]:
-                assert f" AS {stage}\n" in (ROOT / "Dockerfile").read_text()
             case ["helm", "upgrade", *arguments]:
                 arguments.remove("--reuse-values")
                 objects = subprocess.check_output(

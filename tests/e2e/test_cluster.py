@@ -121,6 +121,23 @@ class TestAnExample:
             [*SETPOINT, "status", NAME, "-n", NAMESPACE], env=env, text=True
         )
 
+    def test_a_context_names_the_cluster_and_its_namespace(self, cluster, tuned, tmp_path):
+        config = json.loads(cluster.plane.kubeconfig.read_text())
+        config["contexts"] = [
+            {"name": "broken", "context": {"cluster": "absent", "user": "test"}},
+            {"name": "work", "context": {"cluster": "test", "user": "test", "namespace": NAMESPACE}},
+        ]
+        (path := tmp_path / "kubeconfig").write_text(json.dumps(config | {"current-context": "broken"}))
+
+        def status(*flags):
+            env = os.environ | {"KUBECONFIG": str(path)}
+            return subprocess.run([*SETPOINT, "status", *flags], env=env, text=True, capture_output=True)
+
+        assert "Promoted" in status(NAME, "--context", "work").stdout
+        rows = [line.split()[:3] for line in status("-A", "--context", "work").stdout.splitlines()]
+        assert [NAMESPACE, NAME, "LLMDeployment"] in rows
+        assert "your kubeconfig has broken, work" in status("--context", "play").stderr
+
     def test_a_restart_of_the_api_server_loses_nothing(self, cluster, own_node, url, tuned):
         history, engines = tuning(cluster)["trials"], cluster.pods(NAME, "engine").keys()
         with crowd(url, clients=2) as traffic:

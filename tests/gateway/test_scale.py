@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from setpoint_gateway.config import PoolConfig
+from setpoint_gateway.config import PoolConfig, Waking
 from setpoint_gateway.outcomes import new_outcome
 from setpoint_gateway.relay import bodies
 from setpoint_gateway.relay.events import EventReader
 from setpoint_gateway.relay.shortcut import Shortcut
 from setpoint_gateway.telemetry import metrics
 from testkit.engines.gateways import ADMIN, fake_server, gateway_for, key_of, tenant
-from testkit.engines.mock import mock_engine
+from testkit.engines.mock import MockEngine, mock_engine
 from testkit.processes import eventually
 
 CHAT = "/v1/chat/completions"
@@ -124,6 +124,51 @@ async def test_a_tenants_large_bodies_wait_their_turn_and_another_tenants_do_not
         assert [each.status for each in await asyncio.gather(*held, third)] == [200] * 3
         assert arrived == [len(body)] * 4
         assert gateway._bodies._in_all._used == gateway._bodies._for_retries._used == 0
+
+
+async def test_bodies_of_unknown_length_take_room_as_they_grow_and_never_wait_on_each_other(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(bodies, "FOR_A_TENANT_BYTES", 500_000)
+
+    async def handle(request):
+        return web.json_response({"size": len(await request.read())})
+
+    async def chunks():
+        for _ in range(9):
+            yield b" " * 100_000
+            await asyncio.sleep(0.01)
+
+    async with (
+        fake_server(handle) as url,
+        gateway_for(tmp_path, [url], tenants=[tenant("a")]) as gateway,
+        aiohttp.ClientSession(headers=key_of("a")) as client,
+    ):
+        replies = await asyncio.gather(*(client.post(gateway.url + CHAT, data=chunks()) for _ in range(4)))
+        assert [await each.json() for each in replies] == [{"size": 900_000}] * 4
+        assert gateway._bodies._in_all._used == gateway._bodies._overdraft._used == 0
+
+
+async def test_a_hang_up_while_a_dropped_request_waits_for_an_engine_to_wake_ends_only_that_request(tmp_path):
+    async def drop(request):
+        dropped.set()
+        request.transport.abort()
+        return web.Response()
+
+    async def ready(_):
+        return web.Response(status=503) if dropped.is_set() else await MockEngine(0, 8).ready(_)
+
+    dropped, waking = asyncio.Event(), Waking(hold_seconds=60, model="m")
+    async with (
+        fake_server(drop, ready=ready) as url,
+        gateway_for(tmp_path, [url], waking=waking) as gateway,
+        aiohttp.ClientSession() as client,
+    ):
+        request = asyncio.ensure_future(client.post(gateway.url + CHAT, json={"prompt": "Hi"}))
+        await eventually(lambda: dropped.is_set() and gateway.dispatcher.queue.length, "it to be held")
+        request.cancel()
+        await eventually(lambda: not gateway.num_open, "it to end")
+        assert (await client.get(f"{gateway.url}/health")).status == 200
 
 
 @pytest.mark.parametrize(("room", "status"), [(1 << 20, 200), (0, 500)])

@@ -176,6 +176,20 @@ async def test_the_cost_of_engines_is_counted_once_however_many_gateways_there_a
         assert 0.5 < row["cost"] <= asyncio.get_running_loop().time() - began
 
 
+async def test_another_store_gets_only_what_is_new_and_no_cost_from_before(rig):
+    async with rig:
+        await rig.start("sqlite", price=3600)
+        await rig.ask()
+        await rig.rows()
+        keeper = rig.gateways[0].bookkeeper
+        keeper._written_at -= 86400
+        keeper.configure(StoreConfig(path=rig.folder / "other.sqlite"))
+        await eventually((rig.folder / "other.sqlite").exists, "the other store")
+        await rig.ask()
+        (row,) = await rig.rows()
+        assert row["requests"] == 1 and row["cost"] < 1000
+
+
 @pytest.mark.parametrize(("damage", "message"), [("text", "not a database"), ("newer", "newer Setpoint")])
 async def test_a_ledger_that_cannot_be_read_is_named_and_left_alone_while_serving_goes_on(
     rig, damage, message

@@ -53,6 +53,13 @@ def test_it_is_never_met_while_a_router_queues_or_sheds(limit, queue, rate, seat
     )
 
 
+def test_a_backlog_in_the_engines_is_not_taken_for_a_replica_a_request():
+    one_seat = (replace(ROOMY, max_num_seqs=1),) * 2
+    rush, draining = watched(Router(), (4, 120), (0.05, 90), knobs=one_seat)
+    assert max(status.queue.waiting for status, _ in rush) > 100
+    assert 2 < max(status.wanted_replicas for status, _ in rush + draining) <= 12
+
+
 def test_it_is_met_again_once_the_crowd_has_gone():
     *_, calm = watched(Router(6, 4), (20, 60), (3, 150))
     assert calm[-1][0].slo.verdict is Verdict.MET

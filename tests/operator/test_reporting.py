@@ -44,7 +44,7 @@ def test_in_the_terminal(resource, capsys, monkeypatch):
     show(resource)
     text = capsys.readouterr().out
     parts = [
-        "Off by 9% on latency, and 4% on steps",
+        "Off by 9% on latency, and 4% on step times",
         "40% more load fits",
         "5.5 for a million",
         "1.30x",

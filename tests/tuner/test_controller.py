@@ -1,5 +1,6 @@
 """The tuner as it is shipped, on a simulated deployment."""
 
+import re
 from copy import deepcopy
 from dataclasses import replace
 from itertools import count, pairwise
@@ -53,10 +54,16 @@ def trying(knobs=BETTER, policy=POOR, **load):
     return plant
 
 
+def test_it_says_how_long_until_it_has_enough_requests():
+    plant = Plant(Policy(slo=Slo(95, {Target.LATENCY: 60})), rate=0.5)
+    message = plant.run(600, until=lambda state: "60 of" in state.message).message
+    assert re.fullmatch(r"Collecting requests: 60 of about 120\. About (2m|1\d\ds) to go\.", message)
+
+
 def about_to_search(**load):
     plant = Plant(POOR, **load)
     with finding(None):
-        plant.run(600, until=lambda state: state.message == "Searching the twin.")
+        plant.run(600, until=lambda state: state.message == "Searching for better knobs.")
     return plant
 
 

@@ -7,7 +7,15 @@ from itertools import takewhile
 
 from setpoint_engine.core.knobs import Knobs
 from setpoint_tuner.assessment import Assessment
-from setpoint_tuner.deciding.agenda import Advice, Ask, Topic, may_propose, next_topic, situation
+from setpoint_tuner.deciding.agenda import (
+    Advice,
+    Ask,
+    Topic,
+    may_propose,
+    next_topic,
+    progress_to_first_search,
+    situation,
+)
 from setpoint_tuner.deciding.promotion import Findings, Outlook, Review
 from setpoint_tuner.deciding.trial import Conclusion, advance, baseline_of
 from setpoint_tuner.deciding.truthful import held_to_reality, shortfall
@@ -226,18 +234,20 @@ def _wait(state: TunerState, seen: Assessment, policy: Policy) -> TunerState:
     if state.recommendation:
         return state.updated(phase=Phase.RECOMMENDING)
     if next_topic(state, seen, policy) is Topic.SEARCH:
-        return state.updated(phase=Phase.OBSERVING, message="Searching the twin.")
+        return state.updated(phase=Phase.OBSERVING, message="Searching for better knobs.")
     if state.rest and seen.now < state.rest.until:
         message = state.rest.reason + " The SLO may need more replicas." * seen.is_missed
         return state.updated(phase=Phase.BACKING_OFF if seen.is_missed else Phase.SETTLED, message=message)
     if forecast and forecast.checks and forecast.tokens_per_request and not forecast.trusted:
-        message = "The twin's predictions don't match what requests get, so it isn't trusted for now."
+        message = "The simulator's predictions don't match what requests get, so it isn't trusted for now."
         # A twin that stays wrong must not keep the gateway waiting for a first search.
         is_stuck = search or forecast.stays_wrong
         return state.updated(phase=Phase.SETTLED if is_stuck else Phase.OBSERVING, message=message)
     if not (search and forecast):
-        return state.updated(phase=Phase.OBSERVING, message="Collecting requests for the twin.")
-    message = shortfall(search, forecast, seen) or "The twin finds no setting with clearly more capacity."
+        return state.updated(phase=Phase.OBSERVING, message=progress_to_first_search(state.message, seen))
+    message = (
+        shortfall(search, forecast, seen) or "The simulator finds no setting with clearly more capacity."
+    )
     return state.updated(phase=Phase.SETTLED, message=message)
 
 

@@ -1,7 +1,7 @@
 {{- if and .Release.IsInstall (not .Values.image) }}
 {{- fail "No images are published. Build and push them from the Dockerfile, then --set image=... (and engineImage and cudaImage, for the bundled engine). See docs/operations.md." }}
 {{- end }}
-{{- $image := .Values.image | default "setpoint:0.1.0" }}
+{{- $image := .Values.image | default "setpoint:0.2.0" }}
 {{- /* With --reuse-values, a release from an older chart has none of the newer values. */ -}}
 {{- $workers := .Values.searchWorkers | default 1 | int }}
 {{- $limit := dict "limits" (dict "memory" (printf "%dMi" (add 768 (mul 256 $workers)))) }}

@@ -24,6 +24,7 @@ Name = Annotated[
 ]
 StateDir = Annotated[Path, Option(help="The folder that `setpoint up` was given.")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", help="Look in the current cluster instead.")]
+KubeContext = Annotated[str | None, Option("--context", help="Look in this cluster of your kubeconfig.")]
 
 
 def load_resource(name: str | None, state_dir: Path, namespace: str | None) -> Resource:
@@ -124,6 +125,23 @@ def load_gateway(name: str, state_dir: Path, namespace: str | None) -> Resource 
     with suppress(Exception):  # its caller has a better error: the one from looking for a deployment
         return asyncio.run(load())
     return None
+
+
+async def in_all_namespaces() -> list[Resource]:
+    from aiohttp import ClientError
+
+    from setpoint_operator.kube.client.api import ApiError, NoClusterError, connect, path_of
+    from setpoint_operator.spec.names import API_VERSION, KIND, TUNER_KIND
+
+    try:
+        with explained(NoClusterError, ApiError):
+            async with connect() as api:
+                lists = [await api.get(path_of(API_VERSION, kind, None)) for kind in (KIND, TUNER_KIND)]
+    except (ClientError, TimeoutError) as error:
+        raise CommandError(f"the cluster doesn't answer: {str(error) or 'timed out'}") from None
+    if not (found := [item for each in lists if each for item in each["items"]]):
+        raise CommandError(f"the cluster has no {KIND}, and no {TUNER_KIND}")
+    return sorted(found, key=lambda each: (each["metadata"]["namespace"], each["metadata"]["name"]))
 
 
 async def _from_cluster(api: "Api", name: str | None, namespace: str) -> Resource:

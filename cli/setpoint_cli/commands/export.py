@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from setpoint_cli.clients.resources import Namespace, StateDir, reader
+from setpoint_cli.clients.resources import KubeContext, Namespace, StateDir, reader
 from setpoint_cli.options.traffic import base_url, check_writable
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
 from setpoint_engine.supervision import admin_token
@@ -29,6 +29,7 @@ def export(
     ] = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
     name: Annotated[str | None, Option(help="Which deployment, where several run.")] = None,
 ) -> None:
     """Save running engines' recent requests as a trace.

@@ -23,12 +23,9 @@ if TYPE_CHECKING:
     from setpoint_tuner.mixes import Length
     from setpoint_tuner.traces import Trace
 
-_HARDWARE, _TRAFFIC = "Hardware: --gpu, or --profile", "Traffic: --trace, or --rate with both lengths"
 _MOST_GPUS, _MOST_TOKENS, _MADE_UP_REQUESTS = 16, 1 << 20, 3000
 _PAGE, _MANIFEST = (".html",), (".yaml", ".yml")
-Lengths = Annotated[
-    str | None, Option(metavar="N[-N]", help="In each request, such as 200-2000.", rich_help_panel=_TRAFFIC)
-]
+Lengths = Annotated[str | None, Option(metavar="N[-N]", help="In each request, such as 200-2000.")]
 
 
 def plan(
@@ -42,18 +39,16 @@ def plan(
             metavar="NAME=PRICE",
             help="a100, l40s, h100, h200, b200 or a file of rated figures, with the price of one for an hour."
             " Repeat it to compare.",
-            rich_help_panel=_HARDWARE,
         ),
     ] = None,
     config: Annotated[
         str | None,
-        Option(help="The model's config.json, if spec.model can't give it.", rich_help_panel=_HARDWARE),
+        Option(help="The model's config.json, if spec.model can't give it."),
     ] = None,
     profile: Annotated[
         str | None,
         Option(
             help="A file from `setpoint profile`, llama2-70b-8xh100 or llama2-70b-8xa100.",
-            rich_help_panel=_HARDWARE,
         ),
     ] = None,
     price: Annotated[
@@ -61,7 +56,6 @@ def plan(
         Option(
             min=0,
             help="Of the profile's replica for an hour, if not pricePerHour.",
-            rich_help_panel=_HARDWARE,
         ),
     ] = None,
     stands_in: Annotated[
@@ -69,25 +63,20 @@ def plan(
         Option(
             "--stands-in",
             help="The profile is of another model, and stands for this one.",
-            rich_help_panel=_HARDWARE,
         ),
     ] = False,
     trace: Annotated[
         Path | None,
-        Option(
-            help="CSV or JSON Lines, with a time and two lengths for each request.", rich_help_panel=_TRAFFIC
-        ),
+        Option(help="CSV or JSON Lines, with a time and two lengths for each request."),
     ] = None,
     time_unit: TimeUnit = None,
     rate: Annotated[
         float | None,
-        Option(min=1e-3, max=1e6, help="Requests a second at the peak.", rich_help_panel=_TRAFFIC),
+        Option(min=1e-3, max=1e6, help="Requests a second at the peak."),
     ] = None,
     prompt_tokens: Lengths = None,
     output_tokens: Lengths = None,
-    scale: Annotated[
-        float, Option(min=1e-6, max=1e6, help="Multiplies the traffic.", rich_help_panel=_TRAFFIC)
-    ] = 1,
+    scale: Annotated[float, Option(min=1e-6, max=1e6, help="Multiplies the traffic.")] = 1,
     outputs: Annotated[
         list[Path] | None,
         Option(
@@ -100,6 +89,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Find GPUs, knobs, replicas and cost, before deploying.
+
+    Give the hardware with --gpu or --profile. Give the traffic with --trace, or with --rate and both lengths.
 
     \b
     Examples:
@@ -193,7 +184,7 @@ def _plan_one(
             "with `setpoint profile`, or give --stands-in if the two cost the same to run"
         )
     planner = planner_for(spec, costs, price)
-    with progress_bar("Searching the twin", settings or SETTINGS) as advance:
+    with progress_bar("Searching for knobs", settings or SETTINGS) as advance:
         found = planner.plan(requests, settings or SETTINGS, advance, scale)
     if not costs.is_of(spec.model):
         found.notes.append(f"These are the figures of {costs.model}, which stands in for {spec.model}.")

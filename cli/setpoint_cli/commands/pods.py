@@ -21,9 +21,9 @@ from setpoint_cli.support import (
 from setpoint_cli.termination import exit_on_sigterm
 from setpoint_engine.supervision import admin_token
 
-ENGINE_IMAGE = "setpoint-engine:0.1.0"
-CUDA_IMAGE = "setpoint-engine-cuda:0.1.0"
-GATEWAY_IMAGE = "setpoint:0.1.0"
+ENGINE_IMAGE = "setpoint-engine:0.2.0"
+CUDA_IMAGE = "setpoint-engine-cuda:0.2.0"
+GATEWAY_IMAGE = "setpoint:0.2.0"
 EngineImage = Annotated[str, Option(help="The image for engine pods.")]
 CudaImage = Annotated[str, Option(help="The image for engine pods that have GPUs.")]
 GatewayImage = Annotated[str, Option(help="The image for gateway pods.")]

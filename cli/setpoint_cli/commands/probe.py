@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from setpoint_cli.clients.resources import (
+    KubeContext,
     Name,
     Namespace,
     Readings,
@@ -34,6 +35,7 @@ def probe(
     name: Name = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
     minutes: Minutes = USUAL_MINUTES,
     as_json: Annotated[bool, Option("--json", help="Print the measurement as JSON.")] = False,
 ) -> None:

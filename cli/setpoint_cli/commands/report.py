@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from setpoint_cli.clients.resources import Name, Namespace, StateDir, load_resource
+from setpoint_cli.clients.resources import KubeContext, Name, Namespace, StateDir, load_resource
 from setpoint_cli.options.traffic import check_writable
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
 
@@ -15,6 +15,7 @@ def report(
     output: Annotated[Path, Option("--output", "-o", help="The page to write.")] = Path("report.html"),
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
 ) -> None:
     """Draw what the tuner has tried and measured, as one HTML page.
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from setpoint_cli.clients.resources import Name, Namespace, StateDir, load_resource
+from setpoint_cli.clients.resources import KubeContext, Name, Namespace, StateDir, load_resource
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError, explained
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ def save(
     name: Name = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
     cheapest: Annotated[
         bool, Option("--cheapest", help="Write the alternative that the last probe showed to be cheapest.")
     ] = False,

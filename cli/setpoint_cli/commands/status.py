@@ -11,12 +11,14 @@ from typing import Annotated
 from typer import Option
 
 from setpoint_cli.clients.resources import (
+    KubeContext,
     Name,
     Namespace,
     Readings,
     Resource,
     StateDir,
     every_second,
+    in_all_namespaces,
     load_gateway,
     load_resource,
 )
@@ -27,6 +29,10 @@ def status(
     name: Name = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
+    everywhere: Annotated[
+        bool, Option("--all-namespaces", "-A", help="A line for each deployment and tuner in the cluster.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print the resource with its status.")] = False,
     watch: Annotated[
         bool, Option("--watch", "-w", help="A live view, until Ctrl-C. With --json, a line a change.")
@@ -38,8 +44,14 @@ def status(
     Examples:
       setpoint status --watch
       setpoint status chat -n default
+      setpoint status -A --context production
       setpoint status --json
     """
+    if everywhere:
+        if name or watch:
+            raise CommandError("with -A, give no name and no --watch")
+        _show_everything(as_json=as_json)
+        return
     if not watch:
         _show_once(name, state_dir, namespace, as_json=as_json)
         return
@@ -54,6 +66,16 @@ def status(
             asyncio.run(show_live(readings))
         else:
             asyncio.run(_on_change(readings, lambda resource: show(resource, "")))
+
+
+def _show_everything(*, as_json: bool) -> None:
+    from setpoint_cli.views.overview import show_all
+
+    resources = asyncio.run(in_all_namespaces())
+    if as_json:
+        print(json.dumps({"items": resources}, indent=2))
+    else:
+        show_all(resources)
 
 
 def _show_once(name: str | None, state_dir: Path, namespace: str | None, *, as_json: bool) -> None:

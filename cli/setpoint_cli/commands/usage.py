@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from setpoint_cli.clients.resources import Namespace, StateDir
+from setpoint_cli.clients.resources import KubeContext, Namespace, StateDir
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ def usage(
     ] = None,
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:

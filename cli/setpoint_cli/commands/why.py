@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from setpoint_cli.clients.resources import Namespace, StateDir
+from setpoint_cli.clients.resources import KubeContext, Namespace, StateDir
 from setpoint_cli.support import DEFAULT_STATE_DIR, CommandError
 
 
@@ -15,6 +15,7 @@ def why(
     request_id: Annotated[str, Argument(help="The X-Request-Id of an answer, or one that its client sent.")],
     state_dir: StateDir = DEFAULT_STATE_DIR,
     namespace: Namespace = None,
+    _context: KubeContext = None,
     as_json: Annotated[
         bool, Option("--json", help="Print a JSON line for each request with that id.")
     ] = False,

@@ -141,10 +141,12 @@ def _condition(condition: Condition, status: Status) -> Text:
 
 def _forecast(forecast: Forecast, status: Status) -> list[tuple[str, str]]:
     if forecast.latency_error is None:
-        rows = [("Twin", "Not yet checked against requests, and so not trusted.")]
+        rows = [("Simulator", "Not yet checked against real requests, so it predicts nothing.")]
     else:
-        errors = f"Off by {forecast.latency_error:.0%} on latency, and {forecast.step_error:.0%} on steps."
-        rows = [("Twin", errors + " Not trusted." * (not forecast.trusted))]
+        errors = (
+            f"Off by {forecast.latency_error:.0%} on latency, and {forecast.step_error:.0%} on step times."
+        )
+        rows = [("Simulator", errors + " Not trusted yet." * (not forecast.trusted))]
     if forecast.trusted and forecast.capacity is not None:
         gives = f"A replica gives {forecast.capacity_range or forecast.capacity} tokens/s within the SLO."
         kind = f"Predicted {format_age(time.time() - forecast.time)} ago"
@@ -190,7 +192,9 @@ def _trials(trials: list[FinishedTrial]) -> Group:
             Text(trial.result, _RESULT_STYLES.get(trial.result, "")),
         )
     reasons = (Text(f"Trial {each.number}: {each.reason}{_observed_costs(each)}.") for each in trials)
-    return Group(table, *reasons)
+    return Group(
+        table, Text("Gains are in capacity: predicted before a trial, and revised after it.", "dim"), *reasons
+    )
 
 
 def _observed_costs(trial: FinishedTrial) -> str:

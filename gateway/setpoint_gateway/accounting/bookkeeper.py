@@ -115,7 +115,10 @@ class Bookkeeper:
         if self.store:
             await self.store.close()
         self.store, self.problem, self._totals_at = open_store(wanted) if wanted else None, None, -math.inf
-        self._opened = wanted
+        self._opened, self._written_at = wanted, time.monotonic()
+        # Another store, or the same with a new password: either needs only what is unwritten.
+        self._gateway, self._confirmed = secrets.token_hex(8), 0
+        self._ledger.drop_written()
 
     async def _update(self) -> None:
         now = time.monotonic()
@@ -166,11 +169,10 @@ class Bookkeeper:
         tenant.adopt(verdicts, time.monotonic())
 
     def _note_receipt(self, update: Update, receipt: Receipt, sent_at: float) -> None:
-        if self.problem:
-            logger.info("The store can be written again")
         self._ledger.note_written(update.usage)
-        if receipt.last_sequence < self._confirmed:
-            logger.warning("The store has lost some usage. This gateway's is being written again.")
+        # After a failure, a write whose answer was lost may have hidden what else the store has lost.
+        if self.problem or receipt.last_sequence < self._confirmed:
+            logger.info("The store is back. It is being sent this gateway's recent usage again.")
             self._ledger.send_all_again()
             self._is_wanted_now.set()
         if receipt.totals is not None:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from datetime import date, timedelta
+from operator import sub
 
 from setpoint_engine.core.wire import Usage
 from setpoint_gateway.accounting.store import Account, Used
@@ -53,6 +54,13 @@ class Ledger:
         for tenant in {*self.spending, *(name for each in totals.values() for name in each)}:
             recorded = {period: by_tenant.get(tenant, 0) for period, by_tenant in totals.items()}
             self.spending[tenant].recorded = Counter(recorded)
+
+    def drop_written(self) -> None:
+        rest = (
+            (each, map(sub, used, self._written.get(each, _NOTHING))) for each, used in self._counted.items()
+        )
+        self._counted = {account: used for account, counts in rest if any(used := Used(*counts))}
+        self._written, self._to_send = {}, set(self._counted)
 
     def send_all_again(self) -> None:
         """To a store that has lost some of it."""

@@ -2,21 +2,24 @@
 
 import asyncio
 import time
-from collections import deque
-from collections.abc import AsyncIterator
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from aiohttp import Payload, web
 from aiohttp.abc import AbstractStreamWriter
 
+from setpoint_gateway.config import PriorityClass
 from setpoint_gateway.errors import RefusalError
 from setpoint_gateway.tenancy.tenants import Tenant
+from setpoint_gateway.ticket import RANKS
 
 BODY_SECONDS = 30  # to find room, and then again to arrive
 SMALL_BYTES = 64 << 10  # such a body is never held back: its socket's buffer has it already
 IN_ALL_BYTES, FOR_A_TENANT_BYTES = 80 << 20, 32 << 20  # until an engine has them
 FOR_RETRIES_BYTES = 24 << 20  # after that
+_FOR_A_CLASS_AND_BELOW = {PriorityClass.BATCH: 32 << 20, PriorityClass.STANDARD: 64 << 20}
 _WRITE_BYTES = 256 << 10
 
 
@@ -62,28 +65,26 @@ class Body:
         self.content = b""
         self.is_gone = False
         self._for_retries = for_retries
-        self._held: list[ByteLimit] = []
-        self._size = 0
+        self._held: Counter[ByteLimit] = Counter()
 
-    async def hold(self, size: int, limits: list[ByteLimit]) -> None:
-        self._size = size
+    async def hold(self, size: int, limits: Sequence[ByteLimit]) -> None:
         for limit in limits:
             await limit.take(size)
-            self._held.append(limit)
+            self._held[limit] += size
 
-    def shrink_to(self, size: int) -> None:
-        spare, self._size = self._size - size, size
-        for limit in self._held:
-            limit.give_back(spare)
+    def try_hold(self, size: int, limits: Sequence[ByteLimit]) -> bool:
+        for limit in limits:
+            if not limit.try_take(size):
+                return False
+            self._held[limit] += size
+        return True
 
     def note_sent(self) -> None:
         if not self._held or not self._for_retries or self._for_retries in self._held:
             return
-        if not self._for_retries.try_take(self._size):
-            self.close()
-            return
         self._give_back()
-        self._held = [self._for_retries]
+        if not self.try_hold(len(self.content), [self._for_retries]):
+            self.close()
 
     def close(self) -> None:
         self._give_back()
@@ -91,7 +92,8 @@ class Body:
 
     def _give_back(self) -> None:
         while self._held:
-            self._held.pop().give_back(self._size)
+            limit, size = self._held.popitem()
+            limit.give_back(size)
 
 
 class Outgoing(Payload):
@@ -115,6 +117,8 @@ class Bodies:
     def __init__(self) -> None:
         self._in_all, self._for_retries = ByteLimit(IN_ALL_BYTES), ByteLimit(FOR_RETRIES_BYTES)
         self._by_tenant: WeakKeyDictionary[Tenant, ByteLimit] = WeakKeyDictionary()
+        self._by_class = {kind: ByteLimit(most) for kind, most in _FOR_A_CLASS_AND_BELOW.items()}
+        self._overdraft = ByteLimit(1)
         self._parsing = asyncio.Lock()
 
     async def read(self, request: web.Request, tenant: Tenant, limit: int, until: ExitStack) -> Body:
@@ -123,24 +127,25 @@ class Bodies:
         if (request.content_length or 0) > limit:
             raise too_large
         stated = None if "Content-Encoding" in request.headers else request.content_length
-        body, parts, size = Body(self._for_retries), list[bytes](), 0
+        body, parts, size, room = Body(self._for_retries), list[bytes](), 0, SMALL_BYTES
         until.callback(body.close)
+        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(BODY_SECONDS) as deadline:
                 async for part in request.content.iter_any():
-                    if size <= SMALL_BYTES < size + len(part):
-                        deadline.reschedule(None)
-                        await self._wait_for_room(body, tenant, stated or limit)
-                        deadline.reschedule(asyncio.get_running_loop().time() + BODY_SECONDS)
                     parts.append(part)
                     if (size := size + len(part)) > limit:
                         raise too_large
+                    if size > room:
+                        seconds_left = (deadline.when() or 0) - loop.time()
+                        deadline.reschedule(None)
+                        room = await self._find_room(body, tenant, room, stated or 2 * size, limit)
+                        deadline.reschedule(loop.time() + seconds_left)
         except TimeoutError:
             raise RefusalError(408, f"the body must arrive whole within {BODY_SECONDS} s") from None
         except web.RequestPayloadError:
             raise RefusalError(400, "the body doesn't match its Content-Encoding or its length") from None
         body.content = b"".join(parts)
-        body.shrink_to(size)
         return body
 
     @asynccontextmanager
@@ -156,12 +161,26 @@ class Bodies:
         finally:
             asyncio.get_running_loop().call_later(time.monotonic() - began, self._parsing.release)
 
-    async def _wait_for_room(self, body: Body, tenant: Tenant, size: int) -> None:
-        own = [self._by_tenant.setdefault(tenant, ByteLimit(FOR_A_TENANT_BYTES))] if tenant.name else []
+    async def _find_room(self, body: Body, tenant: Tenant, had: int, wanted: int, most: int) -> int:
+        """One of unknown length asks as it grows. So that they never wait on each other, one may overdraw."""
+        limits = self._limits_of(tenant)
         try:
             async with asyncio.timeout(BODY_SECONDS):
-                await body.hold(size, [*own, self._in_all])
+                if had == SMALL_BYTES:
+                    await body.hold(wanted, limits)
+                elif not body.try_hold(wanted - had, limits):
+                    await body.hold(1, [self._overdraft])
+                    return most
         except TimeoutError:
             raise RefusalError(
                 503, "too many large bodies are waiting for an engine", code="overloaded"
             ) from None
+        return wanted
+
+    def _limits_of(self, tenant: Tenant) -> list[ByteLimit]:
+        """Lower classes can't take it all."""
+        if not tenant.name:
+            return [self._in_all]
+        rank = RANKS[tenant.priority_class]
+        of_classes = [limit for kind, limit in self._by_class.items() if RANKS[kind] <= rank]
+        return [self._by_tenant.setdefault(tenant, ByteLimit(FOR_A_TENANT_BYTES)), *of_classes, self._in_all]

@@ -78,24 +78,20 @@ class Tenant:
         visit = Visit(self)
         if not self.is_shared:
             visit.admit_locally(now)
+        else:  # what is certain already spares reading its body
+            self._check_concurrency()
+            self._left_of_budgets()
         self.open_requests += 1
         return visit
 
     def count_request(self, now: float) -> None:
-        if self.admitted_requests >= self._most_open:
-            raise self.refusal(Limit.CONCURRENCY, 1)
+        self._check_concurrency()
         if wait := self._requests.seconds_until_open(now):
             raise self.refusal(Limit.REQUESTS, wait)
         self._requests.spend(1, now)
 
     def check_tokens(self, now: float) -> None:
-        least_left = math.inf
-        for period in (Period.MONTH, Period.DAY):
-            if most := self._limits.get(period):
-                if (left := most - self._spending.within(period.name_on(budget.today()), self._parts)) <= 0:
-                    raise self.refusal(Limit(period), 0)
-                least_left = min(least_left, left)
-        if least_left <= self._parts * self.pending_tokens:
+        if self._left_of_budgets() <= self._parts * self.pending_tokens:
             raise self.refusal(Limit.PENDING, 1)
         if wait := self.tokens.seconds_until_open(now):
             raise self.refusal(Limit.TOKENS, wait)
@@ -133,6 +129,20 @@ class Tenant:
         }
         message = f"tenant {self.name} is at its limit {reached[limit]}"
         return RefusalError(429, message, code="rate_limit_exceeded", retry_after=wait)
+
+    def _check_concurrency(self) -> None:
+        if self.admitted_requests >= self._most_open:
+            raise self.refusal(Limit.CONCURRENCY, 1)
+
+    def _left_of_budgets(self) -> float:
+        """Of the tighter one. It refuses if either is spent."""
+        least = math.inf
+        for period in (Period.MONTH, Period.DAY):
+            if most := self._limits.get(period):
+                least = min(least, most - self._spending.within(period.name_on(budget.today()), self._parts))
+                if least <= 0:
+                    raise self.refusal(Limit(period), 0)
+        return least
 
     @property
     def _most_open(self) -> float:

@@ -45,7 +45,8 @@ class Narrator:
         if is_news and self._said.get("slo") != slo.status:
             self._said["slo"] = slo.status
             self.say(f"SLO {'unknown' if slo.status == 'Unknown' else slo.reason.lower()}. {slo.message}")
-        if status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
+        is_progress = status.tuning.message.startswith("Collecting requests:")
+        if is_progress or status.tuning.phase not in (Phase.WAITING, Phase.OBSERVING):
             self.say_once("tuning", status.tuning.message)
         patch = status.tuning.patch if status.tuning.recommendation else None
         self.say_once("patch", patch and f"To apply that, {how_to_apply}:\n{patch.rstrip()}")

@@ -19,6 +19,7 @@ from setpoint_operator.local.attached import LocalTunerBackend
 from setpoint_operator.local.backend import LocalBackend
 from setpoint_operator.local.child import Child
 from setpoint_operator.local.gateway import LocalGateway, gateway_folder
+from setpoint_operator.local.loading import Loading
 from setpoint_operator.local.narration import Narrator
 from setpoint_operator.local.store import StateError, Store
 from setpoint_operator.manifest import Manifest
@@ -122,7 +123,6 @@ class DeploymentRun(Run):
             rollout = resumed(saved.status.rollout, self.manifest.spec)
             saved = replace(saved, status=saved.status.model_copy(update={"rollout": rollout}))
             say(f"Starting {self.manifest.spec.model}. State and logs are in {site.store.folder / name}.")
-            say("A model that isn't cached is downloaded first, which the engine's log shows.")
             backend = LocalBackend(site.store, saved, site.session, site.host, site.port, say)
             reconciler = Reconciler(backend, site.session, saved.status, advisor=Advisor(site.searches))
             try:
@@ -137,6 +137,7 @@ class DeploymentRun(Run):
 
     async def _loop(self, backend: LocalBackend, reconciler: Reconciler) -> None:
         narrator = self._narrator
+        loading = Loading(self._site.store.folder / self.manifest.name, narrator)
         while self.is_wanted:
             spec, backend.secrets = self.manifest.spec, self.manifest.secrets
             backend.shared, backend.port = self.shared, None if self.shared else self._site.port
@@ -148,6 +149,7 @@ class DeploymentRun(Run):
             except OSError as error:
                 narrator.say_once("disk", f"Tuning is paused, because state can't be saved: {error}")
             narrator.tell_of_deployment(reconciler.status, self._site.path)
+            loading.tell(reconciler.status)
             # Once it has served, a bad edit leaves it running. Before that, one alone has nothing to keep.
             narrator.has_served |= bool(reconciler.status.rollout and reconciler.status.rollout.candidate)
             if not (narrator.has_served or self.shared) and (

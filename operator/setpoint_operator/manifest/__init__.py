@@ -24,6 +24,10 @@ from setpoint_operator.spec.tuner import ONLY_UNDER_UP
 
 _KINDS = (KIND, GATEWAY_KIND, TUNER_KIND)
 LISTS = ("List", "DeploymentList", *(f"{kind}List" for kind in _KINDS))
+_WORKLOADS = ("Deployment", "StatefulSet", "LeaderWorkerSet")
+_FOR_A_WORKLOAD = (
+    ". To tune the vLLM in it as it is, run `setpoint attach FILE`. To convert it, run `setpoint import FILE`"
+)
 _TOP_LEVEL = ("apiVersion", "kind", "metadata", "spec", "status")
 _METADATA = (
     *("name", "namespace", "labels", "annotations", "finalizers", "ownerReferences", "generateName"),
@@ -146,7 +150,8 @@ def parse_bundle(content: bytes, *, for_cluster: bool = False) -> Bundle:
         found = "".join(
             f", not {each['kind']!r:.40}" for each in documents[:1] if isinstance(each.get("kind"), str)
         )
-        raise ManifestError(f"no document has `kind: {KIND}`{found}")
+        is_a_workload = any(each.get("kind") in _WORKLOADS for each in documents)
+        raise ManifestError(f"no document has `kind: {KIND}`{found}{_FOR_A_WORKLOAD * is_a_workload}")
     bundle = Bundle(
         [_resource(each, Spec, documents, len(ours)) for each in ours if each["kind"] == KIND],
         [

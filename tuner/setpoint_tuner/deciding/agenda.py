@@ -10,6 +10,7 @@ from setpoint_tuner.deciding.trial import STAGE_SECONDS
 from setpoint_tuner.forecast import CHECKS_TRUSTED, Forecast
 from setpoint_tuner.policy import Mode, Policy
 from setpoint_tuner.state import FinishedTrial, Result, Stage, TunerState
+from setpoint_tuner.stored import format_age
 from setpoint_tuner.twin.calibration import Measurements
 from setpoint_tuner.twin.scoring import FEWEST_SCORED, Fit, stretches_since
 from setpoint_tuner.twin.window import FEWEST_REQUESTS, WINDOW_REQUESTS, latest_traffic
@@ -115,6 +116,19 @@ def needs_search(state: TunerState, forecast: Forecast, seen: Assessment, policy
     pairs = zip(situation(forecast), last.situation, strict=False)
     has_changed = any(max(pair) > _CHANGE * min(pair) > 0 for pair in pairs)
     return has_grown or has_changed or forecast.time > last.time + _MEMORY_SECONDS
+
+
+def progress_to_first_search(last_message: str, seen: Assessment) -> str:
+    """In whole sixths, so that status isn't written anew for each request."""
+    requests, stride = seen.observation.requests, _FEWEST_TO_SEARCH // 6
+    arrivals = requests.arrival[requests.has_lengths]
+    if len(arrivals) >= _FEWEST_TO_SEARCH:
+        return "Checking the simulator against new requests."
+    so_far = f"Collecting requests: {len(arrivals) // stride * stride} of about {_FEWEST_TO_SEARCH}."
+    if len(arrivals) < stride:
+        return f"Collecting requests. Tuning starts after about {_FEWEST_TO_SEARCH}."
+    seconds = (seen.now - float(arrivals.min())) * (_FEWEST_TO_SEARCH / len(arrivals) - 1)
+    return last_message if last_message.startswith(so_far) else f"{so_far} About {format_age(seconds)} to go."
 
 
 def may_propose(forecast: Forecast, seen: Assessment, policy: Policy) -> bool:

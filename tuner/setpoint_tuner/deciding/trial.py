@@ -160,15 +160,15 @@ def _reviewed(trial: ActiveTrial, review: Review, now: float, *, has_peers: bool
     if not comparison.passes:
         if review.slower_by > 1 and not (has_peers or is_control):  # the machine may have slowed instead
             return _at_stage(trial, Stage.CONTROL, now)
-        return ended(Result.NO_GAIN, "refitted to its steps, the twin predicts no clear gain")
+        return ended(Result.NO_GAIN, "refitted to its steps, the simulator predicts no clear gain")
     if trial.is_borne_out:
-        return ended(Result.PROMOTED, "its requests cleared it, and the twin still predicts a gain")
+        return ended(Result.PROMOTED, "its requests did well, and it is still predicted to gain")
     if is_control:
         return Conclusion(Result.VOIDED, "the machine slowed while it ran")
     if trial.reviews + 1 >= _MOST_REVIEWS:
         detail = f": {review.check}" if review.check else ""
         return ended(
-            Result.NO_GAIN, f"its requests did no better, and the twin failed to predict them{detail}"
+            Result.NO_GAIN, f"its requests did no better, and the simulator failed to predict them{detail}"
         )
     return _at_stage(trial, Stage.RUNNING, now, reviews=trial.reviews + 1)
 

@@ -63,4 +63,4 @@ def shortfall(search: LastSearch, forecast: Forecast, seen: Assessment) -> str |
             "No setting meets all the targets and keeps up with this load. Add replicas, or relax a target."
         )
     needed = math.ceil(len(seen.observation.replicas) * forecast.offered / forecast.capacity)
-    return f"No setting meets the SLO at this load. It needs {needed} replicas, as the twin predicts."
+    return f"No setting meets the SLO at this load. It needs {needed} replicas, as predicted."

@@ -33,6 +33,8 @@ class Architecture(BaseModel, frozen=True):
     vocab_size: Size
     max_position_embeddings: Size
     tie_word_embeddings: bool | None = None
+    rope_scaling: dict[str, Any] = {}
+    rope_parameters: dict[str, Any] = {}
 
     sliding_window: Count | None = None
     use_sliding_window: bool | None = None

@@ -161,8 +161,10 @@ def _unstrained(seen: Assessment, occupancy: float, proven: Proven | None, cavea
     requests = seen.observation.requests
     judged, since = requests[requests.is_judged], seen.now - min(seen.demand.lasted, LATEST_SECONDS)
     running = judged.mean_open(judged.dispatch, since, seen.now)
-    per_slot = occupancy * rate / running if running and rate else math.inf
     slots = fmean(each.config.seats(each.knobs) for each in replicas)
+    if seen.observation.is_attached:  # their router hands a request over whether or not it has a seat
+        running = min(running, slots * len(replicas))
+    per_slot = occupancy * rate / running if running and rate else math.inf
     is_on_trial = any(each.lease for each in replicas)
     surely = max(per_slot, occupancy * proven.requests_per_second if proven else 0)
     account = f"Batches are {running / len(replicas) / slots:.0%} full."

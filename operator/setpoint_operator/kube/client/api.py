@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 MANAGER = "setpoint"
 _TIMEOUT_SECONDS, _RETRY_SECONDS, _PAGE = 15, 2, 50
+CONTEXT_VARIABLE = "SETPOINT_KUBE_CONTEXT"
 
 
 class ApiError(Exception):
@@ -133,14 +135,20 @@ class Api:
         return answer
 
 
-@asynccontextmanager
-async def connect() -> AsyncIterator[Api]:
-    settings = client.Configuration()
+def _load_from_the_pod(settings: client.Configuration) -> bool:
     try:
         config.load_incluster_config(client_configuration=settings)
     except config.ConfigException:
+        return False
+    return True
+
+
+@asynccontextmanager
+async def connect() -> AsyncIterator[Api]:
+    settings = client.Configuration()
+    if (context := os.environ.get(CONTEXT_VARIABLE)) or not _load_from_the_pod(settings):
         try:
-            await config.load_kube_config(client_configuration=settings)
+            await config.load_kube_config(context=context or None, client_configuration=settings)
         except Exception as error:  # a damaged kubeconfig raises whatever parsing it raised
             cause = " ".join(str(error).split())
             raise NoClusterError(f"no cluster is configured ({cause}); check KUBECONFIG") from None
