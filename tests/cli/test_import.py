@@ -140,7 +140,7 @@ def test_all_that_is_not_carried_over_is_listed():
 @pytest.mark.parametrize(
     ("container", "message"),
     [
-        ({"image": "nginx", "args": ["m"]}, "no Deployment, StatefulSet or Pod"),
+        ({"image": "nginx", "args": ["m"]}, "no Deployment, StatefulSet, LeaderWorkerSet or Pod"),
         ({"args": ["--config=/etc/vllm.yaml"]}, "names no model"),
         ({"args": ["--config", "/etc/vllm.yaml"]}, "names no model"),
         ({"args": ["--config", "x.yaml", "--quantization", "awq"]}, "names no model"),

@@ -117,7 +117,7 @@ def test_values_are_read_as_kubectl_reads_them(written, meant):
         (HEAD.replace("chat", "chat, namespace: Team_A"), "metadata.namespace must be"),
         (
             f"{HEAD}---\n{HEAD.replace('LLMD', 'LlmD')}",
-            "kind must be LLMDeployment or LLMGateway, not 'LlmDeployment'",
+            "kind must be LLMDeployment, LLMGateway or LLMTuner, not 'LlmDeployment'",
         ),
     ],
     ids=range(7),

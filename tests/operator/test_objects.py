@@ -67,9 +67,10 @@ def test_a_running_template_is_kept_for_no_spec_that_needs_another(runtime):
     for fields in ({}, *more, *RIGHT_SPECS):
         with suppress(ManifestError):  # it is for the other runtime
             built.append(engines({"model": "m"} | fields | {"runtime": runtime}, "image"))
+    templates = [each["spec"].get("template") or each["spec"]["leaderWorkerTemplate"] for each in built]
     pairs = {
-        (each["metadata"]["annotations"]["setpoint.dev/spec"], json.dumps(each["spec"]["template"]))
-        for each in built
+        (each["metadata"]["annotations"]["setpoint.dev/spec"], json.dumps(template))
+        for each, template in zip(built, templates, strict=True)
     }
     assert len(dict(pairs)) == len(pairs) > 5
 

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 from setpoint_gateway.accounting.ledger import Ledger
 from setpoint_gateway.accounting.opening import open_store
-from setpoint_gateway.accounting.store import Account, Receipt, Store, StoreError, Update, Used, Verdicts
+from setpoint_gateway.accounting.store import Account, Receipt, Store, StoreError, Update, Used
 from setpoint_gateway.config import StoreConfig
 from setpoint_gateway.tenancy import budget
+from setpoint_gateway.tenancy.standing import Verdicts
 from setpoint_gateway.tenancy.tenants import Limit, Tenant, Tenants, Visit
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple, Protocol
 
+from setpoint_gateway.tenancy.standing import Standing, Verdicts
+
 
 class Account(NamedTuple):
     day: str
@@ -25,18 +27,6 @@ class Used(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Standing:
-    """One tenant at one gateway, and the requests that ask to come in."""
-
-    name: str
-    limits: Mapping[str, int]  # by the name of each that is set
-    open: int
-    pending: int  # the tokens that its open requests have been charged so far
-    tokens: float  # charged since the last update
-    asks: Sequence[int]  # the tokens that each is guessed to need
-
-
-@dataclass(frozen=True)
 class Update:
     gateway: str
     sequence: int
@@ -46,15 +36,6 @@ class Update:
     seconds: float  # since its last update that was written
     standings: Sequence[Standing]
     wants_totals: bool
-
-
-@dataclass(frozen=True)
-class Verdicts:
-    tokens: float  # spent of each quota, by all gateways
-    requests: float
-    refusals: Sequence[
-        tuple[str, float]
-    ]  # for each ask: the limit that it met, or "", and the seconds to wait
 
 
 @dataclass(frozen=True)

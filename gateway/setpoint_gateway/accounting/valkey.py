@@ -17,8 +17,9 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 
-from setpoint_gateway.accounting.store import Account, Books, Receipt, StoreError, Update, Used, Verdicts
+from setpoint_gateway.accounting.store import Account, Books, Receipt, StoreError, Update, Used
 from setpoint_gateway.config import StoreConfig
+from setpoint_gateway.tenancy.standing import Verdicts
 
 WRITE_SECONDS, _READ_SECONDS = 0.5, 12  # requests wait for a write, so it is given little time
 _SCRIPT = Path(__file__).with_name("update.lua").read_text()

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Self
 
-from setpoint_gateway.accounting.store import Standing, Verdicts
 from setpoint_gateway.config import GatewayConfig, PriorityClass, TenantConfig, key_digest, keys_version
 from setpoint_gateway.demand import Demand
 from setpoint_gateway.errors import RefusalError
@@ -15,6 +14,7 @@ from setpoint_gateway.tenancy import budget
 from setpoint_gateway.tenancy.budget import Period, Spending
 from setpoint_gateway.tenancy.quota import Quota
 from setpoint_gateway.tenancy.retries import RetryBudget
+from setpoint_gateway.tenancy.standing import Standing, Verdicts
 
 _LEARNING_RATE = 0.2
 
