@@ -47,7 +47,9 @@ from setpoint_operator.status import GatewayStatus, ResourceStatus, Status, Tune
 
 Schema = dict[str, Any]
 
-_NO_BUDGETS = "!self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))"
+_NO_BUDGETS = (
+    "!has(self.tenants) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))"
+)
 _KEEP = {
     "helm.sh/resource-policy": "keep",
     "argocd.argoproj.io/sync-options": "Delete=false,Prune=false",

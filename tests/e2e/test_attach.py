@@ -62,11 +62,8 @@ def test_under_up_it_judges_exports_and_leaves_the_engine_as_it_was(tiny_model, 
 
         plain = stack.enter_context(running(command=[sys.executable, "-c", PLAIN_SERVER], ready=False))
         write(engine.url, plain.url)
-        wait_for(lambda: status().unattached_pods, lambda: up.log)
-        assert (
-            "setpoint attach --" in status().condition("Stalled").message
-            and status().slo.verdict == "unknown"
-        )
+        wait_for(lambda: "setpoint attach --" in status().condition("Stalled").message, lambda: up.log)
+        assert list(status().unattached_pods) == [plain.url] and status().slo.verdict == "unknown"
 
         http, own = Http(engine.url), status().engines.knobs.by_name()
         assert http.call("PATCH", "/admin/knobs", {"maxNumSeqs": 3}, token=ADMIN_TOKEN).status == 200

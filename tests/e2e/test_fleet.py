@@ -76,5 +76,5 @@ def test_tenants_come_live_and_stay_in_force_across_a_sleep(tiny_model, tmp_path
         assert ask(up.url, "sk-second") == 200
         assert ask(*engine_urls(), None) == 401
 
-        kept = up.log + "".join(path.read_text() for path in state.rglob("*") if path.is_file())
+        kept = up.log + "".join(path.read_text("latin-1") for path in state.rglob("*") if path.is_file())
         assert "sk-first" not in kept and "sk-second" not in kept

@@ -3828,7 +3828,8 @@ spec:
                 || name.startsWith('huawei.com/Ascend')) && quantity(string(self.resources.limits[name])).asApproximateFloat()
                 > 0.0)
               message: the default images are for CPUs and NVIDIA's GPUs; set pod.image to one for this accelerator
-            - rule: has(self.gateway.store) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))
+            - rule: has(self.gateway.store) || !has(self.tenants) || !self.tenants.exists(each, has(each.tokensPerDay)
+                || has(each.tokensPerMonth))
               message: on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store
             - rule: '!has(self.source.s3) || self.model.startsWith(''s3://'')'
               message: source.s3 is for an s3:// model; remove it, or give such a model

@@ -1296,7 +1296,8 @@ spec:
             description: Its tenants, and the way in.
             default: {}
             x-kubernetes-validations:
-            - rule: has(self.store) || !self.tenants.exists(each, has(each.tokensPerDay) || has(each.tokensPerMonth))
+            - rule: has(self.store) || !has(self.tenants) || !self.tenants.exists(each, has(each.tokensPerDay) ||
+                has(each.tokensPerMonth))
               message: on a cluster, tokensPerDay and tokensPerMonth need the gateway to have a store
           status:
             type: object
