@@ -1,10 +1,11 @@
 """The gateway at a fleet's scale, in front of mock engines."""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gateway import crowds, sharing, streams
+from benchmarks.gateway import crowds, rig, sharing, streams
 from testkit import hardware
 
 PARTS = {"streams": streams, "crowds": crowds, "sharing": sharing}
@@ -20,6 +21,7 @@ def main():
     for name in [args.only] if args.only else PARTS:
         with tempfile.TemporaryDirectory() as folder:
             PARTS[name].measure(Path(folder), args)
+    sys.exit(not all(rig.VERDICTS))
 
 
 if __name__ == "__main__":

@@ -64,5 +64,9 @@ async def chat(client, url, tokens, headers=None, model=MODEL, on_data=lambda da
     return answer
 
 
+VERDICTS = []
+
+
 def verdict(is_met):
+    VERDICTS.append(is_met)
     return "" if is_met else " MISSED"

@@ -1,13 +1,12 @@
 """`make demo`: default knobs miss an SLO, the tuner finds knobs that meet it, and a client confirms that.
 
-The traffic is short chats, and some longer prompts. Its rate and both targets are set from what clients get
-at the start, so that they mean the same on any machine.
+The traffic is short chats, and some longer prompts. Their lengths, the rate and both targets are set from
+what clients get at the start, so that they mean the same on any machine.
 """
 
 import argparse
 import asyncio
 import shutil
-import statistics
 import subprocess
 import sys
 import time
@@ -26,21 +25,32 @@ from testkit.processes import REAL_MODEL, ROOT, SETPOINT
 from testkit.sites import site
 from testkit.traffic import describe, is_within, say, sending
 
-MIX = SyntheticMix(one_of((0.9, between(100, 220)), (0.1, between(300, 500))), between(8, 32))
 USUAL_PROMPT = 160
+# The share of gaps that a prompt stretches is the arrivals in one step, so it is fixed by these two.
+PROMPT_STEPS = 6  # how many decode steps a usual prompt takes as long as, which sets the lengths
 PROMPT_SHARE = 0.25  # of the engine's time, which sets the rate
 FIRST_TOKEN_TIMES = 40  # that of a lone usual prompt
 GAP_TIMES, GAP_PERCENTILE = 0.55, 97  # of the gaps under load, where a prompt holds the other requests up
 SAMPLING_SECONDS, CONFIRMING_SECONDS, LONGEST_SECONDS = 20, 60, 290
 
 
-async def lone_first_token(where):
+def mix_around(usual_prompt):
+    short, long = (
+        between(*(max(1, round(usual_prompt * end / USUAL_PROMPT)) for end in ends))
+        for ends in ((100, 220), (300, 500))
+    )
+    return SyntheticMix(one_of((0.9, short), (0.1, long)), between(8, 32))
+
+
+async def lone_times(where, prompt):
+    """A lone request's first token, and its gap between tokens."""
     async with open_session(None, patience=120) as session:
         # Past the gateway, so that it is no part of the traffic.
         client = Client(session, *where.engine_urls())
-        lone = await send_all(client, Workload([Arrival(0, USUAL_PROMPT, 4)] * 60, clients=1))
+        lone = await send_all(client, Workload([Arrival(0, prompt, 4)] * 30, clients=1))
+    times = [(each.stamps[0] - each.sent, np.diff(each.stamps).mean()) for each in lone]
     # Other work only ever slows a machine, so the quicker requests show its own speed.
-    return statistics.quantiles(each.stamps[0] - each.sent for each in lone)[0]
+    return np.percentile(times, 25, axis=0)
 
 
 def targets_for(first_token, samples):
@@ -61,9 +71,12 @@ async def watch(where, seed, deadline):
         is_promoted = any(each.result is Result.PROMOTED for each in status.tuning.trials)
         return is_promoted and status.tuning.phase is Phase.SETTLED
 
-    first_token = await lone_first_token(where)
-    say(f"Sending {(rate := PROMPT_SHARE / first_token):.1f} requests a second to the default knobs.")
-    async with sending(where.url, MIX, rate, seed) as samples:
+    first_token, gap = await lone_times(where, USUAL_PROMPT)
+    prompt = round(USUAL_PROMPT * PROMPT_STEPS * gap / first_token)
+    first_token, _ = await lone_times(where, prompt)
+    rate = PROMPT_SHARE / first_token
+    say(f"Sending {rate:.1f} requests a second to the default knobs, with prompts of about {prompt} tokens.")
+    async with sending(where.url, mix_around(prompt), rate, seed) as samples:
         await asyncio.sleep(SAMPLING_SECONDS)
         say(f"Setting p95 targets of {(targets := targets_for(first_token, samples))}.")
         await asyncio.to_thread(where.apply, {"model": REAL_MODEL, "slo": targets})

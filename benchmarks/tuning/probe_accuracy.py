@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-from benchmarks.tuning.demo import MIX, PROMPT_SHARE, USUAL_PROMPT
+from benchmarks.tuning.demo import PROMPT_SHARE, USUAL_PROMPT, mix_around
 from benchmarks.tuning.rig import as_slo, deployed, lone_client, probe, serve_users, sweep
 from testkit import hardware
 from testkit.engines.serving import Http
@@ -14,6 +14,7 @@ from testkit.engines.vllm import vllm_spec
 from testkit.processes import REAL_MODEL
 from testkit.traffic import say
 
+MIX = mix_around(USUAL_PROMPT)
 SLO, INTERRUPTIONS = as_slo(3, 0.3), 6
 MOST_ERROR, GRACE_SECONDS = 0.15, 0.1
 

@@ -125,7 +125,9 @@ class Gain(Stored):
             parts = [f"{self.tokens_per_second} tokens/s within the SLO, where the spec's knobs give none"]
         else:
             parts = [f"{self.capacity} times the capacity of the spec's knobs"]
-        parts += [f"{self.replicas_saved} replicas saved at this load"] * bool(self.replicas_saved)
+        parts += [f"{self.replicas_saved} replicas saved at this load"] * bool(
+            self.replicas_saved and self.replicas_saved.high
+        )
         parts += [f"{self.saved_per_month} a month"] * bool(self.saved_per_month)
         return ", ".join(parts) + _at_a_cost(self.costs)
 

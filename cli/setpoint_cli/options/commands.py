@@ -36,14 +36,17 @@ class ClusterCommand(TyperCommand):
 
 
 def _namespace_of(context: str) -> str:
-    from kubernetes import config
+    # Not `list_kube_config_contexts`, which fails where the current context is unset or broken.
+    from kubernetes.config.kube_config import KUBE_CONFIG_DEFAULT_LOCATION, KubeConfigMerger
 
     try:
-        contexts = {each["name"]: each["context"] for each in config.list_kube_config_contexts()[0]}
+        config = KubeConfigMerger(KUBE_CONFIG_DEFAULT_LOCATION).config
+        contexts = {each["name"]: each["context"].value for each in (config["contexts"] if config else ())}
     except Exception as error:  # a damaged kubeconfig raises whatever parsing it raised
-        raise CommandError(
-            f"no cluster is configured ({' '.join(str(error).split())}); check KUBECONFIG"
-        ) from None
+        cause = " ".join(str(error).split())
+        raise CommandError(f"no cluster is configured ({cause}); check KUBECONFIG") from None
     if context not in contexts:
-        raise CommandError(f"there is no context {context!r}; your kubeconfig has {', '.join(contexts)}")
+        raise CommandError(
+            f"there is no context {context!r}; your kubeconfig has {', '.join(contexts) or 'none'}"
+        )
     return str(contexts[context].get("namespace") or "default")
