@@ -50,6 +50,11 @@ class Cluster:
 
         return wait_for(probe, explain, seconds=540, every=0.5)
 
+    def await_crds(self):
+        """`kubectl wait` fails at once on a CRD that has no conditions yet, so it is asked again."""
+        waiting = ("wait", "--for=condition=Established", "crd", "--all")
+        self.until(lambda: self.kubectl(*waiting, check=False).returncode == 0, "the CRDs to be established")
+
     def condition(self, name, kind, truth="True", reason=None):
         """Waits for it, as of the latest spec."""
 

@@ -28,7 +28,7 @@ def install_custom_kinds(cluster):
             _groups(cluster.plane.get("/openapi/v3/api/v1")["components"]["schemas"]),
         ):
             cluster.kubectl("apply", "--server-side", "-f", "-", stdin=definition)
-    cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+    cluster.await_crds()
 
 
 def _object(required=(), **properties):

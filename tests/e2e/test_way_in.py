@@ -39,7 +39,7 @@ def test_the_ways_in_are_accepted_mended_and_removed_and_a_name_goes_to_one_depl
         lambda: conditions().get("Stalled"), "the missing CRD"
     )
     cluster.kubectl("create", "-f", ROOT / "tests/fixtures/httproute-crd.json")
-    cluster.kubectl("wait", "crd/httproutes.gateway.networking.k8s.io", "--for=condition=Established")
+    cluster.await_crds()
     cluster.apply(gateway("door", **WAYS_IN, pod={"labels": {"team": "platform"}}))
     cluster.until(lambda: "Ready" in conditions(), "the gateway")
     made = listed("services,ingresses,httproutes")
