@@ -57,7 +57,7 @@ class _Loader(Composer, yaml.CSafeLoader):
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag: str = super().resolve(kind, value, implicit)
         if kind is yaml.ScalarNode and implicit[0]:
             if _EXPONENT.fullmatch(value):
                 return f"{_TAG}float"
