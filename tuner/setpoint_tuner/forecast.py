@@ -125,10 +125,11 @@ class Gain(Stored):
             parts = [f"{self.tokens_per_second} tokens/s within the SLO, where the spec's knobs give none"]
         else:
             parts = [f"{self.capacity} times the capacity of the spec's knobs"]
-        parts += [f"{self.replicas_saved} replicas saved at this load"] * bool(
-            self.replicas_saved and self.replicas_saved.high
-        )
-        parts += [f"{self.saved_per_month} a month"] * bool(self.saved_per_month)
+        if self.replicas_saved and self.replicas_saved.high:
+            replicas = "1 replica" if str(self.replicas_saved) == "1" else f"{self.replicas_saved} replicas"
+            parts.append(f"which saves {replicas} at this load")
+        if self.saved_per_month:
+            parts.append(f"worth {self.saved_per_month} a month")
         return ", ".join(parts) + _at_a_cost(self.costs)
 
 
