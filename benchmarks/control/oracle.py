@@ -6,6 +6,7 @@ lull too short to start another in. Capacities are the stand-in's own, at the sp
 
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import numpy as np
 
@@ -16,17 +17,24 @@ from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.workload import Workload
 from testkit.scenarios.control import ControlScenario
 
-_MOST_ENGINES, _SAMPLES = 8, 8  # a larger fleet's share of arrivals is dealt to so many
+_MOST_ENGINES = 8  # a larger fleet's share of arrivals is dealt to so many
+_SAMPLES, _SAMPLES_TO_SCORE = (
+    8,
+    80,
+)  # the first leaves errors of several percent, too many to judge a range by
+
+
+def _drawn(scenario: ControlScenario, samples: int) -> Traffic:
+    now, requests = 0.0, []
+    for what in islice(scenario.stream(None, seed=99), samples * len(scenario.sample(0).requests)):
+        requests.append(replace(what, arrival=(now := now + what.arrival)))
+    return Traffic.of(Workload(requests))
 
 
 class Oracle:
     def __init__(self, scenario: ControlScenario) -> None:
         self._scenario = scenario
-        requests = scenario.stream(None, seed=99)
-        now, drawn = 0.0, []
-        for _ in range(_SAMPLES * len(scenario.sample(0).requests)):
-            drawn.append(replace(what := next(requests), arrival=(now := now + what.arrival)))
-        self._traffic = Traffic.of(Workload(drawn))
+        self._traffic = _drawn(scenario, _SAMPLES)
         self.requests_per_second = cache(self._requests_per_second)
 
     def _requests_per_second(self, replicas: int, slower: float = 1) -> float:
@@ -45,8 +53,8 @@ class Oracle:
     def tokens_per_second(self, knobs: Knobs, near: float) -> float:
         """That a lone replica serves within the SLO."""
         scenario = self._scenario
-        replayer = Replayer(scenario.config, scenario.stand_in, self._traffic)
-        return capacity(replayer, knobs, scenario.policy.slo, near=near, precision=1.01)
+        replayer = Replayer(scenario.config, scenario.stand_in, _drawn(scenario, _SAMPLES_TO_SCORE))
+        return capacity(replayer, knobs, scenario.policy.slo, near=near, precision=1.004)
 
     def needed(self) -> np.ndarray | None:
         """By the second. None if no fleet within the bounds meets the SLO throughout."""

@@ -3,7 +3,7 @@
 Each seed draws traffic, targets and a stand-in, as for the tuner's scenarios. The load is light, so that a
 replica can be spared, or the deployment may add a pod. Soon after the first probe starts, a burst takes all
 the replicas. The run ends at the first measurement after that, and is repeated on the same requests with
-no probes. The true capacity is the stand-in's own, on 9,600 other requests of the same kind.
+no probes. The true capacity is the stand-in's own, on 96,000 other requests of the same kind.
 """
 
 import argparse
