@@ -62,7 +62,7 @@ def test_an_edit_cuts_it_short(start):
 
 
 def test_a_busy_lone_replica_is_never_lent():
-    result = simulate("spare-replica", {"replicas": 1}, fields={"seconds": 240})
+    result = simulate("spare-replica", {"replicas": 1}, fields={"seconds": 400})
     assert "no replica can be spared" in probes(result.status).message and not probes(result.status).last
 
 

@@ -83,6 +83,12 @@ def test_it_runs_by_itself_after_a_promotion_and_when_the_traffic_has_changed(kn
     assert cause in running.cause if cause else not running
 
 
+@pytest.mark.parametrize(("count", "starts"), [(2399, False), (2400, True)])
+def test_an_unasked_probe_waits_for_a_whole_window_to_copy(count, starts):
+    outcomes = [replace(answers(1)[0], arrival=1400 + n / 5, end=1401 + n / 5) for n in range(count)]
+    assert bool(advance(SETTLED, seen(outcomes), UNASKED, None).running) is starts
+
+
 @pytest.mark.parametrize(
     ("knobs", "alternatives", "prompt", "stands"),
     [

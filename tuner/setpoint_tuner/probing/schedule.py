@@ -23,8 +23,8 @@ from setpoint_tuner.state import Phase, TunerState
 from setpoint_tuner.twin.window import FEWEST_REQUESTS, WINDOW_REQUESTS, latest_window
 
 AUTOMATIC_SECONDS = 3600  # for each setting. A longer probe would seldom end before users cut it short.
-# A small copy of the traffic has luck of its own, so an unasked probe waits a while for a large one.
-_FEWEST_COPIED, _AMPLY_COPIED, _GATHERING_SECONDS = 300, WINDOW_REQUESTS // 2, 900
+# A small copy of the traffic has luck of its own, so an unasked probe waits a while for a whole window.
+_FEWEST_COPIED, _GATHERING_SECONDS = 300, 900
 _IDLE_SECONDS, _IDLE_SECONDS_ON_REQUEST, _PATIENCE_SECONDS = 60, 2, 30
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 300, 6 * 3600
 _CHANGE, _CHANGE_ERRORS, _OLDEST_SECONDS = 1.3, 4, 7 * 86400
@@ -221,7 +221,7 @@ def _why_due(probes: ProbeState, state: TunerState, seen: Assessment, wishes: Wi
 def _has_gathered_a_copy(seen: Assessment) -> bool:
     arrivals = (requests := seen.observation.requests).arrival[requests.has_lengths]
     has_waited = seen.now > arrivals.min(initial=seen.now) + _GATHERING_SECONDS
-    return len(arrivals) >= (_FEWEST_COPIED if has_waited else _AMPLY_COPIED)
+    return len(arrivals) >= (_FEWEST_COPIED if has_waited else WINDOW_REQUESTS)
 
 
 def _with_standing(probes: ProbeState, knobs: Knobs, seen: Assessment, wishes: Wishes) -> ProbeState:
