@@ -10,12 +10,13 @@ import aiohttp
 import pytest
 
 from setpoint_gateway.accounting import bookkeeper
+from setpoint_gateway.accounting.store import StoreError
 from setpoint_gateway.config import StoreConfig
 from setpoint_gateway.tenancy import budget
 from setpoint_gateway.tenancy.budget import Period
 from testkit.engines.gateways import ADMIN, gateway_for, key_of, tenant
 from testkit.engines.mock import MODEL, mock_engine
-from testkit.engines.valkey import PASSWORD, valkey
+from testkit.engines.valkey import PASSWORD, address_of, valkey
 from testkit.processes import eventually
 
 needs_valkey = pytest.mark.cluster  # it is installed with the control plane
@@ -174,6 +175,61 @@ async def test_the_cost_of_engines_is_counted_once_however_many_gateways_there_a
         await asyncio.sleep(2)
         (row,) = await rig.rows()
         assert 0.5 < row["cost"] <= asyncio.get_running_loop().time() - began
+
+
+@needs_valkey
+async def test_a_write_whose_answer_was_lost_counts_once_at_the_stores_new_address(rig):
+    async with rig:
+        await rig.start("valkey")
+        keeper, address = rig.gateways[0].bookkeeper, StoreConfig(url=f"{rig.server.url}/0")
+        await rig.ask()
+        await rig.rows()
+        write = keeper.store.write
+
+        async def write_and_lose_the_answer(update):
+            await write(update)
+            raise StoreError("lost")
+
+        keeper.store.write = write_and_lose_the_answer
+        await rig.ask()
+        await eventually(lambda: requests_in(rig.server) == 2, "the write")
+        keeper.configure(address)
+        await rig.ask()
+        assert [row["requests"] for row in await rig.rows()] == [3]
+
+
+def requests_in(server):
+    (key,) = server.call("KEYS", "*:usage:*")
+    return sum(int(count) for field, count in server.call("HGETALL", key).items() if "requests" in field)
+
+
+@needs_valkey
+async def test_after_a_failover_it_leaves_the_old_primary(rig):
+    (folder := rig.folder / "second").mkdir()
+    async with rig:
+        first, second = rig.enter_context(valkey(rig.folder)), rig.enter_context(valkey(folder))
+        rig.server = await rig.enter_async_context(address_of(first))
+        await rig.start("valkey")
+        await rig.ask()
+        await rig.rows()
+        rig.server.primary = second
+        first.call("REPLICAOF", "127.0.0.1", second.port)
+        await rig.ask()
+        assert [row["requests"] for row in await rig.rows()] == [2] and requests_in(second) == 2
+
+
+@needs_valkey
+async def test_a_store_that_stays_slow_is_not_taken_for_one_that_is_back(rig, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    async with rig:
+        rig.server = await rig.enter_async_context(address_of(rig.enter_context(valkey(rig.folder))))
+        await rig.start("valkey", requests_per_minute=100)
+        await rig.rows()
+        monkeypatch.setattr("setpoint_gateway.accounting.valkey.WRITE_SECONDS", 0.1)
+        rig.server.delay = 0.2
+        await rig.until(lambda keeper: keeper.problem)
+        await eventually(lambda: rig.server.connections > 3, "more tries")
+        assert await rig.statuses([0]) == [200] and "The store is back" not in caplog.text
 
 
 async def test_another_store_gets_only_what_is_new_and_no_cost_from_before(rig):

@@ -45,6 +45,7 @@ class Bookkeeper:
         self._wanted: StoreConfig | None = None
         self._opened: StoreConfig | None = None
         self._gateway, self._sequence = secrets.token_hex(8), 0
+        self._has_moved = False  # to an address whose store may or may not be the last one
         self._confirmed = 0  # the last update with usage in it that the store took
         self._written_at, self._totals_at, self._day = time.monotonic(), -math.inf, budget.today()
         self._asks: defaultdict[Tenant, list[_Ask]] = defaultdict(list)
@@ -117,9 +118,17 @@ class Bookkeeper:
             await self.store.close()
         self.store, self.problem, self._totals_at = open_store(wanted) if wanted else None, None, -math.inf
         self._opened, self._written_at = wanted, time.monotonic()
-        # Another store, or the same with a new password: either needs only what is unwritten.
-        self._gateway, self._confirmed = secrets.token_hex(8), 0
-        self._ledger.drop_written()
+        self._has_moved = self._sequence > 0
+
+    async def _introduce(self, store: Store) -> None:
+        """The same store may have taken a write whose answer was lost. Another needs what is unwritten."""
+        empty = Update(self._gateway, 0, self._day.isoformat(), {}, {}, 0, [], wants_totals=False)
+        if (await store.write(empty)).last_sequence:
+            self._ledger.send_all_again()
+        else:
+            self._gateway, self._confirmed = secrets.token_hex(8), 0
+            self._ledger.drop_written()
+        self._has_moved = False
 
     async def _update(self) -> None:
         now = time.monotonic()
@@ -128,6 +137,12 @@ class Bookkeeper:
             self._ledger.forget_before_yesterday(day, is_kept=bool(self.store))
         is_heartbeat = bool(self.problem) or now - self._totals_at >= HEARTBEAT_SECONDS
         if not (self.store and (is_heartbeat or self._changed or not self._ledger.is_written)):
+            return
+        try:
+            if self._has_moved:
+                await self._introduce(self.store)
+        except StoreError as error:
+            self._note_failure(error)
             return
         # The store forgets a gateway's open requests unless it hears of them again.
         busy = (each for each in self._tenants.all if each.is_shared and each.open_requests)
@@ -147,10 +162,7 @@ class Bookkeeper:
         try:
             receipt = await self.store.write(update)
         except StoreError as error:
-            if not self.problem:
-                logger.warning("The store can't be written, so quotas are divided and usage waits: %s", error)
-            self.problem = str(error)
-            self._stop_sharing(asks)
+            self._note_failure(error, asks)
             return
         for tenant, verdicts in zip(tenants, receipt.verdicts, strict=False):
             self._answer(tenant, asks[tenant], verdicts)
@@ -168,6 +180,12 @@ class Bookkeeper:
                 tenant.unshared_tokens -= ask.tokens  # the store has charged those itself
             ask.answer.set_result(refusal)
         tenant.adopt(verdicts, time.monotonic())
+
+    def _note_failure(self, error: StoreError, asks: Mapping[Tenant, Sequence[_Ask]] | None = None) -> None:
+        if not self.problem:
+            logger.warning("The store can't be written, so quotas are divided and usage waits: %s", error)
+        self.problem = str(error)
+        self._stop_sharing(asks)
 
     def _note_receipt(self, update: Update, receipt: Receipt, sent_at: float) -> None:
         self._ledger.note_written(update.usage)

@@ -21,7 +21,7 @@ from setpoint_gateway.accounting.store import Account, Books, Receipt, StoreErro
 from setpoint_gateway.config import StoreConfig
 from setpoint_gateway.tenancy.standing import Verdicts
 
-WRITE_SECONDS, _READ_SECONDS = 0.5, 12  # requests wait for a write, so it is given little time
+WRITE_SECONDS, _CONNECT_SECONDS, _READ_SECONDS = 0.5, 2, 12  # requests wait only for a write
 _SCRIPT = Path(__file__).with_name("update.lua").read_text()
 _ROWS_IN_SECONDS = 20_000  # more time for the long update that follows an outage
 
@@ -31,6 +31,7 @@ class ValkeyStore:
 
     def __init__(self, config: StoreConfig) -> None:
         self._config, self._prefix = config, f"setpoint:1:{{{config.scope}}}:"
+        self._is_connected = False
 
     async def write(self, update: Update) -> Receipt:
         message = vars(update) | {
@@ -39,9 +40,12 @@ class ValkeyStore:
             ],
             "standings": list(map(vars, update.standings)),
         }
-        is_first = update.wants_totals and not update.standings  # it may have to connect, and none is waiting
-        async with self._within(WRITE_SECONDS * (1 + 3 * is_first) + len(update.usage) / _ROWS_IN_SECONDS):
+        if not self._is_connected:
+            await self._connect()
+        self._is_connected = False
+        async with self._within(WRITE_SECONDS + len(update.usage) / _ROWS_IN_SECONDS):
             last, verdicts, totals = await self._script([self._prefix], [json.dumps(message)])
+        self._is_connected = True
         return Receipt(
             last,
             [
@@ -70,6 +74,12 @@ class ValkeyStore:
     async def close(self) -> None:
         if "_client" in vars(self):
             await self._client.aclose()
+
+    async def _connect(self) -> None:
+        """Afresh, since after a failover the old connection leads to a replica, which refuses writes."""
+        async with self._within(_CONNECT_SECONDS):
+            await self._client.connection_pool.disconnect(inuse_connections=False)
+            await self._client.script_load(_SCRIPT)
 
     @cached_property
     def _client(self) -> Redis:
