@@ -17,7 +17,7 @@ from setpoint_operator.spec.extra_args import value_in
 from setpoint_operator.spec.names import API_VERSION, KIND
 from setpoint_operator.spec.pod.resources import ANY_GPU, GPU
 from setpoint_operator.spec.units import amount
-from setpoint_tuner.estimating import EstimateError, Precision, cache_precision
+from setpoint_tuner.estimating import EstimateError, Precision
 from setpoint_tuner.estimating.architecture import Architecture
 from setpoint_tuner.estimating.gpus import Gpu
 from setpoint_tuner.estimating.options import (
@@ -106,7 +106,7 @@ class Market:
         )
 
     def _check_is_modelled(self) -> None:
-        engine, longest = self.spec.engine, self.model.max_position_embeddings
+        engine, longest = self.spec.engine, self.model.longest_context
         flags = {each.partition("=")[0].replace("_", "-") for each in engine.extra_args or ()}
         if self.spec.nodes > 1:
             raise ManifestError("estimates are for one node, and spec.nodes is more")
@@ -114,8 +114,12 @@ class Market:
             raise ManifestError("estimates are for 16 bits or fewer; remove engine.dtype")
         if unmodelled := sorted(flags & _NOT_MODELLED):
             raise ManifestError(f"{unmodelled[0]} isn't modelled; remove it from engine.extraArgs to plan")
-        is_stretched = self.model.rope_scaling or self.model.rope_parameters.get("factor")
-        is_stretched = is_stretched or any(each.startswith(_STRETCHING_FLAGS) for each in flags)
+        for flag in _QUANTIZATION_FLAGS if self.model.checkpoint_precision is Precision.BFLOAT16 else ():
+            if (method := value_in(engine.extra_args, flag)) not in (None, Precision.FP8):
+                raise ManifestError(
+                    f"{flag} {method} isn't modelled; remove it from engine.extraArgs to plan"
+                )
+        is_stretched = any(each.startswith(_STRETCHING_FLAGS) for each in flags)
         if (engine.max_model_len or 0) > longest and not is_stretched:
             raise ManifestError(
                 f"engine.maxModelLen must be at most the model's {longest:,}, or vLLM won't start"
@@ -132,6 +136,9 @@ class Market:
             yield "fp8 changes the answers a little, and their quality isn't judged."
         for name in (name for name, (gpu, _) in self.gpus.items() if not gpu.rated.product):
             yield f"{name} has no `product`, so a manifest has {_UNKNOWN_PRODUCT} for its nodes' label."
+        pod = self.spec.pod
+        if pod.affinity or set(pod.node_selector or ()) - {_PRODUCT_LABEL}:
+            yield "A manifest keeps your nodeSelector and affinity, so check that they allow its GPU's nodes."
         yield from (borrowing(name, gpu.like) for name, (gpu, _) in self.gpus.items() if gpu.like)
 
     @property
@@ -140,7 +147,9 @@ class Market:
         return [stored, Precision.FP8] if stored is Precision.BFLOAT16 else [stored]
 
     def _candidates(self) -> Iterator[Candidate | LeftOut]:
-        cache = cache_precision(value_in(self.spec.engine.extra_args, "--kv-cache-dtype") or "auto")
+        cache = self.model.cache_precision(
+            value_in(self.spec.engine.extra_args, "--kv-cache-dtype") or "auto"
+        )
         for name, size, precision in product(self.gpus, TENSOR_PARALLEL_SIZES, self._precisions):
             choice, (gpu, _) = (
                 Choice(gpu=name, tensor_parallel_size=size, precision=precision),
@@ -161,8 +170,11 @@ class Market:
         winner, *others = options
         count: dict[str, Any] = {"replicas": winner.replicas}
         if scaling := self.spec.autoscaling:
-            least = min(scaling.min_replicas, winner.replicas)
-            count["autoscaling"] = {"minReplicas": least, "maxReplicas": winner.replicas}
+            least, most = (
+                min(scaling.min_replicas, winner.replicas),
+                max(scaling.max_replicas, winner.replicas),
+            )
+            count["autoscaling"] = {"minReplicas": least, "maxReplicas": most}
         alternatives = [{"name": each.name} | self._tuned(each) for each in others[:_RUNNERS_UP]]
         spec = laid_over(laid_over(self._on_vllm, self._tuned(winner)), count)
         spec = laid_over(spec, {"tuning": {"alternatives": alternatives or None}})

@@ -102,6 +102,7 @@ def test_wrong_flags_are_named(manifest, arguments, message):
     [
         ({"maxModelLen": 131072}, "40,960"),
         ({"dtype": "float32"}, "16 bits"),
+        ({"extraArgs": ["--quantization=bitsandbytes"]}, "bitsandbytes isn't modelled"),
         ({"extraArgs": ["--pipeline_parallel_size=2"]}, "--pipeline-parallel-size isn't modelled"),
     ],
 )
@@ -116,3 +117,29 @@ def test_the_manifest_is_not_overwritten(manifest):
         "plan", manifest, "--gpu", "h100=1", *TRAFFIC, "-o", manifest, code=2
     )
     assert manifest.read_bytes() == before
+
+
+def test_a_profile_from_a_downloaded_config_is_of_the_model_that_is_named(manifest, tmp_path):
+    config, flags = tmp_path / "qwen<b>/config.json", ("--gpu", "h100", "-tp", 2, "-q", "fp8")
+    setpoint("profile", "Qwen/Qwen3-32B", "--config", config, *flags, "-o", tmp_path / "p.json")
+    assert load_profile(tmp_path / "p.json").is_of("Qwen/Qwen3-32B")
+    assert "one of the inputs" in setpoint("profile", config, *flags, "-o", config, code=2)
+
+
+def test_a_winner_keeps_room_to_scale_and_other_selectors_are_pointed_out(manifest, tmp_path):
+    fields = {"autoscaling": {"maxReplicas": 200}, "pod": {"nodeSelector": {"pool": "l4"}}}
+    write_manifest(manifest, model=str(tmp_path / "qwen<b>"), slo={"timeToFirstToken": "1s"}, **fields)
+    said = setpoint("plan", manifest, "--gpu", "h200=3", *TRAFFIC, "-o", tmp_path / "winner.yaml")
+    (winner,) = read_bundle(tmp_path / "winner.yaml").deployments
+    assert winner.spec.autoscaling.max_replicas == 200 and "nodeSelector" in said
+
+
+def test_a_winner_that_no_manifest_can_hold_is_still_ranked(manifest, tmp_path):
+    outputs = ("-o", tmp_path / "winner.yaml", "-o", tmp_path / "plan.html")
+    command = [
+        *SETPOINT,
+        *map(str, ("plan", manifest, "--gpu", "h200=3", *TRAFFIC, "--scale", 5000, *outputs)),
+    ]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 2 and "no manifest was written" in ran.stderr
+    assert "h200" in ran.stdout and (tmp_path / "plan.html").exists()

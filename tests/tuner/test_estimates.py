@@ -148,3 +148,41 @@ def test_a_prior_prices_the_steps_that_were_not_seen_unless_those_that_were_beli
     )
     assert with_it < 0.1 < 0.3 < without
     assert not Prior.beyond(seen, guess.slowed(0.3)).timings
+
+
+FP8_SCHEME = {"type": "float", "num_bits": 8}
+COMPRESSED = {"quant_method": "compressed-tensors", "format": "naive-quantized"}
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_compressed_weights_are_known_by_their_scheme(key):
+    def precision(weights):
+        settings = COMPRESSED | {"config_groups": {"group_0": {"weights": weights}}}
+        return Architecture.of(CONFIGS["llama3.1-8b"] | {key: settings}).checkpoint_precision
+
+    assert precision(FP8_SCHEME) is Precision.FP8
+    with pytest.raises(EstimateError, match="aren't modelled"):
+        precision({"type": "int", "num_bits": 8})
+
+
+@pytest.mark.parametrize("choice", [{"kv_cache_scheme": FP8_SCHEME}, {"kv_cache_quant_algo": "FP8"}])
+def test_a_checkpoint_chooses_its_kv_cache_unless_the_flag_does(choice):
+    model = Architecture.of(CONFIGS["llama3.1-8b"] | {"quantization_config": choice})
+    assert model.cache_precision("auto") is Precision.FP8
+    assert model.cache_precision("bfloat16") is LLAMA.cache_precision("auto") is Precision.BFLOAT16
+
+
+@pytest.mark.parametrize(("kind", "longest"), [("llama3", 1000), ("linear", 4000), ("yarn", 2000)])
+def test_only_some_kinds_of_rope_scaling_stretch_the_stated_length(kind, longest):
+    rope = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 500}
+    config = CONFIGS["llama3.1-8b"] | {"max_position_embeddings": 1000, "rope_scaling": rope}
+    assert Architecture.of(config).longest_context == longest
+
+
+def test_a_gemma_with_a_vision_tower_has_the_shape_that_transformers_gives_it():
+    from transformers import Gemma3Config
+
+    text = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    ours = Architecture.of({"model_type": "gemma3", "text_config": text})
+    theirs = Architecture.of(Gemma3Config(text_config=text).text_config.to_dict())
+    assert estimate("g", Shard(ours, H100)) == estimate("g", Shard(theirs, H100))

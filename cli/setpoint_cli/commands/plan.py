@@ -235,28 +235,32 @@ def _rank(
 
     with progress_bar("Planning each option", market.size) as advance:
         found = market.rank(requests, scale, settings, advance)
-    for output in outputs:  # first, or a pipe that closes early would lose them
-        _write(output, manifest, market, found)
-    if as_json:
-        print(found.model_dump_json(indent=2))
-    else:
-        show_ranking(found)
-    if not found.options and any(each.suffix.lower() in _MANIFEST for each in outputs):
-        raise CommandError("no manifest was written, since no option meets the SLO")
+    try:
+        for output in sorted(outputs, key=lambda each: each.suffix.lower() in _MANIFEST):
+            _write(output, manifest, market, found)  # first, or a pipe that closes early would lose them
+    finally:
+        if as_json:
+            print(found.model_dump_json(indent=2))
+        else:
+            show_ranking(found)
 
 
 def _write(output: Path, manifest: "Manifest[Spec]", market: "Market", found: "Ranking") -> None:
     import yaml
 
+    from setpoint_operator.manifest import ManifestError
     from setpoint_tuner.files import write_atomically
     from setpoint_tuner.offline.report.options import render_options
 
     if output.suffix.lower() in _PAGE:
         text = render_options(manifest.name, manifest.spec.slo.as_slo(), found)
-    elif found.options:
-        text = yaml.safe_dump(market.manifest(manifest, found.options), sort_keys=False)
+    elif not found.options:
+        raise CommandError("no manifest was written, since no option meets the SLO")
     else:
-        return
+        try:
+            text = yaml.safe_dump(market.manifest(manifest, found.options), sort_keys=False)
+        except ManifestError as error:
+            raise CommandError(f"no manifest was written, since the winner's {error}") from None
     with explained(OSError):
         write_atomically(output, text)
     print(f"Wrote {output}.", file=sys.stderr)

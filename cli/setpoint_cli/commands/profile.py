@@ -36,6 +36,10 @@ def profile(
             " rated figures. That takes --tensor-parallel-size, --quantization fp8 and --kv-cache-dtype fp8."
         ),
     ] = None,
+    config: Annotated[
+        str | None,
+        Option(help="With --gpu: the model's config.json, where MODEL is gated or stored elsewhere."),
+    ] = None,
 ) -> None:
     """Measure what a model's steps cost here, or estimate it for a GPU, for `plan`.
 
@@ -50,8 +54,12 @@ def profile(
       setpoint profile Qwen/Qwen3-32B -o qwen.json --gpu h100 --tensor-parallel-size 2
     """
     check_writable(output)
+    if config and gpu is None:
+        raise CommandError("--config is for an estimate, so give --gpu too")
     if gpu is not None:
-        estimated = _estimate(model, gpu, context.args)
+        if output.resolve() in (Path(each).resolve() for each in (config or model, gpu)):
+            raise CommandError(f"{output} is one of the inputs; give -o another name")
+        estimated = _estimate(model, config or model, gpu, context.args)
         _save(estimated, output)
         assert estimated.error
         print(
@@ -88,25 +96,27 @@ def _save(profile: "Profile", output: Path) -> None:
             print(f"{output} wasn't a profile that this version can read. It is kept as {aside.name}.")
 
 
-def _estimate(model: str, gpu_name: str, flags: list[str]) -> "Profile":
+def _estimate(model: str, config: str, gpu_name: str, flags: list[str]) -> "Profile":
     """The flags are vLLM's, which would otherwise be passed on to it."""
-    from setpoint_tuner.estimating import EstimateError, Precision, cache_precision
+    from setpoint_tuner.estimating import EstimateError, Precision
     from setpoint_tuner.estimating.configs import read_architecture
     from setpoint_tuner.estimating.gpus import find_gpu
     from setpoint_tuner.estimating.profile import estimate, precision_of
     from setpoint_tuner.estimating.shard import Shard
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("--tensor-parallel-size", type=int, default=1)
-    parser.add_argument("--quantization", choices=[Precision.FP8.value, Precision.NVFP4.value])
+    parser.add_argument("--tensor-parallel-size", "-tp", type=int, default=1)
+    parser.add_argument("--quantization", "-q", choices=[Precision.FP8.value, Precision.NVFP4.value])
     parser.add_argument("--kv-cache-dtype", default="auto")
     with explained(EstimateError, argparse.ArgumentError):
         given, others = parser.parse_known_args(flags)
         if others:
             raise CommandError(f"{others[0][:100]} has no meaning with --gpu; see `setpoint profile --help`")
-        gpu, shape = find_gpu(gpu_name), read_architecture(model)
+        gpu, shape = find_gpu(gpu_name), read_architecture(config)
         weights = precision_of(shape, gpu, Precision(given.quantization) if given.quantization else None)
-        shard = Shard(shape, gpu, given.tensor_parallel_size, weights, cache_precision(given.kv_cache_dtype))
+        shard = Shard(
+            shape, gpu, given.tensor_parallel_size, weights, shape.cache_precision(given.kv_cache_dtype)
+        )
         is_a_file = Path(model).is_file()
         return estimate(str(Path(model).absolute().parent) if is_a_file else model, shard)
 

@@ -17,12 +17,3 @@ class Precision(StrEnum):
     def bytes(self) -> float:
         """Of one value, with its share of a block's scale."""
         return {"bfloat16": 2, "fp8": 1, "nvfp4": 1 / 2 + 1 / 16, "mxfp4": 1 / 2 + 1 / 32}[self]
-
-
-def cache_precision(dtype: str) -> Precision:
-    """Of a value of vLLM's --kv-cache-dtype."""
-    if dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
-        return Precision.FP8
-    if dtype in ("auto", "bfloat16", "float16"):
-        return Precision.BFLOAT16
-    raise EstimateError(f"a KV cache in {dtype[:40]} isn't modelled; give auto or fp8")

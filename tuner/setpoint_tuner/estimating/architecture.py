@@ -18,6 +18,17 @@ _PRECISION_BY_FORMAT = {
     "nvfp4-pack-quantized": Precision.NVFP4,
     "mxfp4": Precision.MXFP4,
 }
+_FP8_CACHES, _WIDE_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2"), ("auto", "bfloat16", "float16")
+# A checkpoint with a vision tower leaves these out of its `text_config`, and Transformers supplies them.
+_GEMMA3_DEFAULTS = {
+    "model_type": "gemma3_text",
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+}
 Size = Annotated[int, Field(ge=1, le=1 << 24)]
 Count = Annotated[int, Field(ge=0, le=1 << 24)]
 
@@ -53,12 +64,16 @@ class Architecture(BaseModel, frozen=True):
     mlp_only_layers: list[int] = []
     decoder_sparse_step: Size = 1
 
-    quantization_config: dict[str, Any] = {}
+    quantization: dict[str, Any] = Field(
+        {}, validation_alias=AliasChoices("quantization_config", "compression_config")
+    )
 
     @classmethod
     def of(cls, config: object) -> Self:
         if not isinstance(config, Mapping) or not isinstance(kind := config.get("model_type"), str):
             raise EstimateError("it has no model_type, so it isn't a model's config.json")
+        if kind == "gemma3" and isinstance(text := config.get("text_config"), Mapping):
+            return cls.of({**config, **_GEMMA3_DEFAULTS, **text, "text_config": None})
         if kind not in DENSE + WITH_EXPERTS:
             classes = config.get("architectures")
             named = f"{kind} ({classes[0]})" if isinstance(classes, list) and classes else kind
@@ -92,6 +107,20 @@ class Architecture(BaseModel, frozen=True):
         return is_gemma if self.tie_word_embeddings is None else self.tie_word_embeddings
 
     @property
+    def longest_context(self) -> int:
+        """That some vLLM would start with. Most kinds of RoPE scaling are already in the stated length."""
+        rope, stated = self.rope_scaling or self.rope_parameters, self.max_position_embeddings
+        factor, original = rope.get("factor"), rope.get("original_max_position_embeddings")
+        if not isinstance(factor, int | float) or self.model_type == "gemma3_text":
+            return stated
+        match rope.get("rope_type", rope.get("type")):
+            case "linear" | "dynamic":
+                return max(stated, int(stated * factor))
+            case "yarn":
+                return max(stated, int((original if isinstance(original, int) else stated) * factor))
+        return stated
+
+    @property
     def windowed_layers(self) -> int:
         layers, kind = self.num_hidden_layers, self.model_type
         if not self.sliding_window or self.sliding_window >= self.max_position_embeddings:
@@ -119,13 +148,35 @@ class Architecture(BaseModel, frozen=True):
 
     @property
     def checkpoint_precision(self) -> Precision:
-        if not (settings := self.quantization_config):
+        if not (settings := self.quantization):
             return Precision.BFLOAT16
         names = [str(settings[key]) for key in ("quant_method", "quant_algo", "format") if settings.get(key)]
         for name in names:
             if precision := _PRECISION_BY_FORMAT.get(name.lower()):
                 return precision
+        groups = settings.get("config_groups")
+        if isinstance(groups, Mapping) and groups and all(map(_has_fp8_weights, groups.values())):
+            return Precision.FP8
         raise EstimateError(
             f"weights quantized as {' '.join(names)[:200] or 'an unnamed format'} aren't modelled, for want"
             " of public timings. These are: fp8, nvfp4 and mxfp4"
         )
+
+    def cache_precision(self, dtype: str) -> Precision:
+        """Under that value of vLLM's --kv-cache-dtype. With `auto`, the checkpoint may choose."""
+        chosen = self.quantization.get("kv_cache_scheme") or self.quantization.get("kv_cache_quant_algo")
+        if dtype in _FP8_CACHES or (dtype == "auto" and _is_fp8(chosen)):
+            return Precision.FP8
+        if dtype in _WIDE_CACHES:
+            return Precision.BFLOAT16
+        raise EstimateError(f"a KV cache in {dtype[:40]} isn't modelled; give auto or fp8")
+
+
+def _has_fp8_weights(group: object) -> bool:
+    return isinstance(group, Mapping) and _is_fp8(group.get("weights"))
+
+
+def _is_fp8(scheme: object) -> bool:
+    if isinstance(scheme, Mapping):
+        return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+    return str(scheme).lower() == "fp8"
