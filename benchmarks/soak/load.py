@@ -23,6 +23,7 @@ TENANTS = {
 }
 _HANG_SECONDS = 90
 _BURST, _BURST_SECONDS = 6, 2  # in bursts, even a light load queues, so that tuning has something to gain
+_ANSWER_TOKENS = (80, 160)  # long enough that waiting for one is a miss
 _PROMPTS = 64  # few, so that the prefix cache stops growing early and can't hide a leak
 _TOOL_SHARE = 0.1
 TOOL_CALL = {
@@ -138,7 +139,7 @@ class Load:
                     if self._random.random() < _TOOL_SHARE:
                         self._call_a_tool(tenant)
                         continue
-                    tokens = self._random.randint(8, 24)
+                    tokens = self._random.randint(*_ANSWER_TOKENS)
                     self._ask(tenant, tokens, is_stream=self._random.random() < 0.5)
             await asyncio.gather(*self.open, return_exceptions=True)
 

@@ -41,7 +41,7 @@ def documents(spec, weight, **of_gateway):
 
 
 def first_spec(model):
-    """The target is one that these knobs miss on any machine, so that there is always something to tune."""
+    """The target is shorter than an answer, so waiting for one misses it and joining a batch mostly meets it."""
     # A small search costs little CPU, and drafts stay on.
     pinned = {"maxNumBatchedTokens": 64, "chunkSize": 64, "numSpeculativeTokens": 2}
     bounds = {knob: {"min": value, "max": value} for knob, value in pinned.items()}
@@ -49,7 +49,7 @@ def first_spec(model):
         "model": str(model),
         "servedModelName": MODEL,
         "replicas": 2,
-        "slo": {"timeToFirstToken": "10ms"},
+        "slo": {"timeToFirstToken": "75ms"},
         "engine": pinned | {"maxNumSeqs": 1, "maxModelLen": 1024, "speculative": {"method": "ngram"}},
         "tuning": {"bounds": bounds | {"maxNumSeqs": {"max": 8}}},
         # With shedding, a busy machine would fail requests that no fault touched.

@@ -19,7 +19,7 @@ def score(*arguments):
 def find(question):
     present = question.state.knobs
     best = present.updated({Knob.SEQUENCES: int(question.policy.clamp(Knob.SEQUENCES, 1024))})
-    targets = list(question.policy.slo.targets)  # the soak's can't be met
+    targets = list(question.policy.slo.targets)  # the soak's lower classes miss theirs at any knobs
     figures = Figures(tokens_per_second=question.load)
     prediction = Prediction(gain=2, capacity=2 * question.load, at_this_load=figures, leaves_out=targets)
     return Findings(targets) if best == present else Findings(targets, best, prediction)
