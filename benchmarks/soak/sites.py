@@ -41,7 +41,7 @@ def documents(spec, weight, **of_gateway):
 
 
 def first_spec(model):
-    """The target is shorter than an answer, so waiting for one misses it and joining a batch mostly meets it."""
+    """The target is shorter than an answer: waiting for one misses it, and joining a batch mostly doesn't."""
     # A small search costs little CPU, and drafts stay on.
     pinned = {"maxNumBatchedTokens": 64, "chunkSize": 64, "numSpeculativeTokens": 2}
     bounds = {knob: {"min": value, "max": value} for knob, value in pinned.items()}
