@@ -61,6 +61,10 @@ class Guard:
     def is_better(self, arm: Tallies) -> bool:
         return any((low := self._of_control(check).low) and seen.is_below(low) for check, seen in arm.items())
 
+    def leans_to_better(self, arm: Tallies) -> bool:
+        """If it goes on as it has, it will be shown to be better."""
+        return any(seen.share < self._of_control(check).low for check, seen in arm.items())
+
     def _of_control(self, check: str) -> Tally:
         return self.control.get(check, Tally())
 

@@ -124,15 +124,19 @@ def _guarded(trial: ActiveTrial, replica: Replica, seen: Assessment) -> Conclusi
         return ended(Result.ROLLED_BACK, "the SLO, which had been met, was missed while it ran")
 
     is_cleared = guard.is_cleared(settled) and not guard.leans_to_harm(so_far)
-    if not is_cleared and len(whole) > _MOST_VERDICTS * seen.slo.requests_needed:
+    has_had_its_time = len(whole) > _MOST_VERDICTS * seen.slo.requests_needed
+    if not is_cleared and has_had_its_time:
         return ended(Result.NO_GAIN, "its requests never showed it to be as good as its control")
     if not is_cleared:
         return _at_stage(trial, Stage.RUNNING, now) if trial.stage is Stage.REVIEW else trial
     unreviewed = (whole.arrival >= trial.stage_since).sum() if trial.reviews else len(whole)
     is_enough = unreviewed >= FEWEST_REQUESTS * 2**trial.reviews and now - trial.stage_since >= STAGE_SECONDS
     if trial.stage is Stage.RUNNING and is_enough:
-        observed = _observed(whole, replica, trial.started, seen.slo, now)
         is_borne_out = trial.is_borne_out or guard.is_better(settled)
+        is_last_chance = trial.reviews + 1 >= _MOST_REVIEWS and not is_borne_out
+        if is_last_chance and guard.leans_to_better(settled) and not has_had_its_time:
+            return trial  # its requests may yet show what the simulator can't
+        observed = _observed(whole, replica, trial.started, seen.slo, now)
         return _at_stage(trial, Stage.REVIEW, now, measured=observed, is_borne_out=is_borne_out)
     return trial
 
@@ -167,9 +171,8 @@ def _reviewed(trial: ActiveTrial, review: Review, now: float, *, has_peers: bool
         return Conclusion(Result.VOIDED, "the machine slowed while it ran")
     if trial.reviews + 1 >= _MOST_REVIEWS:
         detail = f": {review.check}" if review.check else ""
-        return ended(
-            Result.NO_GAIN, f"its requests did no better, and the simulator failed to predict them{detail}"
-        )
+        reason = "its requests weren't shown to do better, and the simulator failed to predict them"
+        return ended(Result.NO_GAIN, reason + detail)
     return _at_stage(trial, Stage.RUNNING, now, reviews=trial.reviews + 1)
 
 
