@@ -15,7 +15,7 @@ class Setting(Stored):
 
     name: str
     knobs: StoredKnobs | None = None
-    held_at: float | None = None  # 0 if the SLO held at no load
+    held_at: float | None = None  # 0 if the SLO was missed at every load
     missed_at: float | None = None
     capacity: float | None = None  # the likeliest, between those two
     requests: int | None = None  # that were scored
@@ -45,7 +45,7 @@ class Setting(Stored):
         if self.held_at is None:
             return f"{self.name} wasn't measured: {self.problem}"
         if not self.held_at:
-            return f"{self.name} held the SLO at no load, down to {self.missed_at:g} tokens/s"
+            return f"{self.name} missed the SLO at every load, down to {self.missed_at:g} tokens/s"
         gain = f", {self.gain} times the spec's knobs" if self.gain else ""
         return f"{self.name} gives {self.capacity_in_words} tokens/s within the SLO{gain}"
 
