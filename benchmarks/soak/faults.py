@@ -143,9 +143,10 @@ def hang_up(rig, fault, chance):
 
 def interrupt_probe(rig, fault, chance):
     """By users who come back, by a dead operator, or not at all."""
-    fault.is_a_probe, slo, how = True, rig.spec["slo"], chance.choice(("users", "operator", "nothing"))
+    slo, how = rig.spec["slo"], chance.choice(("users", "operator", "nothing"))
     rig.edit(slo=dict.fromkeys(slo, "300ms"))
     rig.load.is_paused = True
+    fault.probe_asked_at = time.monotonic()
     probing = rig.start("probe", NAME, "--minutes=0.1")
     rig.until(lambda: any(map(is_probe, rig.leases())) or probing.poll() is not None, "a replica to be lent")
     assert probing.poll() is None, probing.communicate()

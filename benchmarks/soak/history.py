@@ -32,7 +32,7 @@ class Fault:
     engine: str | None = None  # the URL of the engine that it struck
     gateway: tuple[Ending, ...] = ()  # how it may end any request, by striking the gateway
     unrenewed: tuple[float, float] | None = None  # while the operator couldn't renew a lease
-    is_a_probe: bool = False
+    probe_asked_at: float | None = None  # a kill in mid-probe moves `start` to itself
 
 
 @dataclass(frozen=True)
