@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import aiohttp
 import pytest
@@ -11,6 +12,8 @@ os.environ["TRITON_INTERPRET"] = "1"
 os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 # Tests start hundreds of Pythons, which would each compile every module again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
