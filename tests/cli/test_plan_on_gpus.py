@@ -119,6 +119,12 @@ def test_the_manifest_is_not_overwritten(manifest):
     assert manifest.read_bytes() == before
 
 
+def test_a_gpus_file_is_not_overwritten(manifest, tmp_path):
+    (gpu := tmp_path / "l4.yaml").write_text("name: l4")
+    assert "would overwrite" in setpoint("plan", manifest, "--gpu", f"{gpu}=1", *TRAFFIC, "-o", gpu, code=2)
+    assert gpu.read_text() == "name: l4"
+
+
 def test_a_profile_from_a_downloaded_config_is_of_the_model_that_is_named(manifest, tmp_path):
     config, flags = tmp_path / "qwen<b>/config.json", ("--gpu", "h100", "-tp", 2, "-q", "fp8")
     setpoint("profile", "Qwen/Qwen3-32B", "--config", config, *flags, "-o", tmp_path / "p.json")

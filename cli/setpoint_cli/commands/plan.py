@@ -116,7 +116,9 @@ def plan(
     if any(described) if trace else not all(described):
         raise CommandError("give either --trace, or all of --rate, --prompt-tokens and --output-tokens")
     for output in outputs or ():
-        _check_output(output, file)
+        if output.suffix.lower() not in _PAGE + _MANIFEST:
+            raise CommandError(f"-o {output} must end in .html, for a page, or .yaml, for a manifest")
+        check_writable(output, file, *(offer.rpartition("=")[0] for offer in gpus or ()))
 
     with explained(ManifestError, ProfileError, TraceError, SettingError, EstimateError):
         manifest = read_manifest(file)
@@ -128,16 +130,6 @@ def plan(
             _rank(manifest, market, requests, scale, settings, outputs or [], as_json=as_json)
         elif profile:
             _plan_one(manifest.spec, profile, price, requests, scale, settings, stands_in, as_json=as_json)
-
-
-def _check_output(output: Path, manifest: Path) -> None:
-    if output.suffix.lower() not in _PAGE + _MANIFEST:
-        raise CommandError(f"-o {output} must end in .html, for a page, or .yaml, for a manifest")
-    check_writable(output)
-    if output.exists() and manifest.exists() and output.samefile(manifest):
-        raise CommandError(
-            f"-o {output} would overwrite the manifest, and lose its comments; give another file"
-        )
 
 
 def _made_up(rate: float, prompts: str | None, answers: str | None) -> "Trace":

@@ -53,12 +53,10 @@ def profile(
       setpoint profile Qwen/Qwen3-8B -o qwen.json --runtime vllm --max-model-len 8192
       setpoint profile Qwen/Qwen3-32B -o qwen.json --gpu h100 --tensor-parallel-size 2
     """
-    check_writable(output)
+    check_writable(output, model, config, gpu)
     if config and gpu is None:
         raise CommandError("--config is for an estimate, so give --gpu too")
     if gpu is not None:
-        if output.resolve() in (Path(each).resolve() for each in (config or model, gpu)):
-            raise CommandError(f"{output} is one of the inputs; give -o another name")
         estimated = _estimate(model, config or model, gpu, context.args)
         _save(estimated, output)
         assert estimated.error

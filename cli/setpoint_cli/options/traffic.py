@@ -37,7 +37,9 @@ def base_url(text: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path}"
 
 
-def check_writable(path: Path) -> None:
+def check_writable(path: Path, *inputs: Path | str | None) -> None:
     """Before long work, not after it."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(f"-o {path} can't be written: give a file in a folder that exists")
+    if path.resolve() in (Path(each).resolve() for each in inputs if each):
+        raise CommandError(f"-o {path} would overwrite one of the inputs; give another file")
