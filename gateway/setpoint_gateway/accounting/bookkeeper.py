@@ -12,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from setpoint_gateway.accounting.ledger import Ledger
@@ -49,6 +50,7 @@ class Bookkeeper:
         self._confirmed = 0  # the last update with usage in it that the store took
         self._written_at, self._totals_at, self._day = time.monotonic(), -math.inf, budget.today()
         self._asks: defaultdict[Tenant, list[_Ask]] = defaultdict(list)
+        self._asked: defaultdict[Tenant, list[_Ask]] = defaultdict(list)  # in the last update
         self._changed: set[Tenant] = set()
         self._is_wanted_now = asyncio.Event()
 
@@ -91,7 +93,10 @@ class Bookkeeper:
             while True:
                 self._is_wanted_now.clear()
                 await self._follow_config()
-                await self._update()
+                try:
+                    await self._update()
+                except StoreError as error:
+                    self._note_failure(error)
                 self.is_settled.set()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEARTBEAT_SECONDS if self.problem else FLUSH_SECONDS):
@@ -138,16 +143,12 @@ class Bookkeeper:
         is_heartbeat = bool(self.problem) or now - self._totals_at >= HEARTBEAT_SECONDS
         if not (self.store and (is_heartbeat or self._changed or not self._ledger.is_written)):
             return
-        try:
-            if self._has_moved:
-                await self._introduce(self.store)
-        except StoreError as error:
-            self._note_failure(error)
-            return
+        if self._has_moved:
+            await self._introduce(self.store)
         # The store forgets a gateway's open requests unless it hears of them again.
         busy = (each for each in self._tenants.all if each.is_shared and each.open_requests)
         tenants, self._changed = list(self._changed.union(busy if is_heartbeat else ())), set()
-        asks, self._asks = self._asks, defaultdict(list)
+        self._asked, self._asks = self._asks, defaultdict(list)
         self._sequence += 1
         update = Update(
             gateway=self._gateway,
@@ -156,16 +157,12 @@ class Bookkeeper:
             usage=self._ledger.unwritten,
             prices=self._prices() if is_heartbeat else {},
             seconds=now - self._written_at,
-            standings=[each.standing([ask.tokens for ask in asks[each]]) for each in tenants],
+            standings=[each.standing([ask.tokens for ask in self._asked[each]]) for each in tenants],
             wants_totals=is_heartbeat,
         )
-        try:
-            receipt = await self.store.write(update)
-        except StoreError as error:
-            self._note_failure(error, asks)
-            return
+        receipt = await self.store.write(update)
         for tenant, verdicts in zip(tenants, receipt.verdicts, strict=False):
-            self._answer(tenant, asks[tenant], verdicts)
+            self._answer(tenant, self._asked[tenant], verdicts)
         self._note_receipt(update, receipt, now)
 
     def _answer(self, tenant: Tenant, asks: Sequence[_Ask], verdicts: Verdicts) -> None:
@@ -181,11 +178,11 @@ class Bookkeeper:
             ask.answer.set_result(refusal)
         tenant.adopt(verdicts, time.monotonic())
 
-    def _note_failure(self, error: StoreError, asks: Mapping[Tenant, Sequence[_Ask]] | None = None) -> None:
+    def _note_failure(self, error: StoreError) -> None:
         if not self.problem:
             logger.warning("The store can't be written, so quotas are divided and usage waits: %s", error)
         self.problem = str(error)
-        self._stop_sharing(asks)
+        self._stop_sharing()
 
     def _note_receipt(self, update: Update, receipt: Receipt, sent_at: float) -> None:
         self._ledger.note_written(update.usage)
@@ -200,9 +197,9 @@ class Bookkeeper:
         self.problem, self._confirmed = None, update.sequence if update.usage else self._confirmed
         self._tenants.share(bool(self.store and self.store.shares_quotas), time.monotonic())
 
-    def _stop_sharing(self, unanswered: Mapping[Tenant, Sequence[_Ask]] | None = None) -> None:
+    def _stop_sharing(self) -> None:
         self._tenants.share(False, time.monotonic())
-        for ask in (ask for asks in (*(unanswered or {}).values(), *self._asks.values()) for ask in asks):
+        for ask in chain(*self._asked.values(), *self._asks.values()):
             if not ask.answer.done():
                 ask.answer.set_result(None)
         self._asks.clear()
