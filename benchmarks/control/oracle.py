@@ -5,7 +5,7 @@ lull too short to start another in. Capacities are the stand-in's own, at the sp
 """
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import islice
 
 import numpy as np
@@ -18,10 +18,8 @@ from setpoint_tuner.workload import Workload
 from testkit.scenarios.control import ControlScenario
 
 _MOST_ENGINES = 8  # a larger fleet's share of arrivals is dealt to so many
-_SAMPLES, _SAMPLES_TO_SCORE = (
-    8,
-    80,
-)  # the first leaves errors of several percent, too many to judge a range by
+_SAMPLES = 8
+_SAMPLES_TO_SCORE = 80  # fewer leave errors of several percent, too many to judge a range by
 
 
 def _drawn(scenario: ControlScenario, samples: int) -> Traffic:
@@ -50,10 +48,14 @@ class Oracle:
         each = capacity(replayer, scenario.policy.start, scenario.policy.slo, near=near, precision=1.01)
         return replicas * each * len(traffic) / traffic.output_tokens
 
+    @cached_property
+    def _traffic_to_score(self) -> Traffic:
+        return _drawn(self._scenario, _SAMPLES_TO_SCORE)
+
     def tokens_per_second(self, knobs: Knobs, near: float) -> float:
         """That a lone replica serves within the SLO."""
         scenario = self._scenario
-        replayer = Replayer(scenario.config, scenario.stand_in, _drawn(scenario, _SAMPLES_TO_SCORE))
+        replayer = Replayer(scenario.config, scenario.stand_in, self._traffic_to_score)
         return capacity(replayer, knobs, scenario.policy.slo, near=near, precision=1.004)
 
     def needed(self) -> np.ndarray | None:

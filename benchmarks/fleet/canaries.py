@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, capacity, mix, new_session, poisson, replay
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from setpoint_gateway.config import Canary
 from setpoint_operator.control.rollout.canary import Arms, compare
 from setpoint_tuner.live.monitor import Monitor

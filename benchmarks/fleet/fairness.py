@@ -6,7 +6,7 @@ import time
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import capacity, closed_loop, mix, poisson, replay
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from setpoint_gateway.config import Targets
 from testkit.engines.gateways import tenant
 from testkit.traffic import p95

@@ -15,7 +15,7 @@ import psutil
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, capacity, mix, new_session, poisson, replay
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from setpoint_gateway.config import PoolConfig, Targets, Waking
 from testkit.engines.checkpoints import write_checkpoint
 from testkit.engines.gateways import ADMIN, tenant

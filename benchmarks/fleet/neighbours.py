@@ -29,7 +29,7 @@ import psutil
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import new_session
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from testkit.engines.gateways import key_of, tenant
 from testkit.engines.serving import Http
 from testkit.processes import REAL_MODEL, running

@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import ask, mix, new_session
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from benchmarks.speed import workloads
 from testkit.engines.checkpoints import write_checkpoint
 from testkit.engines.gateways import tenant

@@ -5,7 +5,7 @@ import asyncio
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import capacity, mix, poisson, replay
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from setpoint_gateway.config import Targets
 
 HARDWARE = simulated.Hardware()

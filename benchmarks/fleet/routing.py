@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.fleet import simulated
 from benchmarks.fleet.clients import TOKEN_IDS, replay
-from benchmarks.fleet.scorecard import Scorecard
+from benchmarks.scorecard import Scorecard
 from setpoint_tuner.traces import read_trace
 from testkit.traffic import p95
 

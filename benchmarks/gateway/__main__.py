@@ -1,12 +1,11 @@
 """The gateway at a fleet's scale, in front of mock engines."""
 
 import argparse
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gateway import crowds, rig, sharing, streams
-from testkit import hardware
+from benchmarks.gateway import crowds, sharing, streams
+from benchmarks.scorecard import Scorecard
 
 PARTS = {"streams": streams, "crowds": crowds, "sharing": sharing}
 
@@ -17,11 +16,11 @@ def main():
     parser.add_argument("--release", type=Path, help="a folder that an earlier release is installed in")
     parser.add_argument("--litellm", help="LiteLLM's program, in an environment of its own")
     args = parser.parse_args()
-    print(hardware.describe())
+    card = Scorecard()
     for name in [args.only] if args.only else PARTS:
         with tempfile.TemporaryDirectory() as folder:
-            PARTS[name].measure(Path(folder), args)
-    sys.exit(not all(rig.VERDICTS))
+            PARTS[name].measure(card, Path(folder), args)
+    card.exit()
 
 
 if __name__ == "__main__":

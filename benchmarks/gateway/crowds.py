@@ -9,7 +9,7 @@ from itertools import product
 import numpy as np
 import psutil
 
-from benchmarks.gateway.rig import chat, cpu_seconds, gateway, session, verdict
+from benchmarks.gateway.rig import chat, cpu_seconds, gateway, session
 from setpoint_gateway.config import PoolConfig
 from testkit.engines.gateways import ADMIN, key_of, tenant
 from testkit.engines.mock import MODEL, mock_engines
@@ -18,18 +18,18 @@ NAMES = [f"tenant-{number:03}" for number in range(256)]
 ENGINES, SEATS, MODELS, BODIES = 64, 32, 20, 150
 
 
-def measure(folder, _):
+def measure(card, folder, _):
     tenants = [tenant(name) for name in NAMES]
     with mock_engines(ENGINES, 600, SEATS) as urls, gateway(folder, engines=urls, tenants=tenants) as server:
-        asyncio.run(waiting(server))
+        asyncio.run(waiting(card, server))
     with mock_engines(MODELS, 0) as urls:
         pools = [
             PoolConfig(name=f"model-{n}", model=f"model-{n}", engines=[url]) for n, url in enumerate(urls)
         ]
         with gateway(folder, pools=pools, tenants=tenants) as server:
-            asyncio.run(scraping(server))
+            asyncio.run(scraping(card, server))
     with mock_engines(2, 0.02) as urls, gateway(folder, engines=urls, tenants=tenants[:2]) as server:
-        asyncio.run(large_bodies(server))
+        asyncio.run(large_bodies(card, server))
 
 
 async def scrape(client, server):
@@ -37,7 +37,7 @@ async def scrape(client, server):
         return await reply.read()
 
 
-async def waiting(server):
+async def waiting(card, server):
     """The engines' steps never end, so nothing moves."""
     async with session() as client:
         requests = []
@@ -57,9 +57,11 @@ async def waiting(server):
         )
         for each in requests:
             each.cancel()
-    print(
+    card.check(
         f"{sum(map(bool, queues))} tenants with {sum(queues):.0f} requests waiting on {ENGINES} full engines:"
-        f" {cores:.3f} of a core{verdict(cores < 0.1 and all(queues))}"
+        f" {cores:.3f} of a core",
+        "under 0.1",
+        cores < 0.1 and all(queues),
     )
 
 
@@ -72,7 +74,7 @@ async def first_tokens_until(done, client, server, name, model=MODEL):
     return waits
 
 
-async def scraping(server):
+async def scraping(card, server):
     async with session() as client:
         for name in NAMES:
             asked = (chat(client, server.url, 2, key_of(name), f"model-{n}") for n in range(MODELS))
@@ -83,15 +85,15 @@ async def scraping(server):
         for _ in range(5):
             scraped = asyncio.create_task(scrape(client, server))
             longest = max(longest, *await first_tokens_until(scraped, client, server, NAMES[0], "model-0"))
-    print(
+    card.check(
         f"{len(NAMES)} tenants on {MODELS} models: a scrape is {size:.2f} MiB and {seconds:.2f} processor"
-        " seconds."
-        f" The slowest first token meanwhile took {1000 * longest:.0f}"
-        f" ms{verdict(size < 2 and longest < 0.1)}"
+        f" seconds. The slowest first token meanwhile took {1000 * longest:.0f} ms",
+        "under 2 MiB and 100 ms",
+        size < 2 and longest < 0.1,
     )
 
 
-async def large_bodies(server):
+async def large_bodies(card, server):
     body = json.dumps({"model": MODEL, "messages": [{"role": "user", "content": "word " * 800_000}]}).encode()
 
     async def send():
@@ -113,12 +115,12 @@ async def large_bodies(server):
         neighbour = asyncio.to_thread(asyncio.run, _as_a_neighbour(flood, server))
         memory, busy = await asyncio.gather(most_memory(flood), neighbour)
     before, during = (1000 * np.percentile(each, 95) for each in (quiet, busy))
-    print(
+    card.check(
         f"{BODIES} bodies of 4 MB, of which {flood.result().count(200)} were served in"
-        f" {time.monotonic() - began:.0f} s:"
-        f" at most {memory:.0f} MiB. Another tenant's p95 first token went from {before:.0f} to"
-        f" {during:.0f} ms"
-        f"{verdict(memory < 256 and during < 2 * before)}"
+        f" {time.monotonic() - began:.0f} s: at most {memory:.0f} MiB."
+        f" Another tenant's p95 first token went from {before:.0f} to {during:.0f} ms",
+        "under 256 MiB, and twice",
+        memory < 256 and during < 2 * before,
     )
 
 

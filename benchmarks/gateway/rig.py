@@ -62,11 +62,3 @@ async def chat(client, url, tokens, headers=None, model=MODEL, on_data=lambda da
         ]
         answer.prompt_tokens, answer.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
     return answer
-
-
-VERDICTS = []
-
-
-def verdict(is_met):
-    VERDICTS.append(is_met)
-    return "" if is_met else " MISSED"

@@ -10,7 +10,7 @@ from datetime import date
 
 import aiohttp
 
-from benchmarks.gateway.rig import chat, gateway, session, verdict
+from benchmarks.gateway.rig import chat, gateway, session
 from setpoint_gateway.accounting.opening import open_store
 from setpoint_gateway.config import StoreConfig
 from testkit.engines.gateways import key_of, tenant
@@ -27,7 +27,7 @@ TENANTS = [
 ]
 
 
-def measure(folder, _):
+def measure(card, folder, _):
     with ExitStack() as stack:
         urls, server = stack.enter_context(mock_engines(2, 0.001)), stack.enter_context(valkey(folder))
         store = StoreConfig(url=server.url)
@@ -37,14 +37,14 @@ def measure(folder, _):
             return stack.enter_context(gateway(folder, **settings))
 
         gateways = [start() for _ in range(3)]
-        asyncio.run(quota("one", [gateways[0].url], 1))
-        asyncio.run(quota("many", [each.url for each in gateways], CLIENTS))
-        asyncio.run(budget([each.url for each in gateways]))
-        asyncio.run(upheaval(gateways, start, server, store))
-        asyncio.run(killing(gateways[0], store))
+        asyncio.run(quota(card, "one", [gateways[0].url], 1))
+        asyncio.run(quota(card, "many", [each.url for each in gateways], CLIENTS))
+        asyncio.run(budget(card, [each.url for each in gateways]))
+        asyncio.run(upheaval(card, gateways, start, server, store))
+        asyncio.run(killing(card, gateways[0], store))
 
 
-async def quota(name, urls, clients):
+async def quota(card, name, urls, clients):
     """What it gets once the saved-up minute is spent, against the rate."""
     spent_at, tokens = None, 0
 
@@ -61,14 +61,15 @@ async def quota(name, urls, clients):
         began = time.monotonic()
         await asyncio.gather(*(keep_asking(urls[index % len(urls)]) for index in range(clients)))
     allowed = PER_MINUTE * (1 + (time.monotonic() - began) / 60)
-    print(
+    card.check(
         f"A quota, on {clients} connections to {len(urls)} of 3 gateways: {tokens:,} tokens where"
-        f" {allowed:,.0f} were allowed,"
-        f" {tokens / allowed - 1:+.2%}{verdict(abs(tokens / allowed - 1) < 0.02)}"
+        f" {allowed:,.0f} were allowed, {tokens / allowed - 1:+.2%}",
+        "within 2%",
+        abs(tokens / allowed - 1) < 0.02,
     )
 
 
-async def budget(urls):
+async def budget(card, urls):
     answers = []
 
     async def keep_asking(url):
@@ -79,9 +80,10 @@ async def budget(urls):
         await asyncio.gather(*(keep_asking(urls[index % 3]) for index in range(CLIENTS)))
         await keep_asking(urls[0])  # whatever was set aside and not used
     over = sum(answers) - BUDGET
-    print(
-        f"A budget of {BUDGET:,}, with {CLIENTS} answers of {max(answers)} tokens in flight: passed by {over}"
-        f"{verdict(0 <= over <= CLIENTS * max(answers))}"
+    card.check(
+        f"A budget of {BUDGET:,}, with {CLIENTS} answers of {max(answers)} tokens open: passed by {over}",
+        "at most those answers",
+        0 <= over <= CLIENTS * max(answers),
     )
 
 
@@ -94,7 +96,7 @@ async def in_the_ledger(config):
     return totals
 
 
-async def upheaval(gateways, start, server, store):
+async def upheaval(card, gateways, start, server, store):
     counts, rng, is_over = Counter(), random.Random(1), False
 
     async def keep_asking(name):
@@ -128,15 +130,15 @@ async def upheaval(gateways, start, server, store):
         await clients
     await asyncio.sleep(2)
     ledger = await in_the_ledger(store)
-    print(
+    card.check(
         f"Through three rolls, a restart of the store and its crash: clients counted {counts.total():,}"
-        " tokens, and"
-        " the ledger has"
-        f" {sum(ledger[name] for name in counts):,}{verdict(all(ledger[n] == counts[n] for n in counts))}"
+        f" tokens, and the ledger has {sum(ledger[name] for name in counts):,}",
+        "equal",
+        all(ledger[name] == counts[name] for name in counts),
     )
 
 
-async def killing(victim, store):
+async def killing(card, victim, store):
     ended = []
 
     async def keep_asking():
@@ -152,6 +154,4 @@ async def killing(victim, store):
         await clients
     lost = sum(tokens for _, tokens in ended) - (await in_the_ledger(store))["unlucky"]
     seconds = lost / sum(tokens for _, tokens in ended) * (ended[-1][0] - ended[0][0])
-    print(
-        f"A killed gateway lost {lost:,} tokens, which is {seconds:.2f} s of its work{verdict(seconds < 1)}"
-    )
+    card.check(f"A killed gateway lost {lost:,} tokens, or {seconds:.2f} s of work", "under 1 s", seconds < 1)

@@ -8,7 +8,7 @@ from statistics import median
 
 import yaml
 
-from benchmarks.gateway.rig import chat, cpu_seconds, gateway, session, verdict
+from benchmarks.gateway.rig import chat, cpu_seconds, gateway, session
 from setpoint_gateway.config import StoreConfig
 from testkit.engines.gateways import key_of, tenant
 from testkit.engines.mock import MODEL, mock_engines
@@ -94,7 +94,7 @@ async def first_tokens(urls):
     return {name: median(each) for name, each in times.items()}
 
 
-def measure(folder, args):
+def measure(card, folder, args):
     with ExitStack() as stack:
         (url,) = stack.enter_context(mock_engines(1, STEP_SECONDS))
         found = proxies(stack, folder, url, args)
@@ -107,14 +107,16 @@ def measure(folder, args):
         waits = asyncio.run(first_tokens(urls | {"none": url}))
     for name in found:
         rates, added = sorted(each[name] for each in rounds), 1000 * (waits[name] - waits["none"])
-        print(
-            f"{name}: {median(rates):,.0f} tokens for each processor second ({rates[0]:,.0f} to"
-            f" {rates[-1]:,.0f}),"
-            f" and {added:.2f} ms more to a first token{verdict(added < 2 or name not in (OURS, SHARED))}"
+        spread = f"{rates[0]:,.0f} to {rates[-1]:,.0f}"
+        figure = (
+            f"{name}: {median(rates):,.0f} tokens for each processor second ({spread}),"
+            f" and {added:.2f} ms more to a first token"
         )
+        if name in (OURS, SHARED):
+            card.check(figure, "under 2 ms", added < 2)
+        else:
+            print(figure)
     if args.release:
         ratios = sorted(each[OURS] / each[RELEASE] for each in rounds)
-        print(
-            f"Over the release: {median(ratios):.2f} times ({ratios[0]:.2f} to"
-            f" {ratios[-1]:.2f}){verdict(median(ratios) >= 3)}"
-        )
+        figure = f"Over the release: {median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        card.check(figure, "3 times", median(ratios) >= 3)

@@ -63,12 +63,12 @@ def freeze_operator(rig, fault, chance):
             rig.until_tuner(rig.is_on_trial, "a trial")
         (operator,) = rig.members("operator")
         with _frozen(operator):
-            fault.start = time.monotonic()
+            fault.struck_at = time.monotonic()
             time.sleep(1)
             if rig.is_on_trial():
                 time.sleep(LEASE_OVER_SECONDS)
                 rig.until(lambda: _has_looked_at_all(rig), "the engines to answer")
-                fault.unrenewed = fault.start, time.monotonic()
+                fault.unrenewed = fault.struck_at, time.monotonic()
     rig.await_operator()
 
 
@@ -146,7 +146,6 @@ def interrupt_probe(rig, fault, chance):
     slo, how = rig.spec["slo"], chance.choice(("users", "operator", "nothing"))
     rig.edit(slo=dict.fromkeys(slo, "300ms"))
     rig.load.is_paused = True
-    fault.probe_asked_at = time.monotonic()
     probing = rig.start("probe", NAME, "--minutes=0.1")
     rig.until(lambda: any(map(is_probe, rig.leases())) or probing.poll() is not None, "a replica to be lent")
     assert probing.poll() is None, probing.communicate()
@@ -246,7 +245,7 @@ def _aim(rig, fault, role, chance):
     member = chance.choice(rig.members(role))
     rig.watch.look()
     rig.load.open_long_streams()
-    fault.start = time.monotonic()
+    fault.struck_at = time.monotonic()
     return member
 
 

@@ -32,7 +32,11 @@ class Fault:
     engine: str | None = None  # the URL of the engine that it struck
     gateway: tuple[Ending, ...] = ()  # how it may end any request, by striking the gateway
     unrenewed: tuple[float, float] | None = None  # while the operator couldn't renew a lease
-    probe_asked_at: float | None = None  # a kill in mid-probe moves `start` to itself
+    struck_at: float | None = None  # where it first had to wait for its moment
+
+    @property
+    def harmful_from(self):
+        return self.struck_at or self.start
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def unexcused(history):
     def explains(fault, request):
         was_on_it = fault.engine is not None and history.engine_of.get(request.id) == fault.engine
         is_reached = request.ending in fault.gateway or (was_on_it and request.ending is Ending.ERROR)
-        return is_reached and request.start <= fault.end and fault.start <= request.end
+        return is_reached and request.start <= fault.end and fault.harmful_from <= request.end
 
     for request in failed(history):
         if not any(explains(fault, request) for fault in history.faults):
@@ -92,9 +92,9 @@ def overdue_leases(history):
 
 
 def stray_probes(history):
-    probes = [fault for fault in history.faults if fault.probe_asked_at]
+    probes = [fault for fault in history.faults if fault.kind == "interrupt_probe"]
     for look in (each for each in history.engines if is_probe(each.lease)):
-        if not any(fault.probe_asked_at <= look.time <= fault.end for fault in probes):
+        if not any(fault.start <= look.time <= fault.end for fault in probes):
             yield f"{look.url} was lent to a probe at {look.time:.1f}, when none was asked for"
 
 
@@ -117,9 +117,8 @@ def stray_knobs(history):
     """Off trial, an engine runs the promoted knobs: when it starts, and when a lease has run out."""
     for look in (each for each in history.engines if not each.lease):
         since = look.time - _CATCH_UP_SECONDS
-        since = min(
-            [since, *(each.start for each in history.faults if each.start <= look.time and since <= each.end)]
-        )
+        strikes = (each.harmful_from for each in history.faults if since <= each.end)
+        since = min([since, *strikes])
         # The looks on either side too, for the knobs that were promoted between two.
         earlier = [each for each in history.statuses if each.time < since][-1:]
         later = [each for each in history.statuses if each.time > look.time][:2]

@@ -108,7 +108,7 @@ def test_a_trial_must_not_go_on_once_the_status_has_ended_it(history):
 
 
 def test_a_replica_is_lent_only_while_a_probe_is_asked_for(history):
-    history.faults.append(Fault("interrupt_probe", 150, 190, probe_asked_at=120))
+    history.faults.append(Fault("interrupt_probe", 120, 190, struck_at=150))
     history.engines += [EngineLook(time, "a", POOR, "setpoint-probe-1") for time in (125, 185, 195)]
     assert violations(history) == ["a was lent to a probe at 195.0, when none was asked for"]
 
