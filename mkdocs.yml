@@ -33,6 +33,7 @@ nav:
       - resource.md
       - fields.md
       - api.md
+      - metrics.md
       - traces.md
       - engine.md
       - models.md

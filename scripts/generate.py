@@ -1,9 +1,10 @@
-"""Writes the files that follow from the spec's types and the chart. `make crd` runs this."""
+"""Writes the files that follow from the code and the chart. `make crd` runs this."""
 
 import subprocess
 from pathlib import Path
 
-from scripts import crd
+from scripts import crd, metrics_reference
+from setpoint_operator.status import Status
 
 ROOT = Path(__file__).parents[1]
 HELM = ROOT / ".tools/control-plane/bin/helm"
@@ -39,7 +40,27 @@ def field_reference():
             heading = f"## {kind}{part if kind else part.title()}"
             lines += ["", heading, "", "| Field | Type | Default | Meaning |", "|---|---|---|---|"]
             lines += rows(root[part], "")
+    lines += ["", "## Inside status", "", "| Field | Meaning |", "|---|---|"]
+    status = Status.model_json_schema()
+    for name, field in status["properties"].items():
+        lines += nested_rows(field, name, status["$defs"])
     return "\n".join(lines) + "\n"
+
+
+def nested_rows(field, path, definitions):
+    """The CRD leaves these open. Those with no description are the operator's own memory."""
+    field = field.get("anyOf", [field])[0]
+    if inner := field.get("items") or field.get("additionalProperties"):
+        yield from nested_rows(inner, f"{path}{'[]' if 'items' in field else '.*'}", definitions)
+    model = definitions.get(field.get("$ref", "").rpartition("/")[2], {})
+    for name, each in model.get("properties", {}).items():
+        if "description" in each:
+            yield f"| `{path}.{name}` | {each['description']} |"
+            yield from nested_rows(each, f"{path}.{name}", definitions)
+
+
+def metric_reference():
+    return "\n".join(["# Every metric", "", f"<!-- {NOTICE} -->", *metrics_reference.sections()]) + "\n"
 
 
 def gateway_crd():
@@ -79,6 +100,7 @@ FILES = {
     "charts/setpoint/files/llmtuners.yaml": tuner_crd,
     "deploy/install.yaml": plain_manifest,
     "docs/fields.md": field_reference,
+    "docs/metrics.md": metric_reference,
 }
 
 if __name__ == "__main__":

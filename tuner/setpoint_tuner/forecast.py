@@ -6,6 +6,8 @@ from enum import StrEnum
 from statistics import fmean, median, stdev
 from typing import Self
 
+from pydantic import Field
+
 from setpoint_engine.core.knobs import Knob
 from setpoint_tuner.slo import Target, format_seconds
 from setpoint_tuner.stored import Stored, StoredKnobs, Timestamp
@@ -114,11 +116,11 @@ class Gain(Stored):
 
     kind: Kind | None = None
     time: Timestamp
-    tokens_per_second: Range  # on one replica, within the SLO
-    capacity: Range | None = None  # in times, unless the spec's knobs have none
-    replicas_saved: Range | None = None  # at today's load, in whole replicas
-    saved_per_month: Range | None = None
-    costs: list[Cost] | None = None
+    tokens_per_second: Range = Field(description="On one replica, within the SLO.")
+    capacity: Range | None = Field(None, description="In times, unless the spec's knobs have none.")
+    replicas_saved: Range | None = Field(None, description="At today's load, in whole replicas.")
+    saved_per_month: Range | None = Field(None, description="With pricePerHour.")
+    costs: list[Cost] | None = Field(None, description="Percentiles that those knobs make longer.")
 
     def __str__(self) -> str:
         if not self.capacity:
@@ -166,24 +168,30 @@ class Forecast(Stored):
 
     time: Timestamp
     requests: int  # in the window replayed
-    burstiness: float | None = None  # how unevenly requests come: 1 at random, and 0 like clockwork
+    burstiness: float | None = Field(
+        None, description="How unevenly requests come: 1 at random, 0 like clockwork."
+    )
     clients: int | None = None  # for each replica, if the traffic is a closed loop
     replicas: int | None = None
     tokens_per_request: float | None = None
-    trusted: bool
-    step_error: float  # the share of the time in recent steps that the cost model got wrong
-    latency_error: float | None = None  # in the latest checks
-    offered: float  # observed, with what was shed
-    capacity: float | None = None  # with the SLO met. A closed loop has none, nor any headroom.
-    capacity_range: Range | None = None  # at the targets that are in reach
-    correction: float | None = None  # the twin's own figure was multiplied by this, to agree with a probe's
+    trusted: bool = Field(description="Capacity and headroom are absent while this is false.")
+    step_error: float = Field(description="The share of recent steps' time that it got wrong.")
+    latency_error: float | None = Field(None, description="Its error on requests that came after its fit.")
+    offered: float = Field(
+        description="Observed: output tokens a second asked of a replica, with those shed."
+    )
+    capacity: float | None = Field(
+        None, description="A replica's tokens a second within the SLO. None in a closed loop."
+    )
+    capacity_range: Range | None = Field(None, description="Its range, at the targets that are in reach.")
+    correction: float | None = Field(None, description="It was multiplied by this, to agree with a probe.")
     by_replicas: dict[int, float] | None = None  # the same in fleets of other sizes, which share their bursts
     missed_more_without_one: float | None = None  # the share that one replica fewer would add to the misses
     concurrency: int | None = None  # the most requests that a replica can keep open within the SLO
-    out_of_reach: list[Target] | None = None  # targets that a lone request misses, at these knobs
+    out_of_reach: list[Target] | None = Field(None, description="Targets that even a lone request misses.")
     fall_back_at: float | None = None  # a load that these knobs can't keep up with, and the spec's do better
     is_beyond_knobs: bool | None = None  # before the tuner has settled: no knobs would keep up with the load
-    headroom: float | None = None  # 0.4 means that 40% more load fits; below 0, the load is too much
+    headroom: float | None = Field(None, description="0.4 is 40% more load. Below 0, the load is too much.")
     cost_per_million_tokens: float | None = None  # of output, at today's load
     cost_at_capacity: float | None = None
     checks: list[Check] = []

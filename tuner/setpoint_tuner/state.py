@@ -4,7 +4,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from setpoint_engine.core.knobs import Knob, Knobs
 from setpoint_tuner.evidence import Tally
@@ -82,20 +82,19 @@ class ActiveTrial(Stored):
 
 class FinishedTrial(Stored):
     number: int
-    knobs: StoredKnobs
-    against: StoredKnobs
+    knobs: StoredKnobs = Field(description="What was tried.")
+    against: StoredKnobs = Field(description="What it would replace.")
     goal: str | None = None  # what an earlier release tried it for
     started: Timestamp
     ended: Timestamp
-    result: Result
-    reason: str
-    # In capacity, as predicted once the twin had seen its steps. While its knobs lead to those in force, each
-    # forecast predicts it again, beside the whole gain that it is part of.
-    gain: float | None = None
+    result: Result = Field(description="How it ended.")
+    reason: str = Field(description="The evidence.")
+    # While its knobs lead to those in force, each forecast predicts it again, beside the whole gain.
+    gain: float | None = Field(None, description="Predicted from its steps: times the capacity.")
     gain_range: Range | None = None
-    prediction: Prediction | None = None
-    measured: Figures | None = None  # observed
-    before: Figures | None = None  # the same, at the knobs that it was against
+    prediction: Prediction | None = Field(None, description="From before it ran.")
+    measured: Figures | None = Field(None, description="Observed during it.")
+    before: Figures | None = Field(None, description="Observed just before it.")
 
 
 class Rest(Stored):
@@ -127,18 +126,20 @@ class LastSearch(Stored):
 
 
 class TunerState(Stored):
-    knobs: StoredKnobs
-    phase: Phase = Phase.WAITING
-    message: str = ""
-    recommendation: StoredKnobs | None = None
-    patch: str | None = None  # YAML to merge into the manifest: the recommendation, or what was promoted
-    forecast: Forecast | None = None
-    gain: Gain | None = None
-    trial: ActiveTrial | None = None
-    trials: list[FinishedTrial] = []
-    fallback: Fallback | None = None
-    probes: ProbeState | None = None
-    history: list[Observed] | None = None  # oldest first, and sparser further back
+    knobs: StoredKnobs = Field(description="The knobs in force, outside a trial.")
+    phase: Phase = Field(Phase.WAITING, description="What the tuner is doing.")
+    message: str = Field("", description="Why.")
+    recommendation: StoredKnobs | None = Field(None, description="Under Recommend: better knobs.")
+    patch: str | None = Field(None, description="YAML to commit: the recommendation, or promoted knobs.")
+    forecast: Forecast | None = Field(None, description="The simulator's error and predictions.")
+    gain: Gain | None = Field(None, description="Predicted: what promoted knobs give over the spec's.")
+    trial: ActiveTrial | None = Field(None, description="The running trial.")
+    trials: list[FinishedTrial] = Field([], description=f"The last {MOST_TRIALS_KEPT} trials.")
+    fallback: Fallback | None = Field(None, description="Promoted knobs that couldn't keep up with a load.")
+    probes: ProbeState | None = Field(None, description="What probes measured.")
+    history: list[Observed] | None = Field(
+        None, description="Percentiles over time, in up to 48 points. Thinning keeps the slower of two."
+    )
 
     trials_run: int = 0
     failures: int = 0  # trials in a row with no promotion

@@ -59,7 +59,7 @@ class Metrics:
 
     def __init__(self, model_name: str, config: SchedulerConfig, *, speculates: bool = False) -> None:
         disable_created_metrics()
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._model_name = model_name
         self._config = config
         gauge, counter, histogram = self._gauge, self._counter, self._histogram
@@ -72,36 +72,58 @@ class Metrics:
         self._preemptions = counter("vllm:num_preemptions", "Preemptions.")
         self._queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the prefix cache.")
-        self._first_token = histogram("vllm:time_to_first_token_seconds", "To first token.", _WAIT_BUCKETS)
-        self._registry.register(gaps := _Gaps(model_name))
+        self._first_token = histogram(
+            "vllm:time_to_first_token_seconds", "From arrival to the first token.", _WAIT_BUCKETS
+        )
+        self.registry.register(gaps := _Gaps(model_name))
         self._gaps = gaps
-        self._latency = histogram("vllm:e2e_request_latency_seconds", "To last token.", _WAIT_BUCKETS)
-        self._queue_time = histogram("vllm:request_queue_time_seconds", "To first step.", _WAIT_BUCKETS)
+        self._latency = histogram(
+            "vllm:e2e_request_latency_seconds", "From arrival to the last token.", _WAIT_BUCKETS
+        )
+        self._queue_time = histogram(
+            "vllm:request_queue_time_seconds", "From arrival to the first step.", _WAIT_BUCKETS
+        )
         self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens in a step.", _TOKEN_BUCKETS)
-        self._ended = self._counters("vllm:request_success", "Ended.", "finished_reason", get_args(Ending))
+        self._ended = self._counters(
+            "vllm:request_success",
+            "Requests that ended, by finished_reason.",
+            "finished_reason",
+            get_args(Ending),
+        )
         if speculates:
             self._drafts = counter("vllm:spec_decode_num_drafts", "Drafts of one token or more.")
             self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Tokens drafted.")
-            self._accepted_tokens = counter("vllm:spec_decode_num_accepted_tokens", "Of those, accepted.")
+            self._accepted_tokens = counter(
+                "vllm:spec_decode_num_accepted_tokens", "Drafted tokens that held."
+            )
             positions = tuple(map(str, range(int(config.capacity.ceiling(Knob.SPECULATION)))))
             self._accepted_at = self._counters(
-                "vllm:spec_decode_num_accepted_tokens_per_pos", "By place in a draft.", "position", positions
+                "vllm:spec_decode_num_accepted_tokens_per_pos",
+                "The same, by position.",
+                "position",
+                positions,
             )
 
         self._refused = counter("setpoint_requests_refused", "Requests refused because the queue was full.")
         self._compiles = counter("setpoint_grammar_compiles", "Schemas and tool lists that were compiled.")
         self._kv_waste = gauge("setpoint_kv_cache_waste_ratio", "Share of held KV slots with no token.")
-        self._occupancy = histogram("setpoint_batch_occupancy_ratio", "Of maxNumSeqs.", _SHARE_BUCKETS)
-        self._budget_use = histogram("setpoint_budget_use_ratio", "Of maxNumBatchedTokens.", _SHARE_BUCKETS)
-        self._by_kind = self._counters("setpoint_preemptions", "Preemptions.", "kind", ("recompute", "swap"))
+        self._occupancy = histogram(
+            "setpoint_batch_occupancy_ratio", "Each step's share of maxNumSeqs.", _SHARE_BUCKETS
+        )
+        self._budget_use = histogram(
+            "setpoint_budget_use_ratio", "Each step's share of the token budget.", _SHARE_BUCKETS
+        )
+        self._by_kind = self._counters(
+            "setpoint_preemptions", "Preemptions, by kind: recompute or swap.", "kind", ("recompute", "swap")
+        )
         self._knobs = Gauge(
-            "setpoint_knob", "A knob in force.", ["model_name", "knob"], registry=self._registry
+            "setpoint_knob", "The value in force, by knob.", ["model_name", "knob"], registry=self.registry
         )
         self._cache_info = Gauge(
             "vllm:cache_config_info",
             "The KV cache's settings, as labels.",
             ["model_name", "block_size", "num_gpu_blocks", "gpu_memory_utilization", "enable_prefix_caching"],
-            registry=self._registry,
+            registry=self.registry,
         )
         self._shown_knobs: Knobs | None = None
         self._version, self._rendered_state, self._text = object(), object(), b""
@@ -112,7 +134,7 @@ class Metrics:
             self._show(knobs)
         if (state := (self._version, knobs, waiting)) != self._rendered_state:
             self._waiting.set(waiting)
-            self._rendered_state, self._text = state, generate_latest(self._registry)
+            self._rendered_state, self._text = state, generate_latest(self.registry)
         return self._text
 
     def mark_changed(self) -> None:
@@ -180,15 +202,15 @@ class Metrics:
         self._cache_info.labels(self._model_name, *settings).set(1)
 
     def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(name, text, ["model_name"], registry=self._registry).labels(self._model_name)
+        return Gauge(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
 
     def _counter(self, name: str, text: str) -> Counter:
-        return Counter(name, text, ["model_name"], registry=self._registry).labels(self._model_name)
+        return Counter(name, text, ["model_name"], registry=self.registry).labels(self._model_name)
 
     def _counters(self, name: str, text: str, label: str, values: tuple[str, ...]) -> dict[str, Counter]:
-        family = Counter(name, text, ["model_name", label], registry=self._registry)
+        family = Counter(name, text, ["model_name", label], registry=self.registry)
         return {value: family.labels(self._model_name, value) for value in values}
 
     def _histogram(self, name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
-        family = Histogram(name, text, ["model_name"], buckets=buckets, registry=self._registry)
+        family = Histogram(name, text, ["model_name"], buckets=buckets, registry=self.registry)
         return family.labels(self._model_name)

@@ -25,13 +25,17 @@ _SAMPLES_AT_ONCE = 200  # a millisecond or two of writing
 class Metrics:
     def __init__(self, tenants: Tenants, pools: Pools, bookkeeper: Bookkeeper) -> None:
         self._tenants, self._pools, self._bookkeeper = tenants, pools, bookkeeper
-        self._registry = CollectorRegistry()
+        self.registry = CollectorRegistry()
         self._pairs: set[tuple[str, str]] = set()
         self._pool_names: set[str] = set()
         self.unauthorized = self._counter("unauthorized", "Requests with a missing or wrong key.")
-        self._store_up = self._gauge("store_up", "Whether usage can be written, if there is a store.", "pool")
+        self._store_up = self._gauge(
+            "store_up", "1 while usage can be written. Absent with no store.", "pool"
+        )
 
-        self._ended = self._counter("requests", "Requests, by how they ended.", "pool", "ending")
+        self._ended = self._counter(
+            "requests", "Requests, by ending: ok, failed, shed, rejected or abandoned.", "pool", "ending"
+        )
         self._retries = self._counter("retries", "Times that a request was moved to another engine.", "pool")
         self._latency = self._histogram(
             "request_seconds", "From arrival to the end of a whole answer.", _LATENCIES, "pool"
@@ -41,21 +45,39 @@ class Metrics:
         self._occupancy = self._gauge(
             "engine_occupancy_ratio", "Requests in engines for each batch slot.", "pool"
         )
-        self._queued = self._gauge("queued_requests", "Requests that wait for an engine.", "pool", "tenant")
+        self._queued = self._gauge(
+            "queued_requests", "Requests that wait for an engine, by tenant.", "pool", "tenant"
+        )
 
         self._requests = self._counter(
-            "tenant_requests", "Requests, by how they ended.", "pool", "tenant", "ending"
+            "tenant_requests",
+            "Requests, by tenant and ending, which may also be limited.",
+            "pool",
+            "tenant",
+            "ending",
         )
         self._tokens = self._counter(
-            "tenant_tokens", "Tokens used. Cached ones are also prompt.", "pool", "tenant", "kind"
+            "tenant_tokens",
+            "Tokens of ended requests, by tenant and kind: output, prompt, and cached, a part of prompt.",
+            "pool",
+            "tenant",
+            "kind",
         )
-        self._tenants_open = self._gauge("tenant_open_requests", "Requests in flight.", "tenant")
-        self._waits = self._histogram("queue_wait_seconds", "From arrival to an engine.", _WAITS, "tenant")
+        self._tenants_open = self._gauge("tenant_open_requests", "Requests in flight, by tenant.", "tenant")
+        self._waits = self._histogram(
+            "queue_wait_seconds", "From arrival to an engine, by tenant.", _WAITS, "tenant"
+        )
         self._first_tokens = self._histogram(
-            "tenant_first_token_seconds", "From arrival to a stream's first token.", _WAITS, "tenant"
+            "tenant_first_token_seconds",
+            "From arrival to a stream's first token, by tenant.",
+            _WAITS,
+            "tenant",
         )
         self._latencies = self._histogram(
-            "tenant_request_seconds", "From arrival to the end of a whole answer.", _LATENCIES, "tenant"
+            "tenant_request_seconds",
+            "From arrival to the end of a whole answer, by tenant.",
+            _LATENCIES,
+            "tenant",
         )
 
     def configure(self) -> None:
@@ -101,7 +123,7 @@ class Metrics:
         """In slices, so that it holds up no stream. A thread would, by way of the interpreter's lock."""
         self._read_gauges()
         text = list[bytes]()
-        for family in self._registry.collect():
+        for family in self.registry.collect():
             samples = [each for each in family.samples if not each.name.endswith("_created")]
             for first in range(0, max(1, len(samples)), _SAMPLES_AT_ONCE):
                 family.samples = [
@@ -145,15 +167,13 @@ class Metrics:
                 self._queued.labels("", tenant.name)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"setpoint_gateway_{name}", meaning, labels, registry=self._registry)
+        return Counter(f"setpoint_gateway_{name}", meaning, labels, registry=self.registry)
 
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
-        return Gauge(f"setpoint_gateway_{name}", meaning, labels, registry=self._registry)
+        return Gauge(f"setpoint_gateway_{name}", meaning, labels, registry=self.registry)
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-        return Histogram(
-            f"setpoint_gateway_{name}", meaning, labels, buckets=buckets, registry=self._registry
-        )
+        return Histogram(f"setpoint_gateway_{name}", meaning, labels, buckets=buckets, registry=self.registry)
 
 
 @dataclass(eq=False)

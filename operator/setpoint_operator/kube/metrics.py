@@ -27,7 +27,7 @@ _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 30)
 _TRUTH = {"True": 1, "False": 0, "Unknown": -1}
 # Each is a gauge named setpoint_deployment_NAME, and labelled with its namespace and deployment.
 _SERIES = {
-    "condition": "A condition: 1 if true, 0 if false, -1 if unknown.",
+    "condition": "By condition: 1 if true, 0 if false, -1 if unknown.",
     "replicas": "Engines that exist.",
     "ready_replicas": "Engines that take requests.",
     "ready_gateways": "Gateways that take its requests.",
@@ -37,30 +37,30 @@ _SERIES = {
     "concurrency_per_replica": "Predicted: the most requests that a replica can keep open within the SLO.",
     "locked_out_tenants": "Tenants with no usable key, up to 16.",
     "tokens_per_second": "Observed: output tokens a second.",
-    "slo_target_seconds": "An SLO target.",
-    "slo_measured_seconds": "Observed: the percentile; infinite where it falls on lost requests.",
-    "slo_observed_missed_ratio": "Observed: the share that misses a target, and the ends of its range.",
-    "knob": "A promoted knob.",
+    "slo_target_seconds": "The SLO, by target.",
+    "slo_measured_seconds": "Observed: the percentile, by target. Infinite where it falls on lost requests.",
+    "slo_observed_missed_ratio": "Observed: the share that misses, by target and bound.",
+    "knob": "The promoted value, by knob.",
     "trial_running": "1 during a trial.",
     "trials_started": "Trials since the resource was created.",
     "recent_trials": "Trials in the status's history, by result.",
-    "trial_knob": "A knob of the running trial, or else of the last.",
+    "trial_knob": "The value in the running trial, or else in the last, by knob.",
     "trial_predicted_gain": "Predicted: how many times the capacity that trial gives, before it ran.",
-    "trial_revised_gain": "Predicted: the same, once the twin had been fitted to that trial's steps.",
-    "predicted_gain_ratio": "Predicted: the promoted knobs' capacity over the spec's, with its range.",
-    "twin_error_ratio": "How far the twin was from steps, and from latency, that came after its fit.",
-    "twin_trusted": "1 while requests bear the twin out. Otherwise its capacity and gain are absent.",
-    "forecast_timestamp_seconds": "When the twin last made its predictions.",
+    "trial_revised_gain": "Predicted: the same, once the simulator had been fitted to that trial's steps.",
+    "predicted_gain_ratio": "Predicted: the promoted knobs' capacity over the spec's, by bound.",
+    "twin_error_ratio": "The simulator's error on what came after its fit. The label of is steps or latency.",
+    "twin_trusted": "1 while the simulator is trusted. Otherwise capacity, headroom and gain are absent.",
+    "forecast_timestamp_seconds": "When the simulator last made its predictions.",
     "offered_tokens_per_second": "Observed: what one replica is asked for, with what was shed.",
-    "capacity_tokens_per_second": "Predicted: what one replica gives within the SLO.",
-    "predicted_capacity_tokens_per_second": "Predicted: the same, and the ends of its range.",
-    "measured_capacity_tokens_per_second": "Measured: what one replica gave a probe, with its range.",
-    "measured_gain_ratio": "Measured: a setting's capacity over that of the spec's knobs, with its range.",
+    "capacity_tokens_per_second": "Predicted: what one replica gives within the SLO. None in a closed loop.",
+    "predicted_capacity_tokens_per_second": "Predicted: the same, by bound.",
+    "measured_capacity_tokens_per_second": "Measured: what one replica gave a probe, by setting and bound.",
+    "measured_gain_ratio": "Measured: capacity over that of the spec's knobs, by setting and bound.",
     "measured_timestamp_seconds": "When a probe last ended with a measurement.",
     "probe_running": "1 during a probe.",
     "headroom_ratio": "Predicted: how much more load fits within the SLO.",
     "price_per_hour": "What one replica costs.",
-    "cost_per_million_tokens": "Of output: at the observed load, and at the predicted capacity.",
+    "cost_per_million_tokens": "Of output. The label at is the observed load, or the predicted capacity.",
 }
 _Sample = tuple[str, dict[str, str], float | None]
 
@@ -78,13 +78,18 @@ class Metrics:
         ProcessCollector(registry=registry)
         self._deployments: Callable[[], Sequence[Deployment]] = list
         self._leader = Gauge("setpoint_operator_leader", "1 on the pod that leads.", registry=registry)
-        self._failures = Counter("setpoint_operator_failed_passes", "Passes that failed.", registry=registry)
+        self._failures = Counter(
+            "setpoint_operator_failed_passes", "Reconciles that failed.", registry=registry
+        )
         self._duration = Histogram(
-            "setpoint_operator_pass_seconds", "How long a pass took.", buckets=_BUCKETS, registry=registry
+            "setpoint_operator_pass_seconds",
+            "How long one reconcile took.",
+            buckets=_BUCKETS,
+            registry=registry,
         )
         self._lateness = Histogram(
             "setpoint_operator_pass_lateness_seconds",
-            "How late a pass, which checks the guard, ended for a deployment that has a ready engine.",
+            "How late a reconcile, which checks a trial's guard, ended for a deployment with a ready engine.",
             buckets=_BUCKETS,
             registry=registry,
         )

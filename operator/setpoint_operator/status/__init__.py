@@ -26,20 +26,30 @@ class Condition(Stored):
 
 class TargetStatus(Stored):
     target: str
-    measured: str | None = None
+    measured: str | None = Field(
+        None, description="The observed percentile, or `lost` if it falls on failed requests."
+    )
     verdict: Verdict
-    missed_share: Range | None = None  # of the requests, or the gaps, that came `since`
+    missed_share: Range | None = Field(
+        None, description="The range of the share of requests, or of gaps, that miss it."
+    )
     since: Timestamp | None = None
 
 
 class SloStatus(Stored):
     kind: Kind | None = None
-    seen_by: Literal["Engines", "EnginesAndRouter"] | None = None  # where no gateway of ours sees the clients
-    verdict: Verdict
+    seen_by: Literal["Engines", "EnginesAndRouter"] | None = Field(
+        None, description="For an LLMTuner: whether the verdict counts the router's queue."
+    )
+    verdict: Verdict = Field(description="Whether every target holds.")
     percentile: float
-    measured: str | None = None  # of the target that is nearest its limit, as is `target`
-    target: str | None = None
-    targets: dict[Target, TargetStatus] = Field(default_factory=dict)
+    measured: str | None = Field(
+        None, description="The P95 column: the percentile that is nearest its target."
+    )
+    target: str | None = Field(None, description="The TARGET column: that target.")
+    targets: dict[Target, TargetStatus] = Field(
+        default_factory=dict, description="Each target, with its own verdict."
+    )
 
 
 class EngineDefaults(Stored):
@@ -69,8 +79,8 @@ class Incident(Stored):
 
 
 class QueueStatus(Stored):
-    waiting: int  # for their first token
-    shed_in_last_minute: int
+    waiting: int = Field(description="Requests that wait for their first token.")
+    shed_in_last_minute: int = Field(description="Requests refused as overload.")
 
 
 class ResourceStatus(Stored):

@@ -2,6 +2,8 @@
 
 from enum import StrEnum
 
+from pydantic import Field
+
 from setpoint_engine.core.knobs import Knobs
 from setpoint_engine.core.wire import PROBE_PREFIX
 from setpoint_tuner.forecast import Figures, Kind, Range
@@ -13,19 +15,21 @@ SPEC, PROMOTED = "spec", "promoted"  # the results that aren't alternatives
 class Setting(Stored):
     """One that a probe measured, or couldn't. Loads are in output tokens a second, on one replica."""
 
-    name: str
-    knobs: StoredKnobs | None = None
-    held_at: float | None = None  # 0 if the SLO was missed at every load
-    missed_at: float | None = None
-    capacity: float | None = None  # the likeliest, between those two
+    name: str = Field(description="spec, promoted, or an alternative's name.")
+    knobs: StoredKnobs | None = Field(None, description="The knobs that were measured.")
+    held_at: float | None = Field(None, description="Output tokens a second at which the SLO held, or 0.")
+    missed_at: float | None = Field(None, description="And at which it was missed. Absent if it never was.")
+    capacity: float | None = Field(None, description="The likeliest value between those two.")
     requests: int | None = None  # that were scored
-    curve: list[Figures] | None = None  # as the load rises
-    predicted: float | None = None  # the twin's capacity for it, on the same traffic
-    gain: Range | None = None  # in capacity, over the spec's knobs
-    relative_cost: Range | None = None  # of a token at capacity, over that of the knobs in force
-    cost_per_million_tokens: Range | None = None
-    patch: str | None = None  # YAML to merge into the manifest, for an alternative
-    problem: str | None = None
+    curve: list[Figures] | None = Field(None, description="The measured percentiles, as the load rose.")
+    predicted: float | None = Field(None, description="The simulator's capacity, on the same traffic.")
+    gain: Range | None = Field(None, description="Its capacity, in times that of the spec's knobs.")
+    relative_cost: Range | None = Field(
+        None, description="Of a token at capacity, in times that of what runs now."
+    )
+    cost_per_million_tokens: Range | None = Field(None, description="At capacity, with pricePerHour.")
+    patch: str | None = Field(None, description="For an alternative: YAML to merge into the manifest.")
+    problem: str | None = Field(None, description="Why it wasn't measured or ranked.")
 
     @property
     def range(self) -> Range | None:
@@ -67,9 +71,9 @@ class Measurement(Stored):
     about: str  # a digest of the revision, the SLO and the price
     alternatives: str  # and of those
     traffic: Lengths
-    results: list[Setting]  # cheapest first
-    cheapest: str | None = None  # an alternative that is cheaper than what runs, beyond both ranges
-    is_outdated: bool | None = None  # the traffic has changed since
+    results: list[Setting] = Field(description="Each setting, cheapest first.")
+    cheapest: str | None = Field(None, description="An alternative that is cheaper, beyond both ranges.")
+    is_outdated: bool | None = Field(None, description="The traffic has changed since.")
 
     def named(self, name: str) -> Setting | None:
         return next((each for each in self.results if each.name == name), None)
@@ -110,10 +114,10 @@ class EndedProbe(Stored):
 
 
 class ProbeState(Stored):
-    message: str = ""  # what the running one is doing, or why none is
+    message: str = Field("", description="What the running probe is doing, or why none is.")
     running: RunningProbe | None = None
     last: EndedProbe | None = None
-    measurement: Measurement | None = None  # of the last that wasn't cut short
+    measurement: Measurement | None = Field(None, description="Of the last probe that wasn't cut short.")
     cut_short_in_a_row: int = 0
     answered: str | None = None  # the last request that a probe was started or refused for
     waiting_since: Timestamp | None = None  # of a request, for a replica
