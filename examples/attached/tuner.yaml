@@ -4,7 +4,7 @@ kind: LLMTuner
 metadata:
   name: qwen
 spec:
-  endpoints: [http://127.0.0.1:8001, http://127.0.0.1:8002]
+  endpoints: [http://127.0.0.1:8001]  # one for each replica
   slo:
     timeToFirstToken: 2s
     interTokenLatency: 60ms

@@ -130,7 +130,7 @@ def _condition(condition: Condition, status: Status) -> Text:
         style = "yellow"
     targets = status.slo.targets.values() if status.slo and condition.type == "SLOMet" else ()
     hint = _LOST if any(each.measured == "lost" for each in targets) else ""
-    word = condition.reason
+    word = "Unknown" if condition.type == "SLOMet" and condition.status == "Unknown" else condition.reason
     rest = (
         condition.message[len(word) :]
         if condition.message.startswith(f"{word} ")

@@ -98,11 +98,15 @@ def describe(account: dict[str, Any]) -> str:
 def _notes(account: dict[str, Any]) -> dict[str, str]:
     notes = {"other": "network, parsing, or a client that reads slowly" if account["hasEngineRecord"] else ""}
     if account["promptTokens"] is not None:
-        notes["prompt"] = f"{account['promptTokens']:,} tokens, {account['cachedTokens']:,} of them cached"
-        notes["output"] = f"{account['outputTokens']:,} tokens"
+        notes["prompt"] = f"{_tokens(account['promptTokens'])}, {account['cachedTokens']:,} of them cached"
+        notes["output"] = _tokens(account["outputTokens"])
     if account["seconds"]["engineQueue"] is None:
         notes["prompt"] = "; ".join(filter(None, [notes.get("prompt"), "includes the engine's queue"]))
     return notes
+
+
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count:,} tokens"
 
 
 def _time(seconds: float) -> str:

@@ -49,6 +49,6 @@ def _from_the_hub(model: str, revision: str | None) -> Path:
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise EstimateError(
             f"it is no file or folder, and the hub didn't give its {_CONFIG} ({type(error).__name__})."
-            " For a gated model set HF_TOKEN, or give the path of that file"
+            " For a gated model set HF_TOKEN, or give that file with --config"
         ) from None
     return config
