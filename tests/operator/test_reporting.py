@@ -54,6 +54,13 @@ def test_in_the_terminal(resource, capsys, monkeypatch):
     assert [part for part in parts if part not in text] == []
 
 
+def test_an_slo_with_no_verdict_is_told_in_words(resource, capsys):
+    slo = next(each for each in resource["status"]["conditions"] if each["type"] == "SLOMet")
+    slo |= {"status": "Unknown", "reason": "TooFewRequests", "message": "Too few have ended."}
+    show(resource)
+    assert "Unknown. Too few have ended." in capsys.readouterr().out
+
+
 def test_in_an_event(resource):
     message = account_of(Status.model_validate(resource["status"]).tuning.trials[-1])
     assert "Predicted: 1.3 times the capacity, 120 tokens/s, latency 1.5s. Observed: 118 tokens/s" in message

@@ -1,6 +1,7 @@
 """What the commands that read traces, call servers or write files have in common."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -41,5 +42,7 @@ def check_writable(path: Path, *inputs: Path | str | None) -> None:
     """Before long work, not after it."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise CommandError(f"-o {path} can't be written: give a file in a folder that exists")
-    if path.resolve() in (Path(each).resolve() for each in inputs if each):
-        raise CommandError(f"-o {path} would overwrite one of the inputs; give another file")
+    for each in filter(None, inputs):
+        with suppress(OSError):  # one of the two isn't a file
+            if path.samefile(each):
+                raise CommandError(f"-o {path} would overwrite one of the inputs; give another file")
