@@ -146,6 +146,7 @@ def interrupt_probe(rig, fault, chance):
     slo, how = rig.spec["slo"], chance.choice(("users", "operator", "nothing"))
     rig.edit(slo=dict.fromkeys(slo, "300ms"))
     rig.load.is_paused = True
+    fault.probe_asked_at = time.monotonic()
     probing = rig.start("probe", NAME, "--minutes=0.1")
     rig.until(lambda: any(map(is_probe, rig.leases())) or probing.poll() is not None, "a replica to be lent")
     assert probing.poll() is None, probing.communicate()

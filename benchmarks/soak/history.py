@@ -33,6 +33,7 @@ class Fault:
     gateway: tuple[Ending, ...] = ()  # how it may end any request, by striking the gateway
     unrenewed: tuple[float, float] | None = None  # while the operator couldn't renew a lease
     struck_at: float | None = None  # where it first had to wait for its moment
+    probe_asked_at: float | None = None
 
     @property
     def harmful_from(self):

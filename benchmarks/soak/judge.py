@@ -92,9 +92,9 @@ def overdue_leases(history):
 
 
 def stray_probes(history):
-    probes = [fault for fault in history.faults if fault.kind == "interrupt_probe"]
+    probes = [fault for fault in history.faults if fault.probe_asked_at]
     for look in (each for each in history.engines if is_probe(each.lease)):
-        if not any(fault.start <= look.time <= fault.end for fault in probes):
+        if not any(fault.probe_asked_at <= look.time <= fault.end for fault in probes):
             yield f"{look.url} was lent to a probe at {look.time:.1f}, when none was asked for"
 
 

@@ -108,9 +108,11 @@ def test_a_trial_must_not_go_on_once_the_status_has_ended_it(history):
 
 
 def test_a_replica_is_lent_only_while_a_probe_is_asked_for(history):
-    history.faults.append(Fault("interrupt_probe", 120, 190, struck_at=150))
-    history.engines += [EngineLook(time, "a", POOR, "setpoint-probe-1") for time in (125, 185, 195)]
-    assert violations(history) == ["a was lent to a probe at 195.0, when none was asked for"]
+    history.faults.append(Fault("interrupt_probe", 110, 190, struck_at=150, probe_asked_at=120))
+    history.engines += [EngineLook(time, "a", POOR, "setpoint-probe-1") for time in (115, 125, 185, 195)]
+    assert violations(history) == [
+        f"a was lent to a probe at {time}.0, when none was asked for" for time in (115, 195)
+    ]
 
 
 def test_an_engine_must_restart_at_the_promoted_knobs(history):
