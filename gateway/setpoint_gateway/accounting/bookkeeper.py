@@ -50,7 +50,7 @@ class Bookkeeper:
         self._confirmed = 0  # the last update with usage in it that the store took
         self._written_at, self._totals_at, self._day = time.monotonic(), -math.inf, budget.today()
         self._asks: defaultdict[Tenant, list[_Ask]] = defaultdict(list)
-        self._asked: defaultdict[Tenant, list[_Ask]] = defaultdict(list)  # in the last update
+        self._asked: defaultdict[Tenant, list[_Ask]] = defaultdict(list)  # in the update that is under way
         self._changed: set[Tenant] = set()
         self._is_wanted_now = asyncio.Event()
 
@@ -163,6 +163,7 @@ class Bookkeeper:
         receipt = await self.store.write(update)
         for tenant, verdicts in zip(tenants, receipt.verdicts, strict=False):
             self._answer(tenant, self._asked[tenant], verdicts)
+        self._asked.clear()
         self._note_receipt(update, receipt, now)
 
     def _answer(self, tenant: Tenant, asks: Sequence[_Ask], verdicts: Verdicts) -> None:
@@ -202,5 +203,6 @@ class Bookkeeper:
         for ask in chain(*self._asked.values(), *self._asks.values()):
             if not ask.answer.done():
                 ask.answer.set_result(None)
+        self._asked.clear()
         self._asks.clear()
         self._changed.clear()
