@@ -190,13 +190,19 @@ def _schema_of(spec: type[Section]) -> Schema:
     return _structural(schema, schema["$defs"])
 
 
-def _structural(schema: Schema, definitions: Schema) -> Schema:
-    """Pydantic's JSON Schema, cut down to the OpenAPI dialect that Kubernetes takes."""
+def resolved(schema: Schema, definitions: Schema) -> Schema:
+    """The X of `X | None`, with its definition in place of a reference."""
     schema = dict(schema)
-    if choices := schema.pop("anyOf", None):  # `X | None`
+    if choices := schema.pop("anyOf", None):
         schema = choices[0] | schema
     if reference := schema.pop("$ref", None):
         schema = definitions[reference.rpartition("/")[2]] | schema
+    return schema
+
+
+def _structural(schema: Schema, definitions: Schema) -> Schema:
+    """Pydantic's JSON Schema, cut down to the OpenAPI dialect that Kubernetes takes."""
+    schema = resolved(schema, definitions)
     if "exclusiveMinimum" in schema:
         schema |= {"minimum": schema["exclusiveMinimum"], "exclusiveMinimum": True}
     if schema.get("minimum", 0) % 1:  # for a whole number, the API server would round the limit down

@@ -49,11 +49,10 @@ def field_reference():
 
 def nested_rows(field, path, definitions):
     """The CRD leaves these open. Those with no description are the operator's own memory."""
-    field = field.get("anyOf", [field])[0]
+    field = crd.resolved(field, definitions)
     if inner := field.get("items") or field.get("additionalProperties"):
         yield from nested_rows(inner, f"{path}{'[]' if 'items' in field else '.*'}", definitions)
-    model = definitions.get(field.get("$ref", "").rpartition("/")[2], {})
-    for name, each in model.get("properties", {}).items():
+    for name, each in field.get("properties", {}).items():
         if "description" in each:
             yield f"| `{path}.{name}` | {each['description']} |"
             yield from nested_rows(each, f"{path}.{name}", definitions)

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from setpoint_operator.manifest import Manifest
     from setpoint_operator.planning import Market
     from setpoint_operator.spec import Spec
-    from setpoint_tuner.estimating.gpus import Gpu
     from setpoint_tuner.estimating.options import Ranking
     from setpoint_tuner.mixes import Length
     from setpoint_tuner.traces import Trace
@@ -115,14 +114,15 @@ def plan(
     described = (rate, prompt_tokens, output_tokens)
     if any(described) if trace else not all(described):
         raise CommandError("give either --trace, or all of --rate, --prompt-tokens and --output-tokens")
+    offers = [_offer(each) for each in gpus or ()]
     for output in outputs or ():
         if output.suffix.lower() not in _PAGE + _MANIFEST:
             raise CommandError(f"-o {output} must end in .html, for a page, or .yaml, for a manifest")
-        check_writable(output, file, *(offer.rpartition("=")[0] for offer in gpus or ()))
+        check_writable(output, file, *(name for name, _ in offers))
 
     with explained(ManifestError, ProfileError, TraceError, SettingError, EstimateError):
         manifest = read_manifest(file)
-        market = _market(manifest.spec, gpus, config) if gpus else None
+        market = _market(manifest.spec, offers, config) if offers else None
         requests = (
             read_trace(trace, time_unit) if trace else _made_up(rate or 0, prompt_tokens, output_tokens)
         )
@@ -188,13 +188,15 @@ def _plan_one(
         show_plan(found, spec, planner.policy)
 
 
-def _market(spec: "Spec", offers: list[str], config: str | None) -> "Market":
+def _market(spec: "Spec", offers: list[tuple[str, float]], config: str | None) -> "Market":
     from setpoint_operator.planning import Market
     from setpoint_tuner.estimating.configs import read_architecture
+    from setpoint_tuner.estimating.gpus import find_gpu
 
     if len(offers) > _MOST_GPUS:
         raise CommandError(f"give at most {_MOST_GPUS} GPUs")
-    gpus = {gpu.rated.name: (gpu, price) for gpu, price in map(_offer, offers)}
+    found = ((find_gpu(name), price) for name, price in offers)
+    gpus = {gpu.rated.name: (gpu, price) for gpu, price in found}
     if len(gpus) < len(offers):
         raise CommandError("a GPU is given twice")
     if not config and "://" in spec.model:
@@ -202,15 +204,13 @@ def _market(spec: "Spec", offers: list[str], config: str | None) -> "Market":
     return Market(spec, read_architecture(config or spec.model, spec.source.revision), gpus)
 
 
-def _offer(text: str) -> tuple["Gpu", float]:
-    from setpoint_tuner.estimating.gpus import find_gpu
-
+def _offer(text: str) -> tuple[str, float]:
     name, _, price = text.rpartition("=")
     if not (name and re.fullmatch(r"[0-9]{0,5}\.?[0-9]+", price) and 0 < float(price) <= 100_000):
         raise CommandError(
             f"--gpu {text[:200]}: give a name and the price of one for an hour, such as h100=2.5"
         )
-    return find_gpu(name), float(price)
+    return name, float(price)
 
 
 def _rank(
