@@ -1,10 +1,13 @@
 import asyncio
+from dataclasses import asdict
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from setpoint_engine.core.knobs import Knobs
+from setpoint_engine.core.wire import GatewayReport, OutcomeRecord
 from setpoint_tuner.controller import SetKnobs
 from setpoint_tuner.live.monitor import Monitor
 from testkit.engines.gateways import fake_server, gateway_for
@@ -106,3 +109,34 @@ async def test_a_silent_process_is_waited_for_only_once_and_a_slow_one_comes_bac
         answers.set()
         await asyncio.gather(*monitor._fetching)
         assert (await monitor.observe({"one": slow}, [], ADMIN_TOKEN)).replicas
+
+
+async def outcomes_read(session, monkeypatch, reads):
+    """One client's requests of a second each. A read is its answer's delay, and how far our clock is ahead."""
+    clock, pending = SimpleNamespace(now=0), list(enumerate(reads))
+    monkeypatch.setattr("setpoint_tuner.live.reader.time", SimpleNamespace(time=lambda: clock.now))
+
+    async def report(_):
+        number, (delay, _) = pending.pop(0)
+        clock.now += delay
+        ended = OutcomeRecord(str(number), arrival=number, end=number + 1, ending="ok")
+        return web.json_response(asdict(GatewayReport("x", number + 1, number + 1, 1, [ended], [])))
+
+    async with fake_server(report) as gateway:
+        monitor = Monitor(session)
+        for number, (_, ahead) in enumerate(reads):
+            clock.now = number + 1 + ahead
+            seen = await monitor.observe({}, [gateway], ADMIN_TOKEN)
+    return [(each.arrival, each.end) for each in seen.outcomes]
+
+
+async def test_requests_that_follow_one_another_do_not_overlap_however_slowly_they_are_read(
+    session, monkeypatch
+):
+    times = await outcomes_read(session, monkeypatch, [(0, 1000), (0.25, 1000), (0, 1000), (0.5, 1000)])
+    assert times == [(1000, 1001), (1001, 1002), (1002, 1003), (1003, 1004)]
+
+
+async def test_a_clock_that_is_set_forward_or_back_is_followed(session, monkeypatch):
+    times = await outcomes_read(session, monkeypatch, [(0, 1000), (0, 2000), (0, 500)])
+    assert times == [(1000, 1001), (2001, 2002), (502, 503)]

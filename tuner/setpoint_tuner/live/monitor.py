@@ -1,7 +1,6 @@
 """Observes a deployment of ours: its gateways' outcomes, each joined to its engine's record."""
 
 import asyncio
-import time
 from collections.abc import Collection, Mapping, Sequence
 
 import aiohttp
@@ -68,7 +67,7 @@ class Monitor(Reader):
         if (page := await self._read(url, "/admin/outcomes", _PAGE, token)) is None:
             return None
         self._sources[url].cursors = {"cursor": page.cursor}
-        return page, time.time() - page.now
+        return page, self._sources[url].skew
 
     async def _read_replica(self, name: str, url: str, token: str) -> Replica | None:
         if not (reading := await self._read_engine(name, url, token)):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from bisect import bisect_left
 from collections import deque
@@ -40,10 +41,17 @@ class _Source:
     """Where we are in one process's rings."""
 
     instance: str = ""
+    skew: float = math.inf  # what to add to its times, for our clock
     is_silent: bool = False
     fixed: FixedKnobs | None = None
     cursors: dict[str, int] = field(default_factory=dict)
     steps: deque[StepRecord] = field(default_factory=lambda: deque(maxlen=_STEPS_KEPT))
+
+    def note_clock(self, theirs: float, asked_at: float, answered_at: float) -> None:
+        """The skew moves only as far as it must. If it followed each read's delay, requests that came one
+        after another would seem to overlap, and a closed loop would look open.
+        """
+        self.skew = min(max(self.skew, asked_at - theirs), answered_at - theirs)
 
 
 class Reader:
@@ -102,13 +110,13 @@ class Reader:
         """The last is what to add to its times, for our clock."""
         if (report := await self._read(url, "/admin/records", REPORT, token)) is None:
             return None
-        source, now = self._sources[url], time.time()
-        skew = now - report.now
+        source = self._sources[url]
+        skew = source.skew
         source.cursors = {"steps": report.step_cursor, "requests": report.request_cursor}
         source.steps.extend(
             replace(step, start=step.start + skew) for step in report.steps if step.seconds > 0
         )
-        forget_old_steps(source.steps, now)
+        forget_old_steps(source.steps, time.time())
         replica = Replica(
             name=name,
             url=url,
@@ -132,12 +140,13 @@ class Reader:
         if not fetching.done() or (page := fetching.result()) is None:
             return None
         if page.instance != source.instance:
-            self._sources[url] = _Source(page.instance)
+            self._sources[url] = _Source(page.instance, source.skew)
             if source.cursors:  # they were for the process before this one
                 return await self._read(url, path, adapter, token)
         return page
 
     async def _fetch(self, source: _Source, url: str, adapter: TypeAdapter[Page], token: str) -> Page | None:
+        asked_at = time.time()
         try:
             async with self._session.get(
                 url,
@@ -149,7 +158,9 @@ class Reader:
                 content, source.is_silent = await reply.read(), False
                 source.fixed = _FIXED.validate_json(content) if reply.status == 501 else None
                 reply.raise_for_status()
-                return adapter.validate_json(content)
+                page = adapter.validate_json(content)
+                source.note_clock(page.now, asked_at, time.time())
+                return page
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             source.is_silent = isinstance(error, TimeoutError)
             return None
