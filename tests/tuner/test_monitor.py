@@ -112,7 +112,7 @@ async def test_a_silent_process_is_waited_for_only_once_and_a_slow_one_comes_bac
 
 
 async def outcomes_read(session, monkeypatch, reads):
-    """One client's requests of a second each. A read is its answer's delay, and how far our clock is ahead."""
+    """One client's requests of a second each. A read is its delay, and how far our clock is ahead."""
     clock, pending = SimpleNamespace(now=0), list(enumerate(reads))
     monkeypatch.setattr("setpoint_tuner.live.reader.time", SimpleNamespace(time=lambda: clock.now))
 

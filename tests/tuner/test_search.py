@@ -135,6 +135,17 @@ def test_a_gain_in_one_world_alone_does_not_pass_if_the_others_lose():
     assert not compare([fast] * 4, cautious, cautious).passes
 
 
+def test_a_step_back_from_a_cliff_passes_though_it_costs_a_little_in_most_worlds():
+    closed, slo = Workload(TRAFFIC.requests[:100], clients=48), Slo(95, {Target.INTER_TOKEN: 0.12})
+    fast, slow = (world_of(config_of(40_000), COST.slowed(times), closed, slo) for times in (0.9, 1.1))
+    cautious, bold = Knobs(64, 448, 448), Knobs(64, 640, 640)
+    assert (
+        fast.capacity(bold) > fast.capacity(cautious) and slow.capacity(cautious) > slow.capacity(bold) == 0
+    )
+    assert compare([fast] * 3 + [slow], bold, cautious).passes
+    assert not compare([fast] * 4, bold, cautious).passes
+
+
 def test_a_capacity_near_zero_is_none_and_gives_no_ratio():
     policy = Policy(slo=Slo(95, {Target.FIRST_TOKEN: 0.2}), given={Knob.SEQUENCES: 1})
     world = world_of(config_of(40_000), COST, TRAFFIC, policy.slo)

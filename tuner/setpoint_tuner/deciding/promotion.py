@@ -5,11 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, median
 
-import numpy as np
-
 from setpoint_engine.core.config import SchedulerConfig
 from setpoint_engine.core.knobs import Knobs
-from setpoint_tuner.deciding.search import WORLDS, Problem, out_of_reach, region_within, search, trust_region
+from setpoint_tuner.deciding.search import (
+    WORLDS,
+    Problem,
+    low_quantile,
+    out_of_reach,
+    region_within,
+    search,
+    trust_region,
+)
 from setpoint_tuner.forecast import (
     Check,
     Explanation,
@@ -31,7 +37,6 @@ from setpoint_tuner.twin.traffic import Traffic
 from setpoint_tuner.twin.worlds import Speed, Twin, World, capacities, resampled_costs, typical, worths
 
 LEAST_GAIN = 1.02  # less is within the twin's own error, which no spread of worlds shows
-_SHARE_THAT_MAY_LOSE = 0.2  # of the worlds
 _JUDGING_WORLDS = 12  # a search tries a hundred settings, and the rule only two
 _SIZING_WORLDS = 4
 _ROOMY = 64  # times the present knobs
@@ -49,12 +54,15 @@ class Comparison:
 def compare(
     before: Sequence[World], present: Knobs, candidate: Knobs, after: Sequence[World] = ()
 ) -> Comparison:
-    """The rule: it must gain on average, and in four worlds of five. `after` are the same worlds, slowed."""
+    """The rule: it must gain on average, and in the worse worlds. `after` are the same worlds, slowed.
+
+    It needn't gain in most of them: a step back from a cliff costs a little wherever the cliff isn't reached.
+    """
     old, new = list(worths(before, present)), list(worths(after or before, candidate))
     gain = Range.of_ratios(new, old)
-    passes = gain.mean > LEAST_GAIN and np.quantile(np.divide(new, old), _SHARE_THAT_MAY_LOSE) > 1
+    passes = min(gain.mean, low_quantile(new) / low_quantile(old)) > LEAST_GAIN
     capacity = Range.of(capacities(after or before, candidate))
-    return Comparison(gain, bool(passes), capacity, not all(capacities(before, present)))
+    return Comparison(gain, passes, capacity, not all(capacities(before, present)))
 
 
 @dataclass(frozen=True)

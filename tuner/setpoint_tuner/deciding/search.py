@@ -58,6 +58,13 @@ def region_within(present: Knobs, policy: Policy, reach: float) -> Region:
     return region | {Knob.CHUNK: policy.bounds(Knob.CHUNK)}  # the budget bounds what it can do
 
 
+def low_quantile(by_world: Sequence[float]) -> float:
+    """What a setting is worth in the worse worlds. Harrell and Davis's weights make it smooth in each."""
+    count = len(by_world)
+    shares = betainc(_QUANTILE * (count + 1), (1 - _QUANTILE) * (count + 1), np.arange(count + 1) / count)
+    return math.exp(np.diff(shares) @ np.log(sorted(by_world)))
+
+
 @dataclass(frozen=True)
 class Problem:
     worlds: Sequence[World]
@@ -100,10 +107,7 @@ class Problem:
         return max(0, world.at(knobs, self.load).missed_share - self._share_missed_now)
 
     def score(self, knobs: Knobs) -> float:
-        """The logarithm of a low quantile. Harrell and Davis's weights make it smooth in every world."""
-        count = len(self.worlds)
-        shares = betainc(_QUANTILE * (count + 1), (1 - _QUANTILE) * (count + 1), np.arange(count + 1) / count)
-        return float(np.diff(shares) @ np.log(sorted(worths(self.worlds, knobs))))
+        return math.log(low_quantile(list(worths(self.worlds, knobs))))
 
     @cached_property
     def _throughput_needed(self) -> float:
