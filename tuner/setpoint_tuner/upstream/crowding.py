@@ -5,6 +5,7 @@ that are open: at random, that soon passes any peak that it often reaches.
 """
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -16,6 +17,7 @@ from setpoint_tuner.slo import LATEST_SECONDS, Slo
 
 _LONG_QUEUE = 5  # which llm-d takes for saturation
 _TURNOVERS = 8  # of the requests that are open, for chance to have passed a peak
+_HEAVY = 2  # times the misses that the SLO allows
 _BLIP = 0.03  # of the time at the count below it. Engines' clocks are known only to a few milliseconds.
 _CLOCKWORK, _PINNED = 0.25, 0.9  # the pauses' deviation over their mean, and the share of time at the peak
 
@@ -28,17 +30,26 @@ def why_crowded(observation: Observation, slo: Slo, now: float) -> str | None:
         return "The engines are often full"
     requests = observation.requests[observation.requests.is_load & ~observation.requests.is_lost]
     enough = 2 * slo.requests_needed + _TURNOVERS * int(requests.is_open.sum())
-    latest = requests[requests.arrival >= min(since, requests.arrival[-enough:].min(initial=now))]
-    fleet = _Peak(latest, now)
-    engines = (_Peak(latest[latest.went_to([each.url])], now) for each in observation.replicas)
-    pauses = np.diff(np.sort(latest.dispatch))
-    if (
-        fleet.is_pinned
-        or (fleet.share_turned_away > slo.allowance and pauses.std() > _CLOCKWORK * pauses.mean())
-        or any(each.is_pinned for each in engines)
+    lately = requests.arrival[-enough:].min(initial=now)
+    # A peak from before the limit was reached hides it for a minute. Heavy shedding shows in fewer requests.
+    windows = ((min(since, lately), slo.allowance), (lately, _HEAVY * slo.allowance))
+    if any(
+        _stops_at_a_limit(requests[requests.arrival >= start], observation.replicas, share, now)
+        for start, share in windows
     ):
         return "The number of open requests stops at a limit"
     return None
+
+
+def _stops_at_a_limit(requests: Requests, replicas: Sequence[Replica], allowance: float, now: float) -> bool:
+    fleet = _Peak(requests, now)
+    engines = (_Peak(requests[requests.went_to([each.url])], now) for each in replicas)
+    pauses = np.diff(np.sort(requests.dispatch))
+    return (
+        fleet.is_pinned
+        or (fleet.share_turned_away > allowance and pauses.std() > _CLOCKWORK * pauses.mean())
+        or any(each.is_pinned for each in engines)
+    )
 
 
 def _share_full(replica: Replica, since: float) -> float:
