@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import psutil
 import yaml
 
 from benchmarks.tuning.rig import lone_client, serve_users
@@ -79,6 +80,9 @@ class OnCluster:
         theirs.apply_as_the_docs_say(cluster, theirs.attached([workload]))
         cluster.kubectl("scale", "deployment", theirs.NAME, "--replicas=2")
         self.urls = cluster.until(lambda: theirs.urls(cluster)[1:] and theirs.urls(cluster), "two ready pods")
+        # A node would give each pod its own core. Unbound, both workers may spin on the same one.
+        for pid, core in zip(self.processes(), sorted(os.sched_getaffinity(0)), strict=False):
+            _confine(psutil.Process(pid), core)
 
     @property
     def token(self):
@@ -121,6 +125,12 @@ def _on_one_core(core):
         "OMP_NUM_THREADS": "1",
         "VLLM_CPU_KVCACHE_SPACE": "1",
     }
+
+
+def _confine(leader, core):
+    for process in (leader, *leader.children(recursive=True)):
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, {core})
 
 
 def _knobs(where):
