@@ -60,10 +60,10 @@ class Running:
     def log(self):
         return self.log_path.read_text()
 
-    def wait_until_ready(self, seconds=900):
+    def wait_until_ready(self, seconds=900, path="/ready"):
         def ready():
             assert self.process.poll() is None, f"it exited with {self.process.returncode}:\n{self.log}"
-            return status_of(f"{self.url}/ready") == 200
+            return status_of(self.url + path) == 200
 
         wait_for(ready, lambda: f"{self.url} to be ready:\n{self.log}", seconds=seconds, every=0.2)
 

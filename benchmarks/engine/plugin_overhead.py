@@ -28,7 +28,7 @@ from setpoint_tuner.load.run import open_session, send_all, summarise
 from setpoint_tuner.mixes import MIXES
 from testkit import hardware
 from testkit.engines.vllm import VLLM, serving_variables
-from testkit.processes import ADMIN_TOKEN, REAL_MODEL, running, status_of, wait_for
+from testkit.processes import ADMIN_TOKEN, REAL_MODEL, running
 
 MOST_COST, SLICE_SECONDS = 0.02, 0.5
 FLAGS = ["--enforce-eager", "--host=127.0.0.1"]
@@ -87,8 +87,8 @@ def main():
         servers, env = {}, serving_variables() | {"PYTHONPATH": str(plugin)}
         for name, arguments in commands.items():
             servers[name] = stack.enter_context(running(*arguments, command=[VLLM], env=env, ready=False))
-        for name, server in servers.items():
-            wait_for(lambda url=server.url: status_of(f"{url}/health") == 200, name, seconds=900, every=1)
+        for server in servers.values():
+            server.wait_until_ready(path="/health")
             server.family = [leader := psutil.Process(server.process.pid), *leader.children(recursive=True)]
             tell(server, signal.SIGSTOP)
 

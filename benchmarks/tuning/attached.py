@@ -29,7 +29,7 @@ from testkit.engines.nginx import nginx
 from testkit.engines.serving import Http
 from testkit.engines.vllm import VLLM, fast_dtype, serving_variables
 from testkit.manifests import tuner
-from testkit.processes import ADMIN_TOKEN, REAL_MODEL, SETPOINT, running, status_of, wait_for
+from testkit.processes import ADMIN_TOKEN, REAL_MODEL, SETPOINT, running, wait_for
 from testkit.traffic import describe, is_within, say
 
 MIX, PROMPT, OUTPUT = SyntheticMix(between(4, 12), between(6, 18)), 8, 12
@@ -51,9 +51,7 @@ class Here:
         ]
         self.urls, self.token = [each.url for each in self._engines], ADMIN_TOKEN
         for each in self._engines:
-            wait_for(
-                lambda e=each: status_of(f"{e.url}/health") == 200, lambda e=each: e.log, seconds=900, every=1
-            )
+            each.wait_until_ready(path="/health")
 
     def attach(self, _kind, **spec):
         (path := self._folder / "tuner.yaml").write_text(yaml.safe_dump(tuner(endpoints=self.urls, **spec)))

@@ -5,15 +5,15 @@ import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from uuid import uuid4
 
 
 def write_atomically(path: Path, content: str | bytes, *, is_private: bool = False) -> None:
-    draft = path.with_name(f"{path.name}.tmp")
+    draft = path.with_name(f".{uuid4().hex}.tmp")  # its own, since others may write the same file at once
     try:
+        draft.touch(0o600 if is_private else 0o666)
         with draft.open("wb") as file:
-            if is_private:
-                draft.chmod(0o600)
-            elif path.exists():
+            if not is_private and path.exists():
                 shutil.copymode(path, draft)
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
