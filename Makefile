@@ -73,13 +73,13 @@ check-upgrade: .venv/.dev $(CONTROL_PLANE) .tools/release-$(RELEASE)/.installed 
 check-guidellm: .venv/.dev  ## Run GuideLLM against the engine.
 	$(BIN)/python -m scripts.check_guidellm
 
-check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cpu $(OTHER_VLLMS))  ## Check and time a real vLLM, in about an hour. It needs nginx.
+check-vllm: .venv/.dev $(CONTROL_PLANE) $(patsubst %,.tools/vllm-%/.installed,cpu $(OTHER_VLLMS))  ## Check and time a real vLLM, in up to two hours. It needs nginx.
 	for version in $(OTHER_VLLMS); do SETPOINT_TEST_VLLM=$$version $(BIN)/pytest tests/plugins || exit; done
-	$(BIN)/pytest tests/real_vllm
-	for on in local cluster; do for case in raise lower; do \
-		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
-	for on in local cluster; do $(BIN)/python -m benchmarks.tuning.attached --on $$on || exit; done
 	$(BIN)/python -m benchmarks.engine.plugin_overhead
+	for on in local cluster; do $(BIN)/python -m benchmarks.tuning.attached --on $$on || exit; done
+	for on in local cluster; do for case in lower raise; do \
+		$(BIN)/python -m benchmarks.tuning $$case --runtime vllm --on $$on || exit; done; done
+	$(BIN)/pytest tests/real_vllm
 
 check-agents: .venv/.dev  ## Run the openai client, openai-agents and LangChain through a tool loop on Granite.
 	$(BIN)/python -m scripts.check_agents
