@@ -28,7 +28,9 @@ def crowding_at(now, outcomes):
     return why_crowded(replace(Plant(Policy(), rate=1).observe(), outcomes=seen), SLO, now)
 
 
-@pytest.mark.parametrize(("rate", "seconds_each", "limit"), [(13, 0.25, 4), (20, 0.4, 8), (30, 0.5, 14)])
+@pytest.mark.parametrize(
+    ("rate", "seconds_each", "limit"), [(4.6, 0.85, 4), (13, 0.25, 4), (20, 0.4, 8), (30, 0.5, 14)]
+)
 def test_a_new_limit_is_not_hidden_by_the_higher_peaks_of_the_minute_before(rate, seconds_each, limit):
     outcomes = admitted(rate, seconds_each, limit, until=150)
     assert not any(crowding_at(now, outcomes) for now in range(60, LIMITED_FROM, 10))

@@ -18,6 +18,7 @@ from setpoint_tuner.slo import LATEST_SECONDS, Slo
 _LONG_QUEUE = 5  # which llm-d takes for saturation
 _TURNOVERS = 8  # of the requests that are open, for chance to have passed a peak
 _HEAVY = 2  # times the misses that the SLO allows
+_SHORTER_LOOKS = tuple(0.8**step for step in range(7))  # down to a quarter of the usual requests
 _BLIP = 0.03  # of the time at the count below it. Engines' clocks are known only to a few milliseconds.
 _CLOCKWORK, _PINNED = 0.25, 0.9  # the pauses' deviation over their mean, and the share of time at the peak
 
@@ -29,27 +30,35 @@ def why_crowded(observation: Observation, slo: Slo, now: float) -> str | None:
     if fmean(_share_full(each, since) for each in observation.replicas) > slo.allowance:
         return "The engines are often full"
     requests = observation.requests[observation.requests.is_load & ~observation.requests.is_lost]
-    enough = 2 * slo.requests_needed + _TURNOVERS * int(requests.is_open.sum())
-    lately = requests.arrival[-enough:].min(initial=now)
-    # A peak from before the limit was reached hides it for a minute. Heavy shedding shows in fewer requests.
-    windows = ((min(since, lately), slo.allowance), (lately, _HEAVY * slo.allowance))
-    if any(
-        _stops_at_a_limit(requests[requests.arrival >= start], observation.replicas, share, now)
-        for start, share in windows
-    ):
+    if _stops_at_a_limit(requests, observation.replicas, slo, now):
         return "The number of open requests stops at a limit"
     return None
 
 
-def _stops_at_a_limit(requests: Requests, replicas: Sequence[Replica], allowance: float, now: float) -> bool:
-    fleet = _Peak(requests, now)
-    engines = (_Peak(requests[requests.went_to([each.url])], now) for each in replicas)
+def _stops_at_a_limit(requests: Requests, replicas: Sequence[Replica], slo: Slo, now: float) -> bool:
+    turnovers = _TURNOVERS * int(requests.is_open.sum())
+    enough = 2 * slo.requests_needed + turnovers
+    usual = requests[-max(enough, int((requests.arrival >= now - LATEST_SECONDS).sum())) :]
+    if any(_is_pinned(each, replicas, now) for each in (usual, requests[-enough:])):
+        return True
+    if _turned_away(usual, now) > slo.allowance * len(usual):
+        return True
+    # A peak from before the limit was reached hides it. Heavy shedding shows in the few requests since.
+    counts = (round(enough * share) for share in _SHORTER_LOOKS if enough * share >= turnovers)
+    return any(_turned_away(requests[-count:], now) > _HEAVY * slo.allowance * enough for count in counts)
+
+
+def _is_pinned(requests: Requests, replicas: Sequence[Replica], now: float) -> bool:
+    by_engine = (requests[requests.went_to([each.url])] for each in replicas)
+    return any(_Peak(each, now).is_pinned for each in (requests, *by_engine))
+
+
+def _turned_away(requests: Requests, now: float) -> float:
+    """Arrivals that come like clockwork never pass their peak, with no limit."""
+    if not (turned_away := _Peak(requests, now).turned_away):
+        return 0
     pauses = np.diff(np.sort(requests.dispatch))
-    return (
-        fleet.is_pinned
-        or (fleet.share_turned_away > allowance and pauses.std() > _CLOCKWORK * pauses.mean())
-        or any(each.is_pinned for each in engines)
-    )
+    return turned_away if pauses.std() > _CLOCKWORK * pauses.mean() else 0
 
 
 def _share_full(replica: Replica, since: float) -> float:
@@ -67,7 +76,7 @@ class _Peak:
     """Of the number of requests that are open. One at a time is taken for a lone client."""
 
     def __init__(self, requests: Requests, now: float) -> None:
-        self.is_pinned, self.share_turned_away = False, 0.0
+        self.is_pinned, self.turned_away = False, 0.0
         if len(requests) < 2:
             return
         moments = np.concatenate(
@@ -83,4 +92,4 @@ class _Peak:
         at_peak, visits = seconds[peak:].sum(), int((is_arrival & (counts == peak)).sum())
         self.is_pinned = bool(at_peak > _PINNED * seconds[1:].sum() and len(requests) > 2 * peak)
         # As many would have come at the peak, in a second, as came just below it.
-        self.share_turned_away = visits * min(at_peak / max(seconds[peak - 1], 1e-9), peak) / len(requests)
+        self.turned_away = visits * min(at_peak / max(seconds[peak - 1], 1e-9), peak)
