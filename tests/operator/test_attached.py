@@ -7,6 +7,9 @@ from dataclasses import replace
 import pytest
 
 from setpoint_operator.control.attached.claims import CLAIM_SECONDS
+from setpoint_operator.local.narration import Narrator
+from setpoint_operator.status import TunerStatus
+from setpoint_tuner.scaling import autoscaler
 from setpoint_tuner.slo import Verdict
 from setpoint_tuner.state import Result
 from testkit.simulation.attached import ROOMY, Fleet, Network, Router
@@ -51,6 +54,12 @@ def test_it_is_never_met_while_a_router_queues_or_sheds(limit, queue, rate, seat
     assert (
         suffering[-1].condition("SLOMet").reason == "MayQueueUpstream" and suffering[-1].wanted_replicas >= 2
     )
+
+
+def test_up_tells_the_count_that_the_status_holds_while_demand_is_hidden():
+    status = TunerStatus(autoscaling=autoscaler.start(1, now=0), wanted_replicas=2)
+    Narrator((said := []).append).tell_of_tuner(status)
+    assert said == ["Engines wanted: 2. The starting count."]
 
 
 def test_a_backlog_in_the_engines_is_not_taken_for_a_replica_a_request():
