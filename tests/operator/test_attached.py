@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from setpoint_operator.control.attached.claims import CLAIM_SECONDS
+from setpoint_operator.control.events import events
 from setpoint_operator.local.narration import Narrator
 from setpoint_operator.status import TunerStatus
 from setpoint_tuner.scaling import autoscaler
@@ -56,10 +57,13 @@ def test_it_is_never_met_while_a_router_queues_or_sheds(limit, queue, rate, seat
     )
 
 
-def test_up_tells_the_count_that_the_status_holds_while_demand_is_hidden():
+def test_up_and_events_tell_the_count_that_the_status_holds_while_demand_is_hidden():
     status = TunerStatus(autoscaling=autoscaler.start(1, now=0), wanted_replicas=2)
     Narrator((said := []).append).tell_of_tuner(status)
     assert said == ["Engines wanted: 2. The starting count."]
+    for held, told in ((2, []), (3, ["To 2. The starting count."])):
+        before = TunerStatus(autoscaling=autoscaler.start(held, now=0), wanted_replicas=held)
+        assert [each.message for each in events(before, status, None)] == told
 
 
 def test_a_backlog_in_the_engines_is_not_taken_for_a_replica_a_request():

@@ -32,13 +32,10 @@ def events(before: Status, after: Status, plan: Plan | None) -> Iterator[Event]:
     yield from stalls(before, after)
     for incident in new_among(after.incidents or (), before.incidents):
         yield _warning(incident.reason, f"{incident.member}: {incident.cause}")
-    if (
-        before.autoscaling
-        and (scaling := after.autoscaling)
-        and scaling.replicas != before.autoscaling.replicas
-    ):
+    earlier, wanted = before.count_wanted(), after.count_wanted()
+    if after.autoscaling and None not in (earlier, wanted) and wanted != earlier:
         reason = "ReplicasWanted" if isinstance(after, TunerStatus) else "Scaled"
-        yield Event(reason, f"To {scaling.replicas}. {scaling.reason}")
+        yield Event(reason, f"To {wanted}. {after.autoscaling.reason}")
     if before.tuning and after.tuning:
         yield from _of_tuning(before.tuning, after.tuning, plan)
     if before.rollout and after.rollout and plan:

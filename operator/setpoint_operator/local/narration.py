@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from setpoint_operator.status import GatewayStatus, Status, TunerStatus
+from setpoint_operator.status import GatewayStatus, Status
 from setpoint_tuner.state import Phase
 
 
@@ -22,19 +22,19 @@ class Narrator:
         if ready := status.condition("Ready"):
             self.say_once("suspend", ready.message if ready.reason == "Suspended" else None)
         if ready and status.tuning:
-            self._tell_of_scaling(status, status.autoscaling.replicas if status.autoscaling else None)
+            self._tell_of_scaling(status)
             self._tell_of_health(status)
             self._tell_of_tuning(status, f"merge this into {path}")
 
-    def tell_of_tuner(self, status: TunerStatus) -> None:
+    def tell_of_tuner(self, status: Status) -> None:
         ready = status.condition("Ready")
         self.say_once("ready", ready.message if ready else None)
         self.has_served = True
-        self._tell_of_scaling(status, status.wanted_replicas)
+        self._tell_of_scaling(status)
         self._tell_of_tuning(status, "give vLLM these flags")
 
-    def _tell_of_scaling(self, status: Status, wanted: int | None) -> None:
-        if status.autoscaling and wanted is not None:
+    def _tell_of_scaling(self, status: Status) -> None:
+        if status.autoscaling and (wanted := status.count_wanted()) is not None:
             self.say_once("scaling", f"Engines wanted: {wanted}. {status.autoscaling.reason}")
 
     def _tell_of_tuning(self, status: Status, how_to_apply: str) -> None:

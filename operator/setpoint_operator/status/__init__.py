@@ -166,6 +166,9 @@ class Status(ResourceStatus):
         None, description="Each adapter's worst state on any engine."
     )
 
+    def count_wanted(self) -> int | None:
+        return self.autoscaling.replicas if self.autoscaling else None
+
 
 class FoundEngines(Stored):
     """Someone else's, as their own flags have them."""
@@ -190,3 +193,7 @@ class TunerStatus(Status):
     unattached_pods: dict[str, str] | None = Field(
         None, description="Pods that it can't tune, each with what to do. At most 16 are named."
     )
+
+    def count_wanted(self) -> int | None:
+        """The autoscaler's own count is of engines, and falls even while demand may be hidden."""
+        return self.wanted_replicas
