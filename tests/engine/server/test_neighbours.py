@@ -3,7 +3,9 @@
 import json
 import select
 import threading
+import time
 import tracemalloc
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ from setpoint_engine.model.grammar import matching as grammar
 from setpoint_engine.server.answers import answer
 from setpoint_engine.server.bodies.limits import MAX_LOGPROB_ENTRIES
 from setpoint_engine.server.jobs import job
+from setpoint_engine.server.sharing import workers
 from testkit.engines.serving import Gate, serving
 from testkit.processes import ADMIN_TOKEN, wait_for
 
@@ -125,7 +128,9 @@ def test_the_bill_waits_for_the_running_step_and_includes_it(tiny_model):
         assert ask_for_bill(server, "unseen").getresponse().status == 404
 
 
-def test_a_better_class_compiles_first_and_a_hang_up_ends_a_compile(server, monkeypatch):
+@pytest.fixture
+def trials(monkeypatch):
+    """The processes that compile, of which the first is frozen."""
     popen, trials = grammar.subprocess.Popen, []
 
     def freeze_the_first(*arguments, **options):
@@ -135,6 +140,10 @@ def test_a_better_class_compiles_first_and_a_hang_up_ends_a_compile(server, monk
         return trial
 
     monkeypatch.setattr(grammar.subprocess, "Popen", freeze_the_first)
+    return trials
+
+
+def test_a_better_class_compiles_first_and_a_hang_up_ends_a_compile(server, trials):
     flood = [server.send("POST", CHAT, held_to(0), headers=sent_by("batch", "flood0"))]
     wait_for(lambda: trials, "a compile to begin")
     flood += [
@@ -148,6 +157,46 @@ def test_a_better_class_compiles_first_and_a_hang_up_ends_a_compile(server, monk
         flood[index].close()
         assert bill_from(ask_for_bill(server, f"flood{index}")) == (0 if index else 2, 0, 0)
     assert [trial.returncode for trial in trials] == [-9, 0, 0]
+
+
+def behind_a_compile(server, trials, constant):
+    sent = [server.send("POST", CHAT, held_to("first"), headers=sent_by("batch"))]
+    wait_for(lambda: trials, "a compile to begin")
+    sent.append(server.send("POST", CHAT, held_to(constant), headers=sent_by("batch")))
+    wait_for(lambda: server.engine.visits.presence.open.total() == 2, "the second request to arrive")
+    assert is_unanswered(server, sent[1])
+    return sent
+
+
+def statuses_once_it_goes_on(trials, sent):
+    psutil.Process(trials[0].pid).resume()
+    wait_for(lambda: select.select([sent[-1].sock], [], [], 0)[0], "the last answer", seconds=120)
+    return [each.getresponse().status for each in sent]
+
+
+def test_a_tenant_takes_no_rest_for_the_time_that_its_compile_waited_for_a_core(
+    tiny_model, trials, monkeypatch
+):
+    with serving(tiny_model) as server:
+        sent = behind_a_compile(server, trials, "second")
+        monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+        assert statuses_once_it_goes_on(trials, sent) == [200, 200]
+
+
+def test_a_compile_is_charged_for_its_own_process_and_those_who_wait_for_it_take_no_rest(
+    tiny_model, trials, monkeypatch
+):
+    with serving(tiny_model) as server:
+        turns, charges = server.engine.grammars._turns, []
+
+        def charge_an_hour(caller, seconds):
+            charges.append(seconds)
+            workers.Workers.charge(turns, caller, 3600)
+
+        monkeypatch.setattr(turns, "charge", charge_an_hour)
+        monkeypatch.setattr(grammar, "_processor_seconds", lambda _: 0.01)
+        assert statuses_once_it_goes_on(trials, behind_a_compile(server, trials, "first")) == [200, 200]
+    assert len(trials) == len(charges) == 1 and charges[0] > 0.01
 
 
 def test_logprobs_take_so_little_that_the_limit_fits_the_allowance(tiny_model, monkeypatch):

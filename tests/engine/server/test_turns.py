@@ -146,8 +146,9 @@ async def test_a_gate_keeps_room_from_no_better_class_and_half_from_no_tenant():
 
 
 @pytest.mark.parametrize(("caller", "rest"), [(BATCH, 9), (BEST, 1), (Caller(), 0)])
-async def test_a_tenant_rests_in_proportion_to_its_work(monkeypatch, caller, rest):
-    clock, present = SimpleNamespace(now=0.0), Presence(lambda: 0)
+@pytest.mark.parametrize(("seconds", "used"), [(1, 1), (1, 8), (30, 1)], ids=["alone", "8 cores", "frozen"])
+async def test_a_tenant_rests_in_proportion_to_its_work(monkeypatch, caller, rest, seconds, used):
+    clock, present = SimpleNamespace(now=0.0, used=0.0), Presence(lambda: 0)
 
     async def sleep(seconds):
         clock.now += seconds
@@ -156,10 +157,10 @@ async def test_a_tenant_rests_in_proportion_to_its_work(monkeypatch, caller, res
     monkeypatch.setattr(workers, "asyncio", SimpleNamespace(sleep=sleep))
     present.enter(BEST.rank)
     turns = workers.Workers(1, present)
+    async with turns.turn(caller, lambda: clock.used):
+        clock.now, clock.used = seconds, used
     async with turns.turn(caller):
-        clock.now += 1
-    async with turns.turn(caller):
-        assert clock.now - 1 == pytest.approx(rest, abs=0.25)
+        assert clock.now - seconds == pytest.approx(rest, abs=0.25)
 
 
 def test_costly_tokens_are_not_priced_as_the_cheap_ones_of_a_prompt_beside_them():

@@ -8,12 +8,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from threading import Event
 from typing import Any
 from weakref import WeakSet
 
 import numpy as np
+import psutil
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from torch import Tensor
 
@@ -34,6 +36,14 @@ _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -math.inf).as
 
 class GrammarError(ValueError):
     """What a client sent can't be enforced."""
+
+
+@dataclass
+class Attempt:
+    """One compile, as another thread sees it."""
+
+    abandoned: Event = field(default_factory=Event)  # setting it cuts the compile short
+    processor_seconds: float = 0.0
 
 
 class Grammar(ABC):
@@ -190,19 +200,19 @@ class GrammarCompiler:
         return LLTokenizer(TokenizerWrapper(_SpellingOut(whole)), eos_token=ends)
 
     def compile(
-        self, text: str, *, kind: Kind = "json", strict: bool = False, abandoned: Event | None = None
+        self, text: str, *, kind: Kind = "json", strict: bool = False, attempt: Attempt | None = None
     ) -> CompiledGrammar:
-        """Slow, so it is for a worker thread, not for the step. Setting `abandoned` cuts it short."""
-        return self._compiled(*_try_apart(kind, text, strict, abandoned or Event()), kind)
+        """Slow, so it is for a worker thread, not for the step."""
+        return self._compiled(*_try_apart(kind, text, strict, attempt or Attempt()), kind)
 
     def compile_calls(
-        self, tools: str, lay_out: Callable[[Mapping[str, str]], str], abandoned: Event | None = None
+        self, tools: str, lay_out: Callable[[Mapping[str, str]], str], attempt: Attempt | None = None
     ) -> CompiledGrammar:
         """`tools` is JSON: by name, a function's schema and whether it is strict.
 
         `lay_out` writes the Lark grammar around each function's rule for its arguments.
         """
-        (rules, definitions), size = _try_apart("tools", tools, False, abandoned or Event())
+        (rules, definitions), size = _try_apart("tools", tools, False, attempt or Attempt())
         return self._compiled(lay_out(rules) + definitions, size, "tools")
 
     def spell(self, text: str) -> list[int]:
@@ -228,7 +238,7 @@ class GrammarCompiler:
         return np.packbits(allowed, bitorder="little")
 
 
-def _try_apart(kind: Kind, text: str, strict: bool, abandoned: Event) -> tuple[Any, int]:
+def _try_apart(kind: Kind, text: str, strict: bool, attempt: Attempt) -> tuple[Any, int]:
     command = [sys.executable, "-P", "-m", trial.__name__, kind, *[trial.STRICT_FLAG] * strict]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
@@ -238,7 +248,8 @@ def _try_apart(kind: Kind, text: str, strict: bool, abandoned: Event) -> tuple[A
             process.stdin.write(text.encode())
         output = None
         while output is None:
-            if abandoned.is_set():
+            attempt.processor_seconds = _processor_seconds(process.pid)
+            if attempt.abandoned.is_set():
                 process.kill()
                 raise GrammarError("its request was abandoned")
             with suppress(subprocess.TimeoutExpired):
@@ -249,6 +260,11 @@ def _try_apart(kind: Kind, text: str, strict: bool, abandoned: Event) -> tuple[A
     if "problem" in (report := json.loads(output)):
         raise GrammarError(_first_line(report["problem"]))
     return report["grammar"], report["bytes"]
+
+
+def _processor_seconds(pid: int) -> float:
+    times = psutil.Process(pid).cpu_times()
+    return float(times.user + times.system)
 
 
 def _first_line(message: str) -> str:

@@ -1,18 +1,26 @@
 """From a request's structure and tools to its grammars, without holding up a request that has none."""
 
+import asyncio
 import os
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
-from threading import Event
+from weakref import WeakValueDictionary
 
 from pydantic_core import to_json
 
 from setpoint_engine.core.errors import RequestError
 from setpoint_engine.core.rationing import Presence
-from setpoint_engine.model.grammar.matching import CompiledGrammar, Grammar, GrammarCompiler, GrammarError
+from setpoint_engine.model.grammar.matching import (
+    Attempt,
+    CompiledGrammar,
+    Grammar,
+    GrammarCompiler,
+    GrammarError,
+)
 from setpoint_engine.model.grammar.trial import Kind
 from setpoint_engine.model.memory.host import return_freed_memory
 from setpoint_engine.server.bodies.chat import ChatBody
@@ -58,6 +66,7 @@ class GrammarCache:
         self._workers = workers
         self._turns = Workers(1, presence)  # apart, since a compile is long and can't be set aside
         self._grammars: dict[_Key, CompiledGrammar] = {}
+        self._wanted: WeakValueDictionary[_Key, asyncio.Lock] = WeakValueDictionary()
         self._users: Counter[tuple[str, Grammar]] = Counter()  # visits, by tenant and shared grammar
 
     async def grammars_for(self, body: GenerationBody, visit: Visit) -> Grammars:
@@ -96,39 +105,45 @@ class GrammarCache:
 
     async def _grammar_for(self, key: _Key, visit: Visit) -> CompiledGrammar:
         if key not in self._grammars:
-            async with self._turns.turn(visit.caller):
-                if key not in self._grammars:  # still, after the wait
-                    self._keep(key, await self._compile(key, visit))
+            # Those who want the same one wait here, and not for a turn, which comes only after a rest.
+            async with self._wanted.setdefault(key, asyncio.Lock()):
+                if key not in self._grammars:
+                    attempt = Attempt()
+                    async with self._turns.turn(visit.caller, lambda: attempt.processor_seconds):
+                        self._keep(key, await self._compile(key, visit, attempt))
         grammar = self._grammars[key] = self._grammars.pop(key)
         return grammar
 
-    async def _compile(self, key: _Key, visit: Visit) -> CompiledGrammar:
+    async def _compile(self, key: _Key, visit: Visit, attempt: Attempt) -> CompiledGrammar:
         visit.schema_bytes += 0 if key.text == _FREE_SCHEMA else len(key.text)
         self._metrics.observe_compile()
-        abandoned, is_outranked = Event(), self._turns.is_outranked(visit.caller)
+        is_outranked = self._turns.is_outranked(visit.caller)
 
         def compile_it() -> CompiledGrammar:
             if is_outranked and sys.platform == "linux":  # where it bears on one thread, and what that starts
                 os.nice(_OUTRANKED_NICENESS)
-            grammar = self._run_compiler(key, abandoned)
-            if grammar.size > _KEPT_BYTES / 4:
-                return_freed_memory()
-            return grammar
+            try:
+                grammar = self._run_compiler(key, attempt)
+                if grammar.size > _KEPT_BYTES / 4:
+                    return_freed_memory()
+                return grammar
+            finally:
+                attempt.processor_seconds += time.thread_time()
 
         thread = ThreadPoolExecutor(1, "schema")  # a new one, since niceness can't be taken back
         try:
-            return await in_thread(thread, compile_it, abandoned.set)
+            return await in_thread(thread, compile_it, attempt.abandoned.set)
         except GrammarError as error:
             raise RequestError(f"{key.param} can't be used: {error}", key.param) from None
         finally:
             thread.shutdown(wait=False)
 
-    def _run_compiler(self, key: _Key, abandoned: Event) -> CompiledGrammar:
+    def _run_compiler(self, key: _Key, attempt: Attempt) -> CompiledGrammar:
         if key.kind != "tools":
-            return self._compiler.compile(key.text, kind=key.kind, strict=key.strict, abandoned=abandoned)
+            return self._compiler.compile(key.text, kind=key.kind, strict=key.strict, attempt=attempt)
         dialect = self._dialect
         lay_out = partial(dialect.call_format().grammar, term=dialect.lark_term, parallel=key.parallel)
-        return self._compiler.compile_calls(key.text, lay_out, abandoned)
+        return self._compiler.compile_calls(key.text, lay_out, attempt)
 
     def _keep(self, key: _Key, grammar: CompiledGrammar) -> None:
         """Room is made from the tenant that has the most."""

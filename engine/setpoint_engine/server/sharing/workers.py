@@ -48,19 +48,24 @@ class Workers:
             return await in_thread(self._threads, function)
 
     @asynccontextmanager
-    async def turn(self, caller: Caller) -> AsyncIterator[None]:
-        """A tenant takes one at a time, and then rests in proportion, whether or not its client stays."""
+    async def turn(
+        self, caller: Caller, processor_clock: Callable[[], float] = time.process_time
+    ) -> AsyncIterator[None]:
+        """A tenant takes one at a time, and then rests in proportion, whether or not its client stays.
+
+        Time without a core doesn't count, or a busy or paused machine would hold it up ten times as long.
+        """
         account = self._account_of(caller.tenant)
         async with account.lock:
             if (owed := account.rested_at - _BURST_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(owed)
             give_back = await self._gate.take(caller, 1)
-            start = time.monotonic()
+            start, used = time.monotonic(), processor_clock()
             try:
                 yield
             finally:
                 give_back()
-                self.charge(caller, time.monotonic() - start)
+                self.charge(caller, min(time.monotonic() - start, processor_clock() - used))
 
     async def rest(self, caller: Caller) -> None:
         async with self.turn(caller):
