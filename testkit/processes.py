@@ -9,7 +9,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -93,9 +93,8 @@ def running(*arguments, command=SETPOINT, env=None, cwd=None, ready=True, echo=F
 def kill_tree(process):
     if process.poll() is None:
         parent = psutil.Process(process.pid)
-        for member in [parent, *parent.children(recursive=True)]:
-            try:
+        parent.suspend()  # so that it starts no more, and none of them lives to see it go
+        for member in [*parent.children(recursive=True), parent]:
+            with suppress(psutil.NoSuchProcess):
                 member.kill()
-            except psutil.NoSuchProcess:
-                continue
     process.wait()

@@ -83,7 +83,7 @@ class Cluster:
 
     def kill_operator(self):
         if self.node:
-            self.node.pods[self.leader()].process.kill()
+            kill_tree(self.node.pods[self.leader()].process)  # as when a container's first process dies
         else:
             self.kubectl("delete", "pod", self.leader(), f"--namespace={OPERATOR_NAMESPACE}", "--force")
 

@@ -107,8 +107,8 @@ class TestAnExample:
         cluster.until(lambda: stored_knobs() == tuning(cluster)["knobs"], "the knobs to reach the ConfigMap")
         operator = cluster.operators()[cluster.leader()]
         assert "forbidden" not in "".join(map(cluster.log, [operator, *pods])).lower()
-        # The killed operator's resource tracker outlives it and complains, as it couldn't in a container.
-        lines = [line for line in cluster.log(operator).splitlines() if "resource_tracker" not in line]
+        lines = cluster.log(operator).splitlines()
+        assert [line for line in lines if not line.startswith("{")] == [], cluster.log(operator)
         assert all(json.loads(line)["message"] for line in lines)
 
     def test_the_tuning_shows(self, cluster, tuned):
