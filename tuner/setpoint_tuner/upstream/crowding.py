@@ -38,27 +38,20 @@ def why_crowded(observation: Observation, slo: Slo, now: float) -> str | None:
 def _stops_at_a_limit(requests: Requests, replicas: Sequence[Replica], slo: Slo, now: float) -> bool:
     turnovers = _TURNOVERS * int(requests.is_open.sum())
     enough = 2 * slo.requests_needed + turnovers
-    usual = requests[-max(enough, int((requests.arrival >= now - LATEST_SECONDS).sum())) :]
-    if any(_is_pinned(each, replicas, now) for each in (usual, requests[-enough:])):
-        return True
-    if _turned_away(usual, now) > slo.allowance * len(usual):
+    usual = max(enough, int((requests.arrival >= now - LATEST_SECONDS).sum()))
+    shorter = {round(enough * share) for share in _SHORTER_LOOKS if enough * share >= turnovers}
+    peaks = {count: _Peak(requests[-count:], now) for count in {usual, enough, *shorter}}
+    for count in {usual, enough}:
+        if peaks[count].is_pinned or _is_any_pinned(requests[-count:], replicas, now):
+            return True
+    if peaks[usual].turned_away > slo.allowance * min(usual, len(requests)):
         return True
     # A peak from before the limit was reached hides it. Heavy shedding shows in the few requests since.
-    counts = (round(enough * share) for share in _SHORTER_LOOKS if enough * share >= turnovers)
-    return any(_turned_away(requests[-count:], now) > _HEAVY * slo.allowance * enough for count in counts)
+    return any(peaks[count].turned_away > _HEAVY * slo.allowance * enough for count in shorter)
 
 
-def _is_pinned(requests: Requests, replicas: Sequence[Replica], now: float) -> bool:
-    by_engine = (requests[requests.went_to([each.url])] for each in replicas)
-    return any(_Peak(each, now).is_pinned for each in (requests, *by_engine))
-
-
-def _turned_away(requests: Requests, now: float) -> float:
-    """Arrivals that come like clockwork never pass their peak, with no limit."""
-    if not (turned_away := _Peak(requests, now).turned_away):
-        return 0
-    pauses = np.diff(np.sort(requests.dispatch))
-    return turned_away if pauses.std() > _CLOCKWORK * pauses.mean() else 0
+def _is_any_pinned(requests: Requests, replicas: Sequence[Replica], now: float) -> bool:
+    return any(_Peak(requests[requests.went_to([each.url])], now).is_pinned for each in replicas)
 
 
 def _share_full(replica: Replica, since: float) -> float:
@@ -91,5 +84,7 @@ class _Peak:
             return
         at_peak, visits = seconds[peak:].sum(), int((is_arrival & (counts == peak)).sum())
         self.is_pinned = bool(at_peak > _PINNED * seconds[1:].sum() and len(requests) > 2 * peak)
-        # As many would have come at the peak, in a second, as came just below it.
-        self.turned_away = visits * min(at_peak / max(seconds[peak - 1], 1e-9), peak)
+        # Arrivals that come like clockwork never pass their peak, with no limit.
+        if (pauses := np.diff(np.sort(requests.dispatch))).std() > _CLOCKWORK * pauses.mean():
+            # As many would have come at the peak, in a second, as came just below it.
+            self.turned_away = visits * min(at_peak / max(seconds[peak - 1], 1e-9), peak)
