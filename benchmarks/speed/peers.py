@@ -1,13 +1,12 @@
 """Starts other engines' servers, each with the settings that suit it."""
 
 import os
-import sys
 from contextlib import contextmanager
 from ctypes.util import find_library
 from pathlib import Path
 
 from testkit.engines.vllm import LOOPBACK_ONLY
-from testkit.processes import running, status_of, wait_for
+from testkit.processes import running
 
 
 def llama_settings(lengths, slots, threads):
@@ -35,11 +34,5 @@ def started(command, environment=None):
     with running(
         *command[1:], "--host", "127.0.0.1", command=[command[0]], env=environment, ready=False
     ) as peer:
-
-        def healthy():
-            if peer.process.poll() is not None:
-                sys.exit(f"{command[0]} exited:\n{peer.log[-2000:]}")
-            return status_of(f"{peer.url}/health") == 200
-
-        wait_for(healthy, f"{command[0]} to start", seconds=1800, every=0.2)
+        peer.wait_until_ready(1800, path="/health")
         yield peer

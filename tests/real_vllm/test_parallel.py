@@ -52,9 +52,7 @@ def test_knobs_reach_every_data_parallel_rank_through_any_http_process():
     flags = ["--host=127.0.0.1", "--enforce-eager", f"--dtype={fast_dtype()}", "--data-parallel-size=2"]
     command = [*SETPOINT, "attach", "--", VLLM, "serve", REAL_MODEL, "--max-model-len=512"]
     with running(*flags, command=command, env=serving_variables() | ONE_THREAD, ready=False) as server:
-        wait_for(
-            lambda: status_of(f"{server.url}/health") == 200, lambda: server.log[-6000:], seconds=600, every=1
-        )
+        server.wait_until_ready(600, path="/health")
         http = Http(server.url)
 
         def most_running_at(sequences, cursor):
