@@ -26,9 +26,9 @@ from testkit.sites import site
 from testkit.traffic import describe, is_within, say, sending
 
 USUAL_PROMPT = 160
-# The share of gaps that a prompt stretches is the arrivals in one step, so it is fixed by these two.
-PROMPT_STEPS = 6  # how many decode steps a usual prompt takes as long as, which sets the lengths
-PROMPT_SHARE = 0.25  # of the engine's time, which sets the rate
+PROMPT_STEPS = 5  # how many decode steps a usual prompt takes as long as, which sets the lengths
+# Each arrival stretches a gap, and p95 shows that only if well over 5% are. Steps are longer under load.
+ARRIVALS_IN_A_LONE_STEP = 0.06
 FIRST_TOKEN_TIMES = 40  # that of a lone usual prompt
 GAP_TIMES, GAP_PERCENTILE = 0.55, 97  # of the gaps under load, where a prompt holds the other requests up
 SAMPLING_SECONDS, CONFIRMING_SECONDS, LONGEST_SECONDS = 20, 60, 290
@@ -73,8 +73,8 @@ async def watch(where, seed, deadline):
 
     first_token, gap = await lone_times(where, USUAL_PROMPT)
     prompt = round(USUAL_PROMPT * PROMPT_STEPS * gap / first_token)
-    first_token, _ = await lone_times(where, prompt)
-    rate = PROMPT_SHARE / first_token
+    first_token, gap = await lone_times(where, prompt)
+    rate = ARRIVALS_IN_A_LONE_STEP / gap
     say(f"Sending {rate:.1f} requests a second to the default knobs, with prompts of about {prompt} tokens.")
     async with sending(where.url, mix_around(prompt), rate, seed) as samples:
         await asyncio.sleep(SAMPLING_SECONDS)
@@ -113,8 +113,12 @@ def main():
         print(f"  {name:14} {'met   ' if is_within(samples, slo) else 'missed'}  {describe(samples, slo)}")
     print(f"The engine restarted {restarts} times, and it all took {time.monotonic() - began:.0f} s.")
     print(f"The report is {report}.")
-    if is_within(before, slo) or not is_within(after, slo) or restarts:
-        sys.exit("This run didn't show a missed SLO being met. Was the machine busy with other work?")
+    if is_within(before, slo):
+        sys.exit("The default knobs met the SLO, so this run had no miss to mend.")
+    if not is_within(after, slo):
+        sys.exit("The SLO was still missed at the end. Other work on the machine can cause that.")
+    if restarts:
+        sys.exit("Tuning must not restart the engine.")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-from benchmarks.tuning.demo import PROMPT_SHARE, USUAL_PROMPT, mix_around
+from benchmarks.tuning.demo import USUAL_PROMPT, mix_around
 from benchmarks.tuning.rig import as_slo, deployed, lone_client, probe, serve_users, sweep
 from testkit import hardware
 from testkit.engines.serving import Http
@@ -17,6 +17,7 @@ from testkit.traffic import say
 MIX = mix_around(USUAL_PROMPT)
 SLO, INTERRUPTIONS = as_slo(3, 0.3), 6
 MOST_ERROR, GRACE_SECONDS = 0.15, 0.1
+PROMPT_SHARE = 0.5  # of the engine's time, which sets the users' rate
 
 
 def first_token(where, rng):
@@ -54,7 +55,7 @@ def main():
     spec = vllm_spec(REAL_MODEL) if args.runtime == "vllm" else {"model": REAL_MODEL}
 
     with deployed(spec | {"slo": SLO, "tuning": {"mode": "Disabled"}}) as where:
-        rate = 2 * PROMPT_SHARE / lone_client(*where.engine_urls(), USUAL_PROMPT)[0]
+        rate = PROMPT_SHARE / lone_client(*where.engine_urls(), USUAL_PROMPT)[0]
         serve_users(where, MIX, rate, args.seed, lambda samples: len(samples) >= args.requests)
         pairs, rng = [], random.Random(args.seed)
         for index in range(args.rounds):
