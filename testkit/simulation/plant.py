@@ -184,7 +184,10 @@ class Plant:
         return Observation(names, replicas, self.ended[-_OUTCOMES_KEPT:] + still_open)
 
     def assess(self, observation=None):
-        return Assessment(observation or self.observe(), self.policy.slo, self.now, self._verdicts)
+        promoted_at = self.state.promoted_at if self.state else -math.inf
+        return Assessment(
+            observation or self.observe(), self.policy.slo, self.now, self._verdicts, promoted_at
+        )
 
     def verdict(self):
         return self.assess().judgement.verdict

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from setpoint_tuner.outcomes import Outcome, Requests
-from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge, read
+from setpoint_tuner.slo import Slo, Target, Verdict, format_seconds, judge
 
 NOW = 10_000.0
 LATENCY, FIRST_TOKEN, GAPS = (Slo(95, {target: 1.0}) for target in Target)
@@ -69,14 +69,15 @@ def test_one_missed_target_misses_the_slo_though_another_is_unknown():
     assert judge(ended(10, 2), slo, NOW).missed == [Target.LATENCY]
 
 
-def verdicts(misses, seed, *, rate=2, seconds=1200):
+def verdicts(misses, seed, *, rate=2, seconds=1200, promoted_at=math.inf):
     """Read every ten seconds. `misses(time, rng)` says whether the request that came then is late."""
     rng, outcomes, now = random.Random(seed), [], 0
     while (now := now + rng.expovariate(rate)) < seconds:
         outcomes.append(Outcome(now, now + (2 if misses(now, rng) else 0.5), "ok"))
     requests, found = Requests.of(outcomes), [None]
     for now in range(10, seconds, 10):
-        found.append(read(requests[requests.end <= now], Target.LATENCY, LATENCY, now, found[-1]).verdict)
+        last, promoted = {Target.LATENCY: found[-1]}, promoted_at if promoted_at <= now else -math.inf
+        found.append(judge(requests[requests.end <= now], LATENCY, now, last, promoted).verdict)
     return found[1:]
 
 
@@ -99,6 +100,25 @@ def test_misses_that_come_in_bunches_are_not_each_taken_for_evidence():
 def test_a_bad_spell_shows_within_a_minute_and_is_forgotten_once_it_has_passed(rate, share):
     found = verdicts(lambda now, rng: 200 < now < 290 and rng.random() < share, 0, rate=rate, seconds=500)
     assert [found[each // 10] for each in (190, 260, 480)] == [Verdict.MET, Verdict.MISSED, Verdict.MET]
+
+
+def in_waves(now):
+    return random.Random(int(now / 20)).random() < 0.7
+
+
+def test_bunches_of_misses_are_held_against_the_same_knobs_but_not_against_those_that_replaced_them():
+    def first_met(**promotion):
+        found = verdicts(lambda now, _: now < 200 and in_waves(now), 0, rate=3, **promotion)
+        return 10 * found.index(Verdict.MET, 20)
+
+    assert first_met(promoted_at=240) < 360 and first_met() > 480
+
+
+def test_promoted_knobs_that_miss_a_little_are_not_taken_to_meet():
+    def misses(now, rng):
+        return in_waves(now) if now < 200 else rng.random() < 0.08
+
+    assert sum(Verdict.MET in verdicts(misses, seed, promoted_at=240)[20:] for seed in range(20)) <= 1
 
 
 def test_a_queue_that_grows_misses_an_slo_whose_only_target_holds():

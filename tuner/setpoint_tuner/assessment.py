@@ -1,5 +1,6 @@
 """What one pass makes of an observation. Status, the tuner and the autoscaler all go by the same."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,10 +21,11 @@ class Assessment:
     slo: Slo
     now: float
     last_verdicts: Mapping[Target, Verdict] | None = None
+    promoted_at: float = -math.inf
 
     @cached_property
     def judgement(self) -> Judgement:
-        judgement = judge(self.observation.requests, self.slo, self.now, self.last_verdicts)
+        judgement = judge(self.observation.requests, self.slo, self.now, self.last_verdicts, self.promoted_at)
         return judgement.never_met() if self.is_partly_blind else judgement
 
     @cached_property

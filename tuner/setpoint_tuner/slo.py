@@ -85,18 +85,31 @@ class Judgement:
 
 
 def judge(
-    outcomes: Sequence[Outcome] | Requests, slo: Slo, now: float, last: Mapping[Target, Verdict] | None = None
+    outcomes: Sequence[Outcome] | Requests,
+    slo: Slo,
+    now: float,
+    last: Mapping[Target, Verdict] | None = None,
+    promoted_at: float = -math.inf,
 ) -> Judgement:
     """A verdict in `last` stands for as long as the requests still lean its way."""
     requests = Requests.of(outcomes)
-    readings = {name: read(requests, name, slo, now, (last or {}).get(name)) for name in slo.targets}
+    readings = {
+        name: read(requests, name, slo, now, last=(last or {}).get(name), promoted_at=promoted_at)
+        for name in slo.targets
+    }
     if slo.waits or not slo.targets:
         return Judgement(readings)
     return Judgement(readings, backlog(requests, now - _BACKLOG_SECONDS, now).is_above(slo.allowance))
 
 
 def read(
-    outcomes: Sequence[Outcome] | Requests, target: Target, slo: Slo, now: float, last: Verdict | None = None
+    outcomes: Sequence[Outcome] | Requests,
+    target: Target,
+    slo: Slo,
+    now: float,
+    *,
+    last: Verdict | None = None,
+    promoted_at: float = -math.inf,
 ) -> Reading:
     """Of the requests since the share that miss last changed."""
     requests, limit = Requests.of(outcomes), slo.targets.get(target, math.inf)
@@ -104,7 +117,7 @@ def read(
     history = samples(requests, target, limit, now)
     if not history.total.any():
         return Reading(None, Verdict.UNKNOWN)
-    since, tally = history.latest(LATEST_SECONDS)
+    since, tally = history.latest(LATEST_SECONDS, promoted_at)
 
     leaning = Verdict.MISSED if tally.share > slo.allowance else Verdict.MET
     # Quick answers come first, so those that overtook one that may yet be late show nothing.

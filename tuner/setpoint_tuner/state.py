@@ -1,5 +1,6 @@
 """All that the tuner remembers. It is stored as `status.tuning`, so field names are a released format."""
 
+import math
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any
@@ -160,6 +161,11 @@ class TunerState(Stored):
     @property
     def has_unsaved_knobs(self) -> bool:
         return bool(self.patch and not self.recommendation)
+
+    @property
+    def promoted_at(self) -> float:
+        """When a trial last replaced the knobs."""
+        return max((each.ended for each in self.trials if each.result is Result.PROMOTED), default=-math.inf)
 
     @property
     def measured(self) -> Setting | None:

@@ -1,5 +1,6 @@
 """From what is planned and what was seen to the next status, and the knobs to set."""
 
+import math
 from dataclasses import replace
 
 from setpoint_engine.core.wire import is_probe
@@ -63,9 +64,9 @@ def next_status(
 
 
 def assess(stamp: Stamp, observation: Observation, slo: Slo) -> Assessment:
-    last = stamp.last.slo
+    last, tuning = stamp.last.slo, stamp.last.tuning
     verdicts = {name: each.verdict for name, each in last.targets.items()} if last else None
-    return Assessment(observation, slo, stamp.now, verdicts)
+    return Assessment(observation, slo, stamp.now, verdicts, tuning.promoted_at if tuning else -math.inf)
 
 
 def tune(
