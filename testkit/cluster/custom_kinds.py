@@ -23,11 +23,11 @@ def install_custom_kinds(cluster):
     if folder := os.environ.get("SETPOINT_TEST_CRDS"):
         cluster.kubectl("apply", "--server-side", "-f", folder)
     else:
-        for definition in (
+        for crd in (
             _pools(),
             _groups(cluster.plane.get("/openapi/v3/api/v1")["components"]["schemas"]),
         ):
-            cluster.kubectl("apply", "--server-side", "-f", "-", stdin=definition)
+            cluster.kubectl("apply", "--server-side", "-f", "-", stdin=crd)
     cluster.await_crds()
 
 
@@ -39,7 +39,7 @@ def _one_of(*choices):
     return _TEXT | {"enum": choices}
 
 
-def _definition(group, kind, spec):
+def definition(group, kind, spec):
     plural, schema = f"{kind.lower()}s", {"openAPIV3Schema": _object(["spec"], spec=spec)}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -65,7 +65,7 @@ def _pools():
         targetPorts={"type": "array", "items": port},
         endpointPickerRef=_object(["name"], name=_TEXT, port=port),
     )
-    return _definition("inference.networking.k8s.io", "InferencePool", spec)
+    return definition("inference.networking.k8s.io", "InferencePool", spec)
 
 
 def _groups(schemas):
@@ -101,7 +101,7 @@ def _groups(schemas):
             workerTemplate=pod,
         ),
     )
-    return _definition("leaderworkerset.x-k8s.io", "LeaderWorkerSet", spec)
+    return definition("leaderworkerset.x-k8s.io", "LeaderWorkerSet", spec)
 
 
 def run_groups(plane, stop):

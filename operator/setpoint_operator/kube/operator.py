@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +21,7 @@ from setpoint_operator.kube.attached import KubeTunerBackend
 from setpoint_operator.kube.backend import KubeBackend, KubeGatewayBackend
 from setpoint_operator.kube.client.api import Api, connect
 from setpoint_operator.kube.client.lease import Lease, Lock
-from setpoint_operator.kube.client.tasks import until_one_ends
+from setpoint_operator.kube.client.tasks import set_on_signals, until_one_ends
 from setpoint_operator.kube.client.watches import Follower, Watch, WatchedKind, keep_watching
 from setpoint_operator.kube.loops import DEPLOYMENTS, GATEWAYS, TUNERS, Loops
 from setpoint_operator.kube.metrics import Metrics
@@ -59,6 +58,7 @@ class Operator:
         self._session = session
         self._settings = settings
         self._metrics = Metrics()
+        self.stop = asyncio.Event()
         self._watches: list[Watch] = []  # while it leads
 
     async def run(self) -> None:
@@ -136,7 +136,8 @@ class Operator:
         logger.info(
             "Watching LLMDeployments and LLMGateways in %s", ", ".join(namespaces) or "all namespaces"
         )
-        await until_one_ends(keep_watching(self._watches, namespaces), *map(Watch.keep_resyncing, resources))
+        watching = keep_watching(self._watches, namespaces, self.stop)
+        await until_one_ends(watching, *map(Watch.keep_resyncing, resources))
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket | None) -> AsyncIterator[None]:
@@ -166,10 +167,8 @@ class Operator:
 async def run_operator(settings: Settings, listener: socket.socket | None) -> None:
     gc.freeze()  # a full collection would otherwise walk every import while guards wait
     gc.set_threshold(20_000)  # most of what a pass reads is then gone before it can count towards one
-    stop = asyncio.Event()
-    for signal_number in (signal.SIGTERM, signal.SIGINT):  # until kopf starts, and takes these over
-        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with connect() as api, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         operator = Operator(api, session, settings)
+        set_on_signals(operator.stop)
         async with operator.serving(listener):
-            await until_one_ends(operator.run(), stop.wait())
+            await until_one_ends(operator.run(), operator.stop.wait())

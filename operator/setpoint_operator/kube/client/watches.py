@@ -1,6 +1,6 @@
 """kopf watches each kind. A resync, once a minute, makes up for what its watches can't report.
 
-kopf never reports what was deleted while a watch was down, doesn't start again a watch that has died, and
+kopf never reports what was deleted while a watch was down, stops altogether when one watch fails, and
 looks for a CRD only once. Only `on.event` is used: its timers and daemons would add a finalizer.
 """
 
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import kopf
 
 from setpoint_operator.kube.client.api import Api, ApiError, path_of, plural_of
-from setpoint_operator.kube.client.tasks import cancel
+from setpoint_operator.kube.client.tasks import errors_on_cancelling, set_on_signals
 from setpoint_operator.kube.objects.common import Object
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Watch:
         self.has_read = False
         self.answered = asyncio.Event()  # with a list, or with a refusal that waiting won't mend
         self._api, self._follower, self._clock = api, follower, clock
-        self._relisted = asyncio.Event()
+        self._relisted, self._listing = asyncio.Event(), asyncio.Lock()
         self._deleted: set[str] = set()  # uids, since the last list was asked for
         self._heard = 0  # the newest version that kopf has reported
         self._owed: tuple[int, float] | None = None  # a newer one that a list had, and since when
@@ -94,7 +94,8 @@ class Watch:
     async def resync(self) -> bool:
         """False if it should soon be tried again."""
         try:
-            await self._list()
+            async with self._listing:
+                await self._list()
         except Exception as error:
             self._owed, status = None, error.status if isinstance(error, ApiError) else None
             if self.kind.is_optional and status in (403, 404):
@@ -139,8 +140,8 @@ def version_of(obj: Object) -> int:
     return int(obj["metadata"]["resourceVersion"])
 
 
-async def keep_watching(watches: Sequence[Watch], namespaces: Sequence[str]) -> None:
-    """Until a signal. kopf is started again when a CRD comes or goes."""
+async def keep_watching(watches: Sequence[Watch], namespaces: Sequence[str], stop: asyncio.Event) -> None:
+    """kopf is started again when a CRD comes or goes, and when it fails. A signal sets `stop`."""
 
     def served() -> set[WatchedKind]:
         return {watch.kind for watch in watches if watch.is_served}
@@ -148,13 +149,21 @@ async def keep_watching(watches: Sequence[Watch], namespaces: Sequence[str]) -> 
     while True:
         kinds = served()
         tasks = await _start_kopf([watch for watch in watches if watch.kind in kinds], namespaces)
+        set_on_signals(stop)  # kopf has just taken them, and wouldn't act on one while it is down
         try:
-            while kinds == served():
-                ended, _ = await asyncio.wait(tasks, timeout=1, return_when=asyncio.FIRST_COMPLETED)
-                if ended:
-                    return
+            while kinds == served() and not any(task.done() for task in tasks):
+                await asyncio.wait(tasks, timeout=1, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await cancel(tasks)
+            errors = await errors_on_cancelling([*tasks, *_kopf_watchers()])
+        if errors:
+            logger.warning("Watching stopped, and will start again: %r", errors[0])
+            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.gather(*map(Watch.resync, watches))  # which finds a CRD that has gone
+
+
+def _kopf_watchers() -> list[asyncio.Task[Any]]:
+    """When one fails, kopf leaves the others running, for the end of the process to stop."""
+    return [task for task in asyncio.all_tasks() if task.get_name().startswith("watcher for ")]
 
 
 class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
