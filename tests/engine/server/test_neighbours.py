@@ -194,9 +194,11 @@ def test_a_compile_is_charged_for_its_own_process_and_those_who_wait_for_it_take
             workers.Workers.charge(turns, caller, 3600)
 
         monkeypatch.setattr(turns, "charge", charge_an_hour)
-        monkeypatch.setattr(grammar, "_processor_seconds", lambda _: 0.01)
-        assert statuses_once_it_goes_on(trials, behind_a_compile(server, trials, "first")) == [200, 200]
-    assert len(trials) == len(charges) == 1 and charges[0] > 0.01
+        monkeypatch.setattr(grammar, "_processor_seconds", lambda _: 1000)
+        sent = behind_a_compile(server, trials, "first")
+        monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
+        assert statuses_once_it_goes_on(trials, sent) == [200, 200]
+    assert len(trials) == len(charges) == 1 and 1000 < charges[0] < 1100
 
 
 def test_logprobs_take_so_little_that_the_limit_fits_the_allowance(tiny_model, monkeypatch):
