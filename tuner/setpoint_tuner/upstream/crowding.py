@@ -6,6 +6,7 @@ that are open: at random, that soon passes any peak that it often reaches.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean
 
 import numpy as np
@@ -40,14 +41,18 @@ def _stops_at_a_limit(requests: Requests, replicas: Sequence[Replica], slo: Slo,
     enough = 2 * slo.requests_needed + turnovers
     usual = max(enough, int((requests.arrival >= now - LATEST_SECONDS).sum()))
     shorter = {round(enough * share) for share in _SHORTER_LOOKS if enough * share >= turnovers}
-    peaks = {count: _Peak(requests[-count:], now) for count in {usual, enough, *shorter}}
+
+    @cache
+    def peak_of_last(count: int) -> _Peak:
+        return _Peak(requests[-count:], now)
+
     for count in {usual, enough}:
-        if peaks[count].is_pinned or _is_any_pinned(requests[-count:], replicas, now):
+        if peak_of_last(count).is_pinned or _is_any_pinned(requests[-count:], replicas, now):
             return True
-    if peaks[usual].turned_away > slo.allowance * min(usual, len(requests)):
+    if peak_of_last(usual).turned_away > slo.allowance * min(usual, len(requests)):
         return True
     # A peak from before the limit was reached hides it. Heavy shedding shows in the few requests since.
-    return any(peaks[count].turned_away > _HEAVY * slo.allowance * enough for count in shorter)
+    return any(peak_of_last(count).turned_away > _HEAVY * slo.allowance * enough for count in shorter)
 
 
 def _is_any_pinned(requests: Requests, replicas: Sequence[Replica], now: float) -> bool:
