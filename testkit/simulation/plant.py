@@ -184,10 +184,8 @@ class Plant:
         return Observation(names, replicas, self.ended[-_OUTCOMES_KEPT:] + still_open)
 
     def assess(self, observation=None):
-        promoted_at = self.state.promoted_at if self.state else -math.inf
-        return Assessment(
-            observation or self.observe(), self.policy.slo, self.now, self._verdicts, promoted_at
-        )
+        observation = observation or self.observe()
+        return Assessment.of(self.state, observation, self.policy.slo, self.now, self._verdicts)
 
     def verdict(self):
         return self.assess().judgement.verdict

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from setpoint_tuner.evidence import Samples
 from setpoint_tuner.observation import Observation
 from setpoint_tuner.outcomes import Requests
 from setpoint_tuner.slo import LATEST_SECONDS, OLDEST_SECONDS, Judgement, Slo, Target, Verdict, judge
+from setpoint_tuner.state import TunerState
 from setpoint_tuner.upstream.crowding import why_crowded
 
 
@@ -22,6 +24,17 @@ class Assessment:
     now: float
     last_verdicts: Mapping[Target, Verdict] | None = None
     promoted_at: float = -math.inf
+
+    @classmethod
+    def of(
+        cls,
+        state: TunerState | None,
+        observation: Observation,
+        slo: Slo,
+        now: float,
+        last_verdicts: Mapping[Target, Verdict] | None = None,
+    ) -> Self:
+        return cls(observation, slo, now, last_verdicts, state.promoted_at if state else -math.inf)
 
     @cached_property
     def judgement(self) -> Judgement:

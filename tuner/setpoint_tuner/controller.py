@@ -62,7 +62,8 @@ def decide(
 
     `advice` is the twin's answer to an earlier `Ask`. A caller that has an `assessment` passes it.
     """
-    state, seen = follow_spec(state, policy, now), assessment or Assessment(observation, policy.slo, now)
+    seen = assessment or Assessment.of(state, observation, policy.slo, now)
+    state = follow_spec(state, policy, now)
     if observation.fixed and not observation.replicas:
         why = next(iter(observation.fixed.values())).why
         state = pause(

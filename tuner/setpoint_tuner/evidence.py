@@ -84,10 +84,10 @@ class Samples(NamedTuple):
         bunch = max(least_bunch, _bunch([self.part(self.total > 0)]))
         return Tally(float(self.missed.sum()) / bunch, float(self.total.sum()) / bunch)
 
-    def latest(self, shortest_seconds: float, renewed_at: float = -math.inf) -> tuple[float, Tally]:
+    def latest(self, shortest_seconds: float, promoted_at: float = -math.inf) -> tuple[float, Tally]:
         """When the share that miss last changed beyond chance, and the tally since.
 
-        A quiet stretch may be only the gap between two bunches, unless the service was renewed after them.
+        A quiet stretch may be only the gap between two bunches, unless knobs were promoted after them.
         """
         known = self.part(self.total > 0)
         cuts = np.unique(np.linspace(0, len(known.total), _CUTS).astype(int))
@@ -108,7 +108,7 @@ class Samples(NamedTuple):
             more = [*edges, edges[-1] + int(start), int(cut)]
             # The cut before or after an edge may be a little off, so the requests beside it are left out.
             pieces = [slice(cuts[a + bool(a)], cuts[b - 1]) for a, b in pairwise([*more, len(cuts)]) if b]
-            within = _bunch([each.part(each.arrivals >= renewed_at) for each in map(known.part, pieces)])
+            within = _bunch([each.part(each.arrivals >= promoted_at) for each in map(known.part, pieces)])
             if left.max() < _CHANGE * max(within, hiccups[more[-2], cut]):
                 break
             edges, bunch = more, within

@@ -1,6 +1,5 @@
 """From what is planned and what was seen to the next status, and the knobs to set."""
 
-import math
 from dataclasses import replace
 
 from setpoint_engine.core.wire import is_probe
@@ -64,9 +63,9 @@ def next_status(
 
 
 def assess(stamp: Stamp, observation: Observation, slo: Slo) -> Assessment:
-    last, tuning = stamp.last.slo, stamp.last.tuning
+    last = stamp.last.slo
     verdicts = {name: each.verdict for name, each in last.targets.items()} if last else None
-    return Assessment(observation, slo, stamp.now, verdicts, tuning.promoted_at if tuning else -math.inf)
+    return Assessment.of(stamp.last.tuning, observation, slo, stamp.now, verdicts)
 
 
 def tune(

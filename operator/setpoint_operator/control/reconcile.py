@@ -132,7 +132,8 @@ class Reconciler(ControlLoop):
         await self._observer.set_knobs(actions, workloads)
         if not last_probe and (probe := _probe_in(status)):
             now = self._plan(spec, status)
-            self._prober.start(probe, now, Assessment(seen.stable, now.policy.slo, self._clock()), workloads)
+            assessment = Assessment.of(status.tuning, seen.stable, now.policy.slo, self._clock())
+            self._prober.start(probe, now, assessment, workloads)
 
         # Neither a request that waits for an engine nor a harmful canary is left until the next pass.
         following = self._plan(spec, self.status)
