@@ -76,7 +76,7 @@ def read_runs(data):
     def shard_of(model, gpu, ranks, precision):
         folder, kv_cache = MODELS[model]
         shape = Architecture.of(json.loads((data / "configs" / folder / "config.json").read_bytes()))
-        weights = shape.checkpoint_precision if shape.quantization_config else Precision(precision)
+        weights = shape.checkpoint_precision if shape.quantization else Precision(precision)
         return Shard(shape, measured_gpus()[gpu], ranks, weights, kv_cache)
 
     return [
