@@ -18,7 +18,8 @@ from unittest.mock import patch
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tests.support.checkpoints import edit_config, editing_tensors, greedy_tokens, write_checkpoint
+
+from testkit.engines.checkpoints import edit_config, editing_tensors, greedy_tokens, write_checkpoint
 
 ROOT = Path(__file__).parents[1]
 LIBRARIES, FIXTURES = ROOT / ".tools/quantizers", ROOT / "tests/fixtures/quantized"
